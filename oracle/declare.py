@@ -1,0 +1,243 @@
+"""What a kernel says about itself: the `kernel` decorator and its options."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar, cast
+
+__all__ = ["Kernel", "Options", "Unsupported", "UsageError", "declaration", "kernel"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+DTYPES = ("bfloat16", "float16", "float32")
+QUANTISED = ("float8_e4m3fn", "float8_e5m2", "int8")
+FORMATS = (*DTYPES, "tf32", "float8_e4m3fn", "float8_e5m2")
+HAZARDS = (
+    "finite_unused_slots",
+    "finite_outside_window",
+    "dense_inputs",
+    "same_kv_strides",
+    "no_empty_sequences",
+    "no_prefix",
+    "small_pool",
+    "no_padding_slots",
+    "scratch_page_tail",
+    "even_shards",
+)
+PROMISES = ("deterministic", "batch_invariant", "page_invariant", "graph_safe")
+MAX_HEAD_SIZE = 4096
+MAX_PAGE_SIZE = 65536
+MAX_HEADS = 1024
+
+_DTYPE_ALIASES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "fp8": "float8_e4m3fn",
+    "fp8_e4m3": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
+}
+
+
+class Unsupported(Exception):
+    """Raised by a kernel to refuse an input. The case counts as refused, never as passed."""
+
+
+class UsageError(ValueError):
+    """The oracle was asked for something it cannot do. The message names cause and remedy."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keyword arguments of `kernel`, normalised. An empty tuple of sizes means the defaults."""
+
+    device: str | None = None
+    framework: str = "torch"
+    dtypes: tuple[str, ...] = ("bfloat16", "float16")
+    cache_dtypes: tuple[str, ...] = ("auto",)
+    layout: str = "nhd"
+    head_sizes: tuple[int, ...] = ()
+    page_sizes: tuple[int, ...] = ()
+    heads: tuple[tuple[int, int], ...] = ()
+    supports: Callable[..., object] | None = None
+    assumes: tuple[str, ...] = ()
+    promises: tuple[str, ...] = ()
+    numerics: Mapping[str, str] = field(default_factory=dict)
+    lse_base: float = math.e
+    eps: float = 1e-6
+    weight_offset: float = 0.0
+    cp_mode: str = "round_robin"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A function, the op that it claims to compute, and the arguments that it names."""
+
+    op: str
+    function: Callable[..., Any]
+    wants: tuple[str, ...]
+    options: Options
+
+    def names(self, *arguments: str) -> bool:
+        """Whether the function takes any of these arguments."""
+        return any(argument in self.wants for argument in arguments)
+
+
+def kernel(op: str, /, **options: Any) -> Callable[[Function], Function]:
+    """Declare that a function computes `op`. It stays callable as it was.
+
+    The function is called by keyword with the arguments that it names. `Options` lists the
+    options, and docs/adapters.md explains them.
+    """
+    if not isinstance(op, str):
+        raise UsageError('name the op first, as in @oracle.kernel("paged_attention")')
+    parsed = parse_options(options)
+
+    def declare(function: Function) -> Function:
+        @functools.wraps(function)
+        def declared(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        vars(declared)["__oracle__"] = Kernel(op, function, parameters(function), parsed)
+        return cast(Function, declared)
+
+    return declare
+
+
+def declaration(thing: object) -> Kernel | None:
+    """The `Kernel` behind a decorated function, and None for anything else."""
+    found = inspect.getattr_static(thing, "__oracle__", None)
+    return found if isinstance(found, Kernel) else None
+
+
+def parameters(function: Callable[..., Any]) -> tuple[str, ...]:
+    """The names that a function must be called with."""
+    if not callable(function):
+        raise UsageError(f"expected a function, not {function!r}")
+    bound = function.keywords if isinstance(function, functools.partial) else {}
+    found = inspect.signature(function).parameters.values()
+    for each in found:
+        if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
+            raise UsageError(
+                f"{getattr(function, '__name__', 'the function')} takes `{each}`, but it is called"
+                " by keyword with only the arguments it names: list each one as a plain parameter"
+            )
+    return tuple(each.name for each in found if each.name not in bound)
+
+
+def choose(what: str, given: Any, known: Collection[str]) -> str:
+    """`given` if it is among `known`; otherwise a usage error that suggests the nearest name."""
+    if isinstance(given, str) and given in known:
+        return given
+    nearest = difflib.get_close_matches(str(given).lower(), list(known), n=1, cutoff=0.5)
+    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    raise UsageError(f"unknown {what} {given!r}. {hint}Choose from: {', '.join(known)}")
+
+
+def dtype_name(dtype: object) -> str:
+    """The name of a dtype given as text, or as a torch, NumPy or JAX object."""
+    name = str(getattr(dtype, "__name__", dtype)).lower().removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
+
+
+def parse_options(given: Mapping[str, Any]) -> Options:
+    """Validate and normalise the decorator's keywords. None stands for the default."""
+    known = [each.name for each in fields(Options)]
+    parsed = {}
+    for name, value in given.items():
+        parser = _PARSERS[choose("option", name, known)]
+        try:
+            if value is not None:
+                parsed[name] = parser(value)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"{name}={value!r}: {error}") from None
+    return Options(**parsed)
+
+
+def _each(parse: Callable[[Any], Any], *, empty: bool = False) -> Callable[[Any], tuple]:
+    """A parser for a list of values, which also takes one value alone."""
+
+    def parse_all(values: Any) -> tuple:
+        if isinstance(values, str | type) or not isinstance(values, Iterable):
+            values = [values]
+        elif isinstance(values, set | frozenset):
+            values = sorted(values, key=str)
+        parsed = tuple(dict.fromkeys(map(parse, values)))
+        if not parsed and not empty:
+            raise ValueError("an empty list leaves nothing to check; name a value or omit it")
+        return parsed
+
+    return parse_all
+
+
+def _size(value: Any, limit: int) -> int:
+    if not 1 <= operator.index(value) <= limit:
+        raise ValueError(f"{value} is outside the limits, 1 to {limit}")
+    return int(value)
+
+
+def _head_pair(pair: Any) -> tuple[int, int]:
+    if not isinstance(pair, Collection) or len(pair) != 2:
+        raise ValueError("give pairs of query and KV heads, such as [(32, 8)]")
+    q_heads, kv_heads = (_size(count, MAX_HEADS) for count in pair)
+    if q_heads % kv_heads:
+        raise ValueError(f"{kv_heads} KV heads do not divide {q_heads} query heads")
+    return q_heads, kv_heads
+
+
+def _numerics(given: Any) -> dict[str, str]:
+    if not isinstance(given, Mapping):
+        raise ValueError('give a dict, such as {"sums": "bfloat16"}')
+    stages = ("operands", "weights", "sums")
+    return {
+        choose("stage", stage, stages): choose("format", dtype_name(name), FORMATS)
+        for stage, name in given.items()
+    }
+
+
+def _lse_base(base: Any) -> float:
+    if base not in ("e", math.e, 2, "2"):
+        raise ValueError('give "e" or 2')
+    return 2.0 if base in (2, "2") else math.e
+
+
+def _number(value: Any, least: float = -math.inf) -> float:
+    if not math.isfinite(value) or value < least:
+        raise ValueError("give a finite number" + (" that is not negative" if least == 0 else ""))
+    return float(value)
+
+
+def _predicate(function: Any) -> Callable[..., object]:
+    parameters(function)
+    return function
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "device": lambda name: str(name).lower(),
+    "framework": lambda name: choose("framework", name, ("torch", "jax", "numpy")),
+    "dtypes": _each(lambda dtype: choose("dtype", dtype_name(dtype), DTYPES)),
+    "cache_dtypes": _each(
+        lambda dtype: choose(
+            "cache dtype", dtype_name(dtype or "auto"), ("auto", *DTYPES, *QUANTISED)
+        )
+    ),
+    "layout": lambda name: str(name).lower(),
+    "head_sizes": _each(lambda size: _size(size, MAX_HEAD_SIZE)),
+    "page_sizes": _each(lambda size: _size(size, MAX_PAGE_SIZE)),
+    "heads": _each(_head_pair),
+    "supports": _predicate,
+    "assumes": _each(lambda name: choose("hazard", name, HAZARDS), empty=True),
+    "promises": _each(lambda name: choose("promise", name, PROMISES), empty=True),
+    "numerics": _numerics,
+    "lse_base": _lse_base,
+    "eps": lambda value: _number(value, 0),
+    "weight_offset": _number,
+    "cp_mode": lambda name: choose("mode", name, ("round_robin", "zigzag")),
+}

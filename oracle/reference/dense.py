@@ -1,0 +1,116 @@
+"""Attention of one sequence, dense and in float64. Every other form reduces to this."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+if TYPE_CHECKING:
+    from jaxtyping import Bool, Float, Float64, Int
+    from torch import Tensor
+
+
+class Attended(NamedTuple):
+    """An attention state: the output, and the natural log of the softmax's denominator."""
+
+    out: Float64[Tensor, "queries q_heads value_size"]
+    lse: Float64[Tensor, "queries q_heads"]
+
+
+def attention(
+    q: Float[Tensor, "queries q_heads head"],
+    k: Float[Tensor, "keys kv_heads head"],
+    v: Float[Tensor, "keys kv_heads value_size"],
+    *,
+    scale: float | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Float[Tensor, " q_heads"] | None = None,
+    sinks: Float[Tensor, " q_heads"] | None = None,
+    kv_head_mapping: Int[Tensor, " q_heads"] | None = None,
+    positions: Int[Tensor, " queries"] | None = None,
+    selected: Bool[Tensor, "queries keys"] | None = None,
+) -> Attended:
+    """out[i, h] = sum_j softmax_j(z[i, h, j]) v[j, g], over the keys j that query i may see.
+
+    Head h reads KV head g = h // (q_heads / kv_heads), or `kv_head_mapping[h]`. The queries are
+    the last tokens of the sequence, unless `positions` places them. `selected` hides further
+    keys. `scale` defaults to head^-1/2. A query that sees no key gives 0.
+    """
+    if kv_head_mapping is not None:
+        k, v = k[:, kv_head_mapping], v[:, kv_head_mapping]
+    if positions is None:
+        positions = torch.arange(len(k) - len(q), len(k), device=q.device)
+    distance = positions[:, None] - torch.arange(len(k), device=q.device)
+    visible = visible_keys(distance, causal=causal, window=window)
+    if selected is not None:
+        visible = visible & selected
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    z = attention_logits(q, k, distance, scale=scale, softcap=softcap, alibi_slopes=alibi_slopes)
+    return softmax_average(z, v, visible, sinks=sinks)
+
+
+def visible_keys(
+    distance: Int[Tensor, "queries keys"], *, causal: bool = True, window: int | None = None
+) -> Bool[Tensor, "queries keys"]:
+    """0 <= p - j < window, where `distance` holds p - j: a query's position less a key's.
+
+    A window of W shows W keys, the query's own among them. Without `causal`, so is every later key.
+    """
+    if window is not None and window < 1:
+        raise ValueError(f"window must be at least 1, or None for off; got {window}")
+    visible = distance >= 0 if causal else torch.ones_like(distance, dtype=torch.bool)
+    return visible if window is None else visible & (distance < window)
+
+
+def attention_logits(
+    q: Float[Tensor, "queries q_heads head"],
+    k: Float[Tensor, "keys kv_heads head"],
+    distance: Int[Tensor, "queries keys"],
+    *,
+    scale: float,
+    softcap: float | None = None,
+    alibi_slopes: Float[Tensor, " q_heads"] | None = None,
+) -> Float64[Tensor, "q_heads queries keys"]:
+    """z = softcap tanh(scale q.k / softcap) - slope (p - j). The bias is not scaled or capped."""
+    if softcap is not None and softcap <= 0:
+        raise ValueError(f"softcap must be positive, or None for off; got {softcap}")
+    z = scale * grouped_matmul(q.double().transpose(0, 1), k.double().permute(1, 2, 0))
+    if softcap is not None:
+        z = softcap * torch.tanh(z / softcap)
+    if alibi_slopes is not None:
+        z = z - alibi_slopes.double()[:, None, None] * distance
+    return z
+
+
+def softmax_average(
+    z: Float64[Tensor, "q_heads queries keys"],
+    v: Float[Tensor, "keys kv_heads value_size"],
+    visible: Bool[Tensor, "queries keys"],
+    *,
+    sinks: Float[Tensor, " q_heads"] | None = None,
+) -> Attended:
+    """lse = ln(exp(sink) + sum_j exp(z_j)) and out = sum_j exp(z_j - lse) v_j, over visible j.
+
+    A sink is a logit without a value. Keys that no query sees may hold anything, NaN included.
+    """
+    lse = z.where(visible, -math.inf).logsumexp(-1)
+    if sinks is not None:
+        lse = torch.logaddexp(lse, sinks.double()[:, None])
+    weights = (z - lse[..., None]).exp().where(visible, 0)
+    v = v.double().where(visible.any(0)[:, None, None], 0)
+    return Attended(grouped_matmul(weights, v.transpose(0, 1)).transpose(0, 1), lse.T)
+
+
+def grouped_matmul(
+    a: Float64[Tensor, "q_heads rows inner"], b: Float64[Tensor, "kv_heads inner columns"]
+) -> Float64[Tensor, "q_heads rows columns"]:
+    """a[h] @ b[h // group]: consecutive query heads share one KV head."""
+    (q_heads, rows, inner), (kv_heads, _, columns) = a.shape, b.shape
+    if q_heads % kv_heads:
+        raise ValueError(f"kv_heads ({kv_heads}) must divide q_heads ({q_heads})")
+    stacked = a.reshape(kv_heads, q_heads // kv_heads * rows, inner)
+    return (stacked @ b).reshape(q_heads, rows, columns)
