@@ -1,0 +1,40 @@
+"""Refusals of bad input. Each is a ValueError that begins with the argument's name."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def at_least(least: float, **arguments: float) -> None:
+    for name, value in arguments.items():
+        if not value >= least:
+            raise ValueError(f"{name} must be at least {least}; got {value}")
+
+
+def has_shape(shape: tuple[int | None, ...], **arguments: Tensor | None) -> None:
+    """None in `shape` matches any size. An argument that is None passes."""
+    for name, tensor in arguments.items():
+        if tensor is None:
+            continue
+        sizes = zip(shape, tensor.shape, strict=False)
+        if tensor.ndim != len(shape) or any(want not in (None, got) for want, got in sizes):
+            wanted = ", ".join("any" if size is None else str(size) for size in shape)
+            raise ValueError(f"{name} must have the shape [{wanted}]; got {list(tensor.shape)}")
+
+
+def below(limit: int, **arguments: Tensor) -> None:
+    """Every element lies in [0, limit). Indexing would wrap a negative one around."""
+    for name, indices in arguments.items():
+        outside = indices[(indices < 0) | (indices.long() >= limit)]
+        if len(outside):
+            raise ValueError(f"{name} must lie in [0, {limit}); got {outside[0].item()}")
+
+
+def distinct(**arguments: Tensor) -> None:
+    for name, indices in arguments.items():
+        values, counts = indices.unique(return_counts=True)
+        if len(repeated := values[counts > 1]):
+            raise ValueError(f"{name} must be distinct; got {repeated[0].item()} more than once")

@@ -1,0 +1,130 @@
+"""Putting tokens into an NHD cache: slots, static quantisation, writes and page copies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
+
+import torch
+from torch import Tensor
+
+from oracle.reference._checks import below, distinct, has_shape
+
+if TYPE_CHECKING:
+    from jaxtyping import Float, Float64, Int, Int64, Shaped
+
+Scale: TypeAlias = float | Tensor
+"""One factor, [heads] of them, or [tokens, heads]: a tensor broadcasts over all but the lanes."""
+
+
+def slots_of(
+    pages: Int[Tensor, " width"], start: int, stop: int, page_size: int
+) -> Int64[Tensor, " stop-start"]:
+    """slot(j) = pages[j // page_size] page_size + j % page_size, for start <= j < stop."""
+    if not 0 <= start <= stop <= len(pages) * page_size:
+        raise ValueError(
+            f"seq_lens must cover the new tokens and fit the {len(pages)} pages of a block_table "
+            f"row, {page_size} tokens each; got positions {start} to {stop}"
+        )
+    position = torch.arange(start, stop, device=pages.device)
+    return pages[position // page_size].long() * page_size + position % page_size
+
+
+def quantise(x: Float[Tensor, "*rows head"], dtype: torch.dtype, scale: Scale = 1.0) -> Tensor:
+    """stored = round(clamp(x / scale)), dividing in float32 and clamping to the dtype's range.
+
+    Floats round to nearest, ties to even: infinities saturate and NaN stays NaN. Integers round
+    half away from zero, and NaN gives 0.
+    """
+    # A tensor on x's device, because CUDA multiplies by the reciprocal of a Python number.
+    divisor = _factors(scale, x).float()
+    if not (divisor.isfinite() & (divisor != 0)).all():
+        raise ValueError(f"scale must be finite and not 0 in float32; got {scale}")
+    y = x.float() / divisor
+    if dtype.is_floating_point:
+        return y.double().clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+    rounded = (y.double().abs() + 0.5).floor().copysign(y).nan_to_num()
+    return rounded.clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max).to(dtype)
+
+
+def dequantise(
+    stored: Shaped[Tensor, "*rows head"], scale: Scale = 1.0
+) -> Float64[Tensor, "*rows head"]:
+    """real = stored x scale, in float64."""
+    return stored.double() * _factors(scale, stored)
+
+
+def cache_write(
+    key: Float[Tensor, "tokens kv_heads head"],
+    value: Float[Tensor, "tokens kv_heads value_size"],
+    k_cache: Shaped[Tensor, "pages page_size kv_heads head"],
+    v_cache: Shaped[Tensor, "pages page_size kv_heads value_size"],
+    slots: Int[Tensor, " tokens"],
+    *,
+    k_scale: Scale = 1.0,
+    v_scale: Scale = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """cache[slots[t] // page_size, slots[t] % page_size] = quantise(x[t]), in copies of both.
+
+    A negative slot skips its token; the others must be distinct. Every other element keeps its
+    bits. A cache wider than 8 bits with a scale of 1 is not quantised, so infinities survive.
+    """
+    has_shape((None,), slots=slots)
+    has_shape((None, None, None, None), k_cache=k_cache)
+    has_shape((*k_cache.shape[:3], None), v_cache=v_cache)
+    has_shape((len(slots), *k_cache.shape[2:]), key=key)
+    has_shape((len(slots), *v_cache.shape[2:]), value=value)
+    return (
+        write_rows(_stored(key, k_cache.dtype, k_scale), k_cache, slots),
+        write_rows(_stored(value, v_cache.dtype, v_scale), v_cache, slots),
+    )
+
+
+def write_rows(
+    rows: Shaped[Tensor, "tokens *row"],
+    cache: Shaped[Tensor, "pages page_size *row"],
+    slots: Int[Tensor, " tokens"],
+) -> Shaped[Tensor, "pages page_size *row"]:
+    """A copy of one cache with rows[t] at slots[t], unless that is negative."""
+    kept = slots >= 0
+    below(cache.shape[0] * cache.shape[1], slots=slots[kept])
+    distinct(slots=slots[kept])
+    written = cache.clone(memory_format=torch.contiguous_format)
+    written.flatten(0, 1)[slots[kept]] = rows[kept]
+    return written
+
+
+def copy_pages(
+    source: Shaped[Tensor, "source_pages *page"],
+    target: Shaped[Tensor, "target_pages *page"],
+    pairs: Int[Tensor, "n 2"] | Sequence[Sequence[int]],
+) -> Shaped[Tensor, "target_pages *page"]:
+    """target[j] = source[i] for each pair (i, j) in turn, in a copy of `target`.
+
+    Where `source` is `target`, a pair reads what earlier pairs wrote: (0, 1), (1, 2) leaves page 0
+    in both. GPUs copy in parallel, so portable pairs have distinct targets, none of them a source.
+    """
+    pairs = torch.as_tensor(pairs) if len(pairs) else torch.empty((0, 2))
+    has_shape((None, 2), pairs=pairs)
+    has_shape((None, *source.shape[1:]), target=target)
+    below(len(source), pairs=pairs[:, 0])
+    below(len(target), pairs=pairs[:, 1])
+    copied = target.clone()
+    origin = copied if source.is_set_to(target) else source
+    for i, j in pairs.tolist():
+        copied[j] = origin[i]
+    return copied
+
+
+def _stored(x: Tensor, dtype: torch.dtype, scale: Scale) -> Tensor:
+    plain = dtype.itemsize > 1 and bool((torch.as_tensor(scale) == 1).all())
+    return x.to(dtype) if plain else quantise(x, dtype, scale)
+
+
+def _factors(scale: Scale, x: Tensor) -> Tensor:
+    """The scale in float64, shaped to multiply x."""
+    factors = torch.as_tensor(scale, dtype=torch.float64, device=x.device)
+    if factors.numel() == 1:
+        return factors.reshape(())
+    has_shape(x.shape[-1 - factors.ndim : -1], scale=factors)
+    return factors[..., None]

@@ -1,0 +1,98 @@
+"""RMS norm, exact and as engines round it, and its use on each head of q and k."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal, TypeAlias
+
+from oracle.reference._checks import at_least, has_shape
+
+if TYPE_CHECKING:
+    from jaxtyping import Float, Float64
+    from torch import Tensor
+
+NormVariant: TypeAlias = Literal["cast_after", "cast_before", "gemma"]
+
+
+def rms_norm(
+    x: Float[Tensor, "*rows width"],
+    weight: Float[Tensor, " width"],
+    *,
+    eps: float,
+    weight_offset: float = 0.0,
+) -> Float64[Tensor, "*rows width"]:
+    """y = x / sqrt(mean(x^2) + eps) (weight_offset + weight), for each row alone, in float64."""
+    has_shape(x.shape[-1:], weight=weight)
+    return _unit_rms(x.double(), eps) * (weight_offset + weight.double())
+
+
+def rounded_rms_norm(
+    x: Float[Tensor, "*rows width"],
+    weight: Float[Tensor, " width"],
+    *,
+    eps: float,
+    variant: NormVariant,
+) -> Float[Tensor, "*rows width"]:
+    """cast(u w), cast(u) w or cast(u (1 + w)), where u = x / sqrt(mean(x^2) + eps) in float32.
+
+    These are "cast_after" (SGLang), "cast_before" (vLLM, Llama) and "gemma". The cast is to x's
+    dtype. In 16 bits the first two differ by an ulp in about one element of four.
+    """
+    has_shape(x.shape[-1:], weight=weight)
+    unit = _unit_rms(x.float(), eps)
+    if variant == "cast_after":
+        return (unit * weight.float()).to(x.dtype)
+    if variant == "cast_before":
+        return unit.to(x.dtype) * weight
+    if variant == "gemma":
+        return (unit * (1 + weight.float())).to(x.dtype)
+    raise ValueError(f"variant must be cast_after, cast_before or gemma; got {variant!r}")
+
+
+def qk_norm(
+    q: Float[Tensor, "tokens q_heads head"],
+    k: Float[Tensor, "tokens kv_heads head"],
+    q_weight: Float[Tensor, " head"],
+    k_weight: Float[Tensor, " head"],
+    *,
+    eps: float,
+    k_eps: float | None = None,
+    weight_offset: float = 0.0,
+) -> tuple[Float64[Tensor, "tokens q_heads head"], Float64[Tensor, "tokens kv_heads head"]]:
+    """`rms_norm` of each head of q and of k, in float64. All heads share one weight.
+
+    The heads may also lie side by side, as [tokens, heads x head]. `k_eps` defaults to `eps`.
+    """
+    k_eps = eps if k_eps is None else k_eps
+    q_out = rms_norm(_heads("q", q, q_weight), q_weight, eps=eps, weight_offset=weight_offset)
+    k_out = rms_norm(_heads("k", k, k_weight), k_weight, eps=k_eps, weight_offset=weight_offset)
+    return q_out.reshape(q.shape), k_out.reshape(k.shape)
+
+
+def rounded_qk_norm(
+    q: Float[Tensor, "tokens q_heads head"],
+    k: Float[Tensor, "tokens kv_heads head"],
+    q_weight: Float[Tensor, " head"],
+    k_weight: Float[Tensor, " head"],
+    *,
+    eps: float,
+    k_eps: float | None = None,
+    variant: NormVariant,
+) -> tuple[Float[Tensor, "tokens q_heads head"], Float[Tensor, "tokens kv_heads head"]]:
+    """`qk_norm`, rounded as one variant of `rounded_rms_norm`."""
+    k_eps = eps if k_eps is None else k_eps
+    q_out = rounded_rms_norm(_heads("q", q, q_weight), q_weight, eps=eps, variant=variant)
+    k_out = rounded_rms_norm(_heads("k", k, k_weight), k_weight, eps=k_eps, variant=variant)
+    return q_out.reshape(q.shape), k_out.reshape(k.shape)
+
+
+def _unit_rms(x: Tensor, eps: float) -> Tensor:
+    at_least(0, eps=eps)
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+
+def _heads(name: str, x: Tensor, weight: Tensor) -> Tensor:
+    """x with its last axis cut into heads. No head may straddle two tokens."""
+    width, head_size = x.shape[-1], len(weight)
+    if width % head_size:
+        raise ValueError(f"{name} must hold whole heads of {head_size} lanes; got {width} lanes")
+    return x.unflatten(-1, (width // head_size, head_size))
