@@ -1,0 +1,1 @@
+"""What a framework needs in order to run: interpreters, their repairs, and released engines."""

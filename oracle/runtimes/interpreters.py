@@ -1,0 +1,111 @@
+"""Run Triton and Pallas kernels without an accelerator. This module imports neither."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from oracle.declare import UsageError
+from oracle.runtimes import bounds, pallas_interpreter
+from oracle.runtimes.bounds import OutOfBounds
+from oracle.runtimes.hooks import after_import
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["OutOfBounds", "prepare", "watch"]
+
+TRITON_TESTED = ("3.6.0", "3.9.0")
+
+# Workers share a device, and a check contacts nobody.
+_ALWAYS = {
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+}
+_INTERPRETED = {"TRITON_INTERPRET": "1", "JAX_PLATFORMS": "cpu"}
+
+
+def prepare(interpret: bool, on_launch: Callable[[], None]) -> None:
+    """Set up a fresh process, before its target is loaded.
+
+    With `interpret`, Triton and Pallas kernels run in their interpreters. `on_launch` is called
+    for every interpreted launch, also where the target switched an interpreter on by itself.
+    """
+    os.environ.update(_ALWAYS | (_INTERPRETED if interpret else {}))
+    after_import("triton.runtime.interpreter", lambda module: _adopt_triton(module, on_launch))
+    after_import(
+        "jax.experimental.pallas",
+        lambda module: pallas_interpreter.adopt(module, interpret, on_launch),
+    )
+
+
+@contextlib.contextmanager
+def watch(buffers: Mapping[str, torch.Tensor]) -> Iterator[None]:
+    """Raise `OutOfBounds` if an interpreted Triton kernel is about to leave these tensors.
+
+    The mapping is read at each launch, so it may grow. Tensors that the adapter made by itself
+    are allowed too, where they are arguments of the launch.
+    """
+    pallas_interpreter.reset()
+    token = bounds.watched.set(buffers)
+    try:
+        yield
+    finally:
+        bounds.watched.reset(token)
+
+
+def _adopt_triton(interpreter: ModuleType, on_launch: Callable[[], None]) -> None:
+    """Send interpreted kernels through the repaired interpreter.
+
+    Triton is still being imported here, so the repair waits for the target's first kernel. It
+    happens where that is defined, which makes a failure an error of loading and not a finding.
+    """
+    try:
+        function = interpreter.InterpretedFunction
+        stock_init, _ = function.__init__, function.run
+    except AttributeError as error:
+        raise _refusal(error) from error
+
+    def define(self: Any, fn: Callable[..., Any], **options: Any) -> None:
+        stock_init(self, fn, **options)
+        if not str(fn.__module__).startswith(("triton.", "torch.")):
+            _repaired_launch()
+
+    def run(self: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> None:
+        launch = _repaired_launch()
+        if not warmup:
+            on_launch()
+            launch(self, grid, args, kwargs)
+
+    function.__init__, function.run = define, run
+
+
+@functools.cache
+def _repaired_launch() -> Callable[..., None]:
+    try:
+        from oracle.runtimes.triton_repair import launch, selftest
+
+        launch.repair()
+        selftest.run()
+    except Exception as error:
+        raise _refusal(error) from error
+    return launch.launch
+
+
+def _refusal(error: Exception) -> UsageError:
+    version = getattr(sys.modules["triton"], "__version__", "(unknown version)")
+    return UsageError(
+        f"the interpreter of Triton {version} could not be repaired, so its results cannot be"
+        f" trusted ({type(error).__name__}: {error}). The kernel is not at fault. Run on a GPU, or"
+        f" install a tested version: pip install ml_dtypes triton=={TRITON_TESTED[-1]}"
+        f" (tested: {', '.join(TRITON_TESTED)})"
+    )

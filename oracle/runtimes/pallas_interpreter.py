@@ -1,0 +1,67 @@
+"""Put Pallas calls into the interpreter that suits them. Importing this imports no JAX."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+TPU = "jax.experimental.pallas.tpu"
+
+
+def adopt(pallas: ModuleType, interpret: bool, on_launch: Callable[[], None]) -> None:
+    """Wrap the functions of `pallas` that build a kernel call."""
+    for name in ("pallas_call", "kernel", "core_map"):
+        if hasattr(pallas, name):
+            setattr(pallas, name, _interpreting(getattr(pallas, name), interpret, on_launch))
+
+
+def reset() -> None:
+    """Clear what a failed kernel left in the TPU interpreter, where it would fail the next one."""
+    if TPU in sys.modules:
+        sys.modules[TPU].reset_tpu_interpret_mode_state()
+
+
+def _interpreting(
+    build: Callable[..., Any], interpret: bool, on_launch: Callable[[], None]
+) -> Callable[..., Any]:
+    import jax
+
+    @functools.wraps(build)
+    def build_call(*args: Any, **options: Any) -> Any:
+        if interpret and not options.get("interpret"):
+            for_tpu = any(map(_is_for_tpu, jax.tree.leaves((args, options))))
+            options["interpret"] = import_module(TPU).InterpretParams() if for_tpu else True
+        call = build(*args, **options)
+        if not (options.get("interpret") or _forced()):
+            return call
+
+        def announced(*operands: Any, **keywords: Any) -> Any:
+            on_launch()
+            if any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(operands)):
+                jax.debug.callback(on_launch)  # under jit, later calls do not come through here
+            return call(*operands, **keywords)
+
+        return announced
+
+    return build_call
+
+
+def _is_for_tpu(part: Any) -> bool:
+    """Whether a part of a call (its body, a spec, its parameters) uses something of the TPU's."""
+    while isinstance(part, functools.partial):
+        part = part.func
+    if inspect.isfunction(part):
+        used = (part.__globals__.get(name) for name in part.__code__.co_names)
+        return TPU in sys.modules and any(each is sys.modules[TPU] for each in used)
+    kinds = type(part), type(getattr(part, "memory_space", None))
+    return any(kind.__module__.startswith("jax._src.pallas.mosaic.") for kind in kinds)
+
+
+def _forced() -> bool:
+    """Whether the caller is inside `force_tpu_interpret_mode`."""
+    config = sys.modules["jax._src.config"]
+    setting = getattr(config, "pallas_tpu_interpret_mode_context_manager", None)
+    return setting is not None and bool(setting.value)

@@ -1,0 +1,146 @@
+"""Arithmetic as an NVIDIA GPU does it.
+
+The stock interpreter holds bfloat16 and float8 as unsigned integers and computes on their bits.
+Holding them as `ml_dtypes` arrays mends most operations at once; the rest are replaced here.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+from oracle.declare import Unsupported
+
+Handle = interpreter.TensorHandle
+
+NARROW = {
+    "bf16": ml_dtypes.bfloat16,
+    "fp8e4nv": ml_dtypes.float8_e4m3fn,
+    "fp8e5": ml_dtypes.float8_e5m2,
+    "fp8e4b8": ml_dtypes.float8_e4m3fnuz,
+    "fp8e5b16": ml_dtypes.float8_e5m2fnuz,
+}
+_NUMPY: dict[str, np.dtype] = {
+    **{name: np.dtype(kind) for name, kind in NARROW.items()},
+    **{f"fp{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"{u}int{bits}": np.dtype(f"{u}int{bits}") for u in ("", "u") for bits in (8, 16, 32, 64)},
+    "int1": np.dtype(bool),
+}
+
+
+def numpy_dtype(dtype: tl.dtype) -> np.dtype:
+    """What holds the elements of a Triton scalar, pointer or block type."""
+    scalar = dtype.scalar
+    if scalar.name in _NUMPY:
+        return _NUMPY[scalar.name]
+    if scalar.is_ptr():
+        return _NUMPY["uint64"]
+    raise Unsupported(f"Triton's interpreter has no {scalar.name}")
+
+
+def handle(data: np.ndarray, dtype: tl.dtype) -> Handle:
+    """A value of the scalar type `dtype`, rounded to it if need be."""
+    return Handle(data.astype(numpy_dtype(dtype), copy=False), dtype)
+
+
+def _is_narrow(dtype: tl.dtype) -> bool:
+    return dtype.name in NARROW or dtype.name == "fp16"
+
+
+def _widened(value: Handle) -> np.ndarray:
+    return value.data.astype(np.float32) if _is_narrow(value.dtype) else value.data
+
+
+def _to_integer(data: np.ndarray, dtype: tl.dtype) -> np.ndarray:
+    """Truncate. The GPU saturates at 32 or 64 bits and makes NaN 0; a narrower type then wraps."""
+    limits = np.iinfo(numpy_dtype(dtype) if dtype.int_bitwidth >= 32 else np.int32)
+    data = np.nan_to_num(data.astype(np.float64))
+    whole = np.maximum(data, limits.min).astype(limits.dtype)
+    return np.where(data >= limits.max, limits.max, whole)
+
+
+class Arithmetic:
+    """Methods that replace those of the interpreter's builder."""
+
+    def cast_impl(self, source: Handle, dtype: tl.dtype) -> Handle:
+        data, dtype = _widened(source), dtype.scalar
+        if data.dtype.kind == "f" and dtype.is_int():
+            data = _to_integer(data, dtype)
+        elif dtype.name in NARROW and dtype.is_fp8():  # saturates, infinities included
+            most = float(ml_dtypes.finfo(NARROW[dtype.name]).max)
+            data = np.clip(data, -most, most)
+        return handle(data, dtype)
+
+    def create_fp_to_fp(self, source: Handle, dtype: tl.dtype, rounding: Any) -> Handle:
+        nearest = self.cast_impl(source, dtype)
+        if getattr(rounding, "name", rounding) not in ("RTZ", "rtz"):
+            return nearest
+        bits = nearest.data.view(f"u{nearest.data.itemsize}")
+        rounded_away = np.abs(_widened(nearest)) > np.abs(_widened(source))
+        return Handle((bits - rounded_away).view(nearest.data.dtype), nearest.dtype)
+
+    def get_bf16(self, value: float) -> Handle:
+        return handle(np.array([value], np.float32), tl.bfloat16)
+
+    def get_all_ones_value(self, dtype: tl.dtype) -> Handle:
+        return handle(np.array([-1]), dtype.scalar)
+
+    def binary_op(self, lhs: Handle, rhs: Handle, op: Callable[..., np.ndarray]) -> Handle:
+        if lhs.data.dtype == bool and op in (np.add, np.subtract):
+            op = np.bitwise_xor  # one-bit integers wrap
+        result = op(_widened(lhs), _widened(rhs))
+        return handle(result, tl.int1 if result.dtype == bool else lhs.dtype.scalar)
+
+    def unary_op(self, value: Handle, op: Callable[..., np.ndarray]) -> Handle:
+        return handle(op(_widened(value)), value.dtype.scalar)
+
+    def create_minnumf(self, lhs: Handle, rhs: Handle) -> Handle:
+        return self.binary_op(lhs, rhs, np.fmin)
+
+    def create_maxnumf(self, lhs: Handle, rhs: Handle) -> Handle:
+        return self.binary_op(lhs, rhs, np.fmax)
+
+    def create_clampf(self, value: Handle, low: Handle, high: Handle, nans: Any) -> Handle:
+        keep = nans == tl.PropagateNan.ALL
+        raised = self.binary_op(value, low, np.maximum if keep else np.fmax)
+        return self.binary_op(raised, high, np.minimum if keep else np.fmin)
+
+    def create_fma(self, x: Handle, y: Handle, z: Handle) -> Handle:
+        a, b, c = (each.data.astype(np.float64) for each in (x, y, z))
+        return handle(a * b + c, z.dtype.scalar)
+
+    def create_dot(self, a: Handle, b: Handle, total: Handle, *precision: Any) -> Handle:
+        start = _widened(total)
+        product = a.data.astype(start.dtype, copy=False) @ b.data.astype(start.dtype, copy=False)
+        return handle(product + start, total.dtype.scalar)
+
+
+class Reductions:
+    """Methods that replace those of the interpreter's reductions and scans."""
+
+    axis: int | None
+    keep_dims: bool
+    to_tensor: Callable[..., tl.tensor]
+
+    def sum(self, block: tl.tensor) -> tl.tensor:
+        data, axis = block.handle.data, self.axis
+        if _is_narrow(block.dtype):  # add in a tree, as threads do: a running sum would stall
+            for each in range(data.ndim) if axis is None else [axis]:
+                while data.shape[each] > 1:
+                    data = np.add(*np.split(data, 2, each))
+        return self.to_tensor(data.sum(axis, keepdims=self.keep_dims), block.dtype)
+
+    def min_max(self, block: tl.tensor, val_reduce_op: Any, idx_reduce_op: Any = None) -> Any:
+        data, options = _widened(block.handle), {"axis": self.axis, "keepdims": self.keep_dims}
+        pick = np.fmax if val_reduce_op in (np.max, np.nanmax) else np.fmin  # NaN loses
+        value = self.to_tensor(pick.reduce(data, **options), block.dtype)
+        if idx_reduce_op is None:
+            return value
+        is_best = data == pick.reduce(data, axis=self.axis, keepdims=True)
+        return value, self.to_tensor(np.argmax(is_best, **options), tl.int32)
+
+    def cumsum(self, block: tl.tensor) -> list[tl.tensor]:
+        return [self.to_tensor(np.cumsum(_widened(block.handle), self.axis), block.dtype)]

@@ -1,0 +1,146 @@
+"""Rewrite a kernel so that Python gives its syntax the meaning that Triton's compiler does.
+
+Run as plain Python, `a and b` on two masks is `b`, `min` of two blocks is the second, and a loop
+counts in unbounded integers that have no `.to`.
+"""
+
+import ast
+import builtins
+import functools
+import inspect
+import itertools
+import sys
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType
+from typing import Any
+
+import triton.language as tl
+from triton.runtime.interpreter import interpreter_semantic as semantic
+
+MARK = "__oracle_syntax__"  # the name under which a rewritten function finds this module
+
+
+def rewrite(function: FunctionType, swaps: Mapping[int, Any]) -> Callable[..., Any]:
+    """A copy of `function` to interpret. `swaps` replaces its globals, by their `id`."""
+    lines, first = inspect.getsourcelines(function)
+    tree = ast.parse(textwrap.dedent("".join(lines)))
+    definition = tree.body[0]
+    assert isinstance(definition, ast.FunctionDef)
+    # Decorators, annotations and defaults were evaluated once, maybe in a scope that is gone.
+    definition.decorator_list, definition.returns = [], None
+    signature = definition.args
+    signature.defaults, signature.kw_defaults = [], [None] * len(signature.kwonlyargs)
+    for parameter in (*signature.args, *signature.kwonlyargs):
+        parameter.annotation = None
+    ast.increment_lineno(ast.fix_missing_locations(_Compiled().visit(tree)), first - 1)
+
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    visible = function.__globals__ | {name: cell.cell_contents for name, cell in cells}
+    scope = {"min": minimum, "max": maximum, MARK: sys.modules[__name__]}
+    scope |= {name: swaps.get(id(value), value) for name, value in visible.items()}
+    defined: dict[str, Any] = {}
+    exec(compile(tree, function.__code__.co_filename, "exec"), scope, defined)
+    copy = defined[definition.name]
+    copy.__defaults__, copy.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+    return copy
+
+
+def _call(helper: str, *arguments: ast.expr) -> ast.Call:
+    name = ast.Attribute(ast.Name(MARK, ast.Load()), helper, ast.Load())
+    return ast.copy_location(ast.Call(name, list(arguments), []), arguments[0])
+
+
+def _deferred(value: ast.expr) -> ast.expr:
+    nothing = ast.arguments(posonlyargs=[], args=[], kwonlyargs=[], kw_defaults=[], defaults=[])
+    return ast.copy_location(ast.Lambda(nothing, value), value)
+
+
+class _Compiled(ast.NodeTransformer):
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        self.generic_visit(node)
+        unpacks = isinstance(node.targets[0], ast.Tuple)
+        node.value = _call("variables" if unpacks else "variable", node.value)
+        return node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        self.generic_visit(node)
+        if node.value and "constexpr" not in ast.unparse(node.annotation):
+            node.value = _call("variable", node.value)
+        return node
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        self.generic_visit(node)
+        loop = node.iter
+        if isinstance(loop, ast.Call) and ast.unparse(loop.func).split(".")[-1] == "range":
+            loop.func = _call("counter", loop.func)
+        return node
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
+        self.generic_visit(node)
+        helper = "conjunction" if isinstance(node.op, ast.And) else "disjunction"
+        return _call(helper, *map(_deferred, node.values))
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        self.generic_visit(node)
+        return _call("negation", node.operand) if isinstance(node.op, ast.Not) else node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        if len(node.ops) == 1:
+            return node
+        pairs = zip(node.ops, itertools.pairwise([node.left, *node.comparators]), strict=True)
+        links = (ast.copy_location(ast.Compare(a, [op], [b]), node) for op, (a, b) in pairs)
+        return _call("conjunction", *map(_deferred, links))
+
+
+def variable(value: Any) -> Any:
+    """A number becomes a run-time scalar when it is assigned."""
+    if isinstance(value, tl.constexpr):
+        value = value.value
+    return semantic.to_tensor(value) if isinstance(value, int | float) else value
+
+
+def variables(values: Any) -> list[Any]:
+    return [variable(value) for value in values]
+
+
+def counter(stock_range: Callable[..., range]) -> Callable[..., Iterator[tl.tensor]]:
+    """`range`, counting in the widest integer type of its bounds."""
+
+    def count(*bounds: Any, **hints: Any) -> Iterator[tl.tensor]:
+        dtypes = [variable(bound).dtype for bound in bounds[:3]]
+        dtype = functools.reduce(semantic.integer_promote_impl, dtypes, tl.int32)
+        return (semantic.scalar_constant(i, dtype) for i in stock_range(*bounds, **hints))
+
+    return count
+
+
+def _logical(decisive: bool, join: str, *operands: Callable[[], Any]) -> Any:
+    """Constants short-circuit as in Python; tensors are joined element by element."""
+    tensors = []
+    for operand in operands:
+        value = operand()
+        if isinstance(value, tl.tensor):
+            tensors.append(value)
+        elif bool(value) == decisive:
+            return value
+    return functools.reduce(getattr(semantic, join), tensors) if tensors else value
+
+
+conjunction = functools.partial(_logical, False, "logical_and")
+disjunction = functools.partial(_logical, True, "logical_or")
+
+
+def negation(value: Any) -> Any:
+    return value == 0 if isinstance(value, tl.tensor) else not value
+
+
+def _extreme(name: str, *values: Any) -> Any:
+    if any(isinstance(value, tl.tensor) for value in values):
+        return functools.reduce(getattr(tl, f"{name}imum"), values)
+    return getattr(builtins, name)(*values)
+
+
+minimum = functools.partial(_extreme, "min")
+maximum = functools.partial(_extreme, "max")
