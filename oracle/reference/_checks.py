@@ -38,3 +38,9 @@ def distinct(**arguments: Tensor) -> None:
         values, counts = indices.unique(return_counts=True)
         if len(repeated := values[counts > 1]):
             raise ValueError(f"{name} must be distinct; got {repeated[0].item()} more than once")
+
+
+def not_negative(**arguments: Tensor) -> None:
+    for name, values in arguments.items():
+        if len(negative := values[values < 0]):
+            raise ValueError(f"{name} must not be negative; got {negative[0].item()}")

@@ -11,23 +11,10 @@ from torch import Tensor
 from oracle.reference._checks import below, distinct, has_shape
 
 if TYPE_CHECKING:
-    from jaxtyping import Float, Float64, Int, Int64, Shaped
+    from jaxtyping import Float, Float64, Int, Shaped
 
 Scale: TypeAlias = float | Tensor
 """One factor, [heads] of them, or [tokens, heads]: a tensor broadcasts over all but the lanes."""
-
-
-def slots_of(
-    pages: Int[Tensor, " width"], start: int, stop: int, page_size: int
-) -> Int64[Tensor, " stop-start"]:
-    """slot(j) = pages[j // page_size] page_size + j % page_size, for start <= j < stop."""
-    if not 0 <= start <= stop <= len(pages) * page_size:
-        raise ValueError(
-            f"seq_lens must cover the new tokens and fit the {len(pages)} pages of a block_table "
-            f"row, {page_size} tokens each; got positions {start} to {stop}"
-        )
-    position = torch.arange(start, stop, device=pages.device)
-    return pages[position // page_size].long() * page_size + position % page_size
 
 
 def quantise(x: Float[Tensor, "*rows head"], dtype: torch.dtype, scale: Scale = 1.0) -> Tensor:
@@ -81,10 +68,10 @@ def cache_write(
 
 
 def write_rows(
-    rows: Shaped[Tensor, "tokens *row"],
-    cache: Shaped[Tensor, "pages page_size *row"],
+    rows: Shaped[Tensor, "tokens kv_heads ..."],
+    cache: Shaped[Tensor, "pages page_size kv_heads ..."],
     slots: Int[Tensor, " tokens"],
-) -> Shaped[Tensor, "pages page_size *row"]:
+) -> Shaped[Tensor, "pages page_size kv_heads ..."]:
     """A copy of one cache with rows[t] at slots[t], unless that is negative."""
     kept = slots >= 0
     below(cache.shape[0] * cache.shape[1], slots=slots[kept])
@@ -95,10 +82,10 @@ def write_rows(
 
 
 def copy_pages(
-    source: Shaped[Tensor, "source_pages *page"],
-    target: Shaped[Tensor, "target_pages *page"],
+    source: Shaped[Tensor, "source_pages ..."],
+    target: Shaped[Tensor, "target_pages ..."],
     pairs: Int[Tensor, "n 2"] | Sequence[Sequence[int]],
-) -> Shaped[Tensor, "target_pages *page"]:
+) -> Shaped[Tensor, "target_pages ..."]:
     """target[j] = source[i] for each pair (i, j) in turn, in a copy of `target`.
 
     Where `source` is `target`, a pair reads what earlier pairs wrote: (0, 1), (1, 2) leaves page 0

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from oracle.reference._checks import below, has_shape
+
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float, Float64, Int
     from torch import Tensor
@@ -40,8 +42,11 @@ def attention(
     the last tokens of the sequence, unless `positions` places them. `selected` hides further
     keys. `scale` defaults to head^-1/2. A query that sees no key gives 0.
     """
-    if kv_head_mapping is not None:
-        k, v = k[:, kv_head_mapping], v[:, kv_head_mapping]
+    has_shape((None, None, None), q=q)
+    has_shape((None, None, q.shape[2]), k=k)
+    has_shape((*k.shape[:2], None), v=v)
+    has_shape(q.shape[1:2], alibi_slopes=alibi_slopes, sinks=sinks, kv_head_mapping=kv_head_mapping)
+    k, v = mapped_heads(k, kv_head_mapping), mapped_heads(v, kv_head_mapping)
     if positions is None:
         positions = torch.arange(len(k) - len(q), len(k), device=q.device)
     distance = positions[:, None] - torch.arange(len(k), device=q.device)
@@ -51,6 +56,16 @@ def attention(
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     z = attention_logits(q, k, distance, scale=scale, softcap=softcap, alibi_slopes=alibi_slopes)
     return softmax_average(z, v, visible, sinks=sinks)
+
+
+def mapped_heads(
+    x: Float[Tensor, "keys kv_heads head"], kv_head_mapping: Int[Tensor, " q_heads"] | None
+) -> Float[Tensor, "keys heads head"]:
+    """The KV head that each query head reads, or x itself where there is no mapping."""
+    if kv_head_mapping is None:
+        return x
+    below(x.shape[1], kv_head_mapping=kv_head_mapping)
+    return x[:, kv_head_mapping]
 
 
 def visible_keys(

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from oracle.reference.page_maths import TPU_LANES, ceil_div, round_up, tpu_packing
+
 if TYPE_CHECKING:
     from jaxtyping import Shaped
     from torch import Tensor
@@ -33,10 +35,6 @@ class Layout(NamedTuple):
     views: Callable[..., Sequence[Tensor]]
 
 
-def _round_up(n: int, step: int) -> int:
-    return -(-n // step) * step
-
-
 def _x_packed(pages: int, page: int, heads: int, head: int, itemsize: int) -> list[tuple[int, ...]]:
     x = 16 // itemsize
     if head % x:
@@ -47,8 +45,8 @@ def _x_packed(pages: int, page: int, heads: int, head: int, itemsize: int) -> li
 def _tpu_packed(
     pages: int, page: int, heads: int, head: int, itemsize: int
 ) -> list[tuple[int, ...]]:
-    packing = 4 // itemsize
-    return [(pages, page, _round_up(2 * heads, packing) // packing, packing, _round_up(head, 128))]
+    packing = tpu_packing(8 * itemsize)
+    return [(pages, page, ceil_div(2 * heads, packing), packing, round_up(head, TPU_LANES))]
 
 
 def _interleaved(shape: CacheShape, kv: Tensor) -> Sequence[Tensor]:
@@ -76,7 +74,7 @@ LAYOUTS: dict[str, Layout] = {
         lambda b, p, h, d, _: [(h, b, p, d)] * 2,
         lambda _, k, v: (k.movedim(0, 2), v.movedim(0, 2)),
     ),
-    "tpu": Layout(lambda b, p, h, d, _: [(b, p, 2 * h, _round_up(d, 128))], _interleaved),
+    "tpu": Layout(lambda b, p, h, d, _: [(b, p, 2 * h, round_up(d, TPU_LANES))], _interleaved),
     "tpu_packed": Layout(_tpu_packed, lambda shape, kv: _interleaved(shape, kv.flatten(2, 3))),
     "hnd_fused": Layout(
         lambda b, p, h, d, _: [(b, h, p, 2 * d)], lambda _, kv: kv.transpose(1, 2).chunk(2, -1)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
+import torch
+
 from oracle.reference._checks import at_least, has_shape
 
 if TYPE_CHECKING:
@@ -83,6 +85,20 @@ def rounded_qk_norm(
     q_out = rounded_rms_norm(_heads("q", q, q_weight), q_weight, eps=eps, variant=variant)
     k_out = rounded_rms_norm(_heads("k", k, k_weight), k_weight, eps=k_eps, variant=variant)
     return q_out.reshape(q.shape), k_out.reshape(k.shape)
+
+
+def can_fuse_qk_norm(
+    head_size: int,
+    dtype: torch.dtype,
+    *,
+    cuda: bool,
+    in_place: bool,
+    equal_eps: bool,
+    deterministic: bool,
+) -> bool:
+    """Whether SGLang takes its fused kernel, which overwrites q and k."""
+    builds = head_size in (64, 128, 256, 512, 1024) and dtype in (torch.float16, torch.bfloat16)
+    return builds and cuda and in_place and equal_eps and not deterministic
 
 
 def _unit_rms(x: Tensor, eps: float) -> Tensor:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import torch
 
 from oracle.reference._checks import below, has_shape
-from oracle.reference.cache import Scale, dequantise, slots_of
+from oracle.reference.cache import Scale, dequantise
 from oracle.reference.dense import Attended, attention
+from oracle.reference.tables import query_rows, slots_of
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Float64, Int, Shaped
@@ -81,15 +81,6 @@ def read_sequence(
         has_shape(cache.shape[:3], scale=scale)
         scale = scale[page, row]
     return dequantise(cache[page, row], scale)
-
-
-def query_rows(query_start: Int[Tensor, " seqs+1"] | None, seqs: int, tokens: int) -> list[slice]:
-    """The rows of q that each sequence owns: one each, without `query_start`."""
-    has_shape((seqs + 1,), query_start=query_start)
-    starts = list(range(seqs + 1)) if query_start is None else query_start.tolist()
-    if any(a > b for a, b in pairwise([0, *starts, tokens])):
-        raise ValueError(f"query_start must rise within the {tokens} rows of q; got {starts}")
-    return [slice(a, b) for a, b in pairwise(starts)]
 
 
 def nothing_attended(q: Shaped[Tensor, "tokens q_heads head"], value_size: int) -> Attended:

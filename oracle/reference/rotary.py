@@ -20,18 +20,19 @@ def rope_table(
     *,
     base: float = 10000.0,
     dtype: torch.dtype = torch.float32,
+    precision: torch.dtype = torch.float64,
 ) -> Float[Tensor, "num_positions rotary_size"]:
     """Row p holds cos(p f), then sin(p f), where f[i] = base^(-2i / rotary_size).
 
-    It is computed in float64 and rounded once. Engines compute theirs in float32, so its error
-    grows with the position.
+    It is computed in `precision`, then rounded to `dtype`. Engines compute theirs in float32, so
+    its error grows with the position.
     """
     at_least(0, num_positions=num_positions, rotary_size=rotary_size)
     if rotary_size % 2:
         raise ValueError(f"rotary_size must be even; got {rotary_size}")
     if not base > 0:
         raise ValueError(f"base must be positive; got {base}")
-    frequency = base ** (-torch.arange(0, rotary_size, 2).double() / rotary_size)
+    frequency = 1 / base ** (torch.arange(0, rotary_size, 2, dtype=precision) / rotary_size)
     angle = torch.arange(num_positions)[:, None] * frequency
     return torch.cat([angle.cos(), angle.sin()], 1).to(dtype)
 
