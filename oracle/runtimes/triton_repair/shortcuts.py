@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 
 from oracle.runtimes.triton_repair.arithmetic import Handle
 
@@ -56,6 +57,8 @@ def replacements(stock: Mapping[tuple[Any, str], Any]) -> Patches:
     fast[tl.tensor, "__getitem__"] = _subscript(stock[tl.tensor, "__getitem__"])
     fast[tl.tensor, "__init__"] = _tensor_init(tl.tensor.__init__)
     fast[tl.block_type, "__init__"] = _block_type_init(tl.block_type.__init__)
+    fast[TritonSemantic, "broadcast_impl_value"] = _broadcast_pair
+    fast[TritonSemantic, "broadcast_impl_shape"] = _broadcast(TritonSemantic.broadcast_impl_shape)
     return fast
 
 
@@ -120,6 +123,31 @@ def _subscript(stock: Callable[..., Any]) -> Callable[..., Any]:
         return stock(self, index)
 
     return subscript
+
+
+def _stretched(value: tl.tensor, shape: tuple[int, ...]) -> tl.tensor:
+    if value.shape.values and value.handle.data.shape == shape:
+        return value
+    data = np.empty(shape, value.handle.data.dtype)
+    data[...] = value.handle.data
+    return _tensor(data, value.dtype, True)
+
+
+def _broadcast_pair(semantic: Any, lhs: tl.tensor, rhs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    if not (lhs.shape.values or rhs.shape.values):
+        return lhs, rhs
+    shape = np.broadcast(lhs.handle.data, rhs.handle.data).shape
+    return _stretched(lhs, shape), _stretched(rhs, shape)
+
+
+def _broadcast(stock: Callable[..., tl.tensor]) -> Callable[..., tl.tensor]:
+    def broadcast(semantic: Any, value: tl.tensor, shape: Any) -> tl.tensor:
+        sizes = tuple(map(int, shape))
+        if sizes and len(value.shape.values) in (0, len(sizes)):
+            return _stretched(value, sizes)
+        return stock(semantic, value, shape)
+
+    return broadcast
 
 
 def _tensor_init(stock: Callable[..., None]) -> Callable[..., None]:
