@@ -1,0 +1,100 @@
+"""`oracle pages`: the cost and the limits of a model's KV cache."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from oracle.tools.model_config import Model, read_model
+
+if TYPE_CHECKING:
+    from oracle.tools.pages import Plan
+
+
+def _count(meaning: str) -> Any:
+    return typer.Option(min=1, metavar="N", help=meaning)
+
+
+def pages(
+    config: Annotated[
+        Path | None, typer.Argument(help="A Hugging Face config.json, or its folder.")
+    ] = None,
+    layers: Annotated[int | None, _count("Layers that keep a cache.")] = None,
+    kv_heads: Annotated[int | None, _count("KV heads of the whole model.")] = None,
+    head_size: Annotated[int | None, _count("Lanes in a head.")] = None,
+    latent_size: Annotated[int | None, _count("Lanes in the one cached row of MLA.")] = None,
+    max_len: Annotated[int | None, _count("Tokens in the longest sequence.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="The cache's dtype, e.g. bf16 or fp8.")] = None,
+    backend: Annotated[str, typer.Option(help="gpu, tpu or openvino.")] = "gpu",
+    page_size: Annotated[int | None, _count("Tokens in a page. Default: vLLM's choice.")] = None,
+    tensor_parallel: Annotated[int, _count("Devices that share the heads.")] = 1,
+    max_seqs: Annotated[int, _count("Rows in the block table.")] = 256,
+    memory: Annotated[str | None, typer.Option(help="Cache memory a device, e.g. 40GiB.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+) -> None:
+    """Work out a KV cache: bytes a page and a token, what fits, and where offsets overflow."""
+    from oracle.tools.pages import parse_bytes, plan_pages
+
+    flags = Model(layers, kv_heads, head_size, latent_size, max_len, dtype)
+    plan = plan_pages(
+        (read_model(config) if config else Model()).overridden_by(flags),
+        backend=backend,
+        page_size=page_size,
+        tensor_parallel=tensor_parallel,
+        max_seqs=max_seqs,
+        memory_bytes=None if memory is None else parse_bytes(memory),
+    )
+    if as_json:
+        typer.echo(json.dumps({"format": 1, **dataclasses.asdict(plan)}, indent=2))
+        return
+    for label, text in (*_cost_rows(plan), *_limit_rows(plan)):
+        typer.echo(f"{label:<16}  {text}")
+
+
+def _cost_rows(plan: Plan) -> Iterator[tuple[str, str]]:
+    cache = plan.cache
+    heads = "one latent row" if cache.latent else _counted(cache.kv_heads, "KV head")
+    layers = _counted(cache.layers, "layer")
+    yield "Cache", f"{layers}, {heads} of {cache.head_size}, {cache.dtype}, {cache.backend}"
+    yield "Page size", _counted(cache.page_size, "token")
+    yield "A page", f"{_bytes(plan.page_bytes)}; {_bytes(plan.layer_page_bytes)} in each layer"
+    yield "A token", _bytes(plan.token_bytes)
+    tokens, pages = _counted(cache.max_len, "token"), _counted(plan.seq_pages, "page")
+    yield "A full sequence", f"{_bytes(plan.seq_bytes)}: {tokens} in {pages}"
+    yield "Padding waste", f"{plan.layout_waste:.1%} of every page, by its layout"
+    yield "", f"{plan.last_page_waste:.1%} of a full sequence, in its last page"
+
+
+def _limit_rows(plan: Plan) -> Iterator[tuple[str, str]]:
+    if budget := plan.budget:
+        fits = {"page": budget.pages, "token": budget.tokens, "full sequence": budget.seqs}
+        counts = ", ".join(_counted(count, unit) for unit, count in fits.items())
+        yield f"In {_bytes(budget.memory_bytes)}", counts
+    table = plan.tpu_table
+    rows, room = _counted(table.seqs, "sequence"), _counted(table.max_seqs, "sequence")
+    verdict = "fits" if table.fits else "does not fit"
+    yield (
+        "TPU block table",
+        f"{verdict}: {table.entries:,} of {table.capacity:,} entries for {rows}",
+    )
+    remedy = f"; {rows} would fit from a page size of {table.min_page_size:,}"
+    yield "", f"room for {room}{remedy if table.min_page_size and not table.fits else ''}"
+    for index, overflow in enumerate(plan.int32_overflow):
+        text = f"from page {overflow.first_page:,} in {overflow.offset}"
+        yield "" if index else "int32 overflow", text + (" (reached)" if overflow.reached else "")
+    for note in plan.notes:
+        yield "Note", note
+
+
+def _counted(count: int, unit: str) -> str:
+    return f"{count:,} {unit}{'' if count == 1 else 's'}"
+
+
+def _bytes(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.5g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
