@@ -14,6 +14,12 @@ def at_least(least: float, **arguments: float) -> None:
             raise ValueError(f"{name} must be at least {least}; got {value}")
 
 
+def between(least: int, most: int, **arguments: int) -> None:
+    for name, value in arguments.items():
+        if not least <= value <= most:
+            raise ValueError(f"{name} must lie between {least} and {most}; got {value}")
+
+
 def has_shape(shape: tuple[int | None, ...], **arguments: Tensor | None) -> None:
     """None in `shape` matches any size. An argument that is None passes."""
     for name, tensor in arguments.items():
@@ -44,3 +50,14 @@ def not_negative(**arguments: Tensor) -> None:
     for name, values in arguments.items():
         if len(negative := values[values < 0]):
             raise ValueError(f"{name} must not be negative; got {negative[0].item()}")
+
+
+def split_heads(head_size: int, **arguments: Tensor) -> list[Tensor]:
+    """Each with its last axis cut into heads. No head may straddle two tokens."""
+    at_least(1, head_size=head_size)
+    for name, x in arguments.items():
+        if x.shape[-1] % head_size:
+            raise ValueError(
+                f"{name} must hold whole heads of {head_size} lanes; got {x.shape[-1]}"
+            )
+    return [x.unflatten(-1, (-1, head_size)) for x in arguments.values()]

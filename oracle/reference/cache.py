@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import torch
 from torch import Tensor
 
-from oracle.reference._checks import below, distinct, has_shape
+from oracle.reference._checks import below, between, distinct, has_shape
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Float64, Int, Shaped
@@ -91,20 +91,20 @@ def copy_pages(
     Where `source` is `target`, a pair reads what earlier pairs wrote: (0, 1), (1, 2) leaves page 0
     in both. GPUs copy in parallel, so portable pairs have distinct targets, none of them a source.
     """
-    pairs = torch.as_tensor(pairs) if len(pairs) else torch.empty((0, 2))
-    has_shape((None, 2), pairs=pairs)
     has_shape((None, *source.shape[1:]), target=target)
-    below(len(source), pairs=pairs[:, 0])
-    below(len(target), pairs=pairs[:, 1])
+    if source.dtype != target.dtype:
+        raise ValueError(f"target must have the source's dtype, {source.dtype}; got {target.dtype}")
     copied = target.clone()
     origin = copied if source.is_set_to(target) else source
-    for i, j in pairs.tolist():
+    for i, j in pairs.tolist() if isinstance(pairs, Tensor) else pairs:
+        between(0, len(source) - 1, pairs=i)
+        between(0, len(target) - 1, pairs=j)
         copied[j] = origin[i]
     return copied
 
 
 def _stored(x: Tensor, dtype: torch.dtype, scale: Scale) -> Tensor:
-    plain = dtype.itemsize > 1 and bool((torch.as_tensor(scale) == 1).all())
+    plain = dtype.itemsize > 1 and bool((_factors(scale, x) == 1).all())
     return x.to(dtype) if plain else quantise(x, dtype, scale)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 import torch
 
-from oracle.reference._checks import at_least
+from oracle.reference._checks import at_least, between, not_negative
 from oracle.reference.indices import running_sum
 from oracle.reference.page_maths import ceil_div
 
@@ -33,7 +33,12 @@ class Zigzag(NamedTuple):
 
 
 def cp_rows(
-    tokens: int, rank: int, ranks: int, *, mode: CpMode = "round_robin"
+    tokens: int,
+    rank: int,
+    ranks: int,
+    *,
+    mode: CpMode = "round_robin",
+    device: torch.device | None = None,
 ) -> Int64[Tensor, " shard"]:
     """The tokens that a rank holds, in rising order.
 
@@ -41,10 +46,11 @@ def cp_rows(
     and gives block `rank` and its mirror, so that causal attention costs every rank the same.
     """
     _check_rank(tokens, rank, ranks)
+    rows = torch.arange(tokens, device=device)
     if mode == "round_robin":
-        return torch.arange(tokens)[rank::ranks]
+        return rows[rank::ranks]
     if mode == "zigzag":
-        blocks = torch.arange(tokens).tensor_split(2 * ranks)
+        blocks = rows.tensor_split(2 * ranks)
         return torch.cat([blocks[rank], blocks[-1 - rank]])
     raise ValueError(f"mode must be round_robin or zigzag; got {mode!r}")
 
@@ -62,11 +68,11 @@ def cp_split(
 
     Shards differ in length by at most 1. With `even`, tokens that make them differ are refused.
     """
-    x = torch.as_tensor(x)
-    rows = cp_rows(x.shape[axis], rank, ranks, mode=mode)
+    x = x if isinstance(x, torch.Tensor) else torch.tensor(x)
+    rows = cp_rows(x.shape[axis], rank, ranks, mode=mode, device=x.device)
     if even and x.shape[axis] % ranks:
         raise ValueError(f"x must hold a multiple of {ranks} tokens; got {x.shape[axis]}")
-    return x.index_select(axis, rows.to(x.device))
+    return x.index_select(axis, rows)
 
 
 def cp_gather(
@@ -75,12 +81,13 @@ def cp_gather(
     """whole[cp_rows(rank)] = shards[rank]: the inverse of `cp_split`, from unpadded shards."""
     ranks, lens = len(shards), [len(shard) for shard in shards]
     at_least(1, shards=ranks)
-    rows = [cp_rows(sum(lens), rank, ranks, mode=mode) for rank in range(ranks)]
+    joined = torch.cat(list(shards))
+    rows = [cp_rows(len(joined), r, ranks, mode=mode, device=joined.device) for r in range(ranks)]
     if lens != (expected := [len(each) for each in rows]):
         raise ValueError(f"shards must have the lengths {expected} in {mode}; got {lens}")
-    if even and sum(lens) % ranks:
+    if even and len(joined) % ranks:
         raise ValueError(f"shards must be equally long; got {lens}")
-    return torch.cat(list(shards))[torch.cat(rows).argsort()]
+    return joined[torch.cat(rows).argsort()]
 
 
 def cp_query_lens(
@@ -92,6 +99,7 @@ def cp_query_lens(
     out, and the second tensor holds the indices of the others.
     """
     _check_rank(len(query_lens), rank, ranks)
+    not_negative(query_lens=query_lens)
     counts = ((running_sum(query_lens).long() + ranks - 1 - rank) // ranks).diff()
     (held,) = torch.where(counts)
     return counts[held].to(query_lens.dtype), held.int()
@@ -140,5 +148,4 @@ def cp_chunk_overlaps(
 def _check_rank(tokens: int, rank: int, ranks: int) -> None:
     at_least(0, tokens=tokens)
     at_least(1, ranks=ranks)
-    if not 0 <= rank < ranks:
-        raise ValueError(f"rank must lie in [0, {ranks}); got {rank}")
+    between(0, ranks - 1, rank=rank)

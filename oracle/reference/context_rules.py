@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from oracle.reference._checks import at_least
+from oracle.reference._checks import at_least, between
 from oracle.reference.context import CpMode
 from oracle.reference.page_maths import ceil_div, round_up
 
@@ -59,10 +59,9 @@ def cp_padded_tokens(
     counts = [round_up(count, batch.ranks) for count in dp_tokens]
     if len(counts) == 1 or (not any_extends and 2 * sum(counts) > max(counts) * len(counts)):
         tokens = max(counts)
-    elif 0 <= dp_rank < len(counts):
-        tokens = counts[dp_rank]
     else:
-        raise ValueError(f"dp_rank must lie in [0, {len(counts)}); got {dp_rank}")
+        between(0, len(counts) - 1, dp_rank=dp_rank)
+        tokens = counts[dp_rank]
     return tokens // batch.ranks if dealt else tokens
 
 

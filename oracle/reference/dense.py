@@ -91,7 +91,7 @@ def attention_logits(
     alibi_slopes: Float[Tensor, " q_heads"] | None = None,
 ) -> Float64[Tensor, "q_heads queries keys"]:
     """z = softcap tanh(scale q.k / softcap) - slope (p - j). The bias is not scaled or capped."""
-    if softcap is not None and softcap <= 0:
+    if softcap is not None and not softcap > 0:
         raise ValueError(f"softcap must be positive, or None for off; got {softcap}")
     z = scale * grouped_matmul(q.double().transpose(0, 1), k.double().permute(1, 2, 0))
     if softcap is not None:

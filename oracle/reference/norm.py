@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import torch
 
-from oracle.reference._checks import at_least, has_shape
+from oracle.reference._checks import at_least, has_shape, split_heads
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Float64
@@ -65,8 +65,10 @@ def qk_norm(
     The heads may also lie side by side, as [tokens, heads x head]. `k_eps` defaults to `eps`.
     """
     k_eps = eps if k_eps is None else k_eps
-    q_out = rms_norm(_heads("q", q, q_weight), q_weight, eps=eps, weight_offset=weight_offset)
-    k_out = rms_norm(_heads("k", k, k_weight), k_weight, eps=k_eps, weight_offset=weight_offset)
+    has_shape(q_weight.shape, k_weight=k_weight)
+    q_heads, k_heads = split_heads(len(q_weight), q=q, k=k)
+    q_out = rms_norm(q_heads, q_weight, eps=eps, weight_offset=weight_offset)
+    k_out = rms_norm(k_heads, k_weight, eps=k_eps, weight_offset=weight_offset)
     return q_out.reshape(q.shape), k_out.reshape(k.shape)
 
 
@@ -82,8 +84,10 @@ def rounded_qk_norm(
 ) -> tuple[Float[Tensor, "tokens q_heads head"], Float[Tensor, "tokens kv_heads head"]]:
     """`qk_norm`, rounded as one variant of `rounded_rms_norm`."""
     k_eps = eps if k_eps is None else k_eps
-    q_out = rounded_rms_norm(_heads("q", q, q_weight), q_weight, eps=eps, variant=variant)
-    k_out = rounded_rms_norm(_heads("k", k, k_weight), k_weight, eps=k_eps, variant=variant)
+    has_shape(q_weight.shape, k_weight=k_weight)
+    q_heads, k_heads = split_heads(len(q_weight), q=q, k=k)
+    q_out = rounded_rms_norm(q_heads, q_weight, eps=eps, variant=variant)
+    k_out = rounded_rms_norm(k_heads, k_weight, eps=k_eps, variant=variant)
     return q_out.reshape(q.shape), k_out.reshape(k.shape)
 
 
@@ -104,11 +108,3 @@ def can_fuse_qk_norm(
 def _unit_rms(x: Tensor, eps: float) -> Tensor:
     at_least(0, eps=eps)
     return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
-
-
-def _heads(name: str, x: Tensor, weight: Tensor) -> Tensor:
-    """x with its last axis cut into heads. No head may straddle two tokens."""
-    width, head_size = x.shape[-1], len(weight)
-    if width % head_size:
-        raise ValueError(f"{name} must hold whole heads of {head_size} lanes; got {width} lanes")
-    return x.unflatten(-1, (width // head_size, head_size))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, Unpack
 
 import torch
 
-from oracle.reference._checks import has_shape, not_negative
+from oracle.reference._checks import has_shape, not_negative, split_heads
 from oracle.reference.cache import copy_pages
 from oracle.reference.tables import from_csr_table, to_csr_table
 from oracle.reference.variants import Features, write_attention
@@ -63,10 +63,7 @@ def openvino_attention(
 ) -> tuple[Float64[Tensor, "tokens q_width"], Tensor, Tensor]:
     """`write_attention` over HND caches, with each token's heads side by side."""
     has_shape((None, None, None, None), k_cache=k_cache)
-    head_size = k_cache.shape[3]
-    if any(x.shape[-1] % head_size for x in (q, key, value)):
-        raise ValueError(f"q, key and value must hold whole heads of {head_size} lanes")
-    q, key, value = (x.unflatten(-1, (-1, head_size)) for x in (q, key, value))
+    q, key, value = split_heads(k_cache.shape[3], q=q, key=key, value=value)
     caches = k_cache.transpose(1, 2), v_cache.transpose(1, 2)
     batch = from_openvino_metadata(metadata)
     attended, k, v = write_attention(q, key, value, *caches, *batch, **features)

@@ -6,7 +6,7 @@ import re
 
 import torch
 
-from oracle.reference._checks import at_least
+from oracle.reference._checks import at_least, between
 
 TPU_TABLE_ENTRIES: int = 2**17
 """The int32 entries in half of a TPU's 1 MiB of scalar memory, which holds the block table."""
@@ -42,9 +42,8 @@ def tpu_page_size(max_model_len: int) -> int:
 
 def tpu_min_page_size(max_model_len: int, max_seqs: int) -> int:
     """next_power_of_2(ceil(max_model_len / (2^17 // max_seqs))): the least whose table fits."""
-    at_least(1, max_model_len=max_model_len, max_seqs=max_seqs)
-    if max_seqs > TPU_TABLE_ENTRIES:
-        raise ValueError(f"max_seqs must be at most {TPU_TABLE_ENTRIES}; got {max_seqs}")
+    at_least(1, max_model_len=max_model_len)
+    between(1, TPU_TABLE_ENTRIES, max_seqs=max_seqs)
     return next_power_of_2(ceil_div(max_model_len, TPU_TABLE_ENTRIES // max_seqs))
 
 
@@ -86,8 +85,7 @@ def tpu_max_slices(tokens: int, max_seqs: int, page_size: int) -> int:
 
 def tpu_slices_per_block(page_bytes: int) -> int:
     """The most pages that fit 16 MiB of vector memory, as a power of two, and at most 64."""
-    if not 1 <= page_bytes <= 2**24:
-        raise ValueError(f"page_bytes must lie between 1 and 2^24; got {page_bytes}")
+    between(1, 2**24, page_bytes=page_bytes)
     return min(1 << ((2**24 // page_bytes).bit_length() - 1), 64)
 
 

@@ -74,7 +74,7 @@ def read_sequence(
 ) -> Float64[Tensor, "seq_len kv_heads head"]:
     """x[j] = cache[pages[j // page_size], j % page_size] x scale, for j < seq_len."""
     num_pages, page_size = cache.shape[:2]
-    slots = slots_of(pages, 0, seq_len, page_size).to(cache.device)
+    slots = slots_of(pages, 0, seq_len, page_size)
     page, row = slots // page_size, slots % page_size
     below(num_pages, block_table=page)
     if isinstance(scale, torch.Tensor) and scale.ndim > 1:

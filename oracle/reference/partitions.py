@@ -49,6 +49,7 @@ def decode_partitions(
     at_least(1, partition_size=partition_size)
     has_shape((len(seq_lens), None, k_cache.shape[-1]), q=q)
     has_shape((len(seq_lens), None), block_table=block_table)
+    has_shape(q.shape[1:2], alibi_slopes=alibi_slopes, kv_head_mapping=kv_head_mapping)
     scale = q.shape[2] ** -0.5 if scale is None else scale
     count = ceil_div(max(seq_lens.tolist(), default=0), partition_size)
     result = _unwritten(q, count, v_cache.shape[3])

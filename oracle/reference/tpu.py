@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, Unpack
 
 import torch
 
-from oracle.reference._checks import at_least, below, has_shape, not_negative
+from oracle.reference._checks import below, between, has_shape, not_negative, split_heads
 from oracle.reference.cache import quantise, write_rows
 from oracle.reference.dense import Attended
 from oracle.reference.page_maths import TPU_LANES, round_up, tpu_max_slices
@@ -77,11 +77,11 @@ def tpu_cache_update(
     """cache[slot + i] = new_kv[row + i] for i < length, for each slice, in a copy of the cache."""
     has_shape((3, None), slices=slices.slices)
     has_shape((None, *kv_cache.shape[2:]), new_kv=new_kv)
-    below(slices.slices.shape[1] + 1, num_slices=torch.tensor(slices.num_slices))
+    between(0, slices.slices.shape[1], num_slices=slices.num_slices)
     used = slices.slices[:, : slices.num_slices].long()
     not_negative(slices=used)
     if (used[2] > kv_cache.shape[1]).any():
-        raise ValueError(f"slices must be at most a page long; got the lengths {used[2].tolist()}")
+        raise ValueError(f"slices must be at most a page long; got {used.T.tolist()}")
     slot, row, length = used[:, :, None]
     step = torch.arange(kv_cache.shape[1], device=used.device)
     slots, rows = (slot + step)[step < length], (row + step)[step < length]
@@ -144,10 +144,7 @@ def tpu_attention_layer(
     """
     if kv_cache.numel() == 0:
         return torch.ones_like(q).double(), kv_cache.clone()
-    at_least(1, head_size=head_size)
-    if q.shape[-1] % head_size or key.shape[-1] % head_size:
-        raise ValueError(f"head_size must divide the widths of q and key; got {head_size}")
-    q, key, value = (x.unflatten(-1, (-1, head_size)) for x in (q, key, value))
+    q, key, value = split_heads(head_size, q=q, key=key, value=value)
     if slices is None:
         written = kv_cache.clone()
     else:
@@ -158,7 +155,7 @@ def tpu_attention_layer(
 
 def _unpadded(batch: TpuBatch) -> tuple[Tensor, Tensor, Tensor]:
     block_table, seq_lens, query_start, seqs = batch
-    below(len(seq_lens) + 1, num_seqs=torch.tensor(seqs))
+    between(0, len(seq_lens), num_seqs=seqs)
     if query_start[0] != 0:
         raise ValueError(f"query_start must begin at 0; got {query_start[0]}")
     return block_table[:seqs], seq_lens[:seqs], query_start[: seqs + 1]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal, TypedDict, Unpack
 
 import torch
 
-from oracle.reference._checks import below, has_shape
+from oracle.reference._checks import below, between, has_shape
 from oracle.reference.cache import Scale, cache_write, dequantise
 from oracle.reference.dense import Attended, attention
 from oracle.reference.paged import nothing_attended, paged_attention, read_sequence
@@ -75,8 +75,7 @@ def mla_attention(
     lanes. Pass the model's `scale`, which comes from its unabsorbed head size, not from `width`.
     """
     has_shape((None, None, q.shape[-1]), kv_cache=kv_cache)
-    if not 1 <= value_size <= q.shape[-1]:
-        raise ValueError(f"value_size must lie between 1 and {q.shape[-1]}; got {value_size}")
+    between(1, q.shape[-1], value_size=value_size)
     k, v = kv_cache[:, :, None], kv_cache[:, :, None, :value_size]
     batch = block_table, seq_lens, query_start
     return paged_attention(
