@@ -10,11 +10,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import triton.language as tl
-from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle as Handle
 
 from oracle.declare import Unsupported
-
-Handle = interpreter.TensorHandle
 
 NARROW = {
     "bf16": ml_dtypes.bfloat16,
@@ -134,7 +132,8 @@ class Reductions:
         return self.to_tensor(data.sum(axis, keepdims=self.keep_dims), block.dtype)
 
     def min_max(self, block: tl.tensor, val_reduce_op: Any, idx_reduce_op: Any = None) -> Any:
-        data, options = _widened(block.handle), {"axis": self.axis, "keepdims": self.keep_dims}
+        data = _widened(block.handle)
+        options: dict[str, Any] = {"axis": self.axis, "keepdims": self.keep_dims}
         pick = np.fmax if val_reduce_op in (np.max, np.nanmax) else np.fmin  # NaN loses
         value = self.to_tensor(pick.reduce(data, **options), block.dtype)
         if idx_reduce_op is None:

@@ -154,7 +154,7 @@ def _patches() -> tuple[shortcuts.Patches, shortcuts.Patches]:
     scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     during = {(owner, name): vars(owner)[name] for owner, name, _ in scope._changes}
     scope.restore()
-    during |= shortcuts.replacements(during) | libdevice.replacements()
+    during |= shortcuts.replacements(during) | libdevice.replacements() | syntax.replacements()
     during[tl.tensor, "__index__"] = lambda self: int(self.handle.data.item())
     for kind in (interpreter.InterpretedFunction, JITFunction):
         during[kind, "__call__"] = lambda self, *args, **kw: _rewritten(self.fn)(*args, **kw)

@@ -79,7 +79,7 @@ def _test_arithmetic() -> None:
 def _control(lengths: tl.tensor, out: tl.tensor, stride: tl.int64, narrow: tl.tensor) -> None:
     i = tl.arange(0, 4)
     for step in range(tl.load(lengths)):
-        tl.store(out + step, step.to(tl.int64))
+        tl.store(out + step, step.to(tl.int64))  # type: ignore[attr-defined]
     tl.store(out + 3, stride * narrow)
     tl.store(out + 4, narrow * narrow)
     tl.store(out + 5 + i, (i - 2) // 2, mask=(i > 0) and (i < 3))

@@ -80,8 +80,8 @@ def _operand(value: Any) -> tuple[str, Any, bool]:
         value = value.value
     if type(value) is int and -(2**31) <= value < 2**31:
         return "int", value, False
-    if type(value) is float and (value == 0 or 2.0**-126 <= abs(value) <= 2.0**127):
-        return "float", value + 0.0, False  # Triton makes the constant -0.0 positive
+    if type(value) is float and 2.0**-126 <= abs(value) <= 2.0**127:
+        return "float", value, False
     return "", value, False
 
 

@@ -19,6 +19,10 @@ import triton.language as tl
 from triton.runtime.interpreter import interpreter_semantic as semantic
 
 MARK = "__oracle_syntax__"  # the name under which a rewritten function finds this module
+_OPERATORS = (
+    *("add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or", "xor", "lshift", "rshift"),
+    *("lt", "le", "gt", "ge", "eq", "ne"),
+)
 
 
 def rewrite(function: FunctionType, swaps: Mapping[int, Any]) -> Callable[..., Any]:
@@ -44,6 +48,18 @@ def rewrite(function: FunctionType, swaps: Mapping[int, Any]) -> Callable[..., A
     copy = defined[definition.name]
     copy.__defaults__, copy.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
     return copy
+
+
+def replacements() -> dict[tuple[Any, str], Any]:
+    """Operators of `constexpr` that leave a tensor to answer, and do not wrap it as a constant."""
+
+    def yielding(stock: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda self, other: (
+            NotImplemented if isinstance(other, tl.tensor) else stock(self, other)
+        )
+
+    names = [f"__{name}__" for name in _OPERATORS]
+    return {(tl.constexpr, name): yielding(getattr(tl.constexpr, name)) for name in names}
 
 
 def _call(helper: str, *arguments: ast.expr) -> ast.Call:
@@ -76,6 +92,11 @@ class _Compiled(ast.NodeTransformer):
             loop.func = _call("counter", loop.func)
         return node
 
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        self.generic_visit(node)
+        reads_value = node.attr == "value" and isinstance(node.ctx, ast.Load)
+        return _call("value_of", node.value) if reads_value else node
+
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         self.generic_visit(node)
         helper = "conjunction" if isinstance(node.op, ast.And) else "disjunction"
@@ -103,6 +124,11 @@ def variable(value: Any) -> Any:
 
 def variables(values: Any) -> list[Any]:
     return [variable(value) for value in values]
+
+
+def value_of(constant: Any) -> Any:
+    """`constant.value`, although constexpr arguments are plain Python values here."""
+    return getattr(constant, "value", constant)
 
 
 def counter(stock_range: Callable[..., range]) -> Callable[..., Iterator[tl.tensor]]:

@@ -1,0 +1,107 @@
+"""Loading an engine, tested on a tiny wheel that pip finds in a folder."""
+
+import importlib.util
+import os
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from oracle.declare import UsageError
+from oracle.runtimes import releases
+
+SOURCES = {
+    "vllm/__init__.py": "import a_missing_dependency",
+    "vllm/ops/__init__.py": "",
+    "vllm/ops/helper.py": "ONE = 1",
+    "vllm/ops/kernel.py": (
+        "from vllm.envs import TEN\nfrom vllm.ops.helper import ONE\nrun = lambda: TEN + ONE"
+    ),
+    "vllm/envs.py": "TEN = 20",
+    "vllm/_C.so": "",
+    "vllm-0.0.1.dist-info/METADATA": "Metadata-Version: 2.1\nName: vllm\nVersion: 0.0.1\n",
+    "vllm-0.0.1.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+}
+LOAD = """
+from oracle.runtimes import releases
+{first}
+release = releases.load("vllm", {{"vllm.envs": {{"TEN": 10}}}})
+print(release.version, release.function("run", "vllm.moved", "vllm.ops.kernel")())
+"""
+needs_pip = pytest.mark.skipif(importlib.util.find_spec("pip") is None, reason="needs pip")
+
+
+@pytest.fixture(autouse=True)
+def wheel(tmp_path, monkeypatch):
+    path = tmp_path / "wheels" / "vllm-0.0.1-py3-none-any.whl"
+    path.parent.mkdir()
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, text in SOURCES.items():
+            archive.writestr(name, text)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(path.parent))
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("ORACLE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(releases, "_requested", {})
+    return path
+
+
+@pytest.fixture
+def installed(wheel, tmp_path):
+    """The wheel, unpacked beside the script, where Python finds it."""
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path)
+    return tmp_path / "vllm"
+
+
+@needs_pip
+def test_a_release_is_fetched_once_and_its_kernel_files_load_alone(python, wheel):
+    with ThreadPoolExecutor(3) as workers:
+        list(workers.map(lambda _: releases.request("vllm", "0.0.1"), range(3)))
+    folder = releases.cache_folder() / "releases"
+    assert sorted(each.name for each in folder.iterdir()) == ["vllm-0.0.1", "vllm.lock"]
+    kept = {each.suffix for each in (folder / "vllm-0.0.1").rglob("*") if each.is_file()}
+    assert kept == {".py"}
+    wheel.unlink()
+    assert python(LOAD.format(first='releases.request("vllm", "0.0.1")')) == "0.0.1 11"
+
+
+def test_an_installed_engine_is_used_as_it_is(python, installed):
+    (installed / "__init__.py").write_text("")
+    assert python(LOAD.format(first="")) == "0.0.1 21"
+    assert not releases.cache_folder().exists()
+
+
+def test_an_engine_that_lacks_its_dependencies_is_loaded_alone(python, installed):
+    assert python(LOAD.format(first="")) == "0.0.1 11"
+
+
+def test_a_missing_engine_names_the_remedy_and_is_not_downloaded(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(UsageError, match=r"not installed.*--target vllm@"):
+        releases.load("vllm", {})
+    assert not releases.cache_folder().exists()
+
+
+@pytest.mark.parametrize("version", [pytest.param("9.9", marks=needs_pip), "../x", "", "latest"])
+def test_an_unknown_version_names_the_tested_ones(version):
+    with pytest.raises(UsageError, match=", ".join(releases.TESTED["vllm"])):
+        releases.request("vllm", version)
+    assert not list(releases.cache_folder().glob("releases/*-*"))
+
+
+def test_a_moved_entry_point_names_the_tested_versions(installed):
+    release = releases.Release("vllm", "0.0.1", installed, {}, alone=True)
+    with pytest.raises(UsageError, match=r"run from vllm 0\.0\.1.*vllm\.moved.*tested version"):
+        release.function("run", "vllm.moved")
+
+
+def test_only_engines_have_releases():
+    with pytest.raises(UsageError, match="triton has no releases"):
+        releases.request("triton", "3.6.0")
+
+
+def test_an_unusable_cache_names_the_setting(wheel, monkeypatch):
+    monkeypatch.setenv("ORACLE_CACHE", str(wheel))
+    with pytest.raises(UsageError, match="ORACLE_CACHE"):
+        releases.request("vllm", "0.0.1")
