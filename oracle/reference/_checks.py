@@ -1,11 +1,9 @@
-"""Refusals of bad input. Each is a ValueError that begins with the argument's name."""
+"""Checks of arguments. Each refusal is a ValueError that begins with the argument's name."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from torch import Tensor
+import torch
+from torch import Tensor
 
 
 def at_least(least: float, **arguments: float) -> None:
@@ -50,6 +48,13 @@ def not_negative(**arguments: Tensor) -> None:
     for name, values in arguments.items():
         if len(negative := values[values < 0]):
             raise ValueError(f"{name} must not be negative; got {negative[0].item()}")
+
+
+def divisors(**arguments: float | Tensor) -> None:
+    for name, value in arguments.items():
+        rounded = torch.as_tensor(value, dtype=torch.float32, device="cpu")
+        if not (rounded.isfinite().all() and rounded.all()):
+            raise ValueError(f"{name} must be finite and not 0 in float32; got {value}")
 
 
 def split_heads(head_size: int, **arguments: Tensor) -> list[Tensor]:

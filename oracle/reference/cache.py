@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import torch
 from torch import Tensor
 
-from oracle.reference._checks import below, between, distinct, has_shape
+from oracle.reference._checks import below, between, distinct, divisors, has_shape
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Float64, Int, Shaped
@@ -23,11 +23,8 @@ def quantise(x: Float[Tensor, "*rows head"], dtype: torch.dtype, scale: Scale = 
     Floats round to nearest, ties to even: infinities saturate and NaN stays NaN. Integers round
     half away from zero, and NaN gives 0.
     """
-    # A tensor on x's device, because CUDA multiplies by the reciprocal of a Python number.
-    divisor = _factors(scale, x).float()
-    if not (divisor.isfinite() & (divisor != 0)).all():
-        raise ValueError(f"scale must be finite and not 0 in float32; got {scale}")
-    y = x.float() / divisor
+    divisors(scale=scale)
+    y = x.float() / _factors(scale, x).float()  # CUDA would multiply by a Python number's inverse
     if dtype.is_floating_point:
         return y.double().clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
     rounded = (y.double().abs() + 0.5).floor().copysign(y).nan_to_num()
@@ -56,6 +53,7 @@ def cache_write(
     A negative slot skips its token; the others must be distinct. Every other element keeps its
     bits. A cache wider than 8 bits with a scale of 1 is not quantised, so infinities survive.
     """
+    divisors(k_scale=k_scale, v_scale=v_scale)
     has_shape((None,), slots=slots)
     has_shape((None, None, None, None), k_cache=k_cache)
     has_shape((*k_cache.shape[:3], None), v_cache=v_cache)
@@ -94,9 +92,12 @@ def copy_pages(
     has_shape((None, *source.shape[1:]), target=target)
     if source.dtype != target.dtype:
         raise ValueError(f"target must have the source's dtype, {source.dtype}; got {target.dtype}")
+    listed = pairs.tolist() if isinstance(pairs, Tensor) else pairs
+    if not all(isinstance(pair, Sequence) and len(pair) == 2 for pair in listed):
+        raise ValueError(f"pairs must each be a source page and a target page; got {listed}")
     copied = target.clone()
     origin = copied if source.is_set_to(target) else source
-    for i, j in pairs.tolist() if isinstance(pairs, Tensor) else pairs:
+    for i, j in listed:
         between(0, len(source) - 1, pairs=i)
         between(0, len(target) - 1, pairs=j)
         copied[j] = origin[i]

@@ -110,14 +110,18 @@ def softmax_average(
 ) -> Attended:
     """lse = ln(exp(sink) + sum_j exp(z_j)) and out = sum_j exp(z_j - lse) v_j, over visible j.
 
-    A sink is a logit without a value. Keys that no query sees may hold anything, NaN included.
+    A sink is a logit without a value. A key that a query does not see may hold anything, even NaN.
     """
     lse = z.where(visible, -math.inf).logsumexp(-1)
     if sinks is not None:
         lse = torch.logaddexp(lse, sinks.double()[:, None])
     weights = (z - lse[..., None]).exp().where(visible, 0)
-    v = v.double().where(visible.any(0)[:, None, None], 0)
-    return Attended(grouped_matmul(weights, v.transpose(0, 1)).transpose(0, 1), lse.T)
+    v = v.double().where(visible.any(0)[:, None, None], 0).transpose(0, 1)
+    out = grouped_matmul(weights, v)
+    if out.isnan().any():  # as 0 x NaN, a value that one query sees has reached the others
+        seen = grouped_matmul(visible.double().expand_as(z), (~v.isfinite()).double())
+        out = out.where(seen > 0, grouped_matmul(weights, v.where(v.isfinite(), 0)))
+    return Attended(out.transpose(0, 1), lse.T)
 
 
 def grouped_matmul(

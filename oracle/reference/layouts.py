@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from oracle.reference._checks import has_shape
 from oracle.reference.page_maths import TPU_LANES, ceil_div, round_up, tpu_packing
 
 if TYPE_CHECKING:
@@ -101,6 +102,8 @@ def to_layout(
     v: Shaped[Tensor, "pages page_size kv_heads head"],
 ) -> list[Tensor]:
     """The tensors that hold this NHD cache in another layout. Padding is 0."""
+    has_shape((None, None, None, None), k=k)
+    has_shape(k.shape, v=v)
     pages, page_size, kv_heads, head_size = k.shape
     shape = CacheShape(pages, page_size, kv_heads, head_size, k.itemsize)
     tensors = [k.new_zeros(each) for each in cache_shapes(layout, shape)]

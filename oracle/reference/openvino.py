@@ -62,7 +62,7 @@ def openvino_attention(
     **features: Unpack[Features],
 ) -> tuple[Float64[Tensor, "tokens q_width"], Tensor, Tensor]:
     """`write_attention` over HND caches, with each token's heads side by side."""
-    has_shape((None, None, None, None), k_cache=k_cache)
+    has_shape((None, None, None, None), k_cache=k_cache, v_cache=v_cache)
     q, key, value = split_heads(k_cache.shape[3], q=q, key=key, value=value)
     caches = k_cache.transpose(1, 2), v_cache.transpose(1, 2)
     batch = from_openvino_metadata(metadata)

@@ -118,22 +118,14 @@ def test_without_a_cap_or_sinks_all_keys_may_shift_together(problem, rng):
     assert_close(shifted, ref.attention(q, k, v, **options).out)
 
 
-@given(single_problems(without=["causal"]))
-def test_a_key_that_is_not_visible_has_no_influence(problem):
+@given(single_problems(without=["causal"]), st.sampled_from([1e9, math.inf, math.nan]), st.data())
+def test_a_key_that_is_not_visible_has_no_influence(problem, poison, data):
     (q, k, v), options = problem
-    distance = len(k) - len(q) - torch.arange(len(k))[:, None, None]
+    i = data.draw(st.integers(0, len(q) - 1))
+    distance = len(k) - len(q) + i - torch.arange(len(k))[:, None, None]
     hidden = (distance < 0) | (distance >= options.get("window", math.inf))
-    changed = ref.attention(q, k.masked_fill(hidden, 1e9), v.masked_fill(hidden, 1e9), **options)
-    assert_close(changed.out[0], ref.attention(q, k, v, **options).out[0])
-
-
-@given(single_problems(without=["window"]))
-def test_keys_left_of_every_window_may_hold_nan(problem):
-    (q, k, v), options = problem
-    hidden = torch.arange(len(k))[:, None, None] < len(k) - len(q)
-    poisoned = (x.masked_fill(hidden, math.nan) for x in (k, v))
-    expected = ref.attention(q, k, v, window=1, **options)
-    assert_close(ref.attention(q, *poisoned, window=1, **options), expected)
+    changed = ref.attention(q, *(x.masked_fill(hidden, poison) for x in (k, v)), **options)
+    assert_close(changed.out[i], ref.attention(q, k, v, **options).out[i])
 
 
 @given(single_problems(without=["sinks", "causal"]), st.integers(1, 3))

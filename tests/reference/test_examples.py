@@ -38,6 +38,11 @@ def test_extreme_logits_neither_overflow_the_cap_nor_underflow_the_softmax():
     assert low.out.item() == pytest.approx(1)
 
 
+def test_a_value_that_is_not_finite_reaches_only_the_queries_that_see_it():
+    out = ref.attention(column(0, 0, 0), column(0, 0, 0), column(1, NAN, 3), window=1).out
+    assert out[0] == 1 and out[1].isnan() and out[2] == 3
+
+
 def test_without_query_start_each_sequence_has_one_query():
     decode = CALLS["paged_attention"] | {"query_start": int32([0, 1, 2])}
     assert_same(
@@ -120,6 +125,24 @@ def test_an_openvino_row_is_scale_then_zero_point_then_codes_with_ties_to_even()
     assert_close(constant[:8].view(torch.float32), torch.tensor([1e-4, -3e4]))
     assert ref.from_openvino_u8(constant).item() == pytest.approx(3)
     assert len(row) * 2 == ref.openvino_page_bytes(1, 1, 5, torch.uint8)
+
+
+def test_openvino_codes_do_not_wrap_where_float32_is_too_coarse_for_the_zero_point():
+    low = torch.arange(1e6, 1e6 + 999)
+    codes = ref.to_openvino_u8(torch.stack([low, low + 0.125], 1))[:, 8:]
+    assert (codes[:, 0] <= codes[:, 1]).all() and codes.max() == 255
+
+
+def test_results_are_dense_whatever_the_layout_or_the_strides():
+    shape = ref.CacheShape(2, 3, 4, 5, 4)
+    assert all(x.is_contiguous() for x in ref.from_layout("hnd", torch.ones(2, 2, 4, 3, 5), shape))
+    rows = CALLS["from_openvino_u8"]["rows"]
+    assert_same(ref.from_openvino_u8(rows.mT.contiguous().mT), ref.from_openvino_u8(rows))
+
+
+def test_round_robin_needs_a_new_token():
+    batches = (ref.CpBatch(2, "round_robin", "MIXED", lens) for lens in ([], [0], [0, 1]))
+    assert [ref.cp_can_round_robin(batch) for batch in batches] == [False, False, True]
 
 
 def test_an_fp8_latent_row_is_codes_then_scales_then_rotary_lanes():
