@@ -75,6 +75,10 @@ class Options:
     weight_offset: float = 0.0
     cp_mode: str = "round_robin"
 
+    def declares(self, option: str) -> bool:
+        """Whether the option was given, as opposed to left at its default."""
+        return getattr(self, option) is not getattr(Options, option, None)
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -136,9 +140,13 @@ def choose(what: str, given: Any, known: Collection[str]) -> str:
     """`given` if it is among `known`; otherwise a usage error that suggests the nearest name."""
     if isinstance(given, str) and given in known:
         return given
+    raise UsageError(unknown(what, given, known))
+
+
+def unknown(what: str, given: Any, known: Collection[str]) -> str:
     nearest = difflib.get_close_matches(str(given).lower(), list(known), n=1, cutoff=0.5)
     hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
-    raise UsageError(f"unknown {what} {given!r}. {hint}Choose from: {', '.join(known)}")
+    return f"unknown {what} {given!r}. {hint}Choose from: {', '.join(known)}"
 
 
 def dtype_name(dtype: object) -> str:

@@ -1,0 +1,240 @@
+"""Calls a kernel on logical inputs: packs them, calls, checks the memory, judges."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from oracle.core.buffer import Buffer
+from oracle.core.case import Case
+from oracle.core.compare import Score
+from oracle.core.formats import bits, torch_dtype
+from oracle.core.memory import Memory
+from oracle.core.op import Op, Outputs, Result
+from oracle.core.sizes import counted
+from oracle.core.violation import Violation
+from oracle.declare import dtype_name
+
+REPEAT_SECONDS = 3.0
+
+
+class Runner(Protocol):
+    """The kernel's framework and device."""
+
+    device: torch.device
+    kept: dict[str, Buffer]
+
+    def send(self, tensor: Tensor) -> Any:
+        """A tensor as the kernel takes it."""
+
+    def receive(self, returned: Any) -> Any:
+        """What the kernel returned, with its arrays as torch tensors."""
+
+    def guard(self, case: Case, memory: Memory) -> AbstractContextManager[None]:
+        """Surrounds the kernel's code: waits for the device, and makes errors `Violation`s."""
+
+
+class Bench:
+    """What a law is handed. It keeps the score, and the traits that were measured."""
+
+    def __init__(self, op: Op, runner: Runner, repeats: int = 1) -> None:
+        self.op = op
+        self.runner = runner
+        self.repeats = repeats
+        self.score = Score()
+        self.traits: dict[str, bool] = {}
+        self.measures: dict[str, float] = {}
+
+    def call(self, inputs: Any) -> Outputs:
+        """The kernel's outputs, which are right: otherwise this raises `Violation`."""
+        return Launch(self, inputs).run()
+
+    @contextlib.contextmanager
+    def trait(self, name: str) -> Iterator[None]:
+        """Measure a trait. A violation inside breaks a law only if the trait is promised."""
+        try:
+            yield
+        except Violation as violation:
+            self.traits[name] = False
+            if name in self.op.options.promises:
+                facts = f"The kernel promises {name}. {violation.facts}"
+                raise Violation(
+                    "broken promise", facts, symptom=f"not-{name}", trace=violation.trace
+                ) from None
+        else:
+            self.traits.setdefault(name, True)
+
+
+class Launch:
+    """One call's arguments in guarded memory. It can be made again and again."""
+
+    def __init__(self, bench: Bench, inputs: Any, memory: Memory | None = None) -> None:
+        self.bench = bench
+        self.inputs = inputs
+        self.memory = memory or Memory(bench.runner.device, bench.runner.kept)
+        self.results = bench.op.results(inputs)
+        self.values = pack(bench.op, inputs, self.memory)
+        self.planned: Any = None  # what a kernel that plans first returned
+        self._accepted: Outputs | None = None
+
+    def run(self) -> Outputs:
+        """Call and judge; as often as the bench says, when a rare failure is being pinned down."""
+        deadline = time.monotonic() + REPEAT_SECONDS
+        for _ in range(self.bench.repeats):
+            self.planned = None
+            outputs = self.again()
+            if time.monotonic() > deadline:
+                break
+        return outputs
+
+    def again(self) -> Outputs:
+        """Call and judge once, without planning anew."""
+        return self.judge(self.unjudged())
+
+    def unjudged(self) -> Outputs:
+        """Call once and check the memory, but leave the values to the caller."""
+        with self._evidence():
+            with self.guard():
+                returned = self.fire()
+            return self.collect(returned)
+
+    def guard(self) -> AbstractContextManager[None]:
+        return self.bench.runner.guard(self.inputs.case, self.memory)
+
+    def fire(self) -> Any:
+        """Start the kernel. This belongs inside `guard`."""
+        runner = self.bench.runner
+        if self.planned is None:
+            arguments = {
+                name: self._scratch if name == "scratch" else self._send(self.values[name])
+                for name in self.bench.op.kernel.wants
+            }
+            returned = self.bench.op.kernel.function(**arguments)
+            if not callable(returned):
+                return runner.receive(returned)
+            self.planned = returned
+        return runner.receive(self.planned())
+
+    def collect(self, returned: Any) -> Outputs:
+        """Every result on the CPU, whether it was returned or written in place."""
+        outputs = {}
+        for name, tensor in match_results(returned, self.results, self.memory.tensors).items():
+            if name in self.memory.tensors:
+                self._take_in_place(name, tensor)
+            else:
+                outputs[name] = tensor.to("cpu", copy=True)
+        return outputs | self.memory.harvest()
+
+    def judge(self, outputs: Outputs) -> Outputs:
+        if self._accepted is None or differing(outputs, self._accepted):
+            with self._evidence(outputs=outputs):
+                self.bench.score |= self.bench.op.judge(self.inputs, outputs)
+            self._accepted = outputs
+        return outputs
+
+    def _take_in_place(self, name: str, tensor: Tensor) -> None:
+        """Treat a new tensor that stands for an argument as if it had been written there."""
+        own = self.memory.tensors[name]
+        if tensor.data_ptr() == own.data_ptr() and tensor.stride() == own.stride():
+            return
+        new = bits(tensor).to(own.device, copy=True)
+        if self.memory.changed(name) and not torch.equal(new, bits(own)):
+            facts = f"The kernel returned a new {name}, and left other values in its argument."
+            raise Violation("stray write", facts, buffer=name)
+        bits(own).copy_(new)
+
+    def _send(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._send(each) for each in value]
+        return self.bench.runner.send(value) if isinstance(value, Tensor) else value
+
+    def _scratch(self, name: str, shape: Any, dtype: Any, zeroed: bool = False) -> Any:
+        sizes = [int(size) for size in shape] if isinstance(shape, Sequence) else [int(shape)]
+        return self._send(self.memory.scratch(name, sizes, torch_dtype(dtype_name(dtype)), zeroed))
+
+    @contextlib.contextmanager
+    def _evidence(self, **more: Any) -> Iterator[None]:
+        try:
+            yield
+        except Violation as violation:
+            violation.evidence |= {"inputs": self.inputs, **more}
+            raise
+
+
+def pack(op: Op, inputs: Any, memory: Memory) -> dict[str, Any]:
+    """The arguments that the kernel names, with every tensor in `memory`."""
+    memory.begin(inputs.case.views)
+    offered = op.offer(inputs, memory)
+    results = {result.name: result for result in op.results(inputs)}
+    values: dict[str, Any] = {}
+    for name in op.kernel.wants:
+        if name in memory.tensors:
+            values[name] = memory.tensors[name]
+        elif name != "scratch":
+            if name in offered:
+                values[name] = _placed(name, offered[name], memory)
+            else:
+                values[name] = memory.empty(name, results[name].shape, results[name].dtype)
+            if name in results:
+                memory.writable(name, values[name])
+    memory.seal()
+    return values
+
+
+def _placed(name: str, offered: Any, memory: Memory) -> Any:
+    value = offered() if callable(offered) else offered
+    if isinstance(value, list):
+        return [_placed(f"{name}[{index}]", each, memory) for index, each in enumerate(value)]
+    return memory.put(name, value) if isinstance(value, Tensor) else value
+
+
+def match_results(
+    returned: Any, results: Sequence[Result], in_place: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Name what a kernel returned, and check its count, shapes and dtypes."""
+    items = list(returned) if isinstance(returned, tuple | list) else [returned]
+    if len(items) > len(results):
+        names = ", ".join(result.name for result in results)
+        raise _bad_result(f"{counted(len(items), 'value')}; it should return no more than {names}")
+    found = {}
+    for result, item in zip(results, items + [None] * len(results), strict=False):
+        if item is not None:
+            found[result.name] = _checked(item, result)
+        elif result.name not in in_place and not result.optional:
+            raise _bad_result(f"no {result.name}, and takes no `{result.name}` to fill")
+    return found
+
+
+def _checked(item: Any, result: Result) -> Tensor:
+    if not isinstance(item, Tensor) and not result.shape and hasattr(item, "__index__"):
+        item = torch.tensor(operator.index(item))
+    if not isinstance(item, Tensor):
+        raise _bad_result(
+            f"a {type(item).__name__} for {result.name}, not an array of its framework"
+        )
+    if item.shape != result.shape:
+        shapes = f"{list(item.shape)}; it should be {list(result.shape)}"
+        raise _bad_result(f"{result.name} with shape {shapes}", "wrong-shape")
+    if item.dtype != result.dtype:
+        dtypes = f"{dtype_name(item.dtype)}; it should be {dtype_name(result.dtype)}"
+        raise _bad_result(f"{result.name} with dtype {dtypes}", "wrong-dtype")
+    if item.is_meta or item.layout != torch.strided:
+        raise _bad_result(f"{result.name} as a tensor without ordinary memory")
+    return item.detach()
+
+
+def _bad_result(what: str, symptom: str = "wrong-results") -> Violation:
+    return Violation("bad result", f"The kernel returned {what}.", symptom=symptom)
+
+
+def differing(a: Outputs, b: Outputs) -> list[str]:
+    """The results that are not the same bit for bit."""
+    both = [name for name in a if name in b]
+    return [name for name in both if not torch.equal(bits(a[name]), bits(b[name]))]

@@ -1,0 +1,157 @@
+"""One guarded allocation, which can tell whether any of its bytes changed."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import mmap
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+POISON = 0xFF  # NaN in every float format, and -1 in every integer one
+VIEWS = {
+    "dense": "contiguous",
+    "fused": "a slice of a fused tensor",
+    "spaced": "a view with a gap after each row of its first axis",
+    "padded": "a slice along its last axis",
+    "permuted": "a transposed view",
+}
+_BLOCK = mmap.PAGESIZE
+_MAP_NORESERVE = 0x4000
+
+
+def view_strides(shape: Sequence[int], view: str) -> list[int]:
+    """The strides of a tensor seen as `view`. Gaps keep rows aligned as engines do."""
+    sizes = [max(size, 1) for size in shape]
+    order = list(range(len(sizes)))  # from the outermost axis in memory
+    if view == "padded" and sizes:
+        sizes[-1] += 16
+    if view == "permuted" and len(sizes) >= 3:
+        order[-3], order[-2] = order[-2], order[-3]
+    strides = [
+        math.prod(sizes[a] for a in order[order.index(axis) + 1 :]) for axis in sorted(order)
+    ]
+    if view in ("fused", "spaced") and len(sizes) >= 2:
+        strides[0] += strides[0] if view == "fused" else 16
+    return strides
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """Elements from a tensor's first to its last, gaps included."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+class Buffer:
+    """Guard zone, tensor, guard zone, all poisoned."""
+
+    def __init__(
+        self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, view: str = "dense"
+    ) -> None:
+        strides, itemsize = view_strides(shape, view), dtype.itemsize
+        body = span(shape, strides) * itemsize
+        guard = _whole_blocks(min(max(strides, default=1) * itemsize, 2**21))
+        self.start = guard + self._lead(body, itemsize)
+        self.end = self.start + body
+        self.bytes = self._allocate(_whole_blocks(self.end) + guard, device)
+        self.tensor = self.bytes.view(dtype).as_strided(shape, strides, self.start // itemsize)
+        self._blocks = self.bytes.view(torch.int64).view(-1, _BLOCK // 8)
+
+    def _lead(self, body: int, itemsize: int) -> int:
+        return 0
+
+    def _allocate(self, size: int, device: torch.device) -> Tensor:
+        return torch.full((size,), POISON, dtype=torch.uint8, device=device)
+
+    def clear(self) -> None:
+        """Back to the state in which it was allocated."""
+        self.bytes.fill_(POISON)
+
+    def remember(self) -> None:
+        self._saved = self._blocks.clone()
+
+    def first_change(self) -> int | None:
+        """The first element that changed since `remember`, counted from the tensor's start."""
+        if torch.equal(self._blocks, self._saved):
+            return None
+        return self._element(_first_difference(self._blocks, self._saved))
+
+    def first_trespass(self) -> int | None:
+        """The first element of a guard zone that is no longer poison."""
+        for start, zone in ((0, self.bytes[: self.start]), (self.end, self.bytes[self.end :])):
+            if (zone != POISON).any():
+                return self._element(start + _first_difference(zone, torch.full_like(zone, POISON)))
+        return None
+
+    def _element(self, byte: int) -> int:
+        return (byte - self.start) // self.tensor.itemsize
+
+
+class SparseBuffer(Buffer):
+    """A buffer of gigabytes that is zero but for a few pages, and costs only those on a CPU.
+
+    2^31 spare elements come first, so that an offset which wraps in int32 lands in the buffer and
+    gives a repeatable wrong answer instead of whatever the address space holds.
+    """
+
+    def _lead(self, body: int, itemsize: int) -> int:
+        return 2**31 * itemsize if body >= 2**31 else 0
+
+    def _allocate(self, size: int, device: torch.device) -> Tensor:
+        if device.type != "cpu":
+            return torch.zeros(size, dtype=torch.uint8, device=device)
+        try:
+            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+        except OSError as error:
+            raise MemoryError(f"cannot map {size:,} bytes: {error}") from None
+        with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+            memory.madvise(mmap.MADV_NOHUGEPAGE)
+        return torch.frombuffer(memory, dtype=torch.uint8)
+
+    def clear(self) -> None:
+        self._blocks[self._written()] = 0
+
+    def remember(self) -> None:
+        self._used = self._written()
+        self._saved = self._blocks[self._used]
+
+    def first_change(self) -> int | None:
+        written = self._written()
+        for block in written[~torch.isin(written, self._used)][:1].tolist():
+            now = self._blocks[block]
+            return self._element(block * _BLOCK + _first_difference(now, torch.zeros_like(now)))
+        now = self._blocks[self._used]
+        if torch.equal(now, self._saved):
+            return None
+        row, byte = divmod(_first_difference(now, self._saved), _BLOCK)
+        return self._element(int(self._used[row]) * _BLOCK + byte)
+
+    def _written(self) -> Tensor:
+        """The blocks that are not all zero."""
+        if self.bytes.device.type != "cpu":
+            return torch.cat([part.any(1) for part in self._blocks.split(2**18)]).nonzero()[:, 0]
+        parts = self._resident().split(2**12)
+        return torch.cat([part[self._blocks[part].any(1)] for part in parts])
+
+    def _resident(self) -> Tensor:
+        """The blocks that were ever touched: asking takes milliseconds, and a scan seconds."""
+        flags = np.empty(len(self._blocks), np.uint8)
+        address, size = ctypes.c_void_p(self.bytes.data_ptr()), ctypes.c_size_t(len(self.bytes))
+        if ctypes.CDLL(None).mincore(address, size, ctypes.c_void_p(flags.ctypes.data)):
+            return torch.arange(len(flags))
+        return torch.from_numpy(np.flatnonzero((flags & 1).view(bool)))
+
+
+def _whole_blocks(size: int) -> int:
+    return -(-size // _BLOCK) * _BLOCK
+
+
+def _first_difference(a: Tensor, b: Tensor) -> int:
+    """The index of the first byte that differs."""
+    different = a.view(torch.uint8).flatten() != b.view(torch.uint8).flatten()
+    return int(different.view(torch.uint8).argmax())

@@ -1,0 +1,125 @@
+"""A case: a small recipe from which an op builds the same inputs every time."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import math
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+
+from oracle.core.buffer import VIEWS
+from oracle.declare import DTYPES, UsageError, choose
+
+MAX_ELEMENTS = 2**32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """The fields that every op has. A field added later needs a default that builds as before."""
+
+    dtype: str
+    seed: int = 0
+    views: dict[str, str] = field(default_factory=dict)  # by argument; the rest are dense
+
+    def but(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def huge(self) -> bool:
+        """Whether the case maps gigabytes, of which it touches a few pages."""
+        return False
+
+    def validate(self) -> None:
+        """Refuse a recipe that is inconsistent or beyond the size limits. Allocates nothing."""
+        choose("dtype", self.dtype, DTYPES)
+        for view in self.views.values():
+            choose("view", view, VIEWS)
+
+    def to_json(self) -> dict[str, Any]:
+        return {each.name: _plain(getattr(self, each.name)) for each in dataclasses.fields(self)}
+
+    @classmethod
+    def from_json(cls, recipe: Mapping[str, Any]) -> Self:
+        hints, values = _hints(cls), {}
+        for name, value in recipe.items():
+            hint = hints[choose("field", name, hints)]
+            try:
+                values[name] = _typed(value, hint)
+            except (TypeError, ValueError, OverflowError):
+                expected = getattr(hint, "__name__", hint) if isinstance(hint, type) else hint
+                raise UsageError(f"{name} should be {expected}, not {value!r:.60}") from None
+        for each in dataclasses.fields(cls):
+            required = each.default is each.default_factory is dataclasses.MISSING
+            require(each.name in values or not required, f"the field {each.name!r} is missing")
+        case = cls(**values)
+        case.validate()
+        return case
+
+
+def require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise UsageError(complaint)
+
+
+def require_range(name: str, value: float, least: float, most: float) -> None:
+    require(
+        least <= value <= most, f"{name} is {value:,}, outside the limits {least:,} to {most:,}"
+    )
+
+
+def digest(inputs: object) -> str:
+    """A fingerprint of every tensor in an op's inputs."""
+    state = hashlib.sha256()
+    for tensor in _tensors(inputs):
+        state.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+        if tensor.numel():
+            dense = tensor.clone(memory_format=torch.contiguous_format).flatten()
+            state.update(dense.view(torch.uint8).numpy().data)
+    return state.hexdigest()[:32]
+
+
+def _tensors(thing: object) -> Iterator[torch.Tensor]:
+    if isinstance(thing, torch.Tensor):
+        yield thing
+    elif dataclasses.is_dataclass(thing) and not isinstance(thing, Case):
+        yield from _tensors([getattr(thing, each.name) for each in dataclasses.fields(thing)])
+    elif isinstance(thing, list | tuple):
+        for each in thing:
+            yield from _tensors(each)
+
+
+@functools.cache
+def _hints(cls: type) -> dict[str, Any]:
+    return typing.get_type_hints(cls)
+
+
+def _plain(value: Any) -> Any:
+    """Strict JSON has no infinities, so they are written as text."""
+    if isinstance(value, tuple):
+        return [_plain(each) for each in value]
+    return str(value) if isinstance(value, float) and math.isinf(value) else value
+
+
+def _typed(value: Any, hint: Any) -> Any:
+    """A JSON value as the annotated type: a scalar, an optional, a tuple or a dict."""
+    origin, inner = typing.get_origin(hint), typing.get_args(hint)
+    if origin is types.UnionType:
+        return None if value is None else _typed(value, inner[0])
+    if origin is tuple and isinstance(value, list):
+        hints = inner[:1] * len(value) if inner[-1] is Ellipsis else inner
+        return tuple(_typed(*pair) for pair in zip(value, hints, strict=True))
+    if origin is dict and isinstance(value, dict):
+        return {key: _typed(each, inner[1]) for key, each in value.items()}
+    if hint is float and (type(value) in (int, float) or value in ("inf", "-inf")):
+        if not math.isnan(float(value)):
+            return float(value)
+    elif type(value) is hint:
+        return value
+    raise TypeError(hint)

@@ -1,0 +1,106 @@
+"""The laws that hold for every op. Each call in them is also judged against the reference."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from oracle.core.bench import Bench, Launch
+from oracle.core.case import Case
+from oracle.core.compare import same_bits
+from oracle.core.formats import bits
+from oracle.core.op import Law, Op, Outputs
+from oracle.core.results import MATCHES, REPEATED, SECOND_CALL
+from oracle.core.violation import Violation
+
+_DELAY_CYCLES = 20_000_000  # about 10 ms: longer than a host needs to queue a kernel
+
+
+def matches_the_reference(bench: Bench, case: Case) -> None:
+    bench.call(bench.op.build(case))
+
+
+def second_call(bench: Bench, case: Case) -> None:
+    """New contents at the same addresses and shapes get their own answer."""
+    first = Launch(bench, bench.op.build(case))
+    first.run()
+    Launch(bench, bench.op.build(bench.op.twin(case)), first.memory).run()
+
+
+def repeated_calls(bench: Bench, case: Case) -> None:
+    """Every one of several identical calls is right. A race is wrong in some."""
+    launch = Launch(bench, bench.op.build(case))
+    first = launch.run()
+    bench.measures.update(bench.op.measure(launch.inputs, first))
+    for _ in range(20 if bench.runner.device.type == "cuda" else 2):
+        later = launch.again()
+        with bench.trait("deterministic"):
+            identical(
+                bench.op.defined(launch.inputs, later), bench.op.defined(launch.inputs, first)
+            )
+
+
+def stream_order(bench: Bench, case: Case) -> None:
+    """The kernel waits for the work queued before it, and the work queued after it waits too."""
+    launch = Launch(bench, bench.op.build(case))
+    launch.run()
+    given = [bits(value) for value in launch.values.values() if _is_data(value)]
+    saved = [tensor.clone() for tensor in given]
+    for tensor in given:
+        tensor.fill_(-1)
+    torch.cuda.synchronize()
+    with launch.guard():
+        torch.cuda._sleep(_DELAY_CYCLES)
+        for tensor, contents in zip(given, saved, strict=True):
+            tensor.copy_(contents)
+        returned = launch.fire()
+        items = returned if isinstance(returned, tuple | list) else [returned]
+        watched = [item for item in items if _is_data(item)] or given
+        early = [tensor.clone() for tensor in watched]
+    if not all(torch.equal(bits(a), bits(b)) for a, b in zip(early, watched, strict=True)):
+        facts = "The results changed after the current stream had finished: the kernel left work"
+        raise Violation("wrong value", f"{facts} on another stream.", symptom="other-stream")
+    launch.judge(launch.collect(returned))
+
+
+def graph_replay(bench: Bench, case: Case) -> None:
+    """A captured call, replayed on new contents, gives their answer."""
+    first = Launch(bench, bench.op.build(case))
+    first.run()
+    # A plan is made from the indices, so only the values may change under it.
+    twin = case.but(seed=case.seed + 1) if first.planned else bench.op.twin(case)
+    with bench.trait("graph_safe"):
+        graph = torch.cuda.CUDAGraph()
+        with first.guard(), torch.cuda.graph(graph):
+            returned = first.fire()
+        second = Launch(bench, bench.op.build(twin), first.memory)
+        with second.guard():
+            graph.replay()
+        second.judge(second.collect(returned))
+
+
+def identical(got: Outputs, expected: Outputs) -> None:
+    """The bitwise form of a law, for `Bench.trait`."""
+    for name in got.keys() & expected.keys():
+        same_bits(name, got[name], expected[name])
+
+
+def laws_of(op: Op) -> dict[str, Law]:
+    """The laws that apply to this kernel on its device. The first gets the cases that are left."""
+    others = [
+        Law(SECOND_CALL, second_call, 6),
+        Law(REPEATED, repeated_calls, op.weight_of("deterministic")),
+        *op.laws(),
+    ]
+    if op.device == "cuda" and op.options.framework == "torch":
+        others += [
+            Law("stream order", stream_order, 2),
+            Law("graph replay", graph_replay, 1 + 3 * ("graph_safe" in op.options.promises)),
+        ]
+    first = Law(MATCHES, matches_the_reference, 100 - sum(law.weight for law in others))
+    return {law.name: law for law in (first, *others)}
+
+
+def _is_data(value: object) -> bool:
+    """Values, as opposed to indices: reading them too early gives NaN and no wild address."""
+    return isinstance(value, Tensor) and value.is_floating_point() and value.numel() < 2**26

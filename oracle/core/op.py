@@ -1,0 +1,328 @@
+"""What the engine needs to know of an op. A new op subclasses `Op`, and the engine is unchanged."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from oracle.core.buffer import VIEWS
+from oracle.core.case import Case, require
+from oracle.core.compare import Score
+from oracle.core.formats import Precision
+from oracle.core.memory import Memory
+from oracle.core.sizes import Size, chance
+from oracle.core.violation import Violation
+from oracle.declare import Kernel, UsageError, choose, dtype_name, parameters
+
+if TYPE_CHECKING:
+    from oracle.core.bench import Bench
+
+C = TypeVar("C", bound=Case)
+Inputs = TypeVar("Inputs")
+Config = Mapping[str, Any]
+Outputs = Mapping[str, Tensor]
+
+# The option that declares the values of each axis.
+OPTIONS = {
+    "dtype": "dtypes",
+    "cache_dtype": "cache_dtypes",
+    "head_size": "head_sizes",
+    "page_size": "page_sizes",
+    "heads": "heads",
+}
+SWITCH = (False, False, False, True, True)  # the axis of a feature that can be off
+_PAIRS = (("k_cache", "v_cache"), ("key", "value"), ("k", "v"))
+
+
+class Law(NamedTuple):
+    """Something that holds of a right kernel. It gets `weight` cases in a hundred."""
+
+    name: str
+    check: Callable[[Bench, Any], None]
+    weight: int
+
+
+class Result(NamedTuple):
+    """A tensor that the kernel returns, or fills if it takes an argument of this name."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Condition(Generic[C]):
+    """A feature or hazard that a case has, and the same case without it.
+
+    A failure that goes away `without` it needs the condition. `waiver` is its name in `assumes`.
+    """
+
+    name: str
+    phrase: str  # completes "It fails only with ..."
+    without: C
+    waiver: str | None = None
+
+
+class Explanation(NamedTuple):
+    """A tested account of a failure. `cause` is a stable id, and `remedy` a declaration."""
+
+    cause: str
+    headline: str
+    details: tuple[str, ...] = ()
+    remedy: str | None = None
+
+
+class Op(ABC, Generic[C, Inputs]):
+    """An op, bound to the kernel under test.
+
+    Case -> `build` -> logical inputs -> `offer` -> arguments -> the kernel -> `judge`.
+    """
+
+    name: ClassVar[str]
+    case_type: type[C]
+    arguments: tuple[str, ...]  # every name that a kernel may take
+    features: tuple[str, ...] = ()  # those of them that are drawn only if named
+    extremes: tuple[str, ...] = ("tokens",)  # the axes of large cases, in rotation
+
+    def __init__(self, kernel: Kernel, device: str = "cpu") -> None:
+        self.kernel = kernel
+        self.options = kernel.options
+        self.device = device
+        self.waived = set(self.options.assumes)
+        if self.options.framework == "jax":  # its arrays have no strides, and are never lazy
+            self.waived |= {"dense_inputs", "small_pool"}
+
+    # What the kernel takes.
+
+    def validate(self) -> None:
+        """Raise `UsageError` if the kernel names or declares what this op does not have."""
+        for name in self.kernel.wants:
+            choose(f"{self.name} parameter", name, (*self.arguments, "scratch"))
+        for name in parameters(self.options.supports) if self.options.supports else ():
+            choose("parameter of `supports`", name, self.facts())
+
+    def facts(self) -> tuple[str, ...]:
+        """What `supports` may ask about: attributes of a case."""
+        return ("dtype", *self.features)
+
+    def fact(self, case: C, name: str) -> Any:
+        value = getattr(case, name)
+        return _DtypeName(value) if name.endswith("dtype") else value
+
+    def named_features(self) -> list[str]:
+        return [feature for feature in self.features if self.kernel.names(feature)]
+
+    def untested(self) -> list[str]:
+        return [feature for feature in self.features if feature not in self.named_features()]
+
+    def not_applicable(self) -> list[str]:
+        jax = self.options.framework == "jax"
+        return ["strides", "guard zones", "huge pools"] if jax else []
+
+    def precision(self, dtype: str) -> Precision:
+        return Precision.of(dtype, self.options.numerics)
+
+    def parse(self, recipe: Mapping[str, Any]) -> C:
+        """A case from its JSON, or a `UsageError` that names what is wrong with it."""
+        return self.case_type.from_json(recipe)
+
+    def refusal(self, case: C) -> str | None:
+        """Why the kernel does not take this case, if it does not."""
+        if reason := self.mismatch(case):
+            return reason
+        if supports := self.options.supports:
+            asked = {name: self.fact(case, name) for name in parameters(supports)}
+            try:
+                return None if supports(**asked) else "`supports` is false"
+            except Exception as error:
+                raise UsageError(f"`supports` raised {error!r} for {asked}") from None
+        return None
+
+    def mismatch(self, case: C) -> str | None:
+        """Why the kernel's declaration leaves this case out, if it does."""
+        for axis, value in self.config(case).items():
+            declared = getattr(self.options, OPTIONS[axis]) if axis in OPTIONS else ()
+            if declared and value not in self.axes()[axis]:
+                return f"the case has {axis} {value}, which `{OPTIONS[axis]}` does not list"
+        for condition in self.conditions(case):
+            if condition.waiver in self.waived:
+                return f"the case has {condition.phrase}, and the kernel assumes {condition.waiver}"
+            if condition.name in self.features and condition.name not in self.named_features():
+                return f"the case uses {condition.name}, which the kernel does not name"
+        return None
+
+    # Drawing cases.
+
+    @abstractmethod
+    def axes(self) -> Mapping[str, Sequence[Any]]:
+        """The choices that kernels compile for, by the case's field. A feature's is `SWITCH`."""
+
+    def allows(self, config: Config) -> bool:
+        """Whether these choices go together."""
+        return True
+
+    def config(self, case: C) -> Config:
+        """The case's value on each axis."""
+        return {
+            axis: getattr(case, axis) is not None if values is SWITCH else getattr(case, axis)
+            for axis, values in self.axes().items()
+        }
+
+    def weight(self, config: Config) -> float:
+        """What a token costs in this configuration. Large cases prefer light ones."""
+        return 1
+
+    @abstractmethod
+    def generate(self, rng: Random, config: Config, size: Size) -> C:
+        """A valid case, with any hazard: `settle` takes out those that are waived."""
+
+    def settle(self, case: C) -> C:
+        """The case without the hazards that the kernel waives."""
+        while found := next((c for c in self.conditions(case) if c.waiver in self.waived), None):
+            case = found.without
+        return case
+
+    def draw_views(self, rng: Random, choices: Mapping[str, Sequence[str]]) -> dict[str, str]:
+        """Strides for some of the arguments that the kernel names. K and V mostly agree."""
+        if not chance(rng, 0.55):
+            return {}
+        named = {name: views for name, views in choices.items() if self.kernel.names(name)}
+        views = {name: rng.choice(each) for name, each in named.items() if chance(rng, 0.5)}
+        for k, v in _PAIRS:
+            if k in named and v in named and chance(rng, 0.5):
+                views = _with_view(views, [v], views.get(k))
+        return views
+
+    def twin(self, case: C) -> C:
+        """A case with the same shapes and scalars, and other contents."""
+        return case.but(seed=case.seed + 1)
+
+    @property
+    def goals(self) -> Sequence[str]:
+        """The sizes that a search should reach. The report lists those that it did not."""
+        return ()
+
+    def reached(self, case: C) -> set[str]:
+        """The goals that this case meets."""
+        return set()
+
+    # Shrinking.
+
+    def conditions(self, case: C) -> Iterator[Condition[C]]:
+        """The hazards and features that the case has. A feature's is named after it."""
+        views = case.views
+        groups = [[name] for name in views]
+        for k, v in _PAIRS:
+            if self.kernel.names(k) and self.kernel.names(v) and views.get(k) != views.get(v):
+                even = case.but(views=_with_view(views, [k, v], views.get(k) or views.get(v)))
+                phrase = f"different strides for {k} and {v}"
+                yield Condition(f"uneven_{k}_{v}", phrase, even, "same_kv_strides")
+            elif k in views and v in views:
+                groups = [[k, v], *(group for group in groups if group not in ([k], [v]))]
+        for group in groups:
+            phrase = f"{' and '.join(group)} given as {VIEWS[views[group[0]]]}"
+            dense = case.but(views=_with_view(views, group, None))
+            yield Condition(f"strided_{group[0]}", phrase, dense, "dense_inputs")
+
+    def plainer(self, case: C) -> Iterator[C]:
+        """The same shapes with values that are easier to read, from the plainest on."""
+        return iter(())
+
+    @abstractmethod
+    def smaller(self, case: C) -> Iterator[tuple[str, C]]:
+        """Smaller neighbours, each with the name of what was shrunk, from the boldest on."""
+
+    def reconfigure(self, case: C, axis: str, value: Any) -> C:
+        """The case with another dtype or size."""
+        return case.but(**{axis: value})
+
+    def nearby(self, case: C) -> Iterator[tuple[str, C]]:
+        """Close cases that a reader would try next, each completing "It passes with ..."."""
+        return iter(())
+
+    @abstractmethod
+    def describe(self, case: C) -> str:
+        """The case in one line."""
+
+    # Running and judging.
+
+    @abstractmethod
+    def build(self, case: C) -> Inputs:
+        """The logical tensors, on the CPU, in a dataclass that keeps the case as `case`.
+
+        They depend on the case alone, and must never change: give a changed probe a new name.
+        """
+
+    @abstractmethod
+    def offer(self, inputs: Inputs, memory: Memory) -> Mapping[str, Any]:
+        """Every argument by name: a value, or a function that makes it if the kernel names it.
+
+        Tensors go into guarded buffers unless the op has put them in `memory` itself.
+        """
+
+    @abstractmethod
+    def results(self, inputs: Inputs) -> Sequence[Result]:
+        """What a call yields, in the order in which a kernel returns it."""
+
+    @abstractmethod
+    def judge(self, inputs: Inputs, outputs: Outputs) -> Score:
+        """Raise `Violation` unless the results, and the regions that were written, are right."""
+
+    def defined(self, inputs: Inputs, outputs: Outputs) -> Outputs:
+        """The outputs without the parts that may hold anything."""
+        return outputs
+
+    def measure(self, inputs: Inputs, outputs: Outputs) -> Mapping[str, float]:
+        """Costlier figures on a right result, taken on some cases. The report has the maxima."""
+        return {}
+
+    def laws(self) -> Sequence[Law]:
+        """The op's own laws, beyond those that hold for every op."""
+        return ()
+
+    def weight_of(self, trait: str) -> int:
+        """The weight of a law that measures this trait: a promise is worth more cases."""
+        return 12 if trait in self.options.promises else 3
+
+    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
+        """Why the call failed, if an account can be tested. Without a bench, no call can be made.
+
+        The evidence has the call's `inputs` and, after a wrong value, its `outputs`.
+        """
+        return None
+
+    def adopt(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Inputs, Outputs]:
+        """A caller's own arguments and results, in the form that `judge` takes."""
+        raise UsageError(f"oracle.verify does not take {self.name}; use oracle.check")
+
+    def given(self, arguments: Mapping[str, Any], name: str, dim: int | None = None) -> Tensor:
+        """A tensor that `adopt` cannot do without."""
+        tensor = arguments.get(name)
+        require(isinstance(tensor, Tensor), f"{self.name} needs the tensor `{name}`")
+        assert isinstance(tensor, Tensor)
+        require(dim in (None, tensor.dim()), f"{name} needs {dim} axes, not {list(tensor.shape)}")
+        return tensor
+
+
+class _DtypeName(str):
+    """A dtype's name that also equals any framework's object for that dtype."""
+
+    def __eq__(self, other: object) -> bool:
+        return str(self) == dtype_name(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
+def _with_view(views: Mapping[str, str], names: Sequence[str], view: str | None) -> dict[str, str]:
+    rest = {name: each for name, each in views.items() if name not in names}
+    return rest | dict.fromkeys(names, view) if view else rest

@@ -1,0 +1,1 @@
+"""What the ops on a paged cache share."""

@@ -1,0 +1,114 @@
+"""A batch of sequences in a pool of pages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from oracle.core.case import MAX_ELEMENTS, Case, require, require_range
+from oracle.core.formats import torch_dtype
+from oracle.declare import DTYPES, MAX_HEAD_SIZE, MAX_HEADS, MAX_PAGE_SIZE, QUANTISED, choose
+
+MAX_SEQUENCES = 2**20
+MAX_SEQ_LEN = 2**24
+MAX_POOL_ELEMENTS = 2**35
+FILLS = ("large", "nan", "inf")
+
+Lengths = tuple[int, int]  # a sequence's new tokens, and all its tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class PagedCase(Case):
+    """Sequence s has `seq_lens[s]` tokens, of which the last `query_lens[s]` are new."""
+
+    heads: tuple[int, int]
+    head_size: int
+    page_size: int
+    query_lens: tuple[int, ...]
+    seq_lens: tuple[int, ...]
+    cache_dtype: str = "auto"
+    k_scale: float = 1.0
+    v_scale: float = 1.0
+    unused: str = "large"  # what the slots without a token hold
+    page_seed: int | None = None  # shuffles the pages
+    shared_pages: int = 0  # of a common prefix
+    spare_columns: int = 0  # of the table
+    min_page: int = 0  # most pages in use have at least this id...
+    min_offset: int = 0  # ...and start at least this many elements into the pool
+
+    @property
+    def q_heads(self) -> int:
+        return self.heads[0]
+
+    @property
+    def kv_heads(self) -> int:
+        return self.heads[1]
+
+    @property
+    def stored(self) -> torch.dtype:
+        """The dtype of the cache."""
+        return torch_dtype(self.dtype if self.cache_dtype == "auto" else self.cache_dtype)
+
+    @property
+    def quantised(self) -> bool:
+        return self.cache_dtype in QUANTISED
+
+    @property
+    def lengths(self) -> list[Lengths]:
+        return list(zip(self.query_lens, self.seq_lens, strict=True))
+
+    @property
+    def max_query_len(self) -> int:
+        return max(self.query_lens)
+
+    @property
+    def max_seq_len(self) -> int:
+        return max(self.seq_lens)
+
+    @property
+    def page_elements(self) -> int:
+        return self.page_size * self.kv_heads * self.head_size
+
+    @property
+    def first_page(self) -> int:
+        return max(self.min_page, -(-self.min_offset // self.page_elements))
+
+    @property
+    def huge(self) -> bool:
+        return self.first_page * self.page_elements >= 2**22
+
+    def pages(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def with_lengths(self, lengths: Iterable[Lengths]) -> Self:
+        query_lens, seq_lens = zip(*lengths, strict=True)
+        return self.but(query_lens=query_lens, seq_lens=seq_lens)
+
+    def validate(self) -> None:
+        super().validate()
+        choose("cache dtype", self.cache_dtype, ("auto", *DTYPES, *QUANTISED))
+        choose("fill of unused slots", self.unused, FILLS)
+        require_range("the number of query heads", self.q_heads, 1, MAX_HEADS)
+        require_range("the number of KV heads", self.kv_heads, 1, MAX_HEADS)
+        require(self.q_heads % self.kv_heads == 0, "the KV heads must divide the query heads")
+        require_range("head_size", self.head_size, 1, MAX_HEAD_SIZE)
+        require_range("page_size", self.page_size, 1, MAX_PAGE_SIZE)
+        require_range("the number of sequences", len(self.seq_lens), 1, MAX_SEQUENCES)
+        require(len(self.query_lens) == len(self.seq_lens), "query_lens must match seq_lens")
+        for query_len, seq_len in set(self.lengths):
+            require_range("a sequence's length", seq_len, 0, MAX_SEQ_LEN)
+            require_range("a sequence's number of new tokens", query_len, 0, max(seq_len, 1))
+        for name in ("k_scale", "v_scale"):
+            require_range(name, getattr(self, name), 2.0**-100, 2.0**100)
+        for name in ("shared_pages", "spare_columns", "min_page", "min_offset"):
+            require_range(name, getattr(self, name), 0, MAX_POOL_ELEMENTS)
+        used = sum(map(self.pages, self.seq_lens))
+        table = len(self.seq_lens) * (self.pages(self.max_seq_len) + self.spare_columns)
+        require_range("the size of the table", table, 0, MAX_ELEMENTS // 16)
+        require_range("the size of the pages in use", used * self.page_elements, 0, MAX_ELEMENTS)
+        require_range("the last page's id", self.first_page + used, 0, 2**31 - 8)
+        pool = (self.first_page + used) * self.page_elements
+        require_range("the size of the pool", pool, 0, MAX_POOL_ELEMENTS)

@@ -1,0 +1,72 @@
+"""One batch's metadata in every form that engines use, so that adapters need no arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oracle.core.paged.case import PagedCase
+from oracle.core.paged.placement import Placement
+
+FORMS = (
+    *("block_table", "seq_lens", "query_start", "max_seq_len", "max_query_len", "page_size"),
+    *("k_scale", "v_scale", "k_scale_tensor", "v_scale_tensor"),
+    *("kv_indptr", "kv_indices", "last_page_len"),
+    *("past_lens", "subsequence_begins", "block_indices", "block_indices_begins"),
+    "max_context_len",
+)
+# Naming one of these forms names the feature.
+ALIASES = {
+    "k_scale_tensor": "k_scale",
+    "v_scale_tensor": "v_scale",
+    "q_scale_tensor": "q_scale",
+    "num_seqs_tensor": "num_seqs",
+    "subsequence_begins": "query_start",
+}
+
+
+def int32(values: Iterable[int]) -> Tensor:
+    return torch.tensor(list(values), dtype=torch.int32)
+
+
+def starts(counts: Iterable[int]) -> Tensor:
+    """0, and then the running sum."""
+    return int32(accumulate(counts, initial=0))
+
+
+def scalar(value: float) -> Tensor:
+    return torch.tensor([value], dtype=torch.float32)
+
+
+def forms(case: PagedCase, placement: Placement) -> dict[str, Any]:
+    """Each of `FORMS`, as a value or a function that makes it."""
+    counts = [case.pages(seq_len) for seq_len in case.seq_lens]
+
+    def page_list() -> Tensor:
+        table = placement.table
+        return table[torch.arange(table.shape[1]) < torch.tensor(counts)[:, None]].int()
+
+    return {
+        "block_table": placement.table.int,
+        "seq_lens": lambda: int32(case.seq_lens),
+        "query_start": lambda: starts(case.query_lens),
+        "max_seq_len": case.max_seq_len,
+        "max_query_len": case.max_query_len,
+        "page_size": case.page_size,
+        "k_scale": case.k_scale,
+        "v_scale": case.v_scale,
+        "k_scale_tensor": lambda: scalar(case.k_scale),
+        "v_scale_tensor": lambda: scalar(case.v_scale),
+        "kv_indptr": lambda: starts(counts),
+        "kv_indices": page_list,
+        "last_page_len": lambda: int32(n and (n - 1) % case.page_size + 1 for n in case.seq_lens),
+        "past_lens": lambda: int32(seq_len - new for new, seq_len in case.lengths),
+        "subsequence_begins": lambda: starts(case.query_lens),
+        "block_indices": page_list,
+        "block_indices_begins": lambda: starts(counts),
+        "max_context_len": case.max_seq_len,
+    }

@@ -1,0 +1,223 @@
+"""The part of an op that concerns its pool: sizes, layout, scales, pages and their hazards."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from random import Random
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from oracle.core.case import require
+from oracle.core.formats import as_float32
+from oracle.core.op import Condition, Config, Inputs, Op
+from oracle.core.paged.case import PagedCase
+from oracle.core.paged.forms import ALIASES
+from oracle.core.paged.placement import shared_prefix
+from oracle.core.paged.pool import cache_names
+from oracle.core.sizes import HEAD_SIZES, HEADS, PAGE_SIZES, chance, counted
+from oracle.declare import MAX_HEADS, QUANTISED, UsageError, choose, dtype_name
+from oracle.reference.layouts import LAYOUTS, CacheShape, Layout
+
+P = TypeVar("P", bound=PagedCase)
+
+CACHES = ("k_cache", "v_cache", "kv_cache")
+TOKEN_VIEWS = ("fused", "fused", "spaced", "padded", "permuted")
+POOL_GOALS = ("page ids past 2^16", "offsets past 2^31", "offsets past 2^32")
+_SCALES = ("q_scale", "k_scale", "v_scale")
+_HIGH_PAGE_POOL = 2**28
+
+
+class PagedOp(Op[P, Inputs]):
+    """An op on a paged cache."""
+
+    @property
+    def layout(self) -> Layout:
+        return LAYOUTS[choose("layout", self.options.layout, LAYOUTS)]
+
+    def validate(self) -> None:
+        super().validate()
+        names = cache_names(self.layout)
+        for name in set(CACHES) - set(names):
+            complaint = f"the layout {self.options.layout!r} has no `{name}`"
+            remedy = f"take {' and '.join(names)}, or declare another layout"
+            require(not self.kernel.names(name), f"{complaint}: {remedy}")
+
+    def facts(self) -> tuple[str, ...]:
+        sizes = ("q_heads", "kv_heads", "head_size", "page_size", "max_query_len", "max_seq_len")
+        return (*sizes, "cache_dtype", *super().facts())
+
+    def fact(self, case: P, name: str) -> Any:
+        resolved = case.but(cache_dtype=dtype_name(case.stored))
+        return super().fact(resolved, name)
+
+    def named_features(self) -> list[str]:
+        named = {ALIASES.get(name, name) for name in self.kernel.wants}
+        return [feature for feature in self.features if feature in named]
+
+    def untested(self) -> list[str]:
+        idle = [] if self.can_scale() else [n for n in _SCALES if n in self.named_features()]
+        return super().untested() + idle
+
+    def axes(self) -> Mapping[str, Sequence[Any]]:
+        options = self.options
+        return {
+            "dtype": options.dtypes,
+            "cache_dtype": options.cache_dtypes,
+            "head_size": options.head_sizes or HEAD_SIZES,
+            "page_size": options.page_sizes or PAGE_SIZES,
+            "heads": options.heads or HEADS,
+        }
+
+    def allows(self, config: Config) -> bool:
+        dtype, cache_dtype = config["dtype"], config["cache_dtype"]
+        if cache_dtype in self.options.dtypes and cache_dtype != dtype:
+            return False  # the name of one of the kernel's dtypes stands for "not quantised"
+        stored = getattr(torch, dtype if cache_dtype == "auto" else cache_dtype)
+        try:
+            self.layout.shapes(1, config["page_size"], 1, config["head_size"], stored.itemsize)
+        except ValueError:
+            return False
+        return True
+
+    def mismatch(self, case: P) -> str | None:
+        listed = self.options.cache_dtypes
+        if case.stored == getattr(torch, case.dtype):  # either spelling of "not quantised"
+            case = case.but(cache_dtype="auto" if "auto" in listed else case.dtype)
+        if not self.allows(self.config(case)):
+            return f"the layout {self.options.layout!r} cannot hold the case's heads and dtype"
+        return super().mismatch(case)
+
+    def weight(self, config: Config) -> float:
+        return sum(config["heads"]) * config["head_size"]
+
+    def geometry(self, config: Config) -> dict[str, Any]:
+        """The fields of a case that a configuration fixes."""
+        return {axis: config[axis] for axis in PagedOp.axes(self)}
+
+    def draw_pool(self, rng: Random, case: P, views: Mapping[str, Sequence[str]]) -> P:
+        """The case with its pages, scales and strides drawn. `views` are those of its tokens."""
+        cache_views = ["fused", "fused", "spaced"]
+        if self.options.layout in ("nhd", "hnd", "hnd_fused"):
+            cache_views += ["padded", "permuted"]
+        choices = {
+            **views,
+            **dict.fromkeys(CACHES, cache_views),
+            "block_table": ["fused", "spaced"],
+        }
+        case = case.but(
+            seed=rng.randrange(2**31),
+            views=self.draw_views(rng, choices),
+            unused=rng.choice(("large", "nan", "nan", "nan", "inf")),
+            page_seed=rng.randrange(2**31) if chance(rng, 0.85) else None,
+            spare_columns=rng.choice((0, 0, 1, 2, 5, 16, 70)),
+            **{name: self.draw_scale(rng, case, name) for name in ("k_scale", "v_scale")},
+        )
+        if self.device not in ("cpu", "cuda") or not chance(rng, 0.12):
+            return case
+        if chance(rng, 0.4):
+            ids = [
+                n for n in (300, 2**15, 2**16, 2**17) if n * case.page_elements <= _HIGH_PAGE_POOL
+            ]
+            return case.but(min_page=rng.choice(ids[-2:] + ids)) if ids else case
+        if chance(rng, 0.25):  # dense, to keep to 20 GB on a GPU
+            dense = {name: view for name, view in case.views.items() if name not in CACHES}
+            return case.but(min_offset=2**32, views=dense)
+        return case.but(min_offset=2**31)
+
+    def draw_scale(self, rng: Random, case: P, name: str) -> float:
+        """Mostly a scale for which ignoring, swapping or rounding it changes the answer."""
+        if not case.quantised or name not in self.named_features() or not chance(rng, 0.9):
+            return 1.0
+        if chance(rng, 0.2):
+            return 2.0 ** rng.randint(-4, 2)
+        return as_float32(rng.uniform(1, 2) * 2.0 ** rng.randint(-7, 1))
+
+    def reconfigure(self, case: P, axis: str, value: Any) -> P:
+        case = super().reconfigure(case, axis, value)
+        if case.cache_dtype in self.options.dtypes:
+            case = case.but(cache_dtype=case.dtype)
+        return case if case.cache_dtype in QUANTISED else case.but(k_scale=1.0, v_scale=1.0)
+
+    def conditions(self, case: P) -> Iterator[Condition[P]]:
+        if case.unused != "large" and case.stored.is_floating_point:
+            phrase = f"{'NaN' if case.unused == 'nan' else 'infinity'} in the unused slots"
+            yield Condition("stale_slots", phrase, case.but(unused="large"), "finite_unused_slots")
+        if case.min_offset:
+            phrase = f"pages past element 2^{case.min_offset.bit_length() - 1} of the pool"
+            yield Condition("big_pool", phrase, case.but(min_offset=0), "small_pool")
+        if case.min_page:
+            waiver = "small_pool" if case.huge or case.min_page >= 2**15 else None
+            phrase = f"page ids from {case.min_page:,} on"
+            yield Condition("high_pages", phrase, case.but(min_page=0), waiver)
+        yield from super().conditions(case)
+        if any(shared_prefix(case)[1]):
+            phrase = "pages that sequences share"
+            yield Condition("shared_pages", phrase, case.but(shared_pages=0), "no_prefix")
+        if case.spare_columns:
+            yield Condition("wide_table", "a table wider than needed", case.but(spare_columns=0))
+        if case.page_seed is not None:
+            yield Condition("shuffled_pages", "pages out of order", case.but(page_seed=None))
+        for name in ("k_scale", "v_scale"):
+            if getattr(case, name) != 1:
+                yield Condition(name, f"a {name} other than 1", case.but(**{name: 1.0}))
+
+    def smaller_pool(self, case: P) -> Iterator[tuple[str, P]]:
+        if case.min_offset > 2**31:
+            yield "pool", case.but(min_offset=2**31)
+        for min_page in (1, 2**7, 2**8, 2**15, 2**16):
+            if min_page < case.min_page:
+                yield "pool", case.but(min_page=min_page)
+        for name in ("spare_columns", "shared_pages"):
+            if getattr(case, name) > 1:
+                yield name, case.but(**{name: 1})
+        if case.unused == "inf":
+            yield "unused", case.but(unused="nan")
+
+    def twin(self, case: P) -> P:
+        return super().twin(case).but(page_seed=(case.page_seed or 0) + 1)
+
+    def reached(self, case: P) -> set[str]:
+        offset = case.first_page * case.page_elements
+        met = (case.first_page >= 2**16, offset >= 2**31, offset >= 2**32)
+        goals = {goal for goal, reached in zip(POOL_GOALS, met, strict=True) if reached}
+        if not self.can_scale():  # the only value that the scales can take
+            goals |= set(_SCALES)
+        return goals
+
+    def can_scale(self) -> bool:
+        return any(dtype in QUANTISED for dtype in self.options.cache_dtypes)
+
+    def describe_pool(self, case: P, heads: str) -> str:
+        cache = (
+            f", {dtype_name(case.stored)} cache"
+            if case.stored != getattr(torch, case.dtype)
+            else ""
+        )
+        return f"page {case.page_size}, {heads} of {case.head_size}, {case.dtype}{cache}"
+
+    def adopt_cache(
+        self, tensors: Sequence[Tensor], head_size: int, arguments: Mapping[str, Any]
+    ) -> Sequence[Tensor]:
+        """K and V of a caller's cache, as `Layout.views` gives them."""
+        page_size, kv_heads = arguments.get("page_size", 1), arguments.get("kv_heads", MAX_HEADS)
+        itemsize, shapes = tensors[0].itemsize, [tuple(tensor.shape) for tensor in tensors]
+        with contextlib.suppress(RuntimeError, IndexError, ValueError):
+            hint = CacheShape(
+                len(tensors[0]) // page_size, page_size, kv_heads, head_size, itemsize
+            )
+            k, v = self.layout.views(hint, *tensors)
+            if self.layout.shapes(*k.shape[:3], head_size, itemsize) == shapes:
+                return k, v
+        raise UsageError(
+            f"a cache of shapes {shapes} is not in the layout {self.options.layout!r} with heads"
+            f" of {head_size}; pass layout= to name another"
+        )
+
+
+def heads_in_words(q_heads: int, kv_heads: int) -> str:
+    if q_heads == kv_heads:
+        return counted(q_heads, "head")
+    return f"{q_heads} query and {counted(kv_heads, 'KV head')}"

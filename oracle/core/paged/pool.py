@@ -1,0 +1,86 @@
+"""A KV cache in guarded memory, in the kernel's layout."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from oracle.core.formats import bits, saturate
+from oracle.core.memory import Memory
+from oracle.core.op import Result
+from oracle.core.paged.case import PagedCase
+from oracle.core.paged.placement import Placement
+from oracle.reference.layouts import CacheShape, Layout
+
+LARGE = 1e4
+
+
+def cache_names(layout: Layout) -> tuple[str, ...]:
+    """The arguments under which a cache in this layout is offered."""
+    return ("k_cache", "v_cache") if len(layout.shapes(1, 1, 1, 16, 2)) == 2 else ("kv_cache",)
+
+
+def cache_shape(case: PagedCase, num_pages: int) -> CacheShape:
+    return CacheShape(
+        num_pages, case.page_size, case.kv_heads, case.head_size, case.stored.itemsize
+    )
+
+
+def cache_results(layout: Layout, case: PagedCase, num_pages: int) -> list[Result]:
+    """The cache's tensors, as a kernel that does not work in place returns them."""
+    shapes = layout.shapes(*cache_shape(case, num_pages))
+    named = zip(cache_names(layout), shapes, strict=True)
+    return [Result(name, shape, case.stored) for name, shape in named]
+
+
+def garbage(fill: str, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
+    """One stored element that no result may depend on: NaN, infinity or a large finite number."""
+    if fill == "large" or not dtype.is_floating_point:
+        return saturate(torch.tensor(LARGE / max(scale, 1)), dtype)
+    has_infinity = dtype != torch.float8_e4m3fn
+    return torch.tensor(math.inf if fill == "inf" and has_infinity else math.nan).to(dtype)
+
+
+class Pool:
+    """`k` and `v` view the cache as [pages, page_size, kv_heads, lanes...]. It starts unused."""
+
+    def __init__(
+        self, memory: Memory, layout: Layout, case: PagedCase, placement: Placement
+    ) -> None:
+        self.memory = memory
+        self.page_size = case.page_size
+        tensors = [
+            memory.empty(name, shape, dtype, sparse=case.huge)
+            for name, shape, dtype, _ in cache_results(layout, case, placement.num_pages)
+        ]
+        self.k, self.v = layout.views(cache_shape(case, placement.num_pages), *tensors)
+        if not case.huge and sum(map(torch.numel, tensors)) > self.k.numel() + self.v.numel():
+            bits(tensors[0]).zero_()  # the layout's padding
+        for name, view, scale in (("V", self.v, case.v_scale), ("K", self.k, case.k_scale)):
+            memory.label(name, view, ("page", "row", "head"))
+            for pages in placement.touched:
+                bits(view)[pages] = int(bits(garbage(case.unused, case.stored, scale)))
+
+    def store(self, slots: Tensor, k: Tensor, v: Tensor) -> None:
+        """Put rows [slots, kv_heads, lanes], or one element for all of them, in these slots."""
+        index = self._index(slots)
+        for view, rows in ((self.v, v), (self.k, k)):
+            shaped = rows.reshape(len(slots), *view.shape[2:]) if rows.dim() else rows
+            bits(view)[index] = bits(shaped).to(view.device)
+
+    def writable(self, names: Sequence[str], slots: Tensor) -> None:
+        """Let the kernel write these slots. Their K and V come back under the two names."""
+        for name, view in zip(names, (self.k, self.v), strict=True):
+            self.memory.writable(name, view, self._index(slots))
+
+    def spare_tails(self, case: PagedCase, placement: Placement) -> None:
+        """Let the kernel write what it likes after the last token of each sequence's last page."""
+        ends = [case.pages(total) * case.page_size for total in case.seq_lens]
+        self.writable(("k_tail", "v_tail"), placement.slots(case.seq_lens, ends))
+
+    def _index(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        slots = slots.to(self.k.device)
+        return slots // self.page_size, slots % self.page_size

@@ -1,0 +1,165 @@
+"""The report's types, and the messages between the engine and its workers. No torch."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, Literal
+
+FORMAT = 1
+MATCHES = "matches the reference"
+SECOND_CALL = "second call"
+REPEATED = "repeated calls"
+
+Recipe = dict[str, Any]
+Verdict = Literal["pass", "fail", "load_error", "not_run", "incomplete"]
+Mode = Literal["hardware", "interpreted", "compiled only"]
+
+
+class Exit(IntEnum):
+    """The command's exit codes."""
+
+    PASSED = 0
+    FINDING = 1
+    USAGE = 2
+    NOT_CHECKED = 3
+    OUR_ERROR = 4
+    INTERRUPTED = 130
+
+
+class Record:
+    """A dataclass that also reads like its JSON: `report.kernels` or `report["kernels"]`."""
+
+    def __getitem__(self, name: str) -> Any:
+        return self.to_json()[name]
+
+    def to_json(self) -> dict[str, Any]:
+        assert dataclasses.is_dataclass(self)
+        return dataclasses.asdict(self)
+
+
+@dataclass(frozen=True)
+class Trial(Record):
+    """A law to test on a case, `repeats` times, after calling the kernel on the cases `before`."""
+
+    law: str
+    case: Recipe
+    before: list[Recipe] = field(default_factory=list)
+    repeats: int = 1
+
+
+@dataclass(frozen=True)
+class SavedCase:
+    """A case file: `source` names it in messages, and `target` is where it was found."""
+
+    source: str
+    op: str
+    trial: Trial
+    target: str | None = None
+    digest: str = ""
+
+
+@dataclass(frozen=True)
+class Outcome(Record):
+    """How a trial ended. `message` is a failure's facts, or the reason for not judging it."""
+
+    status: Literal["passed", "failed", "refused", "out of memory", "interpreted"]
+    message: str = ""
+    kind: str = ""
+    symptom: str = ""
+    trace: str = ""
+    share: float = 0.0
+    telling: bool = False
+    reached: list[str] = field(default_factory=list)
+    traits: dict[str, bool] = field(default_factory=dict)
+    measures: dict[str, float] = field(default_factory=dict)
+    spoiled: bool = False  # the worker can no longer be trusted
+
+
+@dataclass
+class Finding(Record):
+    """One cause of failures, with the smallest case that shows it."""
+
+    cause: str  # a stable id
+    kind: str
+    law: str
+    headline: str
+    smallest: str
+    details: list[str]
+    remedy: str | None
+    traceback: str
+    symptom: str
+    needs: list[str]  # the features and hazards without which the case passes
+    explained: bool  # whether the headline is a tested explanation, or the bare facts
+    trial: Trial
+    hazards: list[str] = field(default_factory=list)  # the needs that `assumes` can waive
+    digest: str = ""
+    failures: int = 1
+    after_cases: int = 0
+    after_seconds: float = 0.0
+    script: str | None = None  # the text of a standalone reproduction
+    case_file: str | None = None  # relative to the report
+    script_file: str | None = None
+
+
+@dataclass
+class KernelReport(Record):
+    """What was learnt of one kernel. `cases` counts those that were judged."""
+
+    target: str
+    name: str
+    op: str | None = None
+    mode: Mode | None = None
+    device: str | None = None
+    version: str | None = None  # of the engine that the target wraps
+    verdict: Verdict = "not_run"
+    reason: str | None = None  # for a verdict other than pass or fail, or a search cut short
+    cases: int = 0
+    findings: list[Finding] = field(default_factory=list)
+    laws: dict[str, int] = field(default_factory=dict)
+    worst_share: float = 0.0
+    traits: dict[str, bool] = field(default_factory=dict)
+    measures: dict[str, float] = field(default_factory=dict)
+    refused: dict[str, int] = field(default_factory=dict)
+    refused_share: float = 0.0
+    out_of_memory: int = 0
+    vacuous: int = 0  # judged cases whose bound was too wide to count as coverage
+    waived: list[str] = field(default_factory=list)
+    not_applicable: list[str] = field(default_factory=list)
+    untested: list[str] = field(default_factory=list)
+    reached: list[str] = field(default_factory=list)
+    not_reached: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+
+
+@dataclass
+class Report(Record):
+    """What `oracle check` writes as report.json."""
+
+    format: int = FORMAT
+    oracle: str = ""
+    started: str = ""
+    effort: str = ""
+    seed: int = 0
+    environment: dict[str, str] = field(default_factory=dict)
+    kernels: list[KernelReport] = field(default_factory=list)
+    interrupted: bool = False
+    errors: list[str] = field(default_factory=list)  # our own
+    seconds: float = 0.0
+
+    @property
+    def exit_code(self) -> Exit:
+        verdicts = {kernel.verdict for kernel in self.kernels}
+        ranked = [
+            (self.interrupted, Exit.INTERRUPTED),
+            ("fail" in verdicts, Exit.FINDING),
+            (self.errors, Exit.OUR_ERROR),
+            ("load_error" in verdicts, Exit.USAGE),
+            (verdicts != {"pass"}, Exit.NOT_CHECKED),
+        ]
+        return next((code for applies, code in ranked if applies), Exit.PASSED)
+
+    @property
+    def passed(self) -> bool:
+        return self.exit_code == Exit.PASSED

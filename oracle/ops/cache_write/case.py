@@ -1,0 +1,79 @@
+"""The recipe of one cache write, and the tensors that it builds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from oracle.core.case import require, require_range
+from oracle.core.formats import saturate
+from oracle.core.paged.case import MAX_SEQUENCES, PagedCase
+from oracle.core.paged.placement import Placement, place, positions
+from oracle.core.stream import Stream
+from oracle.declare import choose
+from oracle.ops.cache_write.probes import PROBES
+
+
+@dataclass(frozen=True, kw_only=True)
+class WriteCase(PagedCase):
+    """Each sequence's new tokens are written. A padding row precedes each token in `padding`."""
+
+    probe: str = "positions"
+    padding: tuple[int, ...] = ()
+    scattered: bool = False  # the tokens come in any order
+
+    @property
+    def rows(self) -> int:
+        return sum(self.query_lens) + len(self.padding)
+
+    @property
+    def past_lens(self) -> list[int]:
+        return [total - new for new, total in self.lengths]
+
+    def validate(self) -> None:
+        super().validate()
+        choose("probe", self.probe, PROBES)
+        require(min(self.past_lens) >= 0, "a sequence has more new tokens than tokens")
+        require(min(self.padding, default=0) >= 0, "padding names a negative token")
+        require_range("the number of padding rows", len(self.padding), 0, MAX_SEQUENCES)
+
+
+@dataclass(frozen=True)
+class Write:
+    """Row t of `key` and `value` goes to `slots[t]`. `old` is what the `old_slots` hold already."""
+
+    case: WriteCase
+    key: Tensor
+    value: Tensor
+    slots: Tensor
+    sequence: Tensor
+    position: Tensor
+    placement: Placement
+    old_slots: Tensor
+    old: Tensor
+
+
+def build(case: WriteCase) -> Write:
+    stream, placement = Stream(case.seed), place(case)
+    sequence, position = positions(case.past_lens, case.seq_lens)
+    slots = placement.slots(case.past_lens, case.seq_lens)
+
+    count = len(slots)
+    order = stream.permutation(count) if case.scattered else torch.arange(count)
+    padding = torch.tensor(sorted(case.padding), dtype=torch.int64).clamp(max=count)
+    real = torch.ones(case.rows, dtype=torch.bool)
+    real[padding + torch.arange(len(padding))] = False
+    indices = torch.full((3, case.rows), -1)
+    indices[:, real] = torch.stack([slots, sequence, position])[:, order]
+
+    shape = (case.rows, case.kv_heads, case.head_size)
+    key, value = (
+        PROBES[case.probe](Stream(case.seed, name), shape, case, scale)
+        for name, scale in (("key", case.k_scale), ("value", case.v_scale))
+    )
+    recent = [max(past - case.page_size - 1, 0) for past in case.past_lens]
+    old_slots = placement.slots(recent, case.past_lens)
+    old = saturate(8 * stream.normal(2, len(old_slots), *shape[1:]), case.stored)
+    return Write(case, key, value, indices[0], indices[1], indices[2], placement, old_slots, old)

@@ -1,0 +1,179 @@
+"""The `cache_write` op."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from random import Random
+from typing import Any
+
+from oracle.core.case import require
+from oracle.core.compare import Score
+from oracle.core.memory import Memory
+from oracle.core.op import Condition, Config, Law, Outputs, Result
+from oracle.core.paged.forms import FORMS, forms, int32
+from oracle.core.paged.op import CACHES, POOL_GOALS, TOKEN_VIEWS, PagedOp
+from oracle.core.paged.pool import Pool, cache_names, cache_results
+from oracle.core.paged.shrink import smaller_batches
+from oracle.core.sizes import Size, chance, counted, edgy, sublists, token_count
+from oracle.ops.cache_write import laws
+from oracle.ops.cache_write.adopt import adopt
+from oracle.ops.cache_write.case import Write, WriteCase, build
+from oracle.ops.cache_write.judge import STORED, judge_stored
+from oracle.ops.cache_write.probes import PROBES
+from oracle.ops.cache_write.slices import padded_slices, slices
+
+_KV_HEADS = (1, 1, 2, 2, 3, 4, 4, 5, 8, 8, 10, 16, 32, 40)
+_GOALS = {"over 1,024 tokens": 1024, "over 2^16 tokens": 2**16}
+
+
+class CacheWrite(PagedOp[WriteCase, Write]):
+    name = "cache_write"
+    case_type = WriteCase
+    features: tuple[str, ...] = ("k_scale", "v_scale")
+    arguments: tuple[str, ...] = (
+        *("key", "value", *CACHES, "slots", *FORMS),
+        *("batch_indices", "positions", "slices", "num_slices", "num_slices_tensor"),
+    )
+
+    @property
+    def goals(self) -> Sequence[str]:
+        return [*_GOALS, *POOL_GOALS]
+
+    @property
+    def by_slot(self) -> bool:
+        """Whether the kernel knows of the tokens only their slots."""
+        ordered = ("slices", "query_start", "subsequence_begins", "batch_indices", "positions")
+        return not self.kernel.names(*ordered)
+
+    def validate(self) -> None:
+        super().validate()
+        caches = cache_names(self.layout)
+        require(all(map(self.kernel.names, caches)), f"a write must take {' and '.join(caches)}")
+
+    def axes(self) -> Mapping[str, Sequence[Any]]:
+        return {**super().axes(), "heads": self.options.heads or [(n, n) for n in _KV_HEADS]}
+
+    def mismatch(self, case: WriteCase) -> str | None:
+        trailing = self.kernel.names("slices") and min(case.padding, default=0) >= sum(
+            case.query_lens
+        )
+        if not self.by_slot and (case.scattered or (case.padding and not trailing)):
+            return "the case's order of tokens can be given only as `slots`"
+        return super().mismatch(case)
+
+    def generate(self, rng: Random, config: Config, size: Size) -> WriteCase:
+        page, row = config["page_size"], config["heads"][1] * config["head_size"]
+        tokens = token_count(rng, size, 12 * row, [page])
+        most = max(min(tokens, size.work // (page * row) if not size.interpreted else 8), 1)
+        count = min(rng.choice((1, 2, 3, 4, 8, edgy(rng, 300), tokens)), most, 2000)
+        cuts = sorted(rng.sample(range(1, tokens), count - 1))
+        news = [stop - start for start, stop in zip([0, *cuts], [*cuts, tokens], strict=True)]
+        if size.edge is None and chance(rng, 0.1):
+            news.insert(rng.randint(0, count), 0)
+        longest = 3 * page if count > 8 or not chance(rng, 0.2) else max(2**18 // row, page)
+        pasts = [rng.choice((0, edgy(rng, longest, 1, [page]))) for _ in news]
+        case = self.case_type(
+            **self.geometry(config),
+            query_lens=tuple(news),
+            seq_lens=tuple(map(sum, zip(news, pasts, strict=True))),
+            probe=rng.choice(list(PROBES)),
+            scattered=self.by_slot and chance(rng, 0.4),
+            padding=self._padding(rng, tokens) if chance(rng, 0.4) else (),
+        )
+        if size.edge is None and not size.extreme and chance(rng, 0.02):  # nothing to write
+            case = case.but(query_lens=(0,) * len(news))
+        return self.draw_pool(rng, case, dict.fromkeys(("key", "value"), TOKEN_VIEWS))
+
+    def _padding(self, rng: Random, tokens: int) -> tuple[int, ...]:
+        count = edgy(rng, min(tokens + 2, 70))
+        if self.by_slot and chance(rng, 0.6):
+            return tuple(sorted(rng.choice((0, rng.randint(0, tokens))) for _ in range(count)))
+        return (tokens,) * count if self.by_slot or self.kernel.names("slices") else ()
+
+    def reached(self, case: WriteCase) -> set[str]:
+        return super().reached(case) | {goal for goal, n in _GOALS.items() if case.rows > n}
+
+    def conditions(self, case: WriteCase) -> Iterator[Condition[WriteCase]]:
+        if 0 in case.query_lens:
+            full = case.with_lengths([pair for pair in case.lengths if pair[0]] or [(1, 1)])
+            phrase = "a sequence without new tokens" if any(case.query_lens) else "nothing to write"
+            yield Condition("empty_sequence", phrase, full, "no_empty_sequences")
+        if case.padding and any(case.query_lens):
+            yield Condition(
+                "padding_slot", "a slot of -1", case.but(padding=()), "no_padding_slots"
+            )
+        yield from super().conditions(case)
+        if case.scattered:
+            yield Condition("scattered", "tokens out of order", case.but(scattered=False))
+
+    def plainer(self, case: WriteCase) -> Iterator[WriteCase]:
+        names = list(PROBES)
+        return (case.but(probe=probe) for probe in names[: names.index(case.probe)])
+
+    def smaller(self, case: WriteCase) -> Iterator[tuple[str, WriteCase]]:
+        tokens = sum(case.query_lens)
+        if len(case.seq_lens) > 1:
+            yield "sequences", case.with_lengths([(tokens, tokens)])
+        for name, lengths in smaller_batches(case.lengths, [case.page_size]):
+            yield name, case.with_lengths(lengths)
+        for padding in sublists(case.padding):
+            yield "padding", case.but(padding=tuple(padding))
+        yield from self.smaller_pool(case)
+
+    def nearby(self, case: WriteCase) -> Iterator[tuple[str, WriteCase]]:
+        if len(case.seq_lens) == 1:
+            ((new, total),) = case.lengths
+            for step in (-1, 1) if new > 1 else (1,):
+                yield counted(new + step, "token"), case.with_lengths([(new + step, total + step)])
+
+    def describe(self, case: WriteCase) -> str:
+        parts = [counted(sum(case.query_lens), "token")]
+        if len(case.seq_lens) > 1:
+            parts[0] += f" of {len(case.seq_lens):,} sequences"
+        elif case.past_lens[0]:
+            parts[0] += f" after {case.past_lens[0]:,} cached"
+        if case.padding:
+            parts.append(counted(len(case.padding), "padding row"))
+        pool = self.describe_pool(case, counted(case.kv_heads, "head"))
+        return ", ".join([*parts, pool, f"{case.probe} probe"])
+
+    def build(self, case: WriteCase) -> Write:
+        return build(case)
+
+    def offer(self, inputs: Write, memory: Memory) -> Mapping[str, Any]:
+        case, slots = inputs.case, inputs.slots
+        pool = Pool(memory, self.layout, case, inputs.placement)
+        pool.store(inputs.old_slots, *inputs.old)
+        pool.writable(STORED, slots[slots >= 0])
+        if "scratch_page_tail" in self.waived:
+            pool.spare_tails(case, inputs.placement)
+        counted_slices = self.kernel.names("num_slices", "num_slices_tensor")
+        return forms(case, inputs.placement) | {
+            "key": inputs.key,
+            "value": inputs.value,
+            "slots": slots,
+            "batch_indices": inputs.sequence.int,
+            "positions": inputs.position.int,
+            "slices": lambda: padded_slices(inputs, counted_slices),
+            "num_slices": lambda: slices(inputs).shape[1],
+            "num_slices_tensor": lambda: int32([slices(inputs).shape[1]]),
+        }
+
+    def results(self, inputs: Write) -> Sequence[Result]:
+        return cache_results(self.layout, inputs.case, inputs.placement.num_pages)
+
+    def defined(self, inputs: Write, outputs: Outputs) -> Outputs:
+        return {name: outputs[name] for name in STORED}
+
+    def judge(self, inputs: Write, outputs: Outputs) -> Score:
+        case, real = inputs.case, inputs.slots >= 0
+        k_name, v_name = STORED
+        k_score = judge_stored(k_name, outputs[k_name], inputs.key[real], case.k_scale)
+        return k_score | judge_stored(v_name, outputs[v_name], inputs.value[real], case.v_scale)
+
+    def laws(self) -> Sequence[Law]:
+        weight = self.weight_of("batch_invariant")
+        return [Law("alone against batched", laws.alone_against_batched, weight)]
+
+    def adopt(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Write, Outputs]:
+        return adopt(self, arguments, returned)

@@ -1,0 +1,85 @@
+"""Reads a caller's own attention call as a batch, for `oracle.verify`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oracle.core.case import require
+from oracle.core.formats import bits
+from oracle.core.paged.placement import Placement
+from oracle.declare import dtype_name
+from oracle.ops.paged_attention.batch import Batch, Tokens
+from oracle.ops.paged_attention.case import AttentionCase
+
+
+def adopt(
+    q: Tensor, k: Tensor, v: Tensor, table: Tensor, seq_lens: Tensor, given: Mapping[str, Any]
+) -> Batch:
+    """`k` and `v` view the cache as [pages, page_size, kv_heads, lanes...]."""
+    count = int(given.get("num_seqs", len(seq_lens)))
+    require(count <= min(len(seq_lens), len(table)), "block_table needs a row for each sequence")
+    edges = [int(each) for each in given.get("query_start", range(count + 1))][: count + 1]
+    require(
+        len(edges) == count + 1 and edges[0] == 0, "query_start needs 0 and each sequence's end"
+    )
+    exact_rows = "num_seqs" in given or "query_start" in given or edges[-1] == len(q)
+    require(
+        edges[-1] <= len(q) and exact_rows, f"q has {len(q)} rows; query_start says {edges[-1]}"
+    )
+    quantised_q = q.itemsize == 1
+    dtype = dtype_name(given["dtype"] if quantised_q else q.dtype)
+    case = AttentionCase(
+        dtype=dtype,
+        cache_dtype="auto" if dtype_name(k.dtype) == dtype else dtype_name(k.dtype),
+        heads=(q.shape[1], k.shape[2]),
+        head_size=q.shape[2],
+        page_size=k.shape[1],
+        query_lens=tuple(stop - start for start, stop in pairwise(edges)),
+        seq_lens=tuple(seq_lens[:count].tolist()),
+        padding_rows=len(q) - edges[-1],
+        probe="recorded",
+        causal=bool(given.get("causal", True)),
+        q_scale=float(given.get("q_scale", 1.0)) if quantised_q else None,
+        window=int(given["window"]) if "window" in given else None,
+        **_floats(given, ("scale", "softcap", "k_scale", "v_scale")),
+        **{
+            name: tuple(map(float, given[name]))
+            for name in ("alibi_slopes", "sinks")
+            if name in given
+        },
+    )
+    case.validate()
+    require(
+        case.pages(case.max_seq_len) <= table.shape[1], "block_table is too narrow for seq_lens"
+    )
+    placement = Placement(table[:count].long().cpu(), case.page_size, len(k))
+    firsts = case.forgotten  # the pages before these may have been given back
+    slots = placement.slots(firsts, case.seq_lens)
+    inside = (slots >= 0) & (slots < len(k) * case.page_size)
+    require(inside.all(), f"block_table names a page outside the cache's {len(k)}")
+    counts = [total - first for total, first in zip(case.seq_lens, firsts, strict=True)]
+    keys, values = (_gathered(view, slots, counts, firsts) for view in (k, v))
+    queries = q[: edges[-1]].cpu().split(list(case.query_lens))
+    return Batch(case, list(map(Tokens, queries, keys, values)), placement)
+
+
+def _floats(given: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    for name in names:
+        one = not isinstance(given.get(name), Tensor) or given[name].numel() == 1
+        require(one, f"{name} must be one number")
+    return {name: float(given[name]) for name in names if name in given}
+
+
+def _gathered(view: Tensor, slots: Tensor, counts: list[int], skipped: list[int]) -> list[Tensor]:
+    """Each sequence's rows, after zeros in place of the `skipped` ones."""
+    slots, page_size = slots.to(view.device), view.shape[1]
+    rows = bits(view)[slots // page_size, slots % page_size].flatten(2).cpu()
+    return [
+        torch.cat([part.new_zeros(zeros, *part.shape[1:]), part]).view(view.dtype)
+        for part, zeros in zip(rows.split(counts), skipped, strict=True)
+    ]

@@ -1,0 +1,84 @@
+"""Lays a batch out as a kernel's arguments."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oracle.core.formats import bits
+from oracle.core.paged.forms import forms, int32, scalar, starts
+from oracle.core.paged.pool import Pool, garbage
+from oracle.ops.paged_attention.batch import Batch
+
+
+def fill(pool: Pool, batch: Batch, stops: list[int] | None = None) -> None:
+    """Store each sequence's tokens, up to `stops`. What no query can see is garbage."""
+    case, placement = batch.case, batch.placement
+    zeros, stops = [0] * case.num_seqs, stops or list(case.seq_lens)
+    firsts = case.forgotten if case.outside_window else zeros
+    if case.outside_window and any(firsts):  # first, as another sequence may share these pages
+        k, v = (garbage(case.outside_window, case.stored, s) for s in (case.k_scale, case.v_scale))
+        pool.store(placement.slots(zeros, firsts), k, v)
+    spans = list(zip(batch.sequences, firsts, stops, strict=True))
+    k = joined([tokens.k[first:stop] for tokens, first, stop in spans])
+    v = joined([tokens.v[first:stop] for tokens, first, stop in spans])
+    pool.store(placement.slots(firsts, stops), k, v)
+
+
+def arguments(batch: Batch) -> dict[str, Any]:
+    """Everything but the cache."""
+    case = batch.case
+    group = case.q_heads // case.kv_heads
+    return _padded_forms(batch) | {
+        "q": lambda: padded_rows(batch, [tokens.q for tokens in batch.sequences]),
+        "k": lambda: joined([tokens.k for tokens in batch.sequences]),
+        "v": lambda: joined([tokens.v for tokens in batch.sequences]),
+        "key_start": lambda: starts([*case.seq_lens, *[0] * case.padding_seqs]),
+        "scale": case.softmax_scale,
+        "causal": case.causal,
+        "window": case.window,
+        "softcap": case.softcap,
+        "alibi_slopes": _per_head(case.alibi_slopes),
+        "sinks": _per_head(case.sinks),
+        "q_scale": case.q_scale or 1.0,
+        "q_scale_tensor": lambda: scalar(case.q_scale or 1.0),
+        "num_seqs": case.num_seqs,
+        "num_seqs_tensor": lambda: int32([case.num_seqs]),
+        "num_decodes": case.query_lens.count(1),
+        "kv_head_mapping": lambda: int32(head // group for head in range(case.q_heads)),
+        "dtype": case.dtype,
+    }
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat([bits(p) for p in parts]).view(parts[0].dtype)
+
+
+def padded_rows(batch: Batch, parts: list[Tensor]) -> Tensor:
+    """The sequences' rows end to end, and then the padding rows, which hold garbage."""
+    case, first = batch.case, parts[0]
+    padding = garbage(case.unused, first.dtype).expand(case.padding_rows, *first.shape[1:])
+    return joined([*parts, padding])
+
+
+def _padded_forms(batch: Batch) -> dict[str, Any]:
+    """The metadata, with what an earlier and larger batch could have left past `num_seqs`."""
+    case, table, extra = batch.case, batch.placement.table, batch.case.padding_seqs
+    if not extra:
+        return forms(case, batch.placement)
+    stale = [(0, case.max_seq_len * (s % 2 == 0)) for s in range(extra)]
+    table = torch.cat([table, table[-1:].expand(extra, -1)])
+    offered = forms(case.with_lengths(case.lengths + stale), replace(batch.placement, table=table))
+    query_start, tokens = offered["query_start"](), sum(case.query_lens)
+    if case.padding_tail == "ones":
+        query_start[-extra:] = 1
+    elif case.padding_tail == "stale":
+        query_start[-extra:] = torch.arange(extra).clamp(max=tokens)
+    return offered | {"query_start": query_start, "subsequence_begins": query_start}
+
+
+def _per_head(values: tuple[float, ...] | None) -> Tensor | None:
+    return None if values is None else torch.tensor(values, dtype=torch.float32)

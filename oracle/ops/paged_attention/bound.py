@@ -1,0 +1,107 @@
+"""How far a right attention kernel can be from the exact result. docs/verdicts.md derives it."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from oracle.core.formats import FORMATS, Precision
+from oracle.reference.dense import Attended, grouped_matmul
+
+if TYPE_CHECKING:
+    from jaxtyping import Bool, Float64
+    from torch import Tensor
+
+
+class Rounding(NamedTuple):
+    """What a kernel may round, and how coarsely."""
+
+    precision: Precision
+    converts_cache: bool  # K and V are rounded once more: dequantised, or cut to the operands
+    scales_q: bool = True  # q is rounded once more, after a multiplication by the scale
+    v_scale: float = 1.0
+
+
+class Exact(NamedTuple):
+    """The reference's inputs, intermediate values and result for some queries of one sequence."""
+
+    q: Float64[Tensor, "queries q_heads head"]
+    k: Float64[Tensor, "keys kv_heads head"]
+    v: Float64[Tensor, "keys kv_heads value_size"]
+    visible: Bool[Tensor, "queries keys"]
+    scale: float
+    softcap: float | None
+    sinks: Float64[Tensor, " q_heads"] | None
+    reach: Float64[Tensor, "q_heads 1 1"] | float  # the largest bias that a kernel may add
+    products: Float64[Tensor, "q_heads queries keys"]  # scale q.k
+    logits: Float64[Tensor, "q_heads queries keys"]
+    result: Attended
+
+
+def bound(exact: Exact, rounding: Rounding) -> Attended:
+    """The largest error that each element of the output and of the LSE can have."""
+    precision = rounding.precision
+    u, w = precision.result.unit, precision.sums.unit
+    u_weight, u_value = precision.weights.unit, rounding.converts_cache * precision.operands.unit
+    out, lse = exact.result.out.transpose(0, 1), exact.result.lse.T[..., None]
+    seen = exact.visible.sum(-1, keepdim=True).double()
+
+    summing = (seen + 8) * w
+    shifting = 4 * w * (2 + lse.abs() + exact.reach)
+    underflow = 4 * precision.tiny + seen * FORMATS["float32"].tiny * max(1, rounding.v_scale)
+    logit_error = _product_error(exact, rounding) + shifting + 4 * w * exact.logits.abs()
+
+    # A weight is largest when its own logit errs upward and all the others downward.
+    logits = exact.logits.masked_fill(~exact.visible, -math.inf)
+    raised = logits + logit_error
+    most = (raised - _lse(logits - logit_error, exact.sinks)).clamp_(max=300).exp_()
+    flushed = 2 * most.clamp(max=precision.weights.tiny)
+    weight_error = flushed - most * logit_error.neg_().expm1_()
+
+    v = exact.v.transpose(0, 1)
+    numerator = grouped_matmul((u_weight + u + u_value + summing) * most + weight_error, v.abs())
+    denominator = u_weight + u + summing + weight_error.sum(-1, keepdim=True)
+    second_order = 1 + 4 * max(u, u_weight, u_value)
+    by_weights = second_order * (numerator + denominator * out.abs())
+
+    # However wrong its weights, an average stays among its values.
+    slack = 2 * (u_weight + u) + u_value + 3 * summing + (2 * shifting).expm1()
+    by_values = _spread(v, out, slack, has_sink=exact.sinks is not None)
+
+    lse_error = _lse(raised, exact.sinks) - lse + u_weight + 2 * summing + shifting
+    lse_error += flushed.sum(-1, keepdim=True)
+    out_error = torch.fmin(by_weights, by_values) + underflow
+    return Attended(out_error.transpose(0, 1), lse_error[..., 0].T)
+
+
+def _product_error(exact: Exact, rounding: Rounding) -> Tensor:
+    """The error of scale q.k, or of its capped value."""
+    precision, scale, cap = rounding.precision, exact.scale, exact.softcap
+    w = precision.sums.unit
+    q, k = exact.q.abs().transpose(0, 1), exact.k.abs().permute(1, 2, 0)
+    roundings = (rounding.scales_q + rounding.converts_cache) * precision.operands.unit
+    relative = (roundings + (q.shape[-1] + 8) * w) * scale
+    # Each lane of q errs by its share of `relative`, and each lane of either by a subnormal's step.
+    error = grouped_matmul(relative * q + precision.tiny, k)
+    error += precision.tiny * scale * q.sum(-1, keepdim=True)
+    if cap is None:
+        return error
+    size = exact.products.abs()
+    capped = cap * torch.tanh(size / cap)
+    return (1 + 2.0**-10) * capped - cap * torch.tanh((size - error) / cap) + 8 * w * cap
+
+
+def _spread(v: Tensor, out: Tensor, slack: Tensor, *, has_sink: bool) -> Tensor:
+    """The distance from the output to the farthest value, plus `slack` of the largest one."""
+    group = len(out) // len(v)
+    low, high = (x.repeat_interleave(group, 0) for x in v.aminmax(dim=1, keepdim=True))
+    if has_sink:  # whose value is 0
+        low, high = low.clamp(max=0), high.clamp(min=0)
+    return torch.maximum(high - out, out - low) + slack * torch.maximum(high, -low)
+
+
+def _lse(logits: Tensor, sinks: Tensor | None) -> Tensor:
+    total = logits.logsumexp(-1, keepdim=True)
+    return total if sinks is None else torch.logaddexp(total, sinks[:, None, None])

@@ -1,0 +1,117 @@
+"""The sequences of a batch: how many, how long, and how much of each is new."""
+
+from __future__ import annotations
+
+from bisect import bisect
+from collections.abc import Callable
+from dataclasses import dataclass
+from random import Random
+
+from oracle.core.op import Config
+from oracle.core.paged.case import Lengths
+from oracle.core.sizes import Size, chance, edgy, utmost
+
+_SEQUENCE_COST = 30_000
+_KINDS = ("decode", "prefill", "chunk", "few")
+
+
+@dataclass(frozen=True)
+class Batcher:
+    """Draws lengths that fit the size. Without `ragged`, each sequence has one query."""
+
+    rng: Random
+    config: Config
+    size: Size
+    ragged: bool
+
+    @property
+    def page(self) -> int:
+        return self.config["page_size"]
+
+    def cost(self, new: int, total: int) -> float:
+        """What one sequence costs to build, run and judge, in the units of `Size.work`."""
+        (q_heads, kv_heads), head = self.config["heads"], self.config["head_size"]
+        if self.size.interpreted:
+            return q_heads * (2 + new) / 3 * (1 + total // 32)
+        cached = total * head * (2 * kv_heads + q_heads / 2) + self.page * kv_heads * head / 2
+        return _SEQUENCE_COST + cached + new * q_heads * (4 * head + total * (5 + head / 32))
+
+    def draw(self) -> list[Lengths]:
+        if self.size.edge is not None:
+            return self._boundary(self.size.edge)
+        if self.size.extreme == "sequences":
+            return self._many()
+        if self.size.extreme:
+            return self._long(prefill=self.size.extreme == "queries" and self.ragged)
+        count = self.rng.choice((1, 1, 2, 2, 3, 3, 4, 5, edgy(self.rng, 9), edgy(self.rng, 40)))
+        return self._batch(min(count, self._room(1, 1) + 1), self.size.tokens)
+
+    def _boundary(self, index: int) -> list[Lengths]:
+        edge = (self.page, 2 * self.page, 32, 64, 128, 256, 512)[(index - 2) // 2 % 7]
+        totals = [2 + index] if index < 2 else [edge, edge + 1, max(edge - 1, 1)]
+        news = (1, 2, 17) if self.ragged and index % 2 else (1, 1, 1)
+        return [(min(new, total), total) for new, total in zip(news[::-1], totals, strict=False)]
+
+    def _batch(self, count: int, tokens: int, share: float = 1.0) -> list[Lengths]:
+        rng, work = self.rng, share * self.size.work / count
+        kinds = rng.choice((_KINDS, _KINDS, _KINDS, *([kind] for kind in _KINDS)))
+        kinds = kinds if self.ragged else ["decode"]
+        lengths = [self._fitted(rng.choice(kinds), tokens, work) for _ in range(count)]
+        if chance(rng, 0.08):
+            return lengths[:1] * count
+        if chance(rng, 0.08):  # speculative decoding: the same few queries in each
+            new = min(rng.randint(2, 5), *(total for _, total in lengths)) if self.ragged else 1
+            return [(new, total) for _, total in lengths]
+        return sorted(lengths, reverse=chance(rng, 0.5)) if chance(rng, 0.1) else lengths
+
+    def _fitted(self, kind: str, tokens: int, work: float) -> Lengths:
+        """One sequence. Even the heaviest heads get a few dozen keys."""
+        rng, steps = self.rng, [self.page]
+        most = max(self._most(lambda n: self.cost(n if kind == "prefill" else 1, n), work), 34)
+        total = edgy(rng, min(max(tokens, 2 * self.page + 1), most), 1, steps)
+        new = min(total, max(self._most(lambda n: self.cost(n, total), work), 3))
+        if kind == "prefill":
+            return new, new
+        if kind == "chunk":
+            return edgy(rng, new, 1, steps), total
+        return (min(new, rng.randint(2, 8)) if kind == "few" else 1), total
+
+    def _many(self) -> list[Lengths]:
+        most = min(self._room(1, 24), self.size.tokens // 32)
+        lengths = self._batch(utmost(self.rng, most), self.rng.choice((20, 70, 300)))
+        if chance(self.rng, 0.4):  # one long sequence among the short
+            longest = self._most(lambda n: self.cost(1, n), self.size.work / 4)
+            lengths[self.rng.randrange(len(lengths))] = (1, utmost(self.rng, min(longest, 9000)))
+        return lengths
+
+    def _long(self, prefill: bool) -> list[Lengths]:
+        rng, work = self.rng, self.size.work
+        count = rng.choice((1, 1, 1, 2, 3)) if self.size.extreme != "reach" else 1
+        lengths = [self._longest(prefill, work / count) for _ in range(count)]
+        if chance(rng, 0.5):
+            lengths += self._batch(rng.randint(1, 3), 200, share=0.1)
+            rng.shuffle(lengths)
+        return lengths
+
+    def _longest(self, prefill: bool, work: float) -> Lengths:
+        rng, steps = self.rng, [self.page, 512, 1024]
+        if prefill:
+            prefix = rng.choice((0, 0, edgy(rng, 64), edgy(rng, 1100)))
+            new = utmost(rng, self._most(lambda n: self.cost(n, n + prefix), work), steps)
+            return new, new + prefix
+        if self.size.extreme == "reach":
+            most = self._most(lambda n: self.cost(1, n), work)
+            total = edgy(rng, most, min(most, (1 << (most - 1).bit_length() >> 1) + 1), steps)
+            return min(rng.choice((1, 2)) if self.ragged else 1, total), total
+        new = rng.choice((1, 1, 1, 2, edgy(rng, 40))) if self.ragged else 1
+        total = utmost(rng, self._most(lambda n: self.cost(new, n), work), steps)
+        return min(new, total), total
+
+    def _room(self, new: int, total: int) -> int:
+        """How many such sequences fit."""
+        return max(int(self.size.work / self.cost(new, total)), 1)
+
+    def _most(self, cost: Callable[[int], float], work: float) -> int:
+        """The largest count that `work` pays for, and at least 1."""
+        limit = max(self.size.tokens, 2 * self.page + 1)
+        return max(bisect(range(1, limit + 1), work, key=cost), 1)

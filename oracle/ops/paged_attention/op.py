@@ -1,0 +1,261 @@
+"""The `paged_attention` op."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from random import Random
+from typing import Any
+
+import torch
+
+from oracle.core.bench import match_results
+from oracle.core.case import require
+from oracle.core.compare import Score, shares, within
+from oracle.core.formats import torch_dtype
+from oracle.core.memory import Memory
+from oracle.core.op import SWITCH, Condition, Config, Law, Outputs, Result
+from oracle.core.paged.forms import FORMS
+from oracle.core.paged.op import CACHES, POOL_GOALS, TOKEN_VIEWS, PagedOp, heads_in_words
+from oracle.core.paged.pool import Pool, cache_names
+from oracle.core.sizes import Size, chance, counted
+from oracle.declare import QUANTISED, choose
+from oracle.ops.paged_attention import adopt, generate, laws, shrink
+from oracle.ops.paged_attention.arguments import arguments, fill
+from oracle.ops.paged_attention.batch import Batch, build
+from oracle.ops.paged_attention.case import AttentionCase
+from oracle.ops.paged_attention.expected import Expected, expect
+from oracle.ops.paged_attention.lengths import Batcher
+from oracle.ops.paged_attention.probes import PROBES
+
+_SWITCHES = ("window", "softcap", "alibi_slopes", "sinks")
+_GOALS = {
+    "over 512 keys": lambda case: case.max_seq_len > 512,
+    "over 4,096 keys": lambda case: case.max_seq_len > 4096,
+    "positions past 2^15": lambda case: case.max_seq_len > 2**15,
+    "over 64 sequences": lambda case: case.num_seqs > 64,
+    "over 256 sequences": lambda case: case.num_seqs > 256,
+    "over 128 queries in a sequence": lambda case: case.max_query_len > 128,
+    "over 1,024 queries in a sequence": lambda case: case.max_query_len > 1024,
+}
+
+
+class PagedAttention(PagedOp[AttentionCase, Batch]):
+    name = "paged_attention"
+    case_type = AttentionCase
+    features: tuple[str, ...] = (
+        *("scale", "query_start", *_SWITCHES),
+        *("q_scale", "k_scale", "v_scale", "num_seqs", "causal"),
+    )
+    arguments: tuple[str, ...] = tuple(
+        dict.fromkeys(
+            (
+                *("q", *CACHES, *FORMS, *features, "out", "lse", "k", "v", "key_start"),
+                *("q_scale_tensor", "num_seqs_tensor", "num_decodes", "kv_head_mapping", "dtype"),
+            )
+        )
+    )
+    extremes = ("reach", "queries", "sequences", "context", "context")
+
+    @property
+    def ragged(self) -> bool:
+        return "query_start" in self.named_features()
+
+    @property
+    def goals(self) -> Sequence[str]:
+        return [goal for goal in (*_GOALS, *POOL_GOALS) if self.ragged or "queries" not in goal]
+
+    def facts(self) -> tuple[str, ...]:
+        return tuple(name for name in super().facts() if name != "query_start")
+
+    def axes(self) -> Mapping[str, Sequence[Any]]:
+        named = self.named_features()
+        switches = {name: SWITCH for name in _SWITCHES if name in named}
+        causal = {"causal": (True, True, True, False)} if "causal" in named else {}
+        return {**super().axes(), **switches, **causal}
+
+    def allows(self, config: Config) -> bool:
+        # Engines disagree on what a window or ALiBi means for later keys.
+        directed = config.get("window") or config.get("alibi_slopes")
+        return super().allows(config) and (config.get("causal", True) or not directed)
+
+    def mismatch(self, case: AttentionCase) -> str | None:
+        if not self.ragged and (
+            set(case.query_lens) != {1} or case.padding_rows != case.padding_seqs
+        ):
+            return "the case needs query_start, which the kernel does not name"
+        if self.kernel.names("num_decodes") and case.lengths != _decodes_first(case.lengths):
+            return "the kernel names num_decodes, and the case's decodes do not come first"
+        if self.ragged and "no_prefix" in self.waived and case.query_lens != case.seq_lens:
+            return "the case has a cached prefix, and the kernel assumes no_prefix"
+        if (1, 0) in case.lengths and not self.takes_keyless_rows(case.lengths):
+            return "the case has a query without keys, which this batch cannot express"
+        if case.quantised and not case.q_scale and "q_scale" in self.named_features():
+            return "the kernel names q_scale, and the case's q is not quantised"
+        return super().mismatch(case)
+
+    def takes_keyless_rows(self, lengths: Sequence[tuple[int, int]]) -> bool:
+        """Engines pad batches of decodes with rows that have no keys."""
+        return not self.kernel.names("past_lens") and all(new <= 1 for new, _ in lengths)
+
+    def blank(self, rng: Random, config: Config, size: Size) -> AttentionCase:
+        """A case with its sizes and its sequences, and nothing else."""
+        if self.precision(config["dtype"]).sums.largest < 2**16:  # a sum of ones must fit
+            size = size._replace(tokens=min(size.tokens, 4096))
+        lengths = Batcher(rng, config, size, self.ragged).draw()
+        if self.ragged and "no_prefix" in self.waived:
+            lengths = [(new, new) for new, _ in lengths]
+        if size.edge is None and chance(rng, 0.2):
+            keyless = self.takes_keyless_rows(lengths) and "no_prefix" not in self.waived
+            lengths = generate.with_empty_sequences(
+                rng, lengths, ragged=self.ragged, keyless_rows=keyless
+            )
+        if self.kernel.names("num_decodes"):
+            lengths = _decodes_first(lengths)
+        query_lens, seq_lens = zip(*lengths, strict=True)
+        return self.case_type(**self.geometry(config), query_lens=query_lens, seq_lens=seq_lens)
+
+    def generate(self, rng: Random, config: Config, size: Size) -> AttentionCase:
+        named = self.named_features()
+        views = dict.fromkeys(("q", "k", "v", "key", "value"), TOKEN_VIEWS)
+        case = self.draw_pool(rng, self.blank(rng, config, size), views)
+        if chance(rng, 0.25):
+            case = case.but(shared_pages=rng.choice((1, 2, 3, 1000)))
+        if "num_seqs" in named and chance(rng, 0.6):
+            case = generate.with_padding(rng, case, ragged=self.ragged)
+        case = generate.with_features(rng, case, config, "scale" in named)
+        case = generate.with_values(rng, case, self.precision(case.dtype), size.edge)
+        if config.get("sinks"):
+            case = generate.with_sinks(rng, case)
+        if case.quantised and "q_scale" in named:
+            case = generate.with_quantised_q(rng, case)
+        return case
+
+    def twin(self, case: AttentionCase) -> AttentionCase:
+        """Also other lengths in the same pages, and another order. The longest stays."""
+        lengths, longest = case.lengths, case.max_seq_len
+        if not case.shared_pages and "no_prefix" not in self.waived:
+            lengths = [
+                (
+                    new,
+                    max(new, total - (total - 1) % case.page_size // 2)
+                    if 0 < total < longest
+                    else total,
+                )
+                for new, total in lengths
+            ]
+        order = 1 if self.kernel.names("num_decodes") else -1
+        return super().twin(case).with_lengths(lengths[::order])
+
+    def reached(self, case: AttentionCase) -> set[str]:
+        met = {goal for goal, test in _GOALS.items() if test(case)}
+        ragged = {"query_start"} if set(case.query_lens) != {1} else set()
+        return super().reached(case) | met | ragged
+
+    def conditions(self, case: AttentionCase) -> Iterator[Condition[AttentionCase]]:
+        yield from shrink.hazards(case)
+        yield from super().conditions(case)
+        yield from shrink.features(case)
+
+    def plainer(self, case: AttentionCase) -> Iterator[AttentionCase]:
+        return shrink.plainer(case)
+
+    def smaller(self, case: AttentionCase) -> Iterator[tuple[str, AttentionCase]]:
+        yield from shrink.smaller(case)
+        yield from self.smaller_pool(case)
+
+    def reconfigure(self, case: AttentionCase, axis: str, value: Any) -> AttentionCase:
+        case = super().reconfigure(case, axis, value)
+        return case.but(
+            q_scale=case.q_scale if case.cache_dtype in QUANTISED else None,
+            alibi_slopes=case.alibi_slopes and (case.alibi_slopes * case.q_heads)[: case.q_heads],
+            sinks=case.sinks and (case.sinks * case.q_heads)[: case.q_heads],
+        )
+
+    def nearby(self, case: AttentionCase) -> Iterator[tuple[str, AttentionCase]]:
+        return shrink.nearby(case)
+
+    def describe(self, case: AttentionCase) -> str:
+        sizes = [
+            counted(case.num_seqs, "sequence"),
+            counted(sum(case.query_lens), "query", "queries"),
+            counted(sum(case.seq_lens), "key"),
+        ]
+        if 1 < case.num_seqs <= 6:
+            sizes[2] += f" (as {', '.join(f'{new} on {total}' for new, total in case.lengths)})"
+        scalars = {"window": case.window, "softcap": case.softcap, "scale": case.scale}
+        features = [f"{name} {value:.6g}" for name, value in scalars.items() if value is not None]
+        features += [name for name in ("alibi_slopes", "sinks") if getattr(case, name)]
+        if case.peak > 50:
+            features.append(f"logits near {case.peak:,.0f}")
+        pool = self.describe_pool(case, heads_in_words(*case.heads))
+        return ", ".join([*sizes, pool, *features, f"{case.probe} probe"])
+
+    def parse(self, recipe: Mapping[str, Any]) -> AttentionCase:
+        case = super().parse(recipe)
+        choose("probe", case.probe, PROBES)
+        return case
+
+    def build(self, case: AttentionCase) -> Batch:
+        return build(case)
+
+    def offer(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
+        if self.kernel.names(*CACHES):
+            fill(Pool(memory, self.layout, inputs.case, inputs.placement), inputs)
+        return arguments(inputs)
+
+    def results(self, inputs: Batch) -> Sequence[Result]:
+        case = inputs.case
+        return [
+            Result("out", (case.rows, case.q_heads, case.v_lanes), torch_dtype(case.dtype)),
+            Result("lse", (case.rows, case.q_heads), torch.float32, optional=True),
+        ]
+
+    def expect(self, batch: Batch, *, scales_q: bool = True) -> Expected:
+        precision = self.precision(batch.case.dtype)
+        return expect(batch, precision, self.device, scales_q=scales_q)
+
+    def judge(self, inputs: Batch, outputs: Outputs) -> Score:
+        expected = self.expect(inputs)
+        score = within("out", outputs["out"], expected.out, expected.out_bound, expected.judged)
+        if "lse" in outputs:
+            unit = math.log(self.options.lse_base)
+            lse, bound = expected.lse / unit, expected.lse_bound / unit
+            score |= Score(within("lse", outputs["lse"], lse, bound, expected.judged).share)
+        return score
+
+    def defined(self, inputs: Batch, outputs: Outputs) -> Outputs:
+        pairs = zip(inputs.row_ranges, inputs.case.seq_lens, strict=True)
+        rows = torch.cat([torch.arange(each.start, each.stop) for each, keys in pairs if keys])
+        return {name: outputs[name][rows] for name in ("out", "lse") if name in outputs}
+
+    def measure(self, inputs: Batch, outputs: Outputs) -> Mapping[str, float]:
+        strict = self.expect(inputs, scales_q=False)
+        share = shares(outputs["out"], strict.out, strict.out_bound)[strict.judged]
+        return {"share_without_rounding_q": min(float(share.max()), 1e9)}
+
+    def laws(self) -> Sequence[Law]:
+        return [
+            Law("pages moved", laws.pages_moved, self.weight_of("page_invariant")),
+            Law(
+                "alone against batched",
+                laws.alone_against_batched,
+                self.weight_of("batch_invariant"),
+            ),
+            *([Law("chunked against whole", laws.chunked_against_whole, 3)] if self.ragged else []),
+        ]
+
+    def adopt(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Batch, Outputs]:
+        q, table = self.given(arguments, "q", 3), self.given(arguments, "block_table", 2)
+        caches = [self.given(arguments, name) for name in cache_names(self.layout)]
+        k, v = self.adopt_cache(caches, q.shape[2], arguments)
+        require(
+            q.itemsize > 1 or "dtype" in arguments, "with a quantised q, pass the output's dtype="
+        )
+        batch = adopt.adopt(q, k, v, table, self.given(arguments, "seq_lens", 1), arguments)
+        outputs = match_results(returned, self.results(batch), {})
+        return batch, {name: tensor.cpu() for name, tensor in outputs.items()}
+
+
+def _decodes_first(lengths: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    return sorted(lengths, key=lambda pair: pair[0] != 1)

@@ -1,0 +1,90 @@
+"""What can be taken out of an attention case, and how it can be made smaller."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from oracle.core.op import Condition
+from oracle.core.paged.shrink import smaller_batches
+from oracle.core.sizes import counted, fewer
+from oracle.ops.paged_attention.case import AttentionCase
+
+_OPTIONAL = {
+    "window": "a window",
+    "softcap": "a soft cap",
+    "alibi_slopes": "ALiBi",
+    "sinks": "sinks",
+    "q_scale": "quantised queries",
+    "scale": "a scale other than head^-1/2",
+}
+
+
+def hazards(case: AttentionCase) -> Iterator[Condition[AttentionCase]]:
+    stale = case.outside_window in ("nan", "inf") and case.stored.is_floating_point
+    if stale and any(case.forgotten):
+        what = "NaN" if case.outside_window == "nan" else "infinity"
+        phrase, finite = f"{what} in the slots left of the window", case.but(outside_window="large")
+        yield Condition("stale_window", phrase, finite, "finite_outside_window")
+    if not all(live := [all(pair) for pair in case.lengths]):
+        lengths = [pair for pair, keep in zip(case.lengths, live, strict=True) if keep]
+        full = case.with_lengths(lengths)
+        yield Condition("empty_sequence", "an empty sequence", full, "no_empty_sequences")
+
+
+def features(case: AttentionCase) -> Iterator[Condition[AttentionCase]]:
+    for name, phrase in _OPTIONAL.items():
+        if getattr(case, name) is not None:
+            yield Condition(name, phrase, case.but(**{name: None}))
+    if not case.causal:
+        yield Condition("causal", "causal=False", case.but(causal=True))
+    if case.padding_seqs or case.padding_rows:
+        unpadded = case.but(padding_seqs=0, padding_rows=0, padding_tail="repeated")
+        yield Condition("num_seqs", "padding past num_seqs", unpadded)
+
+
+def plainer(case: AttentionCase) -> Iterator[AttentionCase]:
+    """The probes whose output can be read as weights, and then ordinary magnitudes."""
+    for probe, peak in (("census", 1.0), ("ladder", 4.0), ("ladder", case.peak), ("weights", 1.0)):
+        if (probe, peak) == (case.probe, case.peak):
+            break
+        if probe != "ladder" or peak == 4 or case.probe == "plateau":
+            yield case.but(probe=probe, peak=peak)
+    plain = 16.0 if case.cache_dtype == "int8" else 1.0
+    for name in ("k_gain", "v_gain"):
+        if getattr(case, name) != plain:
+            yield case.but(**{name: plain})
+    for peak in (1.0, 4.0, 16.0, 128.0, 1024.0):
+        if peak < case.peak:
+            yield case.but(peak=peak)
+    if case.outside_window == "inf":
+        yield case.but(outside_window="nan")
+    if case.outside_window == "large" or (case.outside_window and not any(case.forgotten)):
+        yield case.but(outside_window=None)
+
+
+def smaller(case: AttentionCase) -> Iterator[tuple[str, AttentionCase]]:
+    steps = [case.page_size, *([case.window] if case.window else [])]
+    for name, lengths in smaller_batches(case.lengths, steps):
+        if any(map(all, lengths)):
+            yield name, case.with_lengths(lengths)
+    for window in fewer(case.window or 0, 1, [case.page_size]):
+        yield "window", case.but(window=window)
+        cut = (case.window or 0) - window  # keep the window's edge on the same key
+        lengths = [(new, total - cut * (total - cut >= max(new, 1))) for new, total in case.lengths]
+        if lengths != case.lengths:
+            yield "window", case.but(window=window).with_lengths(lengths)
+    if case.padding_seqs > 1:
+        yield "padding", case.but(padding_seqs=1, padding_rows=min(case.padding_rows, 1))
+
+
+def nearby(case: AttentionCase) -> Iterator[tuple[str, AttentionCase]]:
+    if case.num_seqs == 1:
+        ((new, total),) = case.lengths
+        for keys in (total - 1, total + 1):
+            if keys >= new:
+                yield counted(keys, "key"), case.with_lengths([(new, keys)])
+        if new > 1:
+            yield counted(new - 1, "query", "queries"), case.with_lengths([(new - 1, total)])
+    for window in (case.window - 1, case.window + 1) if case.window else ():
+        if window:
+            yield f"window {window}", case.but(window=window)
