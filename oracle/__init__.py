@@ -1,6 +1,35 @@
-"""A test oracle for the kernels that serve language models."""
+"""A test oracle for the kernels that serve language models. Importing it imports no torch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from oracle.declare import Unsupported, UsageError, kernel
 
+if TYPE_CHECKING:
+    from oracle import reference, strategies
+    from oracle.api import check, replay
+    from oracle.harness import Harness
+    from oracle.verification import verify
+
 __version__ = "0.1.0"
-__all__ = ["Unsupported", "UsageError", "kernel"]
+__all__ = [
+    "Harness",
+    "Unsupported",
+    "UsageError",
+    "check",
+    "kernel",
+    "reference",
+    "replay",
+    "strategies",
+    "verify",
+]
+
+_HOMES = {"check": "api", "replay": "api", "Harness": "harness", "verify": "verification"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"oracle.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"oracle.{name}")
+    raise AttributeError(f"module 'oracle' has no attribute {name!r}")

@@ -1,0 +1,87 @@
+"""Shows a run as it goes: findings at once, and a progress bar unless the output is a pipe."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from oracle.api import Recorder
+from oracle.core.results import Exit, Finding, KernelReport, Report
+from oracle.report.text import finding_text, printable, summary_text, verdict_text
+
+_COLOURS = {"PASS": "green", "FAIL|ERROR": "red", "HAZARD|NOT RUN|INCOMPLETE": "yellow"}
+
+
+class Terminal(Recorder):
+    def __init__(self, out: Path | None) -> None:
+        super().__init__(out)
+        self._console = Console(soft_wrap=True)
+        self._progress = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+            disable=not sys.stdout.isatty(),
+        )
+        self._task = self._progress.add_task("loading", total=None)
+
+    def __enter__(self) -> Self:
+        self._progress.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._progress.disable:
+            self._progress.stop()
+
+    def planned(self, kernel: KernelReport, cases: int) -> None:
+        self._progress.reset(self._task, total=cases, description=printable(kernel.name))
+
+    def advanced(self, kernel: KernelReport) -> None:
+        self._progress.update(self._task, advance=1, description=printable(kernel.name))
+
+    def failing(self, kernel: KernelReport, facts: str) -> None:
+        self._progress.update(
+            self._task, description=printable(f"{kernel.name}: shrinking a failure")
+        )
+
+    def found(self, kernel: KernelReport, finding: Finding) -> None:
+        super().found(kernel, finding)
+        self._say(finding_text(kernel, finding, self.out) + "\n")
+
+    def finished(self, kernel: KernelReport, report: Report) -> None:
+        super().finished(kernel, report)
+        self._say(verdict_text(kernel) + "\n")
+
+    def conclude(self, report: Report) -> Exit:
+        """Write the report, which a second Ctrl-C must not tear, and say where it is."""
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        self.write(report)
+        for error in report.errors:
+            print(f"oracle: an error of our own:\n{printable(error)}", file=sys.stderr)
+        where = f". Report: {self.out / 'report.json'}" if self.out else ""
+        self._say(printable(summary_text(report) + where))
+        return report.exit_code
+
+    def _say(self, words: str) -> None:
+        if sys.stdout.isatty():
+            text = Text(words)
+            for status, colour in _COLOURS.items():
+                text.highlight_regex(f"^({status})", f"bold {colour}")
+            self._console.print(text)
+            return
+        encoding = sys.stdout.encoding or "utf-8"
+        try:
+            print(words.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        except BrokenPipeError:  # the reader has left; the report and the exit code still count
+            with contextlib.suppress(OSError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,22 @@
+"""What a run tells whoever is watching. Each method does nothing unless it is overridden."""
+
+from __future__ import annotations
+
+from oracle.core.results import Finding, KernelReport, Report
+
+
+class Listener:
+    def planned(self, kernel: KernelReport, cases: int) -> None:
+        """A search of this many cases begins."""
+
+    def advanced(self, kernel: KernelReport) -> None:
+        """One more case of the plan has run."""
+
+    def failing(self, kernel: KernelReport, facts: str) -> None:
+        """The kernel's first failure was seen, and is being shrunk."""
+
+    def found(self, kernel: KernelReport, finding: Finding) -> None:
+        """A finding is complete."""
+
+    def finished(self, kernel: KernelReport, report: Report) -> None:
+        """The kernel has its verdict."""

@@ -1,0 +1,147 @@
+"""Starts worker processes and talks to them. When it closes, none is left."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import IO, Any, Self
+
+import oracle
+from oracle.engine.targets import IN_WORKER, StopLoading
+
+# Loads this very copy of the package, wherever it is, and puts nothing else on the path.
+_BOOTSTRAP = """
+import importlib.util, sys
+spec = importlib.util.spec_from_file_location("oracle", sys.argv[1])
+sys.modules["oracle"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["oracle"])
+from oracle.engine.worker.zygote import main
+main()
+"""
+_LOG_TAIL = 4000
+
+
+class OurError(Exception):
+    """The oracle itself failed. It says nothing about the kernel."""
+
+
+class Lost(Exception):
+    """A worker gave no answer: it ended with `status`, or, if that is None, it timed out."""
+
+    def __init__(self, status: int | None, log: str) -> None:
+        super().__init__(
+            f"a worker {'timed out' if status is None else f'ended ({status})'}:\n{log}"
+        )
+        self.status = status
+        self.log = log
+
+
+class Channel:
+    """One worker process. Hanging up kills it."""
+
+    def __init__(self, link: socket.socket, log: IO[bytes], zygote_log: IO[bytes]) -> None:
+        self._link = link
+        self._lines = link.makefile("rb")
+        self._log = log
+        self._zygote_log = zygote_log
+
+    def send(self, **request: Any) -> None:
+        with contextlib.suppress(OSError):  # `receive` tells why
+            self._link.settimeout(None)
+            self._link.sendall(json.dumps(request).encode() + b"\n")
+
+    def receive(self, timeout: float) -> dict[str, Any]:
+        try:
+            self._link.settimeout(min(timeout, 1e6))
+            for line in self._lines:
+                with contextlib.suppress(json.JSONDecodeError):  # cut short by a crash
+                    if "exited" in (message := json.loads(line)):
+                        raise Lost(message["exited"], _tail(self._log))
+                    return message
+        except TimeoutError:
+            raise Lost(None, _tail(self._log)) from None
+        except OSError:
+            pass
+        raise OurError(f"the worker processes could not run:\n{_tail(self._zygote_log)}")
+
+    def hang_up(self) -> None:
+        """Also wakes a thread that waits in `receive`."""
+        with contextlib.suppress(OSError):
+            self._link.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.hang_up()
+        for each in (self._lines, self._link, self._log):
+            each.close()
+
+
+class Nursery:
+    """Forks workers from one process that has imported torch, so each starts in milliseconds."""
+
+    def __init__(self, threads: int = 1) -> None:
+        if IN_WORKER in os.environ:
+            raise StopLoading
+        self._control, theirs = socket.socketpair()
+        self._lock = threading.Lock()
+        self._log = _log_file()
+        pools = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+        with theirs:
+            self._zygote = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-u",
+                    "-c",
+                    _BOOTSTRAP,
+                    oracle.__file__,
+                    str(theirs.fileno()),
+                ],
+                env=pools | dict(os.environ),
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the engine alone
+            )
+
+    def spawn(self) -> Channel:
+        (ours, theirs), log = socket.socketpair(), _log_file()
+        with theirs, self._lock, contextlib.suppress(OSError):  # the channel tells why
+            socket.send_fds(self._control, [b"w"], [theirs.fileno(), log.fileno()])
+        return Channel(ours, log, self._log)
+
+    def close(self) -> None:
+        self._control.close()
+        self._zygote.terminate()  # heeded only while it is still importing
+        self._zygote.wait()
+        self._log.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def oom_kills() -> str:
+    """Changes whenever the system kills a process for want of memory."""
+    with contextlib.suppress(OSError):
+        lines = Path("/proc/vmstat").read_text().splitlines()
+        return next((line for line in lines if line.startswith("oom_kill ")), "")
+    return ""
+
+
+def _log_file() -> IO[bytes]:
+    return tempfile.TemporaryFile("a+b")
+
+
+def _tail(log: IO[bytes]) -> str:
+    size = os.fstat(log.fileno()).st_size
+    return os.pread(log.fileno(), _LOG_TAIL, max(size - _LOG_TAIL, 0)).decode(errors="replace")

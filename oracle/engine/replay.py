@@ -1,0 +1,75 @@
+"""Runs one saved trial again, on any target."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from oracle.core.results import SECOND_CALL, KernelReport, Report, SavedCase, Trial
+from oracle.declare import UsageError
+from oracle.engine.diagnose import diagnose
+from oracle.engine.listener import Listener
+from oracle.engine.run import each_kernel, session
+from oracle.engine.search import NO_HARDWARE, tally
+from oracle.engine.settings import Settings
+from oracle.engine.shrink import Failure, Shrinker
+from oracle.engine.subject import Worker, hired
+from oracle.engine.survey import Candidate
+
+
+def replay(saved: SavedCase, specs: list[Any], settings: Settings, listener: Listener) -> Report:
+    """Without targets, the case runs on the kernel that it was found on."""
+    with session(replace(settings, op=saved.op)) as (report, survey):
+        with hired(survey.subject) as worker:
+            _validate(worker, saved)
+        if not specs and not saved.target:
+            raise UsageError(f"{saved.source} names no target; give one with --target")
+        candidates = survey.candidates(specs or [saved.target])
+
+        def examine(candidate: Candidate) -> None:
+            assert candidate.subject
+            with hired(candidate.subject) as worker:
+                examine_trial(worker, saved.trial, candidate.report)
+            for finding in candidate.report.findings:
+                finding.digest = saved.digest
+                listener.found(candidate.report, finding)
+
+        each_kernel(candidates, report, listener, examine)
+    return report
+
+
+def examine_trial(worker: Worker, trial: Trial, report: KernelReport) -> None:
+    """Give the report the verdict of this one trial."""
+    outcome = worker.run(trial)
+    if outcome.status == "interpreted":
+        report.mode = "interpreted"
+        if worker.subject.settings.require_hardware:
+            report.reason = NO_HARDWARE
+            return
+        worker.subject = replace(worker.subject, interpreted=True)
+        outcome = worker.run(trial)
+    tally(report, trial, outcome)
+    if outcome.status == "passed":
+        report.verdict, report.reason = "pass", None
+    elif outcome.status == "failed":
+        report.verdict, report.reason = "fail", None
+        stateful = bool(trial.before) or trial.law == SECOND_CALL
+        report.findings.append(diagnose(Shrinker(worker, Failure(trial, outcome), fresh=stateful)))
+    else:
+        report.verdict, report.reason = "not_run", f"{outcome.status}: {outcome.message}"
+
+
+def _validate(worker: Worker, saved: SavedCase) -> None:
+    try:
+        for case in saved.trial.before:
+            worker.ask("validate", op=saved.op, case=case)
+        digest = worker.ask(
+            "validate", op=saved.op, case=saved.trial.case, build=bool(saved.digest)
+        )
+    except UsageError as error:
+        raise UsageError(f"{saved.source} is not a valid case: {error}") from None
+    if digest and digest != saved.digest:
+        raise UsageError(
+            f"{saved.source} is damaged: it no longer builds the inputs that were saved."
+            ' If you edited it on purpose, remove its "digest"'
+        )

@@ -1,0 +1,100 @@
+"""One run over some targets, from the survey to the report."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime
+from typing import Any
+
+import oracle
+from oracle.core.results import Report
+from oracle.declare import UsageError
+from oracle.engine.listener import Listener
+from oracle.engine.nursery import Nursery, OurError
+from oracle.engine.search import Search
+from oracle.engine.settings import Settings, cores
+from oracle.engine.survey import Candidate, Survey
+
+
+def check(specs: Iterable[Any], settings: Settings, listener: Listener) -> Report:
+    """Search every kernel of these targets. Ctrl-C gives a report of what was done by then."""
+    with session(settings) as (report, survey):
+        candidates = survey.candidates(specs)
+        each_kernel(candidates, report, listener, lambda each: search(each, listener))
+    return report
+
+
+def search(candidate: Candidate, listener: Listener) -> None:
+    assert candidate.subject
+    Search(candidate.subject, candidate.report, listener).run()
+
+
+def new_report(settings: Settings) -> Report:
+    now = datetime.now(UTC).isoformat(timespec="seconds")
+    return Report(
+        oracle=oracle.__version__, started=now, effort=settings.effort, seed=settings.seed
+    )
+
+
+def nursery_for(settings: Settings) -> Nursery:
+    return Nursery(threads=max(cores() // settings.workers, 1))
+
+
+@contextlib.contextmanager
+def session(settings: Settings) -> Iterator[tuple[Report, Survey]]:
+    """A report to fill, and workers to fill it with. The report records how the run ended."""
+    started, report = time.monotonic(), new_report(settings)
+    with nursery_for(settings) as nursery, _recorded(report):
+        survey = Survey(nursery, settings)
+        yield report, survey
+        report.environment = survey.environment["versions"]
+    report.seconds = round(time.monotonic() - started, 2)
+
+
+def each_kernel(
+    candidates: list[Candidate],
+    report: Report,
+    listener: Listener,
+    examine: Callable[[Candidate], None],
+) -> None:
+    """Whatever happens to one kernel, the next gets its turn."""
+    report.kernels += [each.report for each in candidates]
+    for candidate in candidates:
+        kernel = candidate.report
+        if candidate.subject and not report.interrupted:
+            if candidate.subject.settings.fail_fast and any(
+                each.findings for each in report.kernels
+            ):
+                kernel.reason = "the run stopped at the first finding"
+            else:
+                with _recorded(report), _unloadable(candidate):
+                    examine(candidate)
+        if kernel.verdict in ("not_run", "load_error") and kernel.mode == "hardware":
+            kernel.mode = None
+        listener.finished(kernel, report)
+
+
+@contextlib.contextmanager
+def _recorded(report: Report) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        report.interrupted = True
+    except UsageError:
+        raise
+    except OurError as error:
+        report.errors.append(str(error))
+    except Exception:
+        report.errors.append(traceback.format_exc())
+
+
+@contextlib.contextmanager
+def _unloadable(candidate: Candidate) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        kernel = candidate.report
+        kernel.verdict, kernel.reason = "fail" if kernel.findings else "load_error", str(error)

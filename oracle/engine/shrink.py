@@ -1,0 +1,160 @@
+"""Makes a failure repeatable, and then as small as it will go."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from oracle.core.results import MATCHES, SECOND_CALL, Outcome, Recipe, Trial
+from oracle.engine.subject import Worker
+
+REPEATS = 300
+HANG_PATIENCE = 2.0  # seconds; a hang that is found so is confirmed at the full timeout
+_ATTEMPTS = {"hang": 12, "crash": 150}
+_SECONDS = 40
+
+
+@dataclass(frozen=True)
+class Failure:
+    trial: Trial
+    outcome: Outcome
+
+
+class Shrinker:
+    """Looks for smaller trials with the same symptom, within a budget of attempts and of time.
+
+    With `fresh`, each attempt gets a new process: the failure depends on the calls before it.
+    """
+
+    def __init__(self, worker: Worker, failure: Failure, *, fresh: bool = False) -> None:
+        self.worker = worker
+        self.best = failure
+        self.fresh = fresh
+        self.admits: Callable[[Trial], bool] = lambda trial: True
+        self._outcomes: dict[str, Outcome] = {}
+        self._attempts = _ATTEMPTS.get(failure.outcome.kind, 200 if fresh else 1500)
+        self._deadline = time.monotonic() + _SECONDS
+
+    def outcome(self, trial: Trial) -> Outcome:
+        key = json.dumps(vars(trial), sort_keys=True)
+        if key not in self._outcomes:
+            if self.fresh:
+                self.worker.reset()
+            self._attempts -= 1
+            hangs = self.best.outcome.kind == "hang"
+            patience = min(HANG_PATIENCE, self.worker.subject.settings.timeout) if hangs else None
+            self._outcomes[key] = self.worker.run(trial, patience)
+        return self._outcomes[key]
+
+    def with_case(self, case: Recipe) -> Trial:
+        return replace(self.best.trial, case=case)
+
+    def passes(self, case: Recipe) -> bool:
+        return self.outcome(self.with_case(case)).status == "passed"
+
+    def fails(self, trial: Trial) -> bool:
+        return self.outcome(trial).symptom == self.best.outcome.symptom
+
+    def conditions(self) -> list[dict[str, Any]]:
+        return self.worker.ask("conditions", case=self.best.trial.case)
+
+    def needs(self) -> list[dict[str, Any]]:
+        """The conditions without any one of which the best case passes."""
+        return [
+            each for each in self.conditions() if each["without"] and self.passes(each["without"])
+        ]
+
+    def strip(self) -> None:
+        """Only take out what the failure does not need."""
+        self._shrink(lambda move: move in ("sequences", "plainer") or move.startswith("without "))
+
+    def shrink(self) -> None:
+        self._shrink(lambda move: True)
+        for index in range(len(self.best.trial.before)):
+            self._shrink_earlier(index)
+
+    def _shrink(self, wanted: Callable[[str], bool]) -> None:
+        """Take each move as far as it goes, and go round until none gains anything."""
+        start = None
+        while start is not self.best:
+            start = self.best
+            if self.best.trial.law != MATCHES:
+                self._adopt_first(iter([replace(self.best.trial, law=MATCHES)]))
+            for move in filter(wanted, self.worker.ask("moves", case=self.best.trial.case)):
+                while self._adopt_first(
+                    map(self.with_case, self._simpler(self.best.trial.case, move))
+                ):
+                    pass
+
+    def _shrink_earlier(self, index: int) -> None:
+        def with_earlier(case: Recipe) -> Trial:
+            before = self.best.trial.before
+            return replace(self.best.trial, before=[*before[:index], case, *before[index + 1 :]])
+
+        for move in self.worker.ask("moves", case=self.best.trial.before[index]):
+            while self._adopt_first(
+                map(with_earlier, self._simpler(self.best.trial.before[index], move))
+            ):
+                pass
+
+    def _simpler(self, case: Recipe, move: str) -> list[Recipe]:
+        return [] if self._spent else self.worker.ask("simpler", case=case, move=move)
+
+    @property
+    def _spent(self) -> bool:
+        return self._attempts <= 0 or time.monotonic() > self._deadline
+
+    def _adopt_first(self, trials: Iterator[Trial]) -> bool:
+        for trial in trials:
+            if self._spent:
+                return False
+            if self.fails(trial) and self.admits(trial):
+                self.best = Failure(trial, self.outcome(trial))
+                return True
+        return False
+
+
+def afresh(worker: Worker, trial: Trial, symptom: str) -> Failure | None:
+    """The failure, if the trial shows it in a new process."""
+    if worker.history:
+        worker.reset()
+    outcome = worker.run(trial)
+    return Failure(trial, outcome) if outcome.symptom == symptom else None
+
+
+def reproduce(worker: Worker, seen: Failure, history: list[Recipe]) -> tuple[Failure, bool] | None:
+    """A trial that fails by itself in a new process, and whether it needs a new one each time."""
+    trial, symptom = seen.trial, seen.outcome.symptom
+    if seen.outcome.kind == "hang":
+        return seen, False
+    first = afresh(worker, trial, symptom)
+    if first and all(worker.run(trial).symptom == symptom for _ in range(3)):
+        return first, False
+    second = None if first else afresh(worker, replace(trial, law=SECOND_CALL), symptom)
+    if second and afresh(worker, second.trial, symptom):
+        return second, True
+    if rare := afresh(worker, replace(trial, repeats=REPEATS), symptom):
+        return rare, worker.run(rare.trial).symptom != symptom
+    if first:
+        return first, True
+    for before in (history[-1:], history[:1], history[-8:], history[-400:]) if history else ():
+        if later := afresh(worker, replace(trial, before=before), symptom):
+            return _fewest_before(worker, later), True
+    return None
+
+
+def _fewest_before(worker: Worker, failure: Failure) -> Failure:
+    """Halve the earlier calls while one half is enough."""
+    while len(before := failure.trial.before) > 1:
+        halves = (before[len(before) // 2 :], before[: len(before) // 2])
+        tries = (
+            afresh(worker, replace(failure.trial, before=h), failure.outcome.symptom)
+            for h in halves
+        )
+        if not (shorter := next(filter(None, tries), None)):
+            break
+        failure = shorter
+    return failure

@@ -1,0 +1,161 @@
+"""A kernel under test, and the workers that run it and outlive its crashes."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from oracle.core.results import Outcome, Recipe, Trial
+from oracle.declare import UsageError
+from oracle.engine.nursery import Channel, Lost, Nursery, OurError, oom_kills
+from oracle.engine.settings import Settings
+from oracle.engine.targets import Target
+
+_OWN_WORK_SECONDS = 1800
+
+
+@dataclass(frozen=True)
+class Subject:
+    """All that a worker needs to get a kernel ready."""
+
+    nursery: Nursery
+    settings: Settings
+    target: Target | None = None
+    on_cpu: bool = True
+    name: str | None = None
+    interpreted: bool = False
+
+
+class Worker:
+    """Starts its process on the first request, and again after it was lost."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.history: list[Recipe] = []  # the cases that this process has run
+        self.restarts = 0
+        self._channel: Channel | None = None
+        self._dismissed = False
+        self._calling = self._called = False
+
+    def ask(self, request: str, patience: float | None = None, **arguments: Any) -> Any:
+        """The answer of a method of the worker's `Service`. `patience` shortens the timeout."""
+        if self._channel is None:
+            self._start()
+        try:
+            return self._exchange(request, patience, arguments)
+        except Lost:
+            self.reset()
+            raise
+
+    def run(self, trial: Trial, patience: float | None = None) -> Outcome:
+        """A crash or a hang is an outcome like any other."""
+        used, kills = bool(self.history), oom_kills()
+        self._called = False
+        try:
+            outcome = Outcome(**self.ask("run", patience, trial=vars(trial)))
+        except Lost as lost:
+            self.restarts += 1
+            if lost.status == -signal.SIGKILL and oom_kills() != kills:
+                return Outcome("out of memory", "the system killed the worker")
+            if self._calling or (self._called and lost.status is not None):
+                return _failure(lost, patience or self.subject.settings.timeout)
+            if used:  # an earlier call may have damaged the process
+                return self.run(trial, patience)
+            raise OurError(str(lost)) from None
+        self.history += [*trial.before, trial.case]
+        if outcome.spoiled:
+            self.restarts += outcome.status == "failed"
+            self.reset()
+        return outcome
+
+    def reset(self) -> None:
+        """The next request gets a fresh process."""
+        channel, self._channel, self.history = self._channel, None, []
+        if channel:
+            channel.close()
+
+    def dismiss(self) -> None:
+        """End the worker for good, from any thread."""
+        self._dismissed = True
+        if channel := self._channel:
+            channel.hang_up()
+
+    def _start(self) -> None:
+        subject, settings = self.subject, self.subject.settings
+        self._channel = subject.nursery.spawn()
+        if self._dismissed:
+            raise OurError("the worker was dismissed")
+        try:
+            if subject.target:
+                path = [*filter(None, sys.path), str(Path.cwd())]
+                loading = {"target": vars(subject.target), "path": path, "on_cpu": subject.on_cpu}
+                self._exchange("load", None, loading, settings.compile_timeout)
+        except Lost as lost:
+            self.reset()
+            how = (
+                "does not finish (see --compile-timeout)"
+                if lost.status is None
+                else _death(lost.status)
+            )
+            raise UsageError(f"importing it {how}. {_own_lines(lost.log)}".strip()) from None
+        if subject.name:
+            plan = {"effort": settings.effort, "seed": settings.seed}
+            self.ask("select", name=subject.name, interpreted=subject.interpreted, **plan)
+
+    def _exchange(
+        self,
+        request: str,
+        patience: float | None,
+        arguments: dict[str, Any],
+        limit: float = _OWN_WORK_SECONDS,
+    ) -> Any:
+        assert self._channel
+        settings, timeout = self.subject.settings, limit
+        self._calling = False
+        self._channel.send(do=request, **arguments)
+        while "calling" in (message := self._channel.receive(timeout)):
+            self._calling, self._called = message["calling"], True
+            timeout = (patience or settings.timeout) if self._calling else limit
+            if message.get("compiling"):
+                timeout = max(timeout, settings.compile_timeout)
+        if "usage" in message:
+            raise UsageError(message["usage"])
+        if "error" in message:
+            raise OurError(message["error"])
+        return message["answer"]
+
+
+@contextlib.contextmanager
+def hired(subject: Subject) -> Iterator[Worker]:
+    worker = Worker(subject)
+    try:
+        yield worker
+    finally:
+        worker.reset()
+
+
+def _failure(lost: Lost, timeout: float) -> Outcome:
+    if lost.status is None:
+        facts = f"The kernel did not return within {timeout:g} s (--timeout)."
+        return Outcome("failed", facts, "hang", "hang", _own_lines(lost.log))
+    facts = f"The kernel {_death(lost.status)}."
+    return Outcome("failed", facts, "crash", "crash", _own_lines(lost.log))
+
+
+def _death(status: int) -> str:
+    if status >= 0:
+        return f"ended the process with status {status}"
+    names = {each.value: each.name for each in signal.Signals}
+    return f"killed the process with {names.get(-status, f'signal {-status}')}"
+
+
+def _own_lines(log: str) -> str:
+    """A worker's last words, without the frames that only led to the kernel."""
+    plumbing = ("/oracle/engine/", "/oracle/core/", 'File "<', "Extension modules:")
+    lines = [line for line in log.splitlines() if not any(part in line for part in plumbing)]
+    return "\n".join(lines).strip()

@@ -1,0 +1,112 @@
+"""Finds out which kernels the targets hold, and how each of them would run here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from oracle.core.results import KernelReport, Trial
+from oracle.declare import UsageError, choose
+from oracle.engine import targets
+from oracle.engine.nursery import Nursery
+from oracle.engine.search import NO_HARDWARE
+from oracle.engine.settings import Settings
+from oracle.engine.subject import Subject, hired
+from oracle.engine.targets import Target
+
+_MODE_TRIALS = 24
+
+
+@dataclass
+class Candidate:
+    """A kernel, or a target that gave none. Without a `subject` it cannot run: see its report."""
+
+    report: KernelReport
+    target: Target
+    subject: Subject | None = None
+    device: str | None = None
+
+
+class Survey:
+    def __init__(self, nursery: Nursery, settings: Settings) -> None:
+        self.subject = Subject(nursery, settings)
+        self.settings = settings
+
+    @cached_property
+    def environment(self) -> dict[str, Any]:
+        with hired(self.subject) as worker:
+            return worker.ask("environment")
+
+    def candidates(self, specs: Iterable[Any]) -> list[Candidate]:
+        """The kernels of these targets. No target means those of ours that load here."""
+        op = self.settings.op and choose("op", self.settings.op, self.environment["ops"])
+        groups = [targets.resolve(spec) for spec in specs]
+        if groups:
+            found = [candidate for group in groups for candidate in self._of_group(group)]
+        else:
+            found = [candidate for target in targets.ours() for candidate in self._of(target)]
+            found = [each for each in found if each.subject] or found
+        unique = {
+            (each.target.file, each.target.label, each.report.name, each.target.pickled): each
+            for each in found
+        }
+        chosen = [each for each in unique.values() if not op or each.report.op in (op, None)]
+        if not chosen:
+            present = ", ".join(sorted({str(each.report.op) for each in found}))
+            raise UsageError(f"no kernel of these targets computes {op}; they have: {present}")
+        return chosen
+
+    def _of_group(self, group: list[Target]) -> list[Candidate]:
+        found = [candidate for target in group for candidate in self._of(target)]
+        reason = "no file in its folder has such a kernel; decorate one with @oracle.kernel(OP)"
+        return found or [self._unloadable(group[0], reason)]
+
+    def _of(self, target: Target) -> list[Candidate]:
+        subject = replace(self.subject, target=target, on_cpu=not self.environment["accelerator"])
+        try:
+            with hired(subject) as worker:
+                return [self._candidate(subject, target, kernel) for kernel in worker.ask("survey")]
+        except UsageError as error:
+            return [self._unloadable(target, str(error))]
+
+    def _unloadable(self, target: Target, reason: str) -> Candidate:
+        report = KernelReport(target.label, target.name or "", verdict="load_error", reason=reason)
+        if self.settings.require_hardware and not self.environment["accelerator"]:
+            report.verdict = "not_run"
+            report.reason = (
+                f"hardware is required, and there is no accelerator here. Also, {reason}"
+            )
+        return Candidate(report, target)
+
+    def _candidate(self, subject: Subject, target: Target, kernel: dict[str, Any]) -> Candidate:
+        report = KernelReport(target.label, kernel["name"], version=kernel["version"])
+        report.op = kernel["op"] if kernel["op"] in self.environment["ops"] else None
+        if "invalid" in kernel:
+            report.verdict, report.reason = "load_error", kernel["invalid"]
+            return Candidate(report, target)
+        on_cpu = kernel["device"] == "cpu"
+        if self.settings.require_hardware and on_cpu and not kernel["declares_device"]:
+            report.reason = NO_HARDWARE
+        report.reason = kernel["missing"] or report.reason
+        if report.reason:
+            return Candidate(report, target, device=kernel["device"])
+        report.mode, report.device = "hardware", kernel["device_name"]
+        report.reason = "the run ended before its turn"
+        ready = replace(subject, name=kernel["name"], on_cpu=on_cpu)
+        return Candidate(report, target, ready, kernel["device"])
+
+
+def preview(subject: Subject) -> tuple[bool, list[str]]:
+    """Whether a kernel is interpreted, as its first cases show, and the laws that apply to it."""
+    with hired(subject) as worker:
+        laws = worker.ask("outline")["laws"]
+        for index in range(_MODE_TRIALS if subject.on_cpu else 0):
+            drawn = worker.ask(
+                "draw", index=index, attempt=index % 2, goal=None, law=None, avoid=[]
+            )
+            outcome = worker.run(Trial(**drawn), min(subject.settings.timeout, 10))
+            if outcome.status in ("interpreted", "passed") or outcome.kind == "hang":
+                return outcome.status == "interpreted", laws
+    return False, laws

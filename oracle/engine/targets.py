@@ -1,0 +1,107 @@
+"""What `--target` names. Nothing is imported here: a worker does that."""
+
+from __future__ import annotations
+
+import base64
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from oracle.declare import UsageError, declaration
+
+_BUILT_IN = "oracle.targets"
+IN_WORKER = "ORACLE_WORKER"  # an environment variable
+_NOT_KERNELS = ("setup.py", "conftest.py")
+
+
+class StopLoading(BaseException):
+    """A worker is loading a script, which has come to its own call of `oracle.check`."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """A file, a module or a pickled function, and perhaps one kernel in it."""
+
+    label: str  # as the user would type it
+    file: str | None = None
+    module: str | None = None
+    pickled: str | None = None
+    name: str | None = None
+    release: str | None = None
+    may_be_empty: bool = False  # a file that was only found in a folder
+
+
+def built_in() -> list[str]:
+    folder = importlib.import_module(_BUILT_IN).__path__
+    return [each.name.replace("_", "-") for each in pkgutil.iter_modules(folder)]
+
+
+def ours() -> list[Target]:
+    return [found for name in importlib.import_module(_BUILT_IN).OURS for found in resolve(name)]
+
+
+def resolve(target: Any) -> list[Target]:
+    """A built-in name, a folder, `file.py[:name]`, `module[:name]` or a kernel, as targets."""
+    if declaration(target):
+        return [_function(target)]
+    if not isinstance(target, str | os.PathLike):
+        raise UsageError(f"{target!r} is not a target; decorate a function with @oracle.kernel")
+    text = os.fspath(target)
+    place, _, name = (
+        text.rpartition(":") if ":" in text and not Path(text).exists() else (text, "", "")
+    )
+    engine, _, release = place.partition("@")
+    path, named = Path(place).expanduser(), Target(place, name=name or None)
+    if engine in built_in():
+        module = f"{_BUILT_IN}.{engine.replace('-', '_')}"
+        return [replace(named, module=module, release=release or None)]
+    if place and path.is_dir():
+        files = [
+            Target(str(f), str(f.resolve()), name=named.name, may_be_empty=True)
+            for f in _walk(path)
+        ]
+        return files or [replace(named, file=str(path.resolve()))]
+    if (
+        path.is_file()
+        or not all(part.isidentifier() for part in place.split("."))
+        or path.suffix == ".py"
+    ):
+        return [replace(named, file=str(path.resolve()))]
+    return [replace(named, module=place)]
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith((".", "_")) or path.name in _NOT_KERNELS:
+            continue
+        if path.suffix == ".py":
+            yield path
+        elif path.is_dir() and not path.is_symlink() and not (path / "pyvenv.cfg").exists():
+            yield from _walk(path)
+
+
+def _function(function: Any) -> Target:
+    """A kernel travels by file and name where an import would define it, and otherwise by value."""
+    import cloudpickle
+
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    names = [name for name, value in vars(module).items() if value is function] if module else []
+    file = getattr(module, "__file__", None)
+    name = names[0] if names else getattr(function, "__name__", "kernel")
+    by_name = Target(os.path.relpath(file) if file else "<python>", file, name=name)
+    if names and file and function.__module__ != "__main__":
+        return by_name
+    try:
+        pickled = base64.b64encode(cloudpickle.dumps(function)).decode()
+    except Exception as error:
+        if names and file:  # a script with a Triton kernel, say
+            return by_name
+        raise UsageError(
+            f"{name} cannot be sent to a worker process ({error}); define it at the top of a file"
+        ) from None
+    return replace(by_name, file=None, pickled=pickled)

@@ -1,0 +1,48 @@
+"""The cases near a case, as far as the kernel takes them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from oracle.core.case import Case
+from oracle.core.op import OPTIONS, Op
+from oracle.declare import UsageError
+
+
+def takes(op: Op, case: Case) -> bool:
+    """Whether the case is valid and within what the kernel declares."""
+    try:
+        case.validate()
+    except UsageError:
+        return False
+    return not op.refusal(case)
+
+
+def simpler(op: Op, case: Case) -> Iterator[tuple[str, Case]]:
+    """Every way to shrink a case, by name. Those that need a new compilation come last."""
+    yield from op.smaller(case)
+    yield from (("plainer", plain) for plain in op.plainer(case))
+    yield from ((f"without {each.name}", each.without) for each in op.conditions(case))
+    for axis in ("heads", "head_size", "page_size", "cache_dtype", "dtype"):
+        for value, other in variants(op, case, axis):
+            if value == getattr(case, axis):
+                break
+            yield axis, other
+
+
+def variants(op: Op, case: Case, axis: str) -> Iterator[tuple[Any, Case]]:
+    """The case with each value of an axis, from the simplest on."""
+    values = list(dict.fromkeys(op.axes().get(axis, ()) if axis in OPTIONS else ()))
+    for value in values if axis.endswith("dtype") else sorted(values):
+        yield value, op.reconfigure(case, axis, value)
+
+
+def stripped(op: Op, case: Case, unwanted: set[str]) -> Case:
+    """The case without these conditions, where the kernel takes it so."""
+    for name in sorted(unwanted):
+        for condition in op.conditions(case):
+            if condition.name == name and takes(op, condition.without):
+                case = condition.without
+                break
+    return case

@@ -1,0 +1,166 @@
+"""Which case comes at each index of a search. It depends on the seed and the index alone."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+from random import Random
+from typing import Any
+
+from oracle.core.case import Case
+from oracle.core.laws import laws_of
+from oracle.core.op import OPTIONS, SWITCH, Config, Op
+from oracle.core.results import MATCHES, REPEATED
+from oracle.core.sizes import Size
+from oracle.declare import UsageError
+from oracle.engine.settings import EFFORTS, INTERPRETED_SHARE, JAX_SHARE
+from oracle.engine.worker.pairwise import pairwise, random_config
+
+BOUNDARY_CASES = 16
+LARGE_EVERY = 24
+_WARM_UP = 0.06  # of the cases are tiny or small, before any other
+
+# The longest sequence, and the work, of a tiny, small, medium, large and giant case.
+SIZES = {
+    "interpreted": [(20, 24), (80, 80), (300, 200), (4400, 800), (34_000, 2500)],
+    "cpu": [(24, 2**18), (160, 2**20), (1100, 3 * 2**20), (67_000, 2**24), (133_000, 10 * 2**24)],
+    "accelerator": [(24, 2**19), (300, 2**21), (2200, 2**23), (133_000, 2**26), (266_000, 2**29)],
+}
+TINY, SMALL, MEDIUM, LARGE, GIANT = range(5)
+
+
+class Plan:
+    """Boundary cases first, then random ones, small before large.
+
+    On an accelerator the cases of a block share a configuration, so that it is compiled once.
+    """
+
+    def __init__(self, op: Op, effort: str, seed: int, interpreted: bool) -> None:
+        self.op = op
+        self.seed = seed
+        self.effort = EFFORTS[effort]
+        self.pace = "interpreted" if interpreted else "cpu" if op.device == "cpu" else "accelerator"
+        share = INTERPRETED_SHARE if interpreted else 1
+        share *= JAX_SHARE if op.options.framework == "jax" else 1
+        self.total = round(self.effort.cases * share)
+        self.block = {"interpreted": 1, "cpu": 8, "accelerator": 16}[self.pace]
+        self.laws = laws_of(op)
+
+    def law(self, index: int) -> str:
+        rng = Random(f"law {self.seed} {index}")
+        if index < BOUNDARY_CASES:
+            return MATCHES
+        if self._grade(index) >= LARGE:  # a race needs a size that fills the card
+            return REPEATED if self.pace == "accelerator" and rng.random() < 0.3 else MATCHES
+        return rng.choices(list(self.laws), [law.weight for law in self.laws.values()])[0]
+
+    def case(self, index: int, attempt: int = 0, goal: str | None = None) -> Case:
+        """Later attempts stand in for a case that was refused. A goal pins its size or feature."""
+        seed = self.seed if index >= BOUNDARY_CASES else "any"
+        rng = Random(f"case {seed} {index} {attempt} {goal}")
+        config = self._pinned(rng, goal) if goal else self._config(rng, index, attempt)
+        size = self._size(BOUNDARY_CASES if goal else index)
+        return self.op.settle(self.op.generate(rng, config, size))
+
+    @functools.cached_property
+    def required(self) -> dict[str, Config]:
+        """What a pass must have judged: each declared size and each named feature, and its pin."""
+        axes, options = self.op.axes(), self.op.options
+        sizes = {
+            tag(axis, value): {axis: value}
+            for axis, values in axes.items()
+            if axis in OPTIONS and options.declares(OPTIONS[axis])
+            for value in values
+        }
+        features = {
+            name: {name: True} if axes.get(name) is SWITCH else {}
+            for name in self.op.named_features()
+        }
+        return sizes | features
+
+    def goals(self) -> list[str]:
+        """All that the report accounts for: the required, the default sizes, and the op's goals."""
+        axes = {axis: values for axis, values in self.op.axes().items() if axis in OPTIONS}
+        sizes = [tag(axis, value) for axis, values in axes.items() for value in values]
+        return list(dict.fromkeys([*self.required, *sizes, *self.op.goals]))
+
+    def reached(self, case: Case) -> set[str]:
+        sizes = {tag(axis, value) for axis, value in self.op.config(case).items()}
+        return sizes | self.op.reached(case) | {each.name for each in self.op.conditions(case)}
+
+    @functools.cached_property
+    def _large(self) -> dict[int, tuple[int, str]]:
+        """The grade and the extreme axis of each large case, by index. Giants come late."""
+        indices = range(self._warm_up + LARGE_EVERY // 2, self.total, LARGE_EVERY)
+        giants = math.ceil(self.effort.giants * self.total / self.effort.cases)
+        late = indices[len(indices) // 2 :]
+        chosen = late[:: max(len(late) // giants, 1)][:giants] if giants else []
+        return {
+            index: (grade, extreme)
+            for grade, among in ((LARGE, indices), (GIANT, chosen))
+            for index, extreme in zip(among, itertools.cycle(self.op.extremes))
+        }
+
+    @property
+    def _warm_up(self) -> int:
+        return max(BOUNDARY_CASES, round(self.total * _WARM_UP))
+
+    def _grade(self, index: int) -> int:
+        if index in self._large:
+            return self._large[index][0]
+        weights = (2, 3, 0) if index < self._warm_up else (2, 5, 2)
+        return Random(f"size {self.seed} {index}").choices((TINY, SMALL, MEDIUM), weights)[0]
+
+    def _size(self, index: int) -> Size:
+        return Size(
+            *SIZES[self.pace][self._grade(index)],
+            extreme=self._large[index][1] if index in self._large else None,
+            interpreted=self.pace == "interpreted",
+            edge=index if index < BOUNDARY_CASES else None,
+        )
+
+    def _config(self, rng: Random, index: int, attempt: int) -> Config:
+        """Large cases, and interpreted ones, take the lightest of several configurations."""
+        grade, supported = self._grade(index), self._supported if attempt else []
+        rivals = {LARGE: rng.choice((1, 3, 8, 24)), GIANT: 48}.get(grade, 1)
+        if self.pace == "accelerator":
+            known = supported[: self.effort.configurations] or self._compiled
+            if grade < LARGE:
+                return known[(index // self.block + 7 * attempt) % len(known)]
+            return min(rng.choices(known, k=rivals), key=self.op.weight)
+        if index < BOUNDARY_CASES:
+            rivals = 8
+        elif self.pace == "interpreted":
+            rivals *= rng.choice((1, 2, 3))
+        if supported:
+            return min(rng.choices(supported, k=rivals), key=self.op.weight)
+        return min((random_config(rng, self.op) for _ in range(rivals)), key=self.op.weight)
+
+    def _pinned(self, rng: Random, goal: str) -> Config:
+        pin = {axis: [value] for axis, value in self.required[goal].items()}
+        with contextlib.suppress(UsageError):  # then the goal stays unmet, and the report says so
+            return random_config(rng, self.op, {**self.op.axes(), **pin})
+        return random_config(rng, self.op)
+
+    @functools.cached_property
+    def _compiled(self) -> list[Config]:
+        return pairwise(Random(f"configurations {self.seed}"), self.op, self.effort.configurations)
+
+    @functools.cached_property
+    def _supported(self) -> list[Config]:
+        """Configurations that `supports` has taken, since it may take very few."""
+        found: list[Config] = []
+        rng, size = Random(f"supported {self.seed}"), Size(*SIZES["cpu"][TINY])
+        for _ in range(5000 if self.op.options.supports else 0):
+            config = random_config(rng, self.op)
+            if not self.op.refusal(self.op.settle(self.op.generate(rng, config, size))):
+                found.append(config)
+                if len(found) == 400:
+                    break
+        return found
+
+
+def tag(axis: str, value: Any) -> str:
+    return f"{axis}={value}"

@@ -1,0 +1,267 @@
+"""What a worker does on request. Each line on its socket is one JSON message."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import json
+import os
+import resource
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import torch
+
+from oracle.core import registry
+from oracle.core.bench import Bench
+from oracle.core.case import Case, digest
+from oracle.core.op import OPTIONS, Op
+from oracle.core.results import MATCHES, Outcome, Recipe, Trial
+from oracle.core.violation import Violation
+from oracle.declare import Kernel, Unsupported, UsageError
+from oracle.engine.targets import IN_WORKER, Target
+from oracle.engine.worker import loading, neighbours
+from oracle.engine.worker.pairwise import random_config
+from oracle.engine.worker.plan import Plan
+from oracle.engine.worker.runner import Interpreted, Runner, out_of_memory
+from oracle.runtimes import interpreters
+from oracle.runtimes.frameworks import FRAMEWORKS, Torch, has_accelerator
+
+Json = Any
+_LIBRARIES = ("torch", "numpy", "triton", "jax")
+
+
+def serve(channel: socket.socket) -> None:
+    """Answer requests until the engine hangs up."""
+    faulthandler.enable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.environ[IN_WORKER] = "1"
+    with contextlib.suppress(OSError):  # if memory runs out, let it be a worker that goes
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+    def send(**message: Json) -> None:
+        channel.sendall(json.dumps(message).encode() + b"\n")
+
+    service = Service(send)
+    for line in channel.makefile("rb"):
+        request = json.loads(line)
+        try:
+            send(answer=getattr(service, request.pop("do"))(**request))
+        except UsageError as error:
+            send(usage=str(error))
+        except Exception:
+            send(error=traceback.format_exc())
+
+
+class Service:
+    """One target and, after `select`, one of its kernels."""
+
+    def __init__(self, send: Callable[..., None]) -> None:
+        self._send = send
+        self._interpreted = False
+        self._compiled: set[str] = set()
+
+    def environment(self) -> Json:
+        versions = {"python": sys.version.split()[0]}
+        for name in _LIBRARIES:
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                versions[name] = metadata.version(name)
+        return {"accelerator": has_accelerator(), "ops": list(registry.ops()), "versions": versions}
+
+    def load(self, target: Json, path: list[str], on_cpu: bool) -> None:
+        sys.path += [entry for entry in path if entry not in sys.path]
+        interpreters.prepare(on_cpu, self._on_interpreted_launch)
+        self.kernels, self.version = loading.load(Target(**target))
+
+    def survey(self) -> Json:
+        """Each kernel's name and op, and where it runs or why it cannot."""
+        return [
+            {"name": name, "op": kernel.op, "version": self.version, **self._inspect(kernel)}
+            for name, kernel in self.kernels.items()
+        ]
+
+    def select(self, name: str, effort: str, seed: int, interpreted: bool) -> None:
+        framework = _framework(self.kernels[name])
+        self.op: Op = registry.bind(self.kernels[name], framework.device)
+        self.runner = Runner(framework, self._announce)
+        self.plan = Plan(self.op, effort, seed, interpreted)
+        self._interpreted = interpreted
+
+    def outline(self) -> Json:
+        op, plan = self.op, self.plan
+        return {
+            "total": plan.total,
+            "block": plan.block,
+            "laws": list(plan.laws),
+            "required": list(plan.required),
+            "goals": plan.goals(),
+            "waived": list(op.options.assumes),
+            "not_applicable": op.not_applicable(),
+            "untested": op.untested(),
+        }
+
+    def draw(
+        self, index: int, attempt: int, goal: str | None, law: str | None, avoid: list[str]
+    ) -> Json:
+        """The trial at this index, if it is of this law, without the conditions to `avoid`."""
+        planned = MATCHES if goal else self.plan.law(index)
+        if law not in (None, planned):
+            return None
+        case = neighbours.stripped(self.op, self.plan.case(index, attempt, goal), set(avoid))
+        return {"law": planned, "case": case.to_json()}
+
+    def run(self, trial: Json) -> Json:
+        os.ftruncate(1, 0)  # keep only what this trial prints
+        return vars(self._attempt(Trial(**trial), lambda violation: None))
+
+    def explain(self, trial: Json) -> Json:
+        """Run a failing trial again, and ask the op why it failed."""
+        found = []
+
+        def ask(violation: Violation) -> None:
+            if "inputs" in violation.evidence and not self.runner.spoiled:
+                with contextlib.suppress(Unsupported, MemoryError):
+                    found.append(self.op.explain(violation, Bench(self.op, self.runner)))
+
+        self._attempt(Trial(**trial), ask)
+        return found[0]._asdict() if found and found[0] else None
+
+    def conditions(self, case: Recipe) -> Json:
+        """The case's features and hazards, each with the case without it, if that is taken."""
+        return [
+            vars(each) | {"without": self._recipe(each.without)}
+            for each in self.op.conditions(self.op.parse(case))
+        ]
+
+    def strip(self, case: Recipe, unwanted: list[str]) -> Json:
+        return neighbours.stripped(self.op, self.op.parse(case), set(unwanted)).to_json()
+
+    def moves(self, case: Recipe) -> Json:
+        """The names of the ways in which the case can shrink."""
+        return list(dict.fromkeys(n for n, _ in neighbours.simpler(self.op, self.op.parse(case))))
+
+    def simpler(self, case: Recipe, move: str) -> Json:
+        found = neighbours.simpler(self.op, self.op.parse(case))
+        recipes = (self._recipe(other) for name, other in found if name == move)
+        return [recipe for recipe in recipes if recipe and recipe != case]
+
+    def nearby(self, case: Recipe) -> Json:
+        found = self.op.nearby(self.op.parse(case))
+        return {phrase: recipe for phrase, other in found if (recipe := self._recipe(other))}
+
+    def variants(self, case: Recipe, axis: str) -> Json:
+        """The case with each value of an axis, unless the kernel has declared that axis."""
+        if self.op.options.declares(OPTIONS[axis]):
+            return []
+        found = neighbours.variants(self.op, self.op.parse(case), axis)
+        return [[value, recipe] for value, other in found if (recipe := self._recipe(other))]
+
+    def describe(self, case: Recipe) -> Json:
+        return self.op.describe(self.op.parse(case))
+
+    def digest(self, case: Recipe) -> str:
+        return _digest(self.op, self.op.parse(case))
+
+    def validate(self, op: str, case: Recipe, build: bool = False) -> str:
+        """Check a saved case without any target, and with `build` give its digest."""
+        unbound = registry.unbound(op)
+        parsed = unbound.parse(case)
+        return _digest(unbound, parsed) if build else ""
+
+    def _inspect(self, kernel: Kernel) -> Json:
+        try:
+            framework = _framework(kernel)
+            random_config(Random(0), registry.bind(kernel, framework.device))
+            missing = framework.missing()
+        except (UsageError, ImportError) as error:
+            return {"invalid": loading.describe_failure(error)}
+        return {
+            "device": framework.device,
+            "declares_device": kernel.options.device is not None,
+            "device_name": None if missing else framework.device_name(),
+            "missing": missing,
+        }
+
+    def _recipe(self, case: Case) -> Recipe | None:
+        return case.to_json() if neighbours.takes(self.op, case) else None
+
+    def _attempt(self, trial: Trial, on_violation: Callable[[Violation], None]) -> Outcome:
+        case = self.op.parse(trial.case)
+        if reason := self.op.refusal(case):
+            return Outcome("refused", reason)
+        if trial.law not in self.plan.laws:
+            return Outcome("refused", f"the law {trial.law!r} does not apply to this kernel here")
+        with self.runner.exclusive(case), torch.no_grad():
+            return self._judged(trial, case, on_violation)
+
+    def _judged(
+        self, trial: Trial, case: Case, on_violation: Callable[[Violation], None]
+    ) -> Outcome:
+        bench = Bench(self.op, self.runner, trial.repeats)
+        try:
+            for earlier in map(self.op.parse, trial.before):
+                with contextlib.suppress(Violation, Unsupported):
+                    Bench(self.op, self.runner).call(self.op.build(earlier))
+            self.plan.laws[trial.law].check(bench, case)
+        except Violation as violation:
+            on_violation(violation)
+            return Outcome(
+                "failed",
+                violation.facts,
+                violation.kind,
+                violation.symptom,
+                violation.trace,
+                reached=sorted(self.plan.reached(case)),
+                spoiled=self.runner.spoiled,
+            )
+        except Unsupported as refusal:
+            return Outcome("refused", str(refusal)[:200] or "the kernel raised Unsupported")
+        except Interpreted:
+            return Outcome("interpreted", spoiled=True)
+        except Exception as error:
+            if out_of_memory(error):
+                return Outcome("out of memory", str(error)[:200], spoiled=self.runner.spoiled)
+            raise
+        return Outcome(
+            "passed",
+            share=bench.score.share,
+            telling=bench.score.telling,
+            reached=sorted(self.plan.reached(case)) if bench.score.telling else [],
+            traits=bench.traits,
+            measures=bench.measures,
+            spoiled=self.runner.spoiled,
+        )
+
+    def _announce(self, case: Case | None) -> None:
+        """Tell the engine when the kernel's code is running, and whether it may be compiling."""
+        if case is None:
+            self._send(calling=False)
+            return
+        config = str(self.op.config(case))
+        compiling = self.op.device != "cpu" and config not in self._compiled
+        self._compiled.add(config)
+        self._send(calling=True, compiling=compiling)
+
+    def _on_interpreted_launch(self) -> None:
+        if hasattr(self, "plan") and not self._interpreted:  # not while the target is loading
+            raise Interpreted
+
+
+def _framework(kernel: Kernel) -> Torch:
+    return FRAMEWORKS[kernel.options.framework](kernel.options.device)
+
+
+def _digest(op: Op, case: Case) -> str:
+    """Empty if the inputs do not fit in memory."""
+    try:
+        return digest(op.build(case))
+    except Exception as error:
+        if out_of_memory(error):
+            return ""
+        raise

@@ -1,0 +1,137 @@
+"""report.json and the saved cases."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from oracle.core.results import FORMAT, MATCHES, Finding, KernelReport, Report, SavedCase, Trial
+from oracle.declare import UsageError
+
+MAX_CASE_BYTES = 64 * 2**20
+MAX_REPEATS = 100_000
+# A case file has these keys beside the fields of its case.
+_ENVELOPE = ("format", "op", "target", "kernel", "law", "finding", "digest", "before", "repeats")
+
+
+class Folder:
+    """Where a run leaves its report. Files of earlier runs stay, unless they share a name."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._names: set[str] = set()
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path).close()
+        except OSError as error:
+            raise UsageError(
+                f"cannot write to {path} ({error.strerror}); choose another --out"
+            ) from None
+
+    def save(self, kernel: KernelReport, finding: Finding) -> None:
+        """Write a finding's case and script, and note in the finding where they are."""
+        name = base = re.sub(r"[^\w.-]+", "-", f"{kernel.name}-{finding.cause}")[:150]
+        while name in self._names:
+            name = f"{base}-{len(self._names) + 1}"
+        self._names.add(name)
+        trial = finding.trial
+        envelope = {
+            "format": FORMAT,
+            "op": kernel.op,
+            "target": kernel.target,
+            "kernel": kernel.name,
+            "law": trial.law,
+            "finding": finding.headline,
+            "digest": finding.digest,
+        }
+        state = {"before": trial.before} if trial.before else {}
+        repeats = {"repeats": trial.repeats} if trial.repeats > 1 else {}
+        fields = envelope | trial.case | state | repeats
+        lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items()]
+        finding.case_file = self._write(f"cases/{name}.json", "{\n" + ",\n".join(lines) + "\n}\n")
+        if finding.script:
+            finding.script_file = self._write(f"scripts/{name}.py", finding.script)
+
+    def write(self, report: Report) -> None:
+        for kernel in report.kernels:
+            for finding in kernel.findings:
+                if not finding.case_file:
+                    self.save(kernel, finding)
+        self._write("report.json", json.dumps(report.to_json(), indent=2, allow_nan=False) + "\n")
+
+    def _write(self, name: str, text: str) -> str:
+        """All of the file, or none of it."""
+        path = self.path / name
+        draft = path.with_name(f".{path.name}.{os.getpid()}")
+        try:
+            path.parent.mkdir(exist_ok=True)
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(path)
+        except OSError as error:
+            raise UsageError(
+                f"cannot write {path} ({error.strerror}); choose another --out"
+            ) from None
+        return name
+
+
+def read_case(path: Path) -> SavedCase:
+    """The envelope of a case file. The op checks the case's own fields."""
+    fields = _read_object(path)
+    version = fields.get("format")
+    if type(version) is not int or version < 1 or not isinstance(fields.get("op"), str):
+        raise UsageError(
+            f'{path} is not a case: it needs "format" and "op". Look in the folder cases/'
+        )
+    if version > FORMAT:
+        raise UsageError(
+            f"{path} has format {version}, and this release reads {FORMAT}; upgrade kernel-oracle"
+        )
+    before, repeats = fields.get("before", []), fields.get("repeats", 1)
+    texts = [fields.get(key, "") for key in ("target", "kernel", "law", "digest")]
+    if (
+        not all(isinstance(text, str) for text in texts)
+        or not isinstance(before, list)
+        or not all(isinstance(case, dict) for case in before)
+        or type(repeats) is not int
+        or not 1 <= repeats <= MAX_REPEATS
+    ):
+        raise UsageError(
+            f"{path} is damaged: one of {', '.join(_ENVELOPE[2:])} is invalid; save it again"
+        )
+    target, kernel, law, digest = texts
+    case = {key: value for key, value in fields.items() if key not in _ENVELOPE}
+    spec = f"{_relocated(target, path)}:{kernel}" if target and kernel else target
+    return SavedCase(
+        str(path), fields["op"], Trial(law or MATCHES, case, before, repeats), spec, digest
+    )
+
+
+def _relocated(target: str, case: Path) -> str:
+    """A relative target that is not found from here is looked for above the case file."""
+    if not target.endswith(".py") or Path(target).exists():
+        return target
+    found = (folder / target for folder in case.resolve().parents)
+    return str(next(filter(Path.exists, found), target))
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_CASE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path} ({error.strerror}); check the path") from None
+    if len(raw) > MAX_CASE_BYTES:
+        raise UsageError(f"{path} is over the limit of {MAX_CASE_BYTES >> 20} MiB for a case")
+    try:
+        fields = json.loads(raw)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(
+            f"{path} is damaged: it is not valid JSON ({error}); save it again"
+        ) from None
+    if not isinstance(fields, dict):
+        raise UsageError(f"{path} is not a case: it should hold one JSON object")
+    return fields

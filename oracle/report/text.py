@@ -1,0 +1,110 @@
+"""Findings and verdicts as plain text. The first word of each is its status."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import textwrap
+from pathlib import Path
+
+from oracle.core.results import Finding, KernelReport, Report
+
+STATUS = {
+    "pass": "PASS",
+    "fail": "FAIL",
+    "load_error": "ERROR",
+    "not_run": "NOT RUN",
+    "incomplete": "INCOMPLETE",
+}
+_TRACE_LINES = 24
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def finding_text(kernel: KernelReport, finding: Finding, out: Path | None = None) -> str:
+    status = "HAZARD" if finding.kind == "hazard" else "FAIL"
+    lines = [
+        finding.headline,
+        *([f"Smallest case: {finding.smallest}"] if finding.smallest else []),
+    ]
+    lines += finding.details
+    lines += [f"| {line}" for line in finding.traceback.splitlines()[-_TRACE_LINES:]]
+    if finding.remedy:
+        lines.append(f"If that is by design, declare it: {finding.remedy}")
+    if out and finding.case_file:
+        lines.append(f"Replay: oracle replay {shlex.quote(str(out / finding.case_file))}")
+    if out and finding.script_file:
+        lines.append(f"Script: {out / finding.script_file}")
+    return _block(f"{status}  {kernel.name}  {kernel.op}  {finding.law}  {_where(kernel)}", lines)
+
+
+def verdict_text(kernel: KernelReport) -> str:
+    """The verdict, and all that it does not cover."""
+    name = ":".join(filter(None, (kernel.target, kernel.name)))
+    title = "  ".join(filter(None, (STATUS[kernel.verdict], name, kernel.op, _where(kernel))))
+    lines = [kernel.reason] if kernel.reason else []
+    if kernel.cases:
+        result = f"worst error {kernel.worst_share:.0%} of its bound"
+        if kernel.findings:
+            result = _count(len(kernel.findings), "finding")
+        seconds = f" in {kernel.seconds:.0f} s" if kernel.seconds else ""
+        lines.insert(0, f"{_count(kernel.cases, 'case')}{seconds}, {result}")
+    traits = [name if held else f"not {name}" for name, held in sorted(kernel.traits.items())]
+    unchecked = [
+        *(
+            [f"{kernel.refused_share:.0%} of cases refused ({'; '.join(list(kernel.refused)[:3])})"]
+            if kernel.refused
+            else []
+        ),
+        *(
+            [f"{_count(kernel.out_of_memory, 'case')} out of memory"]
+            if kernel.out_of_memory
+            else []
+        ),
+    ]
+    notes = {
+        "Traits": traits,
+        "Waived": kernel.waived,
+        "Not checked": unchecked,
+        "Not applicable": kernel.not_applicable,
+        "Untested": kernel.untested,
+        "Not reached": [] if kernel.findings else _grouped(kernel.not_reached),
+    }
+    if kernel.cases:
+        lines += [f"{label}: {', '.join(items)}" for label, items in notes.items() if items]
+    return _block(title, lines)
+
+
+def summary_text(report: Report) -> str:
+    verdicts = [kernel.verdict for kernel in report.kernels]
+    counts = [
+        f"{verdicts.count(each)} {each.replace('_', ' ')}" for each in STATUS if each in verdicts
+    ]
+    interrupted = "Interrupted. " if report.interrupted else ""
+    kernels = f"{_count(len(verdicts), 'kernel')} in {report.seconds:.0f} s"
+    return f"{interrupted}{kernels}: {', '.join(counts) or 'none ran'}"
+
+
+def printable(text: str) -> str:
+    """A kernel's words stay text: nothing in them can steer a terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _where(kernel: KernelReport) -> str:
+    return f"{kernel.mode}: {kernel.device}" if kernel.mode else ""
+
+
+def _grouped(goals: list[str]) -> list[str]:
+    """head_size=64 and head_size=80 as "head_size 64 80"."""
+    groups: dict[str, list[str]] = {}
+    for goal in goals:
+        axis, _, value = goal.partition("=")
+        groups.setdefault(axis, []).append(value.replace(", ", "/").strip("()"))
+    return [" ".join([axis, *values]).strip() for axis, values in groups.items()]
+
+
+def _block(title: str, lines: list[str]) -> str:
+    return printable("\n".join([title.rstrip(), *(textwrap.indent(line, "  ") for line in lines)]))
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
