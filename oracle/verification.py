@@ -67,6 +67,6 @@ def _diagnosis(op: Op, violation: Violation) -> str:
 def _tensor(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach()
-    if hasattr(value, "__array__") and getattr(value, "ndim", 0):
+    if hasattr(value, "__array__") and len(getattr(value, "shape", ())):
         return NumPy("cpu").receive(value.__array__())
     return value

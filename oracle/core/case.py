@@ -8,7 +8,7 @@ import hashlib
 import math
 import types
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -18,6 +18,7 @@ from oracle.core.buffer import VIEWS
 from oracle.declare import DTYPES, UsageError, choose
 
 MAX_ELEMENTS = 2**32
+_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,11 +94,6 @@ def _tensors(thing: object) -> Iterator[torch.Tensor]:
     elif isinstance(thing, list | tuple):
         for each in thing:
             yield from _tensors(each)
-
-
-@functools.cache
-def _hints(cls: type) -> dict[str, Any]:
-    return typing.get_type_hints(cls)
 
 
 def _plain(value: Any) -> Any:

@@ -73,7 +73,7 @@ class Search:
             # The first case goes alone: it is the quickest to show a gross fault or an interpreter.
             indices, block = range(outline["total"]), outline["block"]
             later = [indices[max(i, 1) : i + block] for i in indices[::block]]
-            rounds = [([indices[:1]], None), (later, None)]
+            rounds: list[tuple[list[range], str | None]] = [([indices[:1]], None), (later, None)]
             rounds += [([range(_TOP_UP)], goal) for goal in self._required(outline)]
             for blocks, goal in rounds:
                 if goal in self._reached or (goal and report.findings):

@@ -104,7 +104,7 @@ class Worker:
             )
             raise UsageError(f"importing it {how}. {_own_lines(lost.log)}".strip()) from None
         if subject.name:
-            plan = {"effort": settings.effort, "seed": settings.seed}
+            plan: dict[str, Any] = {"effort": settings.effort, "seed": settings.seed}
             self.ask("select", name=subject.name, interpreted=subject.interpreted, **plan)
 
     def _exchange(

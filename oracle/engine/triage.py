@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
 from oracle.core.results import Finding, Recipe, Trial
 from oracle.engine.diagnose import bare_finding, diagnose
+from oracle.engine.nursery import Lost
 from oracle.engine.shrink import Failure, Shrinker, afresh, reproduce
 from oracle.engine.subject import Worker
 
@@ -97,6 +99,7 @@ class Triage:
                 "It failed once, and not again in new processes: a race, or kept state."
             ]
         finding.digest = self.worker.ask("digest", case=finding.trial.case)
+        finding.script = _script(self.worker, finding)
         self.findings.pop()
         return finding
 
@@ -137,3 +140,12 @@ class Triage:
 def _same_cause(a: Finding, b: Finding) -> bool:
     alike = a.symptom == b.symptom and set(a.needs) == set(b.needs)
     return a.cause == b.cause or (alike and not (a.explained and b.explained))
+
+
+def _script(worker: Worker, finding: Finding) -> str | None:
+    if finding.cause in _UNSTEADY:
+        worker.reset()
+    call = finding.symptom not in ("crash", "hang")
+    with contextlib.suppress(Lost):
+        return worker.ask("script", trial=vars(finding.trial), headline=finding.headline, call=call)
+    return None

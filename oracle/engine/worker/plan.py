@@ -68,13 +68,13 @@ class Plan:
     def required(self) -> dict[str, Config]:
         """What a pass must have judged: each declared size and each named feature, and its pin."""
         axes, options = self.op.axes(), self.op.options
-        sizes = {
+        sizes: dict[str, Config] = {
             tag(axis, value): {axis: value}
             for axis, values in axes.items()
             if axis in OPTIONS and options.declares(OPTIONS[axis])
             for value in values
         }
-        features = {
+        features: dict[str, Config] = {
             name: {name: True} if axes.get(name) is SWITCH else {}
             for name in self.op.named_features()
         }

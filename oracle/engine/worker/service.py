@@ -26,7 +26,7 @@ from oracle.core.results import MATCHES, Outcome, Recipe, Trial
 from oracle.core.violation import Violation
 from oracle.declare import Kernel, Unsupported, UsageError
 from oracle.engine.targets import IN_WORKER, Target
-from oracle.engine.worker import loading, neighbours
+from oracle.engine.worker import loading, neighbours, script
 from oracle.engine.worker.pairwise import random_config
 from oracle.engine.worker.plan import Plan
 from oracle.engine.worker.runner import Interpreted, Runner, out_of_memory
@@ -77,7 +77,8 @@ class Service:
     def load(self, target: Json, path: list[str], on_cpu: bool) -> None:
         sys.path += [entry for entry in path if entry not in sys.path]
         interpreters.prepare(on_cpu, self._on_interpreted_launch)
-        self.kernels, self.version = loading.load(Target(**target))
+        self.target = Target(**target)
+        self.kernels, self.version = loading.load(self.target)
 
     def survey(self) -> Json:
         """Each kernel's name and op, and where it runs or why it cannot."""
@@ -87,7 +88,7 @@ class Service:
         ]
 
     def select(self, name: str, effort: str, seed: int, interpreted: bool) -> None:
-        framework = _framework(self.kernels[name])
+        self.name, framework = name, _framework(self.kernels[name])
         self.op: Op = registry.bind(self.kernels[name], framework.device)
         self.runner = Runner(framework, self._announce)
         self.plan = Plan(self.op, effort, seed, interpreted)
@@ -131,6 +132,16 @@ class Service:
 
         self._attempt(Trial(**trial), ask)
         return found[0]._asdict() if found and found[0] else None
+
+    def script(self, trial: Json, headline: str, call: bool) -> str | None:
+        """The failure as a standalone script. Without `call`, the kernel is not run for it."""
+        seen: list[Violation] = []
+        if call:
+            self._attempt(Trial(**trial), seen.append)
+        violation = seen[0] if seen else None
+        return script.standalone(
+            self.op, Trial(**trial), violation, self.target, self.name, headline
+        )
 
     def conditions(self, case: Recipe) -> Json:
         """The case's features and hazards, each with the case without it, if that is taken."""

@@ -6,18 +6,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from random import Random
 from typing import Any
 
+from oracle.core.bench import Bench
 from oracle.core.case import require
 from oracle.core.compare import Score
 from oracle.core.memory import Memory
-from oracle.core.op import Condition, Config, Law, Outputs, Result
+from oracle.core.op import Condition, Config, Explanation, Law, Outputs, Result
 from oracle.core.paged.forms import FORMS, forms, int32
 from oracle.core.paged.op import CACHES, POOL_GOALS, TOKEN_VIEWS, PagedOp
 from oracle.core.paged.pool import Pool, cache_names, cache_results
 from oracle.core.paged.shrink import smaller_batches
 from oracle.core.sizes import Size, chance, counted, edgy, sublists, token_count
+from oracle.core.violation import Violation
 from oracle.ops.cache_write import laws
 from oracle.ops.cache_write.adopt import adopt
 from oracle.ops.cache_write.case import Write, WriteCase, build
+from oracle.ops.cache_write.explain import explain
 from oracle.ops.cache_write.judge import STORED, judge_stored
 from oracle.ops.cache_write.probes import PROBES
 from oracle.ops.cache_write.slices import padded_slices, slices
@@ -174,6 +177,9 @@ class CacheWrite(PagedOp[WriteCase, Write]):
     def laws(self) -> Sequence[Law]:
         weight = self.weight_of("batch_invariant")
         return [Law("alone against batched", laws.alone_against_batched, weight)]
+
+    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
+        return explain(self, violation, bench)
 
     def adopt(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Write, Outputs]:
         return adopt(self, arguments, returned)

@@ -47,11 +47,8 @@ def adopt(
         q_scale=float(given.get("q_scale", 1.0)) if quantised_q else None,
         window=int(given["window"]) if "window" in given else None,
         **_floats(given, ("scale", "softcap", "k_scale", "v_scale")),
-        **{
-            name: tuple(map(float, given[name]))
-            for name in ("alibi_slopes", "sinks")
-            if name in given
-        },
+        alibi_slopes=_per_head(given.get("alibi_slopes")),
+        sinks=_per_head(given.get("sinks")),
     )
     case.validate()
     require(
@@ -66,6 +63,10 @@ def adopt(
     keys, values = (_gathered(view, slots, counts, firsts) for view in (k, v))
     queries = q[: edges[-1]].cpu().split(list(case.query_lens))
     return Batch(case, list(map(Tokens, queries, keys, values)), placement)
+
+
+def _per_head(values: Any) -> tuple[float, ...] | None:
+    return None if values is None else tuple(map(float, values))
 
 
 def _floats(given: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:

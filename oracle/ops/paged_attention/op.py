@@ -9,22 +9,24 @@ from typing import Any
 
 import torch
 
-from oracle.core.bench import match_results
+from oracle.core.bench import Bench, match_results
 from oracle.core.case import require
 from oracle.core.compare import Score, shares, within
 from oracle.core.formats import torch_dtype
 from oracle.core.memory import Memory
-from oracle.core.op import SWITCH, Condition, Config, Law, Outputs, Result
+from oracle.core.op import SWITCH, Condition, Config, Explanation, Law, Outputs, Result
 from oracle.core.paged.forms import FORMS
 from oracle.core.paged.op import CACHES, POOL_GOALS, TOKEN_VIEWS, PagedOp, heads_in_words
 from oracle.core.paged.pool import Pool, cache_names
 from oracle.core.sizes import Size, chance, counted
+from oracle.core.violation import Violation
 from oracle.declare import QUANTISED, choose
 from oracle.ops.paged_attention import adopt, generate, laws, shrink
 from oracle.ops.paged_attention.arguments import arguments, fill
 from oracle.ops.paged_attention.batch import Batch, build
 from oracle.ops.paged_attention.case import AttentionCase
 from oracle.ops.paged_attention.expected import Expected, expect
+from oracle.ops.paged_attention.explain import explain
 from oracle.ops.paged_attention.lengths import Batcher
 from oracle.ops.paged_attention.probes import PROBES
 
@@ -244,6 +246,9 @@ class PagedAttention(PagedOp[AttentionCase, Batch]):
             ),
             *([Law("chunked against whole", laws.chunked_against_whole, 3)] if self.ragged else []),
         ]
+
+    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
+        return explain(self, violation, bench)
 
     def adopt(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Batch, Outputs]:
         q, table = self.given(arguments, "q", 3), self.given(arguments, "block_table", 2)

@@ -13,12 +13,14 @@ from oracle.core.compare import Score
 from oracle.core.formats import as_float32
 from oracle.core.laws import identical
 from oracle.core.memory import Memory
-from oracle.core.op import Condition, Config, Law, Op, Outputs, Result
+from oracle.core.op import Condition, Config, Explanation, Law, Op, Outputs, Result
 from oracle.core.paged.op import TOKEN_VIEWS, heads_in_words
 from oracle.core.sizes import HEAD_SIZES, HEADS, Size, chance, counted, fewer, token_count
+from oracle.core.violation import Violation
 from oracle.declare import dtype_name
 from oracle.ops.qk_norm.bound import judge_norm
 from oracle.ops.qk_norm.case import Norm, NormCase, build, draw_exponents
+from oracle.ops.qk_norm.explain import explain
 from oracle.ops.qk_norm.probes import PROBES
 
 _EPS = (1e-6, 1e-5, 1e-5, 1e-8, 1e-12, 1e-4, 1e-3, 0.01)
@@ -134,6 +136,9 @@ class QkNorm(Op[NormCase, Norm]):
 
     def laws(self) -> Sequence[Law]:
         return [Law("alone against batched", _alone, self.weight_of("batch_invariant"))]
+
+    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
+        return explain(self, violation, bench)
 
     def adopt(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Norm, Outputs]:
         """q and k among the arguments are copies from before an in-place call."""
