@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
+import importlib
 import json
 import os
 import resource
@@ -88,11 +90,19 @@ class Service:
         ]
 
     def select(self, name: str, effort: str, seed: int, interpreted: bool) -> None:
-        self.name, framework = name, _framework(self.kernels[name])
-        self.op: Op = registry.bind(self.kernels[name], framework.device)
-        self.runner = Runner(framework, self._announce)
+        self.name = name
+        self.op, self.runner = self.runner_for(self.kernels[name])
         self.plan = Plan(self.op, effort, seed, interpreted)
         self._interpreted = interpreted
+
+    def runner_for(self, kernel: Kernel) -> tuple[Op, Runner]:
+        framework = _framework(kernel)
+        op = registry.bind(kernel, framework.device)
+        return op, Runner(framework, functools.partial(self._announce, op))
+
+    def extend(self, module: str, function: str, **arguments: Json) -> Json:
+        """For what is built on the engine: call `function(service, **arguments)` in this worker."""
+        return getattr(importlib.import_module(module), function)(self, **arguments)
 
     def outline(self) -> Json:
         op, plan = self.op, self.plan
@@ -249,13 +259,13 @@ class Service:
             spoiled=self.runner.spoiled,
         )
 
-    def _announce(self, case: Case | None) -> None:
+    def _announce(self, op: Op, case: Case | None) -> None:
         """Tell the engine when the kernel's code is running, and whether it may be compiling."""
         if case is None:
             self._send(calling=False)
             return
-        config = str(self.op.config(case))
-        compiling = self.op.device != "cpu" and config not in self._compiled
+        config = f"{op.name} {op.config(case)}"
+        compiling = op.device != "cpu" and config not in self._compiled
         self._compiled.add(config)
         self._send(calling=True, compiling=compiling)
 
