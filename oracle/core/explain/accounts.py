@@ -1,0 +1,81 @@
+"""Rival accounts of a failure, and the rule that picks one of them or none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Generic, Protocol, TypeVar
+
+from torch import Tensor
+
+from oracle.core.compare import shares
+from oracle.core.op import Explanation
+
+_GAIN = 4  # a change that only just brings an error within its bound explains nothing
+
+
+class Fit(IntEnum):
+    """How well a changed reference reproduces what the kernel returned."""
+
+    NO = 0
+    LOOSELY = 1  # within the bound, but the true reference is not much worse
+    CLOSELY = 2
+
+
+class Exhibit(Protocol):
+    """Something that the kernel returned."""
+
+    @property
+    def wrong(self) -> bool: ...
+
+    @property
+    def alike(self) -> bool:
+        """Whether it differs from the failing case in its values alone."""
+
+
+E = TypeVar("E", bound=Exhibit)
+
+
+@dataclass(frozen=True)
+class Account(Generic[E]):
+    """What might be said, and its test."""
+
+    explanation: Explanation
+    fit: Callable[[E], Fit]
+
+
+def fit_within(got: Tensor, changed: Tensor, right: Tensor, bound: Tensor) -> Fit:
+    """Compare `got` with a changed reference and with the right one, by the same bound."""
+    near, far = (float(shares(got, each, bound).max()) for each in (changed, right))
+    if near > 1:
+        return Fit.NO
+    return Fit.CLOSELY if far > max(_GAIN * near, 1) else Fit.LOOSELY
+
+
+def survivors(accounts: Iterable[Account[E]], exhibits: Sequence[E]) -> list[Explanation]:
+    """The accounts that fit every wrong result, and every result on a case like the failing one.
+
+    A fault may need conditions that its account does not know of, so a right result on another
+    case refutes nothing. But accounts that foresee all of those too displace the rest.
+    """
+    binding = [each for each in exhibits if each.wrong or each.alike]
+    others = [each for each in exhibits if not (each.wrong or each.alike)]
+    standing = [account for account in accounts if _stands(account, binding)]
+    if len(standing) > 1:
+        standing = [account for account in standing if all(map(account.fit, others))] or standing
+    return [account.explanation for account in standing]
+
+
+def agreed(explanations: Sequence[Explanation]) -> Explanation | None:
+    """The first explanation, if all name the same cause."""
+    return explanations[0] if len({each.cause for each in explanations}) == 1 else None
+
+
+def _stands(account: Account[E], exhibits: Sequence[E]) -> bool:
+    decisive = False
+    for exhibit in exhibits:
+        if not (fit := account.fit(exhibit)):
+            return False
+        decisive |= exhibit.wrong and fit == Fit.CLOSELY
+    return decisive

@@ -1,0 +1,115 @@
+"""Failures that depend on where the data lies: strides, and indices too large for their type."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from oracle.core.buffer import span, view_strides
+from oracle.core.explain.inquiry import Inquiry
+from oracle.core.formats import bits
+from oracle.core.op import Condition, Explanation
+from oracle.core.paged.op import PagedOp
+from oracle.core.paged.placement import place
+from oracle.core.paged.pool import cache_names, cache_shape
+from oracle.core.violation import Violation
+from oracle.declare import Unsupported
+
+_PLACES = ("strided_", "uneven_", "big_pool", "high_pages")
+
+
+def pool_views(op: PagedOp, inputs: Any, tensors: Mapping[str, Tensor]) -> Sequence[Tensor]:
+    """K and V among a call's tensors, each as [pages, page_size, kv_heads, lanes...]."""
+    shape = cache_shape(inputs.case, inputs.placement.num_pages)
+    return op.layout.views(shape, *(tensors[name] for name in cache_names(op.layout)))
+
+
+def needed_places(inquiry: Inquiry) -> list[Condition]:
+    """The strides and pool sizes without which the case passes."""
+    conditions = inquiry.op.conditions(inquiry.case)
+    return [c for c in conditions if c.name.startswith(_PLACES) and inquiry.passes(c.without)]
+
+
+def misaddressed(inquiry: Inquiry, condition: Condition) -> Explanation | None:
+    if condition.without.views == inquiry.case.views:
+        return _wrapped(inquiry)
+    return None if inquiry.case.huge else _ignored_stride(inquiry, condition)
+
+
+def _ignored_stride(inquiry: Inquiry, condition: Condition) -> Explanation | None:
+    """Lay the data out as in the case that passes, but state the strides of the one that fails.
+
+    Only a kernel that does not use the stated strides is right then.
+    """
+    stated, actual = inquiry.case.views, condition.without.views
+    if not (launch := inquiry.launch(inquiry.build(condition.without))):
+        return None
+    names = [name for name in launch.values if stated.get(name) != actual.get(name)]
+    true = {name: launch.values[name] for name in names}
+    false = {name: _misstated(true[name], stated.get(name, "dense")) for name in names}
+    launch.values |= false
+    with contextlib.suppress(Violation, Unsupported):
+        with launch.guard():
+            returned = launch.fire()
+        for name, tensor in true.items():
+            bits(tensor).copy_(bits(false[name]).as_strided(tensor.shape, tensor.stride()))
+        originals = {id(false[name]): true[name] for name in names}
+        items = returned if isinstance(returned, list) else [returned]
+        launch.judge(launch.collect([originals.get(id(item), item) for item in items]))
+        name = names[0]
+        detail = (
+            f"{name} has strides {list(false[name].stride())}, and the kernel is right if its data"
+            f" lies at strides {list(true[name].stride())} instead."
+        )
+        headline = f"The strides of {' and '.join(names)} are ignored."
+        return Explanation("ignored-stride", headline, (detail,))
+    return None
+
+
+def _misstated(tensor: Tensor, view: str) -> Tensor:
+    """A copy of the tensor's memory, seen through the strides of `view`."""
+    shape, strides = tensor.shape, view_strides(tensor.shape, view)
+    memory = bits(tensor).new_full((max(span(shape, strides), span(shape, tensor.stride())),), -1)
+    memory.as_strided(shape, tensor.stride()).copy_(bits(tensor))
+    return memory.view(tensor.dtype).as_strided(shape, strides)
+
+
+def _wrapped(inquiry: Inquiry) -> Explanation | None:
+    """Move the pages to just below, and just above, each limit of an integer type."""
+    op, case = inquiry.op, inquiry.case
+    if not isinstance(op, PagedOp) or not op.kernel.names(*cache_names(op.layout)):
+        return None
+    if not (launch := inquiry.launch(inquiry.inputs)):
+        return None
+    k, _ = pool_views(op, inquiry.inputs, launch.memory.tensors)
+    limits = _limits(case.page_size, k.stride(0), k.itemsize)
+    del launch, k
+    low = case.but(min_page=0, min_offset=0)
+    pages = place(low).num_pages
+    for page in sorted(page for page in limits if pages < page <= case.first_page + pages):
+        if inquiry.passes(low.but(min_page=page)) is False:
+            if not inquiry.passes(low.but(min_page=page - pages - 1)):
+                return None
+            detail = f"The same tokens pass in pages just below {page:,}, and fail from there on."
+            headline = f"An index overflows where {' and '.join(limits[page])}."
+            return Explanation("wrapped-offset", headline, (detail,))
+    return None
+
+
+def _limits(page_size: int, stride: int, itemsize: int) -> dict[int, list[str]]:
+    """What reaches a power of two at which page."""
+    counts = [
+        ("the page id", 1, (7, 8, 15, 16, 24)),
+        ("the slot", page_size, (15, 16, 24, 31)),
+        ("the offset in elements", stride, (24, 31, 32)),
+        ("the offset in bytes", stride * itemsize, (31, 32) if itemsize > 1 else ()),
+    ]
+    limits = defaultdict(list)
+    for what, step, powers in counts:
+        for power in powers:
+            limits[-(-(2**power) // step)].append(f"{what} reaches 2^{power}")
+    return limits

@@ -1,0 +1,82 @@
+"""Tells arithmetic that is narrower than declared from a small mistake in the formula."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oracle.core.explain.inquiry import Call, Inquiry, redeclared
+from oracle.core.formats import FORMATS, saturate
+from oracle.core.op import Explanation
+from oracle.core.sizes import counted
+from oracle.core.stream import Stream
+from oracle.core.violation import Violation
+
+Nudge = Callable[[Any, Stream], Any]  # the inputs, with each tensor of values `nudged`
+Errors = Callable[[Call], Tensor]  # signed, as shares of the bound
+
+_NUDGES = 4
+_STAGES = {
+    "weights": ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"),
+    "operands": ("tf32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"),
+    "sums": ("float16", "bfloat16"),
+}
+
+
+def nudged(x: Tensor, stream: Stream) -> Tensor:
+    """x with each element up to an eighth smaller: every rounding changes, and little else."""
+    return saturate(x.double() * (1 - stream.uniform(*x.shape) / 8), x.dtype)
+
+
+def narrow_arithmetic(
+    inquiry: Inquiry, calls: Sequence[Call], nudge: Nudge, errors: Errors
+) -> Explanation | None:
+    """All calls pass under coarser `numerics`, and the errors behave like roundings."""
+    if not inquiry.bench or not _coarser(inquiry, calls):
+        return None
+    for call in [each for each in calls if each.wrong][:4]:
+        tries = (inquiry.call(nudge(call.inputs, Stream("nudge", n))) for n in range(_NUDGES))
+        near = [each for each in tries if each]
+        if _scattered(call, near, errors) and (numerics := _coarser(inquiry, [*calls, *near])):
+            line = f"numerics={json.dumps(numerics)}"
+            detail = (
+                f"Its errors change at random with the inputs' low bits, and all of"
+                f" {counted(len(calls) + len(near), 'call')} pass under {line}."
+            )
+            headline = "The arithmetic is narrower than declared."
+            return Explanation("narrow-arithmetic", headline, (detail,), line)
+    return None
+
+
+def _scattered(call: Call, near: Sequence[Call], errors: Errors) -> bool:
+    """A mistake gives nearly the same error on nearly the same inputs. A rounding does not."""
+    if len(near) < _NUDGES or sum(each.wrong for each in near) < _NUDGES / 2:
+        return False
+    first, *later = (errors(each).nan_to_num(0, 0, 0) for each in (call, *near))
+    wrong = first.abs() > 1
+    kept = torch.stack(later)[:, wrong].mean(0) @ first[wrong] / first[wrong].square().sum()
+    return bool(kept.abs() < 0.4)
+
+
+def _coarser(inquiry: Inquiry, calls: Sequence[Call]) -> dict[str, str] | None:
+    """The change of one stage that passes all calls with the tightest bound."""
+    declared, widths = dict(inquiry.op.options.numerics), {}
+    precision = inquiry.op.precision(inquiry.case.dtype)
+    for stage, formats in _STAGES.items():
+        for name in formats:
+            if FORMATS[name].unit <= getattr(precision, stage).unit:
+                continue
+            inquiry.check_budget()
+            op = redeclared(inquiry.op, numerics=declared | {stage: name})
+            try:
+                scores = [op.judge(call.inputs, call.outputs) for call in calls]
+            except Violation:
+                continue
+            if any(score.telling and call.wrong for score, call in zip(scores, calls, strict=True)):
+                widths[stage, name] = sum(min(score.width, 1) for score in scores)
+                break
+    return declared | dict([min(widths, key=widths.__getitem__)]) if widths else None

@@ -1,0 +1,99 @@
+"""Writes that should not have happened, and writes that did not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from oracle.core.bench import Launch
+from oracle.core.explain.inquiry import Call, Inquiry
+from oracle.core.explain.words import extent
+from oracle.core.formats import bits
+from oracle.core.op import Explanation
+
+_MARK = 0x5A  # in every byte: a finite number that no result is likely to be
+_ALLOCATORS = ("empty", "empty_like", "new_empty", "zeros", "zeros_like", "new_zeros")
+
+
+def stray_write(inquiry: Inquiry) -> Explanation | None:
+    """What kind of place was written. The violation's own facts give the element."""
+    evidence = inquiry.violation.evidence
+    if inquiry.violation.kind != "stray write" or "offset" not in evidence:
+        return None
+    name = evidence["buffer"]
+    if evidence["index"] is None:
+        return Explanation("stray-write-outside", f"A write lands outside {name}.")
+    if name in (result.name for result in inquiry.op.results(inquiry.inputs)):
+        headline = f"A write lands in a part of {name} that is not this call's to write."
+        return Explanation("stray-write", headline)
+    return Explanation("stray-write-input", f"The kernel overwrites its input {name}.")
+
+
+def unwritten(inquiry: Inquiry) -> Explanation | None:
+    """Every wrong element holds what it held before the call, whatever that was."""
+    if not inquiry.first or not (launch := inquiry.launch(inquiry.inputs)):
+        return None
+    name, wrong = (inquiry.violation.evidence[key] for key in ("result", "wrong"))
+    if name not in inquiry.first.outputs:
+        return None
+    before = launch.memory.harvest().get(name)
+    if before is None or (bits(before) == -1).all():
+        confirmed = _keeps_a_mark(inquiry, launch, inquiry.first.outputs[name])
+    else:  # it works in place
+        again = inquiry.call(inquiry.build(inquiry.case.but(seed=inquiry.case.seed + 1)))
+        confirmed = all(_unchanged(inquiry, call) for call in (inquiry.first, again))
+    if not confirmed:
+        return None
+    headline = f"{'' if wrong.all() else 'Part of '}{name} is not written."
+    detail = f"{extent(name, wrong)} still holds what it held before the call."
+    return Explanation("unwritten-output", headline, (detail,))
+
+
+def _unchanged(inquiry: Inquiry, call: Call | None) -> bool:
+    if not call or not call.violation or not (launch := inquiry.launch(call.inputs)):
+        return False
+    name, wrong = (call.violation.evidence.get(key, "") for key in ("result", "wrong"))
+    before = launch.memory.harvest().get(name)
+    if before is None:
+        return False
+    return bool((bits(before) == bits(call.outputs[name])).reshape(wrong.shape)[wrong].all())
+
+
+def _keeps_a_mark(inquiry: Inquiry, launch: Launch, got: Tensor) -> bool:
+    """A computed NaN can have poison's bits, so call again with the result marked otherwise."""
+    name, wrong = (inquiry.violation.evidence[key] for key in ("result", "wrong"))
+    if wrong.shape != got.shape or not torch.isin(bits(got)[wrong], torch.tensor([0, -1])).all():
+        return False
+    mark = int.from_bytes(bytes([_MARK] * got.itemsize), "little")
+    if name in launch.memory.tensors:
+        bits(launch.memory.tensors[name]).fill_(mark)
+        after = inquiry.peek(launch)
+    else:
+        after = inquiry.peek(launch, _Marking(got, mark))
+    if not after or name not in after:
+        return False
+    return torch.equal(bits(after[name]).cpu(), bits(got).masked_fill(wrong, mark))
+
+
+class _Marking(TorchFunctionMode):
+    """Marks each tensor that the kernel allocates with the size and dtype of a result."""
+
+    def __init__(self, result: Tensor, mark: int) -> None:
+        super().__init__()
+        self._like = result.numel(), result.dtype
+        self._mark = mark
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        made = func(*args, **(kwargs or {}))
+        if (
+            getattr(func, "__name__", "") in _ALLOCATORS
+            and (made.numel(), made.dtype) == self._like
+        ):
+            bits(made).fill_(self._mark)
+        return made
