@@ -195,11 +195,18 @@ def _placed(name: str, offered: Any, memory: Memory) -> Any:
     return memory.put(name, value) if isinstance(value, Tensor) else value
 
 
+def flattened(returned: Any) -> list[Any]:
+    """A kernel's results as one list, however it nested them."""
+    if isinstance(returned, tuple | list):
+        return [item for each in returned for item in flattened(each)]
+    return [returned]
+
+
 def match_results(
     returned: Any, results: Sequence[Result], in_place: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     """Name what a kernel returned, and check its count, shapes and dtypes."""
-    items = list(returned) if isinstance(returned, tuple | list) else [returned]
+    items = flattened(returned)
     if len(items) > len(results):
         names = ", ".join(result.name for result in results)
         raise _bad_result(f"{counted(len(items), 'value')}; it should return no more than {names}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from oracle.core.bench import Bench, Launch
+from oracle.core.bench import Bench, Launch, flattened
 from oracle.core.case import Case
 from oracle.core.compare import same_bits
 from oracle.core.formats import bits
@@ -54,8 +54,7 @@ def stream_order(bench: Bench, case: Case) -> None:
         for tensor, contents in zip(given, saved, strict=True):
             tensor.copy_(contents)
         returned = launch.fire()
-        items = returned if isinstance(returned, tuple | list) else [returned]
-        watched = [item for item in items if _is_data(item)] or given
+        watched = list(filter(_is_data, flattened(returned))) or given
         early = [tensor.clone() for tensor in watched]
     if not all(torch.equal(bits(a), bits(b)) for a, b in zip(early, watched, strict=True)):
         facts = "The results changed after the current stream had finished: the kernel left work"

@@ -61,6 +61,10 @@ class PagedCase(Case):
         return list(zip(self.query_lens, self.seq_lens, strict=True))
 
     @property
+    def past_lens(self) -> list[int]:
+        return [total - new for new, total in self.lengths]
+
+    @property
     def max_query_len(self) -> int:
         return max(self.query_lens)
 

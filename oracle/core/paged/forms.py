@@ -64,7 +64,7 @@ def forms(case: PagedCase, placement: Placement) -> dict[str, Any]:
         "kv_indptr": lambda: starts(counts),
         "kv_indices": page_list,
         "last_page_len": lambda: int32(n and (n - 1) % case.page_size + 1 for n in case.seq_lens),
-        "past_lens": lambda: int32(seq_len - new for new, seq_len in case.lengths),
+        "past_lens": lambda: int32(case.past_lens),
         "subsequence_begins": lambda: starts(case.query_lens),
         "block_indices": page_list,
         "block_indices_begins": lambda: starts(counts),

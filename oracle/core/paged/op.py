@@ -37,6 +37,12 @@ class PagedOp(Op[P, Inputs]):
     def layout(self) -> Layout:
         return LAYOUTS[choose("layout", self.options.layout, LAYOUTS)]
 
+    @property
+    def cache_views(self) -> Sequence[str]:
+        """Engines space the pages of any layout, and slice or transpose only the plain ones."""
+        plain = self.options.layout in ("nhd", "hnd", "hnd_fused")
+        return ("fused", "fused", "spaced", *(("padded", "permuted") if plain else ()))
+
     def validate(self) -> None:
         super().validate()
         names = cache_names(self.layout)
@@ -99,12 +105,9 @@ class PagedOp(Op[P, Inputs]):
 
     def draw_pool(self, rng: Random, case: P, views: Mapping[str, Sequence[str]]) -> P:
         """The case with its pages, scales and strides drawn. `views` are those of its tokens."""
-        cache_views = ["fused", "fused", "spaced"]
-        if self.options.layout in ("nhd", "hnd", "hnd_fused"):
-            cache_views += ["padded", "permuted"]
         choices = {
             **views,
-            **dict.fromkeys(CACHES, cache_views),
+            **dict.fromkeys(CACHES, self.cache_views),
             "block_table": ["fused", "spaced"],
         }
         case = case.but(

@@ -37,7 +37,7 @@ def positions(starts: Sequence[int], stops: Sequence[int]) -> tuple[Tensor, Tens
 
 def shared_prefix(case: PagedCase) -> tuple[int, list[int]]:
     """The sequence that owns the common prefix, and how many of its pages each other one reads."""
-    cached = [max(seq_len - new, 0) // case.page_size for new, seq_len in case.lengths]
+    cached = [max(past, 0) // case.page_size for past in case.past_lens]
     owner = cached.index(max(cached))
     return owner, [min(n, case.shared_pages) * (s != owner) for s, n in enumerate(cached)]
 

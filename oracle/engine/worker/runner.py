@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oracle.core.bench import flattened
 from oracle.core.buffer import POISON, Buffer
 from oracle.core.case import Case
 from oracle.core.memory import Memory
@@ -59,9 +60,7 @@ class Runner:
         return self.framework.send(tensor)
 
     def receive(self, returned: Any) -> Any:
-        if isinstance(returned, tuple | list):
-            return [self.framework.receive(each) for each in returned]
-        return self.framework.receive(returned)
+        return [self.framework.receive(each) for each in flattened(returned)]
 
     @contextlib.contextmanager
     def guard(self, case: Case, memory: Memory) -> Iterator[None]:

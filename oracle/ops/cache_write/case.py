@@ -28,10 +28,6 @@ class WriteCase(PagedCase):
     def rows(self) -> int:
         return sum(self.query_lens) + len(self.padding)
 
-    @property
-    def past_lens(self) -> list[int]:
-        return [total - new for new, total in self.lengths]
-
     def validate(self) -> None:
         super().validate()
         choose("probe", self.probe, PROBES)

@@ -22,6 +22,7 @@ class Rounding(NamedTuple):
     converts_cache: bool  # K and V are rounded once more: dequantised, or cut to the operands
     scales_q: bool = True  # q is rounded once more, after a multiplication by the scale
     v_scale: float = 1.0
+    weight_bias: float = 0.0  # a relative error of every weight, by the op's own definition
 
 
 class Exact(NamedTuple):
@@ -48,7 +49,7 @@ def bound(exact: Exact, rounding: Rounding) -> Attended:
     out, lse = exact.result.out.transpose(0, 1), exact.result.lse.T[..., None]
     seen = exact.visible.sum(-1, keepdim=True).double()
 
-    summing = (seen + 8) * w
+    summing = (seen + 8) * w + rounding.weight_bias
     shifting = 4 * w * (2 + lse.abs() + exact.reach)
     underflow = 4 * precision.tiny + seen * FORMATS["float32"].tiny * max(1, rounding.v_scale)
     logit_error = _product_error(exact, rounding) + shifting + 4 * w * exact.logits.abs()

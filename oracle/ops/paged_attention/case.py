@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 from oracle.core.case import MAX_ELEMENTS, require, require_range
 from oracle.core.paged.case import FILLS, MAX_SEQUENCES, PagedCase
@@ -57,6 +58,11 @@ class AttentionCase(PagedCase):
         window = self.window or self.max_seq_len
         return [max(total - new + 1 - window, 0) if new else 0 for new, total in self.lengths]
 
+    @property
+    def steps(self) -> list[int]:
+        """The lengths at whose multiples something changes."""
+        return [self.page_size, *([self.window] if self.window else [])]
+
     def validate(self) -> None:
         super().validate()
         require(any(new and total for new, total in self.lengths), "no query has a key")
@@ -76,3 +82,6 @@ class AttentionCase(PagedCase):
         require_range("the size of q", self.rows * self.q_heads * self.head_size, 0, MAX_ELEMENTS)
         pairs = self.q_heads * sum(new * total for new, total in self.lengths)
         require_range("the number of logits", pairs, 0, MAX_PAIRS)
+
+
+A = TypeVar("A", bound=AttentionCase)

@@ -29,11 +29,16 @@ class Expected(NamedTuple):
 
 
 def expect(
-    batch: Batch, precision: Precision, device: str = "cpu", *, scales_q: bool = True
+    batch: Batch,
+    precision: Precision,
+    device: str = "cpu",
+    *,
+    scales_q: bool = True,
+    weight_bias: float = 0.0,
 ) -> Expected:
     case = batch.case
     converts = case.stored != torch_dtype(case.dtype) or precision.rounds_inputs
-    rounding = Rounding(precision, converts, scales_q, case.v_scale)
+    rounding = Rounding(precision, converts, scales_q, case.v_scale, weight_bias)
     outs = torch.zeros(2, case.rows, case.q_heads, case.v_lanes, dtype=torch.float64)
     lses = torch.zeros(2, case.rows, case.q_heads, dtype=torch.float64)
     judged = torch.zeros(case.rows, dtype=torch.bool)

@@ -9,7 +9,7 @@ from oracle.core.formats import Precision, as_float32, limits
 from oracle.core.op import Config
 from oracle.core.paged.case import Lengths
 from oracle.core.sizes import chance, edgy
-from oracle.ops.paged_attention.case import MAX_LOGIT, PADDING_TAILS, AttentionCase
+from oracle.ops.paged_attention.case import MAX_LOGIT, PADDING_TAILS, A
 
 # How often each probe is drawn, and the sizes of logit that suit it.
 PEAKS: dict[str, tuple[int, tuple[float, ...]]] = {
@@ -40,7 +40,7 @@ def with_empty_sequences(
     return lengths
 
 
-def with_padding(rng: Random, case: AttentionCase, *, ragged: bool) -> AttentionCase:
+def with_padding(rng: Random, case: A, *, ragged: bool) -> A:
     """Add sequences and rows past `num_seqs`."""
     seqs = rng.choice((1, 2, 3, 8))
     if not ragged:
@@ -49,7 +49,7 @@ def with_padding(rng: Random, case: AttentionCase, *, ragged: bool) -> Attention
     return case.but(padding_seqs=seqs, padding_rows=rows, padding_tail=tail)
 
 
-def with_features(rng: Random, case: AttentionCase, config: Config, scale: bool) -> AttentionCase:
+def with_features(rng: Random, case: A, config: Config, scale: bool) -> A:
     """Draw the scale if it is named, and the features that the configuration switches on."""
     if scale and chance(rng, 0.7):
         factor = rng.choice((rng.uniform(0.4, 2.5), rng.uniform(0.8, 1.25)))
@@ -65,9 +65,7 @@ def with_features(rng: Random, case: AttentionCase, config: Config, scale: bool)
     return case.but(causal=config.get("causal", True))
 
 
-def with_values(
-    rng: Random, case: AttentionCase, precision: Precision, edge: int | None
-) -> AttentionCase:
+def with_values(rng: Random, case: A, precision: Precision, edge: int | None) -> A:
     """Draw the probe and the magnitudes, within what the declared arithmetic can hold."""
     probe = rng.choices(list(PEAKS), [weight for weight, _ in PEAKS.values()])[0]
     if edge is not None:
@@ -85,7 +83,7 @@ def with_values(
     return case.but(probe=probe, peak=as_float32(peak), k_gain=k_gain, v_gain=v_gain)
 
 
-def with_sinks(rng: Random, case: AttentionCase) -> AttentionCase:
+def with_sinks(rng: Random, case: A) -> A:
     """Sinks that compete with the keys: a sink far from their LSE takes all or nothing."""
     total = rng.choice([total for _, total in case.lengths if total])
     crowd = math.log(min(total, case.window or total))
@@ -98,7 +96,7 @@ def with_sinks(rng: Random, case: AttentionCase) -> AttentionCase:
     return case.but(sinks=tuple(sink() for _ in range(case.q_heads)))
 
 
-def with_quantised_q(rng: Random, case: AttentionCase) -> AttentionCase:
+def with_quantised_q(rng: Random, case: A) -> A:
     """A `q_scale` that brings the queries into the range of the cache's dtype."""
     size = case.peak / (case.softmax_scale * case.k_gain * case.k_scale)
     one_hot = case.probe in ("ladder", "plateau", "sink")
@@ -107,7 +105,7 @@ def with_quantised_q(rng: Random, case: AttentionCase) -> AttentionCase:
     return case.but(q_scale=as_float32(size / stored * rng.uniform(1, 1.5)))
 
 
-def _window(rng: Random, case: AttentionCase) -> int:
+def _window(rng: Random, case: A) -> int:
     new, total = rng.choice([pair for pair in case.lengths if all(pair)])
     near = rng.choice((total, total - new, total - new + 1, new, case.page_size))
     choices = (
@@ -120,7 +118,7 @@ def _window(rng: Random, case: AttentionCase) -> int:
     return max(rng.choice(choices), 1)
 
 
-def _slopes(rng: Random, case: AttentionCase) -> tuple[float, ...]:
+def _slopes(rng: Random, case: A) -> tuple[float, ...]:
     """Distinct slopes: the usual geometric series, or gentle ones that leave old keys in play."""
     heads, steepest = case.q_heads, min(1.0, MAX_LOGIT / 2 / case.max_seq_len)
     if chance(rng, 0.4):
@@ -131,7 +129,7 @@ def _slopes(rng: Random, case: AttentionCase) -> tuple[float, ...]:
     return tuple(as_float32(float(f"{min(slope, steepest):.6g}")) for slope in slopes)
 
 
-def _gain(rng: Random, case: AttentionCase, precision: Precision, most: float) -> float:
+def _gain(rng: Random, case: A, precision: Precision, most: float) -> float:
     """The size of stored values. Some leave float16's range, where the dtype has a wider one."""
     if case.quantised:
         top = limits(case.stored)[1]

@@ -24,12 +24,13 @@ from oracle.declare import QUANTISED, choose
 from oracle.ops.paged_attention import adopt, generate, laws, shrink
 from oracle.ops.paged_attention.arguments import arguments, fill
 from oracle.ops.paged_attention.batch import Batch, build
-from oracle.ops.paged_attention.case import AttentionCase
+from oracle.ops.paged_attention.case import A, AttentionCase
 from oracle.ops.paged_attention.expected import Expected, expect
 from oracle.ops.paged_attention.explain import explain
 from oracle.ops.paged_attention.lengths import Batcher
 from oracle.ops.paged_attention.probes import PROBES
 
+UNPAGED = ("k", "v", "key_start")
 _SWITCHES = ("window", "softcap", "alibi_slopes", "sinks")
 _GOALS = {
     "over 512 keys": lambda case: case.max_seq_len > 512,
@@ -42,9 +43,9 @@ _GOALS = {
 }
 
 
-class PagedAttention(PagedOp[AttentionCase, Batch]):
+class PagedAttention(PagedOp[A, Batch]):
     name = "paged_attention"
-    case_type = AttentionCase
+    case_type: type = AttentionCase
     features: tuple[str, ...] = (
         *("scale", "query_start", *_SWITCHES),
         *("q_scale", "k_scale", "v_scale", "num_seqs", "causal"),
@@ -52,12 +53,16 @@ class PagedAttention(PagedOp[AttentionCase, Batch]):
     arguments: tuple[str, ...] = tuple(
         dict.fromkeys(
             (
-                *("q", *CACHES, *FORMS, *features, "out", "lse", "k", "v", "key_start"),
+                *("q", *CACHES, *FORMS, *features, "out", "lse", *UNPAGED),
                 *("q_scale_tensor", "num_seqs_tensor", "num_decodes", "kv_head_mapping", "dtype"),
             )
         )
     )
-    extremes = ("reach", "queries", "sequences", "context", "context")
+    token_views: Mapping[str, Sequence[str]] = dict.fromkeys(
+        ("q", "k", "v", "key", "value"), TOKEN_VIEWS
+    )
+    weight_bias = 0.0  # by which the op's definition lets every weight fall short
+    extremes: tuple[str, ...] = ("reach", "queries", "sequences", "context", "context")
 
     @property
     def ragged(self) -> bool:
@@ -81,7 +86,7 @@ class PagedAttention(PagedOp[AttentionCase, Batch]):
         directed = config.get("window") or config.get("alibi_slopes")
         return super().allows(config) and (config.get("causal", True) or not directed)
 
-    def mismatch(self, case: AttentionCase) -> str | None:
+    def mismatch(self, case: A) -> str | None:
         if not self.ragged and (
             set(case.query_lens) != {1} or case.padding_rows != case.padding_seqs
         ):
@@ -100,7 +105,7 @@ class PagedAttention(PagedOp[AttentionCase, Batch]):
         """Engines pad batches of decodes with rows that have no keys."""
         return not self.kernel.names("past_lens") and all(new <= 1 for new, _ in lengths)
 
-    def blank(self, rng: Random, config: Config, size: Size) -> AttentionCase:
+    def blank(self, rng: Random, config: Config, size: Size) -> A:
         """A case with its sizes and its sequences, and nothing else."""
         if self.precision(config["dtype"]).sums.largest < 2**16:  # a sum of ones must fit
             size = size._replace(tokens=min(size.tokens, 4096))
@@ -117,10 +122,9 @@ class PagedAttention(PagedOp[AttentionCase, Batch]):
         query_lens, seq_lens = zip(*lengths, strict=True)
         return self.case_type(**self.geometry(config), query_lens=query_lens, seq_lens=seq_lens)
 
-    def generate(self, rng: Random, config: Config, size: Size) -> AttentionCase:
+    def generate(self, rng: Random, config: Config, size: Size) -> A:
         named = self.named_features()
-        views = dict.fromkeys(("q", "k", "v", "key", "value"), TOKEN_VIEWS)
-        case = self.draw_pool(rng, self.blank(rng, config, size), views)
+        case = self.draw_pool(rng, self.blank(rng, config, size), self.token_views)
         if chance(rng, 0.25):
             case = case.but(shared_pages=rng.choice((1, 2, 3, 1000)))
         if "num_seqs" in named and chance(rng, 0.6):
@@ -133,7 +137,7 @@ class PagedAttention(PagedOp[AttentionCase, Batch]):
             case = generate.with_quantised_q(rng, case)
         return case
 
-    def twin(self, case: AttentionCase) -> AttentionCase:
+    def twin(self, case: A) -> A:
         """Also other lengths in the same pages, and another order. The longest stays."""
         lengths, longest = case.lengths, case.max_seq_len
         if not case.shared_pages and "no_prefix" not in self.waived:
@@ -149,24 +153,24 @@ class PagedAttention(PagedOp[AttentionCase, Batch]):
         order = 1 if self.kernel.names("num_decodes") else -1
         return super().twin(case).with_lengths(lengths[::order])
 
-    def reached(self, case: AttentionCase) -> set[str]:
+    def reached(self, case: A) -> set[str]:
         met = {goal for goal, test in _GOALS.items() if test(case)}
         ragged = {"query_start"} if set(case.query_lens) != {1} else set()
         return super().reached(case) | met | ragged
 
-    def conditions(self, case: AttentionCase) -> Iterator[Condition[AttentionCase]]:
+    def conditions(self, case: A) -> Iterator[Condition[A]]:
         yield from shrink.hazards(case)
         yield from super().conditions(case)
         yield from shrink.features(case)
 
-    def plainer(self, case: AttentionCase) -> Iterator[AttentionCase]:
+    def plainer(self, case: A) -> Iterator[A]:
         return shrink.plainer(case)
 
-    def smaller(self, case: AttentionCase) -> Iterator[tuple[str, AttentionCase]]:
+    def smaller(self, case: A) -> Iterator[tuple[str, A]]:
         yield from shrink.smaller(case)
         yield from self.smaller_pool(case)
 
-    def reconfigure(self, case: AttentionCase, axis: str, value: Any) -> AttentionCase:
+    def reconfigure(self, case: A, axis: str, value: Any) -> A:
         case = super().reconfigure(case, axis, value)
         return case.but(
             q_scale=case.q_scale if case.cache_dtype in QUANTISED else None,
@@ -174,10 +178,10 @@ class PagedAttention(PagedOp[AttentionCase, Batch]):
             sinks=case.sinks and (case.sinks * case.q_heads)[: case.q_heads],
         )
 
-    def nearby(self, case: AttentionCase) -> Iterator[tuple[str, AttentionCase]]:
+    def nearby(self, case: A) -> Iterator[tuple[str, A]]:
         return shrink.nearby(case)
 
-    def describe(self, case: AttentionCase) -> str:
+    def describe(self, case: A) -> str:
         sizes = [
             counted(case.num_seqs, "sequence"),
             counted(sum(case.query_lens), "query", "queries"),
@@ -193,12 +197,12 @@ class PagedAttention(PagedOp[AttentionCase, Batch]):
         pool = self.describe_pool(case, heads_in_words(*case.heads))
         return ", ".join([*sizes, pool, *features, f"{case.probe} probe"])
 
-    def parse(self, recipe: Mapping[str, Any]) -> AttentionCase:
+    def parse(self, recipe: Mapping[str, Any]) -> A:
         case = super().parse(recipe)
         choose("probe", case.probe, PROBES)
         return case
 
-    def build(self, case: AttentionCase) -> Batch:
+    def build(self, case: A) -> Batch:
         return build(case)
 
     def offer(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
@@ -215,7 +219,9 @@ class PagedAttention(PagedOp[AttentionCase, Batch]):
 
     def expect(self, batch: Batch, *, scales_q: bool = True) -> Expected:
         precision = self.precision(batch.case.dtype)
-        return expect(batch, precision, self.device, scales_q=scales_q)
+        return expect(
+            batch, precision, self.device, scales_q=scales_q, weight_bias=self.weight_bias
+        )
 
     def judge(self, inputs: Batch, outputs: Outputs) -> Score:
         expected = self.expect(inputs)
@@ -264,3 +270,7 @@ class PagedAttention(PagedOp[AttentionCase, Batch]):
 
 def _decodes_first(lengths: list[tuple[int, int]]) -> list[tuple[int, int]]:
     return sorted(lengths, key=lambda pair: pair[0] != 1)
+
+
+def without(names: Sequence[str], unwanted: Sequence[str]) -> tuple[str, ...]:
+    return tuple(name for name in names if name not in unwanted)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from oracle.core.op import Condition
 from oracle.core.paged.shrink import smaller_batches
 from oracle.core.sizes import counted, fewer
-from oracle.ops.paged_attention.case import AttentionCase
+from oracle.ops.paged_attention.case import A
 
 _OPTIONAL = {
     "window": "a window",
@@ -19,7 +19,7 @@ _OPTIONAL = {
 }
 
 
-def hazards(case: AttentionCase) -> Iterator[Condition[AttentionCase]]:
+def hazards(case: A) -> Iterator[Condition[A]]:
     stale = case.outside_window in ("nan", "inf") and case.stored.is_floating_point
     if stale and any(case.forgotten):
         what = "NaN" if case.outside_window == "nan" else "infinity"
@@ -31,7 +31,7 @@ def hazards(case: AttentionCase) -> Iterator[Condition[AttentionCase]]:
         yield Condition("empty_sequence", "an empty sequence", full, "no_empty_sequences")
 
 
-def features(case: AttentionCase) -> Iterator[Condition[AttentionCase]]:
+def features(case: A) -> Iterator[Condition[A]]:
     for name, phrase in _OPTIONAL.items():
         if getattr(case, name) is not None:
             yield Condition(name, phrase, case.but(**{name: None}))
@@ -42,7 +42,7 @@ def features(case: AttentionCase) -> Iterator[Condition[AttentionCase]]:
         yield Condition("num_seqs", "padding past num_seqs", unpadded)
 
 
-def plainer(case: AttentionCase) -> Iterator[AttentionCase]:
+def plainer(case: A) -> Iterator[A]:
     """The probes whose output can be read as weights, and then ordinary magnitudes."""
     for probe, peak in (("census", 1.0), ("ladder", 4.0), ("ladder", case.peak), ("weights", 1.0)):
         if (probe, peak) == (case.probe, case.peak):
@@ -62,9 +62,8 @@ def plainer(case: AttentionCase) -> Iterator[AttentionCase]:
         yield case.but(outside_window=None)
 
 
-def smaller(case: AttentionCase) -> Iterator[tuple[str, AttentionCase]]:
-    steps = [case.page_size, *([case.window] if case.window else [])]
-    for name, lengths in smaller_batches(case.lengths, steps):
+def smaller(case: A) -> Iterator[tuple[str, A]]:
+    for name, lengths in smaller_batches(case.lengths, case.steps):
         if any(map(all, lengths)):
             yield name, case.with_lengths(lengths)
     for window in fewer(case.window or 0, 1, [case.page_size]):
@@ -77,7 +76,7 @@ def smaller(case: AttentionCase) -> Iterator[tuple[str, AttentionCase]]:
         yield "padding", case.but(padding_seqs=1, padding_rows=min(case.padding_rows, 1))
 
 
-def nearby(case: AttentionCase) -> Iterator[tuple[str, AttentionCase]]:
+def nearby(case: A) -> Iterator[tuple[str, A]]:
     if case.num_seqs == 1:
         ((new, total),) = case.lengths
         for keys in (total - 1, total + 1):

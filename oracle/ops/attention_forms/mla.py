@@ -1,0 +1,149 @@
+"""`mla_attention`: one cache for all heads, whose rows are the keys and begin with the values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from random import Random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oracle.core.case import require, require_range
+from oracle.core.memory import Memory
+from oracle.core.op import Condition, Config, Op
+from oracle.core.paged.pool import Pool
+from oracle.core.sizes import Size, chance
+from oracle.ops.paged_attention.arguments import arguments, fill
+from oracle.ops.paged_attention.batch import Batch, build
+from oracle.ops.paged_attention.case import AttentionCase
+from oracle.ops.paged_attention.op import UNPAGED, PagedAttention, without
+from oracle.ops.paged_attention.probes import PROBES, Canvas, Probe, normal_values
+from oracle.reference.layouts import Layout
+
+_WIDTHS = (48, 80, 96, 96, 160, 192, 288, 320, 576, 576)
+_Q_HEADS = (1, 2, 2, 3, 4, 4, 5, 8, 16, 16, 20, 32, 40, 128)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MlaCase(AttentionCase):
+    """`head_size` is the cache's width. One cache has one scale, so `v_scale` follows `k_scale`."""
+
+    value_size: int | None = None  # by default the largest power of two below the width
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "v_scale", self.k_scale)
+        object.__setattr__(self, "v_gain", self.k_gain)
+
+    @property
+    def v_lanes(self) -> int:
+        return self.value_size or 1 << (self.head_size - 1).bit_length() >> 1
+
+    def validate(self) -> None:
+        super().validate()
+        require(self.kv_heads == 1, "an MLA cache has one KV head")
+        require_range("value_size", self.v_lanes, 1, self.head_size - 1)
+
+
+def latent_layout(value_size: int) -> Layout:
+    return Layout(
+        lambda pages, page_size, _, width, itemsize: [(pages, page_size, width)],
+        lambda _, cache: (cache[:, :, None], cache[:, :, None, :value_size]),
+    )
+
+
+class MlaAttention(PagedAttention[MlaCase]):
+    name = "mla_attention"
+    case_type = MlaCase
+    arguments = (*without(PagedAttention.arguments, (*UNPAGED, "k_cache", "v_cache")), "value_size")
+    adopt = Op.adopt  # type: ignore[assignment]
+
+    @property
+    def layout(self) -> Layout:
+        return latent_layout(0)
+
+    @property
+    def cache_views(self) -> Sequence[str]:
+        return ("fused", "spaced", "padded")
+
+    def validate(self) -> None:
+        require(self.options.layout == "nhd", "an MLA cache is [pages, page, width]: omit `layout`")
+        require(1 not in self.options.head_sizes, "`head_sizes` are widths, of at least 2")
+        super().validate()
+
+    def facts(self) -> tuple[str, ...]:
+        return (*super().facts(), "value_size")
+
+    def fact(self, case: MlaCase, name: str) -> Any:
+        return case.v_lanes if name == "value_size" else super().fact(case, name)
+
+    def named_features(self) -> list[str]:
+        """Either scale is the cache's."""
+        named = super().named_features()
+        scales = ["k_scale", "v_scale"] if {"k_scale", "v_scale"} & set(named) else []
+        return list(dict.fromkeys([*named, *scales]))
+
+    def axes(self) -> Mapping[str, Sequence[Any]]:
+        q_heads = [q for q, _ in self.options.heads] or _Q_HEADS
+        widths = self.options.head_sizes or _WIDTHS
+        return {**super().axes(), "head_size": widths, "heads": [(q, 1) for q in q_heads]}
+
+    def mismatch(self, case: MlaCase) -> str | None:
+        if case.value_size and not self.kernel.names("value_size"):
+            return "the case uses value_size, which the kernel does not name"
+        return super().mismatch(case)
+
+    def generate(self, rng: Random, config: Config, size: Size) -> MlaCase:
+        case = super().generate(rng, config, size)
+        others = [
+            case.head_size - rotary for rotary in (16, 32, 64, 128) if 2 * rotary <= case.head_size
+        ]
+        if others and self.kernel.names("value_size") and chance(rng, 0.25):
+            return case.but(value_size=rng.choice(others))
+        return case
+
+    def reached(self, case: MlaCase) -> set[str]:
+        return super().reached(case) | ({"v_scale"} if case.k_scale != 1 else set())
+
+    def conditions(self, case: MlaCase) -> Iterator[Condition[MlaCase]]:
+        yield from (each for each in super().conditions(case) if each.name != "v_scale")
+        usual = case.but(value_size=None)
+        if case.v_lanes != usual.v_lanes:
+            yield Condition("value_size", f"a value_size other than {usual.v_lanes}", usual)
+
+    def describe(self, case: MlaCase) -> str:
+        return f"{super().describe(case)}, values of {case.v_lanes}"
+
+    def build(self, case: MlaCase) -> Batch:
+        batch = build(case, _latent(PROBES[case.probe]))
+        sequences = [each._replace(v=each.k[..., : case.v_lanes]) for each in batch.sequences]
+        return replace(batch, sequences=sequences)
+
+    def offer(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
+        case = inputs.case
+        fill(Pool(memory, latent_layout(case.v_lanes), case, inputs.placement), inputs)
+        return arguments(inputs) | {"value_size": case.v_lanes}
+
+
+def _latent(probe: Probe) -> Probe:
+    """Where a probe has values of its own, they take the first lanes and its keys the rest."""
+
+    def rotary(canvas: Canvas) -> Canvas:
+        case = canvas.case
+        rest = case.but(head_size=case.head_size - case.v_lanes, value_size=case.v_lanes)
+        return canvas._replace(case=rest)
+
+    def keys(canvas: Canvas) -> Tensor:
+        return torch.cat([probe.values(canvas), probe.keys(rotary(canvas))], 2)
+
+    def queries(canvas: Canvas, k: Tensor) -> Tensor:
+        lanes = canvas.case.v_lanes
+        return torch.nn.functional.pad(probe.queries(rotary(canvas), k[..., lanes:]), (lanes, 0))
+
+    def unused(canvas: Canvas) -> Tensor:
+        return torch.zeros(canvas.keys, 1, 0)
+
+    if probe.values is normal_values:
+        return Probe(probe.keys, probe.queries, unused)
+    return Probe(keys, queries, unused)

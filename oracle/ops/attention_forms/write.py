@@ -1,0 +1,68 @@
+"""`write_attention`: store the new tokens' keys and values, then attend."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oracle.core.case import require
+from oracle.core.compare import Score
+from oracle.core.formats import saturate, torch_dtype
+from oracle.core.memory import Memory
+from oracle.core.op import Op, Outputs, Result
+from oracle.core.paged.pool import Pool, cache_names, cache_results
+from oracle.ops.cache_write.judge import STORED, judge_stored
+from oracle.ops.paged_attention.arguments import arguments, fill, joined, padded_rows
+from oracle.ops.paged_attention.batch import Batch
+from oracle.ops.paged_attention.op import UNPAGED, PagedAttention, without
+
+
+class WriteAttention(PagedAttention):
+    name = "write_attention"
+    arguments = (*without(PagedAttention.arguments, UNPAGED), "key", "value", "slots")
+    adopt = Op.adopt  # type: ignore[assignment]
+
+    def validate(self) -> None:
+        super().validate()
+        needed = ("key", "value", *cache_names(self.layout))
+        require(all(map(self.kernel.names, needed)), f"it must take {', '.join(needed)}")
+
+    def takes_keyless_rows(self, lengths: Sequence[tuple[int, int]]) -> bool:
+        return False  # a new token is a key
+
+    def offer(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
+        case, placement = inputs.case, inputs.placement
+        pool = Pool(memory, self.layout, case, placement)
+        fill(pool, inputs, case.past_lens)
+        slots = placement.slots(case.past_lens, case.seq_lens)
+        pool.writable(STORED, slots)
+        if "scratch_page_tail" in self.waived:
+            pool.spare_tails(case, placement)
+        key, value = _new_tokens(inputs)
+        return arguments(inputs) | {
+            "key": padded_rows(inputs, [key]),
+            "value": padded_rows(inputs, [value]),
+            "slots": torch.cat([slots, torch.full((case.padding_rows,), -1)]),
+        }
+
+    def results(self, inputs: Batch) -> Sequence[Result]:
+        out, lse = super().results(inputs)
+        return [out, *cache_results(self.layout, inputs.case, inputs.placement.num_pages), lse]
+
+    def judge(self, inputs: Batch, outputs: Outputs) -> Score:
+        scales = (inputs.case.k_scale, inputs.case.v_scale)
+        for name, given, scale in zip(STORED, _new_tokens(inputs), scales, strict=True):
+            judge_stored(name, outputs[name], given, scale)
+        return super().judge(inputs, outputs)
+
+
+def _new_tokens(batch: Batch) -> tuple[Tensor, Tensor]:
+    """K and V of the new tokens in the case's dtype, such that writing them stores the batch's."""
+    case = batch.case
+    spans = list(zip(batch.sequences, case.past_lens, strict=True))
+    key = joined([tokens.k[past:] for tokens, past in spans]).float() * case.k_scale
+    value = joined([tokens.v[past:] for tokens, past in spans]).float() * case.v_scale
+    return saturate(key, torch_dtype(case.dtype)), saturate(value, torch_dtype(case.dtype))
