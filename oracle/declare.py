@@ -31,6 +31,7 @@ HAZARDS = (
     "even_shards",
 )
 PROMISES = ("deterministic", "batch_invariant", "page_invariant", "graph_safe")
+COLLECTIVES = ("cp_attention", "cp_all_gather")  # the ops that need several processes
 MAX_HEAD_SIZE = 4096
 MAX_PAGE_SIZE = 65536
 MAX_HEADS = 1024

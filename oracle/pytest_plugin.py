@@ -31,7 +31,7 @@ _FLAGS = {
     "timeout": float,
     "compile_timeout": float,
 }
-_SWITCHES = ("fail_fast", "require_hardware")
+_SWITCHES = ("fail_fast", "require_hardware", "sanitize")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

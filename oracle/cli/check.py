@@ -29,6 +29,7 @@ def check(
     timeout: Timeout = Settings.timeout,
     compile_timeout: CompileTimeout = Settings.compile_timeout,
     require_hardware: RequireHardware = False,
+    sanitize: Annotated[bool, typer.Option("--sanitize", help=HELP["sanitize"])] = False,
     out: Annotated[Path, typer.Option(metavar="DIR", help=HELP["out"])] = Path("reports/latest"),
 ) -> None:
     """Search kernels for a wrong answer."""
@@ -41,6 +42,7 @@ def check(
         timeout=timeout,
         compile_timeout=compile_timeout,
         require_hardware=require_hardware,
+        sanitize=sanitize,
     )
     with Terminal(out) as terminal:
         report = run.check(target or [], settings, terminal)

@@ -55,15 +55,19 @@ class Buffer:
     ) -> None:
         strides, itemsize = view_strides(shape, view), dtype.itemsize
         body = span(shape, strides) * itemsize
-        guard = _whole_blocks(min(max(strides, default=1) * itemsize, 2**21))
-        self.start = guard + self._lead(body, itemsize)
+        self.start, size = self._extent(body, max(strides, default=1) * itemsize, itemsize)
         self.end = self.start + body
-        self.bytes = self._allocate(_whole_blocks(self.end) + guard, device)
+        self.bytes = self._allocate(size, device)
         self.tensor = self.bytes.view(dtype).as_strided(shape, strides, self.start // itemsize)
-        self._blocks = self.bytes.view(torch.int64).view(-1, _BLOCK // 8)
 
-    def _lead(self, body: int, itemsize: int) -> int:
-        return 0
+    def _extent(self, body: int, row: int, itemsize: int) -> tuple[int, int]:
+        """Where the tensor starts, and the allocation's size. A guard zone holds a whole row."""
+        guard = _whole_blocks(min(row, 2**21))
+        return guard, guard + _whole_blocks(body) + guard
+
+    @property
+    def _blocks(self) -> Tensor:
+        return self.bytes.view(torch.int64).view(-1, _BLOCK // 8)
 
     def _allocate(self, size: int, device: torch.device) -> Tensor:
         return torch.full((size,), POISON, dtype=torch.uint8, device=device)
@@ -92,6 +96,17 @@ class Buffer:
         return (byte - self.start) // self.tensor.itemsize
 
 
+class BareBuffer(Buffer):
+    """No guard zones: the tensor ends where its allocation does."""
+
+    def _extent(self, body: int, row: int, itemsize: int) -> tuple[int, int]:
+        return 0, body or 8
+
+    @property
+    def _blocks(self) -> Tensor:
+        return self.bytes
+
+
 class SparseBuffer(Buffer):
     """A buffer of gigabytes that is zero but for a few pages, and costs only those on a CPU.
 
@@ -99,8 +114,10 @@ class SparseBuffer(Buffer):
     gives a repeatable wrong answer instead of whatever the address space holds.
     """
 
-    def _lead(self, body: int, itemsize: int) -> int:
-        return 2**31 * itemsize if body >= 2**31 else 0
+    def _extent(self, body: int, row: int, itemsize: int) -> tuple[int, int]:
+        start, size = super()._extent(body, row, itemsize)
+        lead = 2**31 * itemsize if body >= 2**31 else 0
+        return lead + start, lead + size
 
     def _allocate(self, size: int, device: torch.device) -> Tensor:
         if device.type != "cpu":

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from oracle.core.bench import Bench, Launch, flattened
+from oracle.core.buffer import BareBuffer
 from oracle.core.case import Case
 from oracle.core.compare import same_bits
 from oracle.core.formats import bits
+from oracle.core.memory import Memory
 from oracle.core.op import Law, Op, Outputs
-from oracle.core.results import MATCHES, REPEATED, SECOND_CALL
+from oracle.core.results import MATCHES, REPEATED, SANITIZED, SECOND_CALL
 from oracle.core.violation import Violation
 
 _DELAY_CYCLES = 20_000_000  # about 10 ms: longer than a host needs to queue a kernel
@@ -78,6 +80,12 @@ def graph_replay(bench: Bench, case: Case) -> None:
         second.judge(second.collect(returned))
 
 
+def unguarded(bench: Bench, case: Case) -> None:
+    """Each tensor is an allocation of its own, so that a sanitizer sees a step outside it."""
+    memory = Memory(bench.runner.device, {}, kind=BareBuffer)
+    Launch(bench, bench.op.build(case), memory).run()
+
+
 def identical(got: Outputs, expected: Outputs) -> None:
     """The bitwise form of a law, for `Bench.trait`."""
     for name in got.keys() & expected.keys():
@@ -93,6 +101,7 @@ def laws_of(op: Op) -> dict[str, Law]:
     ]
     if op.device == "cuda" and op.options.framework == "torch":
         others += [
+            Law(SANITIZED, unguarded, 0),
             Law("stream order", stream_order, 2),
             Law("graph replay", graph_replay, 1 + 3 * ("graph_safe" in op.options.promises)),
         ]

@@ -27,8 +27,11 @@ class Memory:
     `kept` holds the scratch buffers that outlive a call.
     """
 
-    def __init__(self, device: torch.device, kept: dict[str, Buffer]) -> None:
+    def __init__(
+        self, device: torch.device, kept: dict[str, Buffer], kind: type[Buffer] = Buffer
+    ) -> None:
         self.device = device
+        self._kind = kind
         self.tensors: dict[str, Tensor] = {}
         self._kept = kept
         self._buffers: dict[str, Buffer] = {}
@@ -51,7 +54,7 @@ class Memory:
         if buffer and _fits(buffer, shape, dtype):
             buffer.clear()
         else:
-            kind = SparseBuffer if sparse else Buffer
+            kind = SparseBuffer if sparse else self._kind
             buffer = kind(shape, dtype, self.device, self._views.get(name, "dense"))
         self._buffers[name] = buffer
         self.tensors[name] = buffer.tensor
@@ -67,7 +70,7 @@ class Memory:
         name = f"scratch {name!r}"
         buffer = (self._kept if zeroed else self._scratch).get(name)
         if not buffer or not _fits(buffer, shape, dtype):
-            buffer = Buffer(shape, dtype, self.device)
+            buffer = self._kind(shape, dtype, self.device)
             if zeroed:
                 self._kept[name] = buffer
                 bits(buffer.tensor).zero_()

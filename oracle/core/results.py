@@ -10,6 +10,7 @@ from typing import Any, Literal
 FORMAT = 1
 MATCHES = "matches the reference"
 SECOND_CALL = "second call"
+SANITIZED = "under compute-sanitizer"
 REPEATED = "repeated calls"
 
 Recipe = dict[str, Any]

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -85,7 +86,13 @@ class Channel:
 class Nursery:
     """Forks workers from one process that has imported torch, so each starts in milliseconds."""
 
-    def __init__(self, threads: int = 1) -> None:
+    def __init__(
+        self,
+        threads: int = 1,
+        launcher: Sequence[str] = (),
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        """`launcher` is a command that runs the interpreter, such as a sanitizer."""
         if IN_WORKER in os.environ:
             raise StopLoading
         self._control, theirs = socket.socketpair()
@@ -95,6 +102,7 @@ class Nursery:
         with theirs:
             self._zygote = subprocess.Popen(
                 [
+                    *launcher,
                     sys.executable,
                     "-P",
                     "-u",
@@ -103,7 +111,7 @@ class Nursery:
                     oracle.__file__,
                     str(theirs.fileno()),
                 ],
-                env=pools | dict(os.environ),
+                env={**pools, **os.environ, **(environment or {})},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -116,6 +124,12 @@ class Nursery:
         with theirs, self._lock, contextlib.suppress(OSError):  # the channel tells why
             socket.send_fds(self._control, [b"w"], [theirs.fileno(), log.fileno()])
         return Channel(ours, log, self._log)
+
+    def take_output(self) -> str:
+        """The start of what the launcher has printed since the last call."""
+        output = os.pread(self._log.fileno(), 2**16, 0)
+        self._log.truncate(0)
+        return output.decode(errors="replace")
 
     def close(self) -> None:
         self._control.close()

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from oracle.core.results import SECOND_CALL, KernelReport, Report, SavedCase, Trial
+from oracle.core.results import SANITIZED, SECOND_CALL, KernelReport, Report, SavedCase, Trial
 from oracle.declare import UsageError
-from oracle.engine.diagnose import diagnose
+from oracle.engine.diagnose import bare_finding, diagnose
 from oracle.engine.listener import Listener
 from oracle.engine.run import each_kernel, session
+from oracle.engine.sanitize import Unavailable, run_watched, sanitized
 from oracle.engine.search import NO_HARDWARE, tally
 from oracle.engine.settings import Settings
 from oracle.engine.shrink import Failure, Shrinker
@@ -28,8 +29,12 @@ def replay(saved: SavedCase, specs: list[Any], settings: Settings, listener: Lis
 
         def examine(candidate: Candidate) -> None:
             assert candidate.subject
-            with hired(candidate.subject) as worker:
-                examine_trial(worker, saved.trial, candidate.report)
+            hire = sanitized if saved.trial.law == SANITIZED else hired
+            try:
+                with hire(candidate.subject) as worker:
+                    examine_trial(worker, saved.trial, candidate.report)
+            except Unavailable as error:
+                candidate.report.reason = str(error)
             for finding in candidate.report.findings:
                 finding.digest = saved.digest
                 listener.found(candidate.report, finding)
@@ -40,7 +45,7 @@ def replay(saved: SavedCase, specs: list[Any], settings: Settings, listener: Lis
 
 def examine_trial(worker: Worker, trial: Trial, report: KernelReport) -> None:
     """Give the report the verdict of this one trial."""
-    outcome = worker.run(trial)
+    outcome = run_watched(worker, trial) if trial.law == SANITIZED else worker.run(trial)
     if outcome.status == "interpreted":
         report.mode = "interpreted"
         if worker.subject.settings.require_hardware:
@@ -51,6 +56,9 @@ def examine_trial(worker: Worker, trial: Trial, report: KernelReport) -> None:
     tally(report, trial, outcome)
     if outcome.status == "passed":
         report.verdict, report.reason = "pass", None
+    elif outcome.symptom == "sanitizer":
+        report.verdict, report.reason = "fail", None
+        report.findings.append(bare_finding(Failure(trial, outcome)))
     elif outcome.status == "failed":
         report.verdict, report.reason = "fail", None
         stateful = bool(trial.before) or trial.law == SECOND_CALL

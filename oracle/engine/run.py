@@ -10,10 +10,11 @@ from datetime import UTC, datetime
 from typing import Any
 
 import oracle
-from oracle.core.results import Report
+from oracle.core.results import MATCHES, Report
 from oracle.declare import UsageError
 from oracle.engine.listener import Listener
 from oracle.engine.nursery import Nursery, OurError
+from oracle.engine.sanitize import sanitize
 from oracle.engine.search import Search
 from oracle.engine.settings import Settings, cores
 from oracle.engine.survey import Candidate, Survey
@@ -30,6 +31,9 @@ def check(specs: Iterable[Any], settings: Settings, listener: Listener) -> Repor
 def search(candidate: Candidate, listener: Listener) -> None:
     assert candidate.subject
     Search(candidate.subject, candidate.report, listener).run()
+    settings = candidate.subject.settings
+    if settings.sanitize and settings.law in (None, MATCHES) and candidate.report.cases:
+        sanitize(candidate.subject, candidate.report, listener)
 
 
 def new_report(settings: Settings) -> Report:

@@ -38,6 +38,7 @@ HELP = {
     "timeout": "The longest that one call may take.",
     "compile_timeout": "The same, for a configuration's first call on an accelerator.",
     "require_hardware": "Do not fall back to an interpreter or to the CPU.",
+    "sanitize": "Also run the boundary cases under compute-sanitizer.",
     "out": "Where the report and the failing cases go.",
 }
 
@@ -54,6 +55,7 @@ class Settings:
     timeout: float = 60.0
     compile_timeout: float = 600.0
     require_hardware: bool = False
+    sanitize: bool = False
     law: str | None = None  # only the cases of this law
 
     def __post_init__(self) -> None:

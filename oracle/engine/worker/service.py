@@ -16,6 +16,7 @@ from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from random import Random
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from oracle.core.case import Case, digest
 from oracle.core.op import OPTIONS, Op
 from oracle.core.results import MATCHES, Outcome, Recipe, Trial
 from oracle.core.violation import Violation
-from oracle.declare import Kernel, Unsupported, UsageError
+from oracle.declare import COLLECTIVES, Kernel, Unsupported, UsageError
 from oracle.engine.targets import IN_WORKER, Target
 from oracle.engine.worker import loading, neighbours, script
 from oracle.engine.worker.pairwise import random_config
@@ -66,6 +67,7 @@ class Service:
 
     def __init__(self, send: Callable[..., None]) -> None:
         self._send = send
+        self.interpreted_launches = 0
         self._interpreted = False
         self._compiled: set[str] = set()
 
@@ -104,12 +106,21 @@ class Service:
         """For what is built on the engine: call `function(service, **arguments)` in this worker."""
         return getattr(importlib.import_module(module), function)(self, **arguments)
 
+    def read_out_of_bounds(self) -> None:
+        """A planted error, which a sanitizer that works must report."""
+        small = torch.zeros(64, dtype=torch.uint8, device="cuda")
+        larger = {"shape": (96,), "typestr": "|u1", "data": (small.data_ptr(), False), "version": 2}
+        with contextlib.suppress(RuntimeError):
+            torch.as_tensor(
+                SimpleNamespace(__cuda_array_interface__=larger), device="cuda"
+            ).sum().item()
+
     def outline(self) -> Json:
         op, plan = self.op, self.plan
         return {
             "total": plan.total,
             "block": plan.block,
-            "laws": list(plan.laws),
+            "laws": [law.name for law in plan.laws.values() if law.weight],
             "required": list(plan.required),
             "goals": plan.goals(),
             "waived": list(op.options.assumes),
@@ -196,6 +207,9 @@ class Service:
         return _digest(unbound, parsed) if build else ""
 
     def _inspect(self, kernel: Kernel) -> Json:
+        if kernel.op in COLLECTIVES:
+            missing = "it runs on several ranks; check it with `oracle ranks`"
+            return {"device": None, "declares_device": True, "missing": missing}
         try:
             framework = _framework(kernel)
             random_config(Random(0), registry.bind(kernel, framework.device))
@@ -270,6 +284,7 @@ class Service:
         self._send(calling=True, compiling=compiling)
 
     def _on_interpreted_launch(self) -> None:
+        self.interpreted_launches += 1
         if hasattr(self, "plan") and not self._interpreted:  # not while the target is loading
             raise Interpreted
 
