@@ -42,7 +42,7 @@ Condition = Callable[["Steps"], Any]
 class Steps:
     """The arguments and intermediate values of one call. Assigning to one runs its hook.
 
-    Every call also has `luck`, a draw from [0, 1), and `previous`, which is what the hook `keep`
+    Every call also has its `arguments`; `luck`, a draw from [0, 1); and `previous`, which `keep`
     gave in the call before. The hooks `start` and `done` are there for side effects.
     """
 
@@ -112,7 +112,8 @@ class Plain:
         def run(**arguments: Any) -> Any:
             nonlocal previous
             given = {**self.defaults, **self.options, **arguments}
-            s = Steps(hooks, when, luck=dice.random(), previous=previous, **given)
+            given |= {"arguments": arguments, "luck": dice.random(), "previous": previous}
+            s = Steps(hooks, when, **given)
             s.result = self.body(s)
             s.done = s.keep = None
             previous = s.keep
