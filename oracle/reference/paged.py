@@ -83,7 +83,7 @@ def read_sequence(
     return dequantise(cache[page, row], scale)
 
 
-def nothing_attended(q: Shaped[Tensor, "tokens q_heads head"], value_size: int) -> Attended:
+def nothing_attended(q: Float64[Tensor, "tokens q_heads head"], value_size: int) -> Attended:
     """(0, -inf): the state of queries that have seen no key."""
-    out = q.new_zeros((*q.shape[:2], value_size), dtype=torch.float64)
+    out = q.new_zeros((*q.shape[:2], value_size))
     return Attended(out, out.new_full(q.shape[:2], -math.inf))

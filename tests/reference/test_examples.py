@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from oracle import reference as ref
+from oracle.reference.dense import visible_keys
 from properties.reference.drawing import assert_close, assert_same, int32
 from tests.reference.calls import CALLS
 
@@ -61,6 +62,21 @@ def test_a_batch_without_sequences_attends_to_nothing():
     assert metadata.max_context_len == 0 and ref.from_openvino_metadata(metadata)[0].shape == (0, 0)
     empty = CALLS["tgi_decode"]["q"][:0], call["kv_cache"][..., :8], call["kv_cache"], table, lens
     assert ref.decode_partitions(*empty).tmp_output.shape == (0, 4, 0, 128)
+
+
+def test_reading_gives_float64_at_a_scale_of_one_by_default():
+    cache = torch.arange(6).reshape(3, 2, 1, 1).to(torch.float8_e4m3fn)
+    assert_same(ref.dequantise(cache[1]), column(2, 3))
+    assert_same(ref.read_sequence(cache, int32([2, 0]), 3), column(4, 5, 0))
+    assert {x.dtype for x in ref.decode_partitions(**CALLS["decode_partitions"])} == {torch.float64}
+
+
+def test_a_padding_row_has_the_slot_minus_one():
+    assert ref.new_token_slots(**CALLS["new_token_slots"] | {"tokens": 4}).tolist() == [3, 4, 7, -1]
+
+
+def test_keys_are_visible_causally_by_default():
+    assert visible_keys(torch.tensor([[1, 0, -1]])).tolist() == [[True, True, False]]
 
 
 def test_page_numbers_whose_slots_pass_int32_do_not_wrap():
