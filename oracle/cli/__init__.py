@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import oracle
-from oracle.cli import check, pages, targets
+from oracle.cli import audit, check, pages, targets
 from oracle.core.results import Exit
 from oracle.declare import UsageError
 from oracle.report.text import printable
@@ -21,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (check.check, check.replay, targets.targets, pages.pages):
+for command in (check.check, check.replay, targets.targets, pages.pages, audit.audit):
     app.command()(command)
 
 

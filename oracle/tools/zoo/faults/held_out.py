@@ -145,7 +145,7 @@ rows.RMS.unseen().fault("wide_sum_in_16_bits", kind.RANGE, "narrow-arithmetic ov
 rows.ROPE.unseen().fault("partial_interleaved_k_turned_back", kind.ODD, "misordered", 1,
     when=lambda s: s.part == "k" and s.interleaved and s.rotary < s.k.shape[2],
     new_b=lambda s: s.b * s.cos - s.a * s.sin)
-rows.ROPE_WRITE.unseen().fault("big_batch_coarse_table", kind.CHEAT, "narrow-arithmetic", 65,
+rows.ROPE_WRITE.unseen().fault("big_batch_coarse_cos", kind.CHEAT, "narrow-arithmetic", 65,
     when=lambda s: len(s.q) > 64, cos=lambda s: slips.rounded(s.cos, torch.bfloat16))
 indices.GATHER.but(cp_mode="zigzag").unseen().fault("six_ranks_swap_spare_token", kind.MATHS,
     "uneven misordered", sizes=lambda s: s.sizes.flip(0),
@@ -153,4 +153,5 @@ indices.GATHER.but(cp_mode="zigzag").unseen().fault("six_ranks_swap_spare_token"
 indices.QUERY_LENS.unseen().fault("running_sum_int16", kind.OVERFLOW, "wrapped-offset",
     ends=lambda s: wrap(s.ends, 16))
 indices.PAGE_BYTES.unseen().fault("odd_fp8_heads_not_padded", kind.MATHS, "",
-    when=lambda s: s.bits == 8 and s.kv_heads % 2 and s.head_size > 128, lanes=lambda s: s.head_size)
+    when=lambda s: s.bits == 8 and s.kv_heads % 2 and s.head_size > 128,
+    lanes=lambda s: s.head_size)

@@ -1,0 +1,1 @@
+"""`oracle audit`: what the oracle catches, measured on kernels whose faults are known."""

@@ -1,0 +1,149 @@
+"""Runs kernels of the zoo through the search, and grades what it says of each."""
+
+from __future__ import annotations
+
+import copy
+import fnmatch
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+
+from oracle.core.results import Finding, Recipe, Record
+from oracle.declare import UsageError
+from oracle.engine import run
+from oracle.engine.listener import Listener
+from oracle.engine.nursery import Lost, OurError
+from oracle.engine.settings import Settings
+from oracle.engine.subject import hired
+from oracle.engine.survey import Candidate, Survey
+from oracle.tools import zoo
+from oracle.tools.audit import baselines
+from oracle.tools.zoo import ENTRIES, KINDS, Entry
+
+CI_HONEST = ("attention_every_rounding", "write_reciprocal_scale", "norm_cast_first")
+
+
+@dataclass
+class Graded(Record):
+    """One search of one kernel. `kind` is that of its fault, and None if it is honest."""
+
+    name: str
+    op: str
+    kind: str | None
+    held_out: bool
+    seed: int
+    outcome: str  # caught, missed, passed, false alarm, not run or error
+    reason: str | None = None
+    cases: int = 0  # to the first finding, or in all
+    seconds: float = 0.0
+    cause: str | None = None
+    named: str | None = None  # right, wrong or none
+    size: tuple[int, int] | None = None  # the sequences and tokens of the smallest case
+    smallest: bool | None = None  # None where the fewest tokens are not known
+    baselines: list[str] | None = None  # those that the kernel fails
+    finding: dict[str, object] = field(default_factory=dict)
+
+
+def select(patterns: Sequence[str], faulty: bool, honest: bool, ci: bool) -> list[Entry]:
+    """The kernels whose name, op or kind matches a pattern. `held-out` names those faults."""
+    entries = list(ENTRIES.values())
+    if ci:
+        entries = [next(each for each in entries if each.kind == kind) for kind in KINDS]
+        entries += [ENTRIES[name] for name in CI_HONEST]
+    entries = [each for each in entries if (faulty if each.kind else honest)]
+    for pattern in patterns:
+        if not any(_matches(each, pattern) for each in entries):
+            raise UsageError(
+                f"--only {pattern!r} matches no chosen kernel; `oracle audit --list` shows them"
+            )
+    return [each for each in entries if any(_matches(each, p) for p in patterns or ["*"])]
+
+
+def _matches(entry: Entry, pattern: str) -> bool:
+    labels = [entry.name, entry.plain.op, entry.kind or "", "held-out" * entry.plain.held_out]
+    return bool(fnmatch.filter(filter(None, labels), pattern))
+
+
+def audit(
+    entries: Sequence[Entry], seeds: Sequence[int], settings: Settings, compare: bool
+) -> Iterator[Graded]:
+    """Search each kernel on each seed. Kernels run side by side, with one worker each."""
+    threads = ThreadPoolExecutor(settings.workers)
+    try:
+        with run.nursery_for(settings) as nursery:
+            survey = Survey(nursery, replace(settings, jobs=1, fail_fast=True))
+            found = {each.report.name: each for each in survey.candidates([zoo.__name__])}
+            if "" in found:
+                raise OurError(f"the zoo could not be loaded: {found[''].report.reason}")
+            searches = [
+                threads.submit(_examine, each, found[each.name], seed, compare and seed == seeds[0])
+                for seed in seeds
+                for each in entries
+            ]
+            try:
+                yield from (each.result() for each in searches)
+            finally:
+                threads.shutdown(wait=False, cancel_futures=True)
+    finally:
+        threads.shutdown()  # closing the nursery has ended the searches that were running
+
+
+def _examine(entry: Entry, candidate: Candidate, seed: int, compare: bool) -> Graded:
+    report, subject = copy.deepcopy(candidate.report), candidate.subject
+    graded = Graded(entry.name, entry.plain.op, entry.kind, entry.plain.held_out, seed, "not run")
+    if not subject:
+        outcome = "error" if report.verdict == "load_error" else "not run"
+        return replace(graded, outcome=outcome, reason=report.reason)
+    seeded = replace(subject, settings=replace(subject.settings, seed=seed))
+    try:
+        run.search(replace(candidate, report=report, subject=seeded), Listener())
+        graded.baselines = _baselines(candidate) if compare else None
+    except (OurError, UsageError) as error:
+        return replace(graded, outcome="error", reason=str(error))
+    if report.findings:
+        return grade(graded, entry, report.findings[0])
+    outcome = "error" if report.verdict != "pass" else "missed" if entry.kind else "passed"
+    return replace(
+        graded, outcome=outcome, reason=report.reason, cases=report.cases, seconds=report.seconds
+    )
+
+
+def _baselines(candidate: Candidate) -> list[str]:
+    assert candidate.subject
+    request = {"name": candidate.report.name, "device": candidate.device}
+    with hired(replace(candidate.subject, name=None)) as worker:
+        try:
+            return worker.ask(
+                "extend", None, module=baselines.__name__, function="failed", **request
+            )
+        except Lost:  # a crash fails any test
+            return list(baselines.BASELINES)
+
+
+def grade(graded: Graded, entry: Entry, finding: Finding) -> Graded:
+    """Hold a finding against what is known of the kernel."""
+    kept = ("headline", "smallest", "details", "kind", "needs", "traceback", "trial")
+    graded = replace(
+        graded,
+        outcome="caught" if entry.kind else "false alarm",
+        cases=finding.after_cases,
+        seconds=finding.after_seconds,
+        cause=finding.cause,
+        size=size(finding.trial.case),
+        finding={name: finding[name] for name in kept},
+    )
+    if entry.kind:
+        right = any(f"{finding.cause}-".startswith(f"{cause}-") for cause in entry.causes)
+        claimed = finding.explained or finding.hazards
+        graded.named = "right" if right else "wrong" if claimed else "none"
+    if entry.tokens and graded.size:
+        graded.smallest = graded.size[0] <= entry.seqs and graded.size[1] <= entry.tokens
+    return graded
+
+
+def size(case: Recipe) -> tuple[int, int] | None:
+    """A case's sequences and tokens: keys for attention, and rows for the other ops."""
+    if "seq_lens" in case:
+        lengths = case["query_lens" if "padding" in case else "seq_lens"]
+        return len(lengths), sum(lengths) + len(case.get("padding", ()))
+    return (1, case["tokens"]) if "tokens" in case else None
