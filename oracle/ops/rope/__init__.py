@@ -1,0 +1,5 @@
+"""Rotary position embedding of q and k."""
+
+from oracle.ops.rope.op import Rope
+
+OPS = (Rope,)

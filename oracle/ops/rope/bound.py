@@ -1,0 +1,44 @@
+"""How far a right rotation can be from the exact result. docs/ops.md derives it."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from oracle.core.compare import Score, within
+from oracle.core.formats import FORMATS, Precision
+from oracle.core.op import Outputs
+from oracle.ops.rope.case import Rotation
+from oracle.reference.rotary import rope
+
+
+def rope_bound(
+    x: Tensor, y: Tensor, cos_sin: Tensor, interleaved: bool, precision: Precision
+) -> Tensor:
+    """For y = a cos - b sin, the table, each product and the sum may be rounded.
+
+    `cos_sin` has a row for each token. Lanes that do not turn are copies.
+    """
+    size, unit = cos_sin.shape[1], precision.operands.unit
+    relative = (2 + precision.rounds_inputs) * unit + 2 * precision.sums.unit
+    errors = cos_sin.double().abs() * (relative * (1 + 4 * unit)) + 2 * precision.tiny
+    of_cos, of_sin = errors[:, None].unflatten(2, (2, size // 2)).unbind(2)
+    bound = x.double().abs_()
+    shape, axis = ((size // 2, 2), -1) if interleaved else ((2, size // 2), -2)
+    lanes = bound[..., :size].unflatten(2, shape)
+    lanes.copy_(lanes * of_cos.unsqueeze(axis) + lanes.flip(axis) * of_sin.unsqueeze(axis))
+    bound[..., :size].add_(y[..., :size].abs(), alpha=precision.result.unit).add_(
+        5 * precision.tiny
+    )
+    tiny = precision.tiny if precision.rounds_inputs else FORMATS["float32"].tiny
+    bound[..., size:].mul_(unit * precision.rounds_inputs).add_(tiny)
+    return bound
+
+
+def judge_rope(rotation: Rotation, outputs: Outputs, precision: Precision) -> Score:
+    cos_sin, interleaved = rotation.table.at(rotation.positions), rotation.case.interleaved
+    score = Score()
+    for name, x in (("q", rotation.q), ("k", rotation.k)):
+        y = rope(x, torch.arange(len(x)), cos_sin, interleaved=interleaved)
+        score |= within(name, outputs[name], y, rope_bound(x, y, cos_sin, interleaved, precision))
+    return score

@@ -1,0 +1,5 @@
+"""Rotary position embedding, fused with the cache write."""
+
+from oracle.ops.rope_write.op import RopeWrite
+
+OPS = (RopeWrite,)

@@ -1,0 +1,146 @@
+"""The `rope_write` op: `rope`, and then `cache_write` of the rotated k and the plain value."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from random import Random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oracle.core.bench import Bench
+from oracle.core.compare import EXACT, Score, same_bits, within
+from oracle.core.formats import FORMATS, Precision, saturate
+from oracle.core.laws import identical
+from oracle.core.memory import Memory
+from oracle.core.op import Config, Explanation, Law, Op, Outputs, Result
+from oracle.core.paged.op import TOKEN_VIEWS, heads_in_words
+from oracle.core.sizes import HEADS, Size, chance, counted
+from oracle.core.violation import Violation
+from oracle.ops.cache_write.judge import STORED, judge_stored
+from oracle.ops.cache_write.op import CacheWrite
+from oracle.ops.qk_norm.case import draw_exponents
+from oracle.ops.rope import op as rope
+from oracle.ops.rope.bound import judge_rope
+from oracle.ops.rope.rotary import ARGUMENTS, RotaryOp, rotary_in_words
+from oracle.ops.rope_write.case import RopeWriteCase, build
+from oracle.ops.rowwise.op import narrower, sizes_in_words
+
+_PER_ROW = ("q", "key", "value", "slots", "sequence", "position", "positions")
+
+
+class RopeWrite(RotaryOp[Any, Any], CacheWrite):
+    name = "rope_write"
+    case_type = RopeWriteCase
+    features = ("interleaved", *CacheWrite.features)
+    arguments = tuple(
+        name for name in dict.fromkeys(ARGUMENTS + CacheWrite.arguments) if name != "key"
+    )
+
+    @property
+    def by_slot(self) -> bool:
+        return not self.kernel.names("slices", "query_start", "subsequence_begins", "batch_indices")
+
+    @property
+    def by_position(self) -> bool:
+        """Whether the kernel may find a token's slot from its position."""
+        return not self.kernel.names("slots", "slices")
+
+    def axes(self) -> Mapping[str, Sequence[Any]]:
+        return {**super().axes(), "heads": self.options.heads or HEADS, **self.rotary_axes()}
+
+    def geometry(self, config: Config) -> dict[str, Any]:
+        return dict(config)
+
+    def mismatch(self, case: Any) -> str | None:
+        if self.by_position and not case.cached_positions:
+            return "the case's positions are not its tokens' places in the cache"
+        return super().mismatch(case)
+
+    def generate(self, rng: Random, config: Config, size: Size) -> RopeWriteCase:
+        q_heads, kv_heads = config["heads"]
+        work = size.work * kv_heads // (q_heads + kv_heads)
+        case: Any = super().generate(rng, config, size._replace(work=work))
+        case = case.but(
+            views=case.views | self.draw_views(rng, dict.fromkeys("qk", TOKEN_VIEWS)),
+            exponents=draw_exponents(rng, self.precision(case.dtype), case.k_scale**2),
+        )
+        if self.by_position or chance(rng, 0.2):
+            return case.but(cached_positions=True)
+        return self.draw_rotary(rng, case, size)
+
+    def plainer(self, case: Any) -> Iterator[Any]:
+        yield from super().plainer(case)
+        yield from (case.but(exponents=each) for each in narrower(case.exponents))
+
+    def smaller(self, case: Any) -> Iterator[tuple[str, Any]]:
+        yield from super().smaller(case)
+        if case.cached_positions:
+            yield "positions", case.but(cached_positions=False, max_position=case.max_seq_len)
+        yield from self.smaller_rotary(case)
+
+    def describe(self, case: Any) -> str:
+        parts = (
+            super()
+            .describe(case)
+            .replace(f"{counted(case.kv_heads, 'head')} of", f"{heads_in_words(*case.heads)} of")
+        )
+        shown = case.but(max_position=case.max_seq_len - 1) if case.cached_positions else case
+        return ", ".join([parts, rotary_in_words(shown), *sizes_in_words(case.exponents)])
+
+    def build(self, case: Any) -> Any:
+        return build(case)
+
+    def offer(self, inputs: Any, memory: Memory) -> Mapping[str, Any]:
+        return {**super().offer(inputs, memory), **rope.offer(inputs.rotation, memory)}
+
+    def results(self, inputs: Any) -> Sequence[Result]:
+        return [*rope.results(inputs.rotation), *super().results(inputs)]
+
+    def defined(self, inputs: Any, outputs: Outputs) -> Outputs:
+        return {name: outputs[name] for name in ("q", "k", *STORED)}
+
+    def judge(self, inputs: Any, outputs: Outputs) -> Score:
+        case, real = inputs.case, inputs.slots >= 0
+        precision, (k_name, v_name) = self.precision(case.dtype), STORED
+        score = judge_rope(inputs.rotation, outputs, precision)
+        judge_stored_key(k_name, outputs[k_name], outputs["k"][real], case.k_scale, precision)
+        judge_stored(v_name, outputs[v_name], inputs.value[real], case.v_scale)
+        return score
+
+    def laws(self) -> Sequence[Law]:
+        return [Law("alone against batched", self._alone, self.weight_of("batch_invariant"))]
+
+    def _alone(self, bench: Bench, case: RopeWriteCase) -> None:
+        """The first sequence alone is rotated as it is in the batch."""
+        write = build(case)
+        together, first = bench.call(write), case.with_lengths(case.lengths[:1]).but(padding=())
+        if first != case and not self.refusal(first):
+            rows = write.sequence == 0
+            own = {name: getattr(write, name)[rows] for name in _PER_ROW}
+            placement = replace(write.placement, table=write.placement.table[:1])
+            alone = bench.call(replace(write, case=first, placement=placement, **own))
+            with bench.trait("batch_invariant"):
+                identical(alone, {name: together[name][rows] for name in "qk"})
+
+    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
+        return None
+
+    def adopt(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Any, Outputs]:
+        return Op.adopt(self, arguments, returned)
+
+
+def judge_stored_key(
+    name: str, stored: Tensor, k: Tensor, scale: float, precision: Precision
+) -> Score:
+    """The cache holds the kernel's own k. It may convert that before or after rounding it."""
+    stored = stored.flatten(2)
+    if stored.dtype == k.dtype:
+        return same_bits(name, stored, k)
+    k, result = k.double(), precision.result
+    slack = (result.unit + 4 * FORMATS["float32"].unit) * k.abs() + result.tiny
+    low, high = (saturate((k + side * slack) / scale, stored.dtype).double() for side in (-1, 1))
+    within(name, stored.to(torch.float64), (low + high) / 2, (high - low) / 2)
+    return EXACT

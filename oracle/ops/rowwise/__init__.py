@@ -1,0 +1,3 @@
+"""What the ops that treat each token alone have in common. It is no op itself."""
+
+OPS = ()
