@@ -1,0 +1,68 @@
+"""The further cases on which rival accounts of an attention failure part ways."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from oracle.core.formats import as_float32
+from oracle.ops.paged_attention.case import AttentionCase
+from oracle.ops.paged_attention.explain.query import Query
+
+TILES = (16, 32, 64, 128, 256)
+_LONG = 2048
+
+
+def other_values(case: AttentionCase) -> Iterator[AttentionCase]:
+    probes = [(case.probe, case.peak), ("census", 1.0), ("weights", 1.5), ("ladder", 4.0)]
+    probes += [("normal", 2.0), *([("weights", case.softcap)] if case.softcap else [])]
+    for step, (probe, peak) in enumerate(probes, 1):
+        yield case.but(probe=probe, peak=peak, seed=case.seed + step)
+
+
+def other_sizes(query: Query) -> Iterator[AttentionCase]:
+    """The query's sequence, longer by a key, by a page and by more than any tile."""
+    case, new, total = query.case, len(query.tokens.q), query.keys
+    page = case.page_size
+    sizes = [
+        (new, total + 1),
+        (new, total + page),
+        (new + 2, total + 2),
+        (new + 5, total + page + 7),
+    ]
+    if total < _LONG:
+        sizes += [(new, 2 * total + page + 3), (new, total + page + TILES[-1] + 37)]
+    for step, pair in enumerate(sizes):
+        if query.op.ragged and "no_prefix" in query.op.waived:
+            pair = (pair[1], pair[1])
+        lengths = [pair if s == query.sequence else own for s, own in enumerate(case.lengths)]
+        yield _readable(case, step).with_lengths(lengths)
+
+
+def other_arguments(query: Query) -> Iterator[AttentionCase]:
+    """Other values of each scalar, on enough keys for the logits to matter."""
+    case, named = query.case, query.op.named_features()
+    grown = [(new, total + 6 * (0 < total < 7)) for new, total in case.lengths]
+    if "no_prefix" in query.op.waived and query.op.ragged:
+        grown = [(total, total) for _, total in grown]
+    for step, factor in enumerate((0.6, 1.7)):
+        other = _readable(case, step).with_lengths(grown)
+        if "scale" in named:
+            other = other.but(scale=as_float32(case.softmax_scale * factor))
+        for name, ratio in (("k_scale", factor), ("v_scale", factor**-2)):
+            if case.quantised and name in named:
+                other = other.but(**{name: as_float32(getattr(case, name) * ratio)})
+        crowd = math.log(min(query.keys + 6, case.window or math.inf))
+        heads = [factor * (1 + head / case.q_heads) for head in range(case.q_heads)]
+        yield other.but(
+            window=case.window and case.window + 2 * step,
+            softcap=case.softcap and as_float32(2 * factor),
+            peak=2.0,
+            alibi_slopes=case.alibi_slopes and tuple(as_float32(each / 8) for each in heads),
+            sinks=case.sinks and tuple(as_float32(crowd + each) for each in heads),
+        )
+
+
+def _readable(case: AttentionCase, step: int) -> AttentionCase:
+    peak = min(case.softcap or 1.0, 3.0)
+    return case.but(probe="weights", peak=peak, seed=case.seed + 11 + step)

@@ -1,0 +1,232 @@
+"""One head of one query: small enough to recompute under a hundred hypotheses at any size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from oracle.core.compare import shares
+from oracle.core.explain import Call, Fit, fit_within
+from oracle.core.op import Outputs
+from oracle.ops.paged_attention.batch import Batch, Tokens
+from oracle.ops.paged_attention.case import AttentionCase
+from oracle.reference.dense import visible_keys
+
+if TYPE_CHECKING:
+    from oracle.ops.paged_attention.op import PagedAttention
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What one row of the output is made of, in float64. A hypothesis changes some of it."""
+
+    q: Tensor  # [head]
+    k: Tensor  # [keys, head]
+    v: Tensor  # [keys, value_size]
+    seen: Tensor  # [keys]: how often each is counted
+    bias: Tensor  # [keys]
+    scale: float
+    softcap: float | None
+    sink: float
+    lse: Callable[[Tensor, Tensor], Tensor] | None = None  # from the true LSE and the top logit
+    note: str = ""  # the change, in words
+
+    def but(self, **changes: Any) -> Terms:
+        return replace(self, **changes)
+
+    @property
+    def products(self) -> Tensor:
+        return self.scale * (self.k @ self.q)
+
+    @property
+    def logits(self) -> Tensor:
+        return self.capped(self.products) + self.bias
+
+    def capped(self, x: Tensor) -> Tensor:
+        return x if self.softcap is None else self.softcap * torch.tanh(x / self.softcap)
+
+    def with_logits(self, logits: Tensor) -> Terms:
+        return self.but(bias=self.bias + logits - self.logits)
+
+
+class Hypothesis(NamedTuple):
+    """The kernel computes with the terms that `change` gives, or with one of those it lists."""
+
+    cause: str
+    headline: str
+    change: Callable[[Query], Terms | Sequence[Terms]]
+
+
+@dataclass(frozen=True)
+class Query:
+    """A row and a head of one call's output."""
+
+    op: PagedAttention
+    call: Call
+    row: int
+    head: int
+
+    @property
+    def batch(self) -> Batch:
+        return self.call.inputs
+
+    @property
+    def case(self) -> AttentionCase:
+        return self.batch.case
+
+    @cached_property
+    def sequence(self) -> int:
+        return next(s for s, rows in enumerate(self.batch.row_ranges) if self.row < rows.stop)
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.batch.sequences[self.sequence]
+
+    @property
+    def keys(self) -> int:
+        return len(self.tokens.k)
+
+    @property
+    def past(self) -> int:
+        return self.keys - len(self.tokens.q)
+
+    @cached_property
+    def index(self) -> int:
+        """Its place among the sequence's queries."""
+        return self.row - self.batch.row_ranges[self.sequence].start
+
+    @property
+    def position(self) -> int:
+        return self.past + self.index
+
+    @property
+    def key(self) -> Tensor:
+        return torch.arange(self.keys)
+
+    @property
+    def kv_head(self) -> int:
+        return self.head // (self.case.q_heads // self.case.kv_heads)
+
+    @property
+    def slope(self) -> float:
+        return self.case.alibi_slopes[self.head] if self.case.alibi_slopes else 0.0
+
+    @property
+    def name(self) -> str:
+        sequence = f" of sequence {self.sequence}" if self.case.num_seqs > 1 else ""
+        head = f", head {self.head}," if self.head else ""
+        return f"Query {self.index}{sequence}{head}"
+
+    def visible(self, position: int, *, causal: bool, window: int | None) -> Tensor:
+        seen = visible_keys(position - self.key, causal=causal, window=window)
+        return seen if self.tokens.selected is None else seen & self.tokens.selected[self.index]
+
+    def q_of(self, head: int) -> Tensor:
+        return self.tokens.q[self.index, head].double() * (self.case.q_scale or 1.0)
+
+    def k_of(self, kv_head: int) -> Tensor:
+        return self.tokens.k[:, kv_head].double() * self.case.k_scale
+
+    def v_of(self, kv_head: int) -> Tensor:
+        return self.tokens.v[:, kv_head].double() * self.case.v_scale
+
+    @cached_property
+    def terms(self) -> Terms:
+        case = self.case
+        return Terms(
+            *(self.q_of(self.head), self.k_of(self.kv_head), self.v_of(self.kv_head)),
+            seen=self.visible(self.position, causal=case.causal, window=case.window),
+            bias=self.slope * (self.key - self.position).double(),
+            scale=case.softmax_scale,
+            softcap=case.softcap,
+            sink=case.sinks[self.head] if case.sinks else -math.inf,
+        )
+
+    # Results, each as one vector: the output's lanes and, if the kernel returns it, the LSE.
+
+    @cached_property
+    def got(self) -> Tensor:
+        return self.pick(self.call.outputs)
+
+    def pick(self, outputs: Outputs) -> Tensor:
+        out = outputs["out"][self.row, self.head].cpu().double()
+        lse = outputs["lse"][self.row, self.head].cpu() if "lse" in self.call.outputs else out[0]
+        return self._vector(out, lse.double() * math.log(self.op.options.lse_base))
+
+    @cached_property
+    def right(self) -> tuple[Tensor, Tensor]:
+        """The reference's result and its bound."""
+        case, terms = self.case, self.terms
+        keys = slice(self.position + 1 if case.causal else None)
+        alone = Tokens(terms.q, terms.k[keys], terms.v[keys], terms.seen[None, keys])
+        slopes = case.alibi_slopes and (self.slope,)
+        return self._expect(alone, terms.sink, alibi_slopes=slopes, softcap=case.softcap)
+
+    def accepts(self, got: Tensor) -> bool:
+        return bool(shares(got, *self.right).max() <= 1)
+
+    @cached_property
+    def wrong(self) -> bool:
+        return not self.accepts(self.got)
+
+    @property
+    def alike(self) -> bool:
+        return self.call.alike
+
+    def fit(self, terms: Terms) -> Fit:
+        """How well these terms reproduce what the kernel returned."""
+        if not terms.seen.any():  # kernels differ on 0 / 0
+            empty = self.got[: self.case.v_lanes].nan_to_num(0).eq(0).all()
+            return Fit.LOOSELY if empty else Fit.NO
+        (right, bound), (changed, own_bound) = self.right, self._changed(terms)
+        return fit_within(self.got, changed, right, torch.fmax(bound, own_bound))
+
+    def _changed(self, terms: Terms) -> tuple[Tensor, Tensor]:
+        """The reference on the keys that are counted. One more lane of q and K adds the bias."""
+        keys = torch.repeat_interleave(terms.seen.long())
+        products = terms.products
+        squeeze = (terms.capped(products) / products).nan_to_num(1)
+        k = torch.cat([terms.k * squeeze[:, None], terms.bias[:, None] / terms.scale], 1)
+        tokens = Tokens(torch.cat([terms.q, torch.ones(1)]), k[keys], terms.v[keys])
+        result, bound = self._expect(tokens, terms.sink, scale=terms.scale)
+        if terms.lse and "lse" in self.call.outputs:
+            result[-1] = terms.lse(result[-1], terms.logits[keys].max())
+        return result, bound
+
+    def _expect(self, tokens: Tokens, sink: float, **features: Any) -> tuple[Tensor, Tensor]:
+        plain = dict.fromkeys(("window", "softcap", "alibi_slopes", "q_scale"))
+        case = self.case.with_lengths([(1, len(tokens.k))]).but(
+            **plain | features,
+            heads=(1, 1),
+            sinks=None if sink == -math.inf else (sink,),
+            k_scale=1.0,
+            v_scale=1.0,
+            padding_rows=0,
+        )
+        one = Tokens(tokens.q[None, None], tokens.k[:, None], tokens.v[:, None], tokens.selected)
+        expected = self.op.expect(replace(self.batch, case=case, sequences=[one]))
+        return (
+            self._vector(expected.out[0, 0], expected.lse[0, 0]),
+            self._vector(expected.out_bound[0, 0], expected.lse_bound[0, 0]),
+        )
+
+    def _vector(self, out: Tensor, lse: Tensor) -> Tensor:
+        return torch.cat([out, lse[None]]) if "lse" in self.call.outputs else out
+
+
+def wrong_queries(op: PagedAttention, call: Call, most: int) -> list[Query]:
+    """The worst query of a call, and other wrong ones from all over it."""
+    evidence = call.violation.evidence if call.violation else {}
+    if evidence.get("result") not in ("out", "lse"):
+        return []
+    wrong = evidence["wrong"]
+    places = (wrong.any(2) if wrong.dim() == 3 else wrong).nonzero()
+    spread = places[torch.linspace(len(places) - 1, 0, most - 1).long()].tolist()
+    chosen = dict.fromkeys([evidence["index"][:2], *map(tuple, spread)])
+    return [Query(op, call, row, head) for row, head in chosen]

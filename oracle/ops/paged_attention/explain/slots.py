@@ -1,0 +1,187 @@
+"""Experiments on the pool: which slots get weight, and which unused one reaches the output."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from oracle.core.bench import Launch
+from oracle.core.explain import Inquiry, pool_views
+from oracle.core.formats import bits
+from oracle.core.op import Explanation
+from oracle.core.paged.op import CACHES
+from oracle.ops.paged_attention.batch import Batch
+from oracle.ops.paged_attention.explain.masks import place_of
+from oracle.ops.paged_attention.explain.query import Query
+
+_VOTE = 16.0  # exact in every cache dtype
+_DEPTH = 32  # slots to a lane, where there are too many to give each its own
+_MOST_CALLS = 24
+
+
+class Census(NamedTuple):
+    """How often a query counted each key of its sequence, and which other slots it counted."""
+
+    seen: Tensor
+    foreign: list[int]
+    whole: bool  # the weights add up to 1, or a sink may hold the rest
+
+
+def census(inquiry: Inquiry, query: Query) -> Census | None:
+    """With q = 0 all keys weigh the same, and a slot that votes in a lane shows its weight."""
+    own = query.batch.placement.slots(*_span(query, 0, query.keys))
+    others = _slots_near(query.batch)
+    slots = torch.cat([own, others[~torch.isin(others, own)]])
+    weights = _weights(inquiry, query, slots)
+    if weights is None or not weights.isfinite().all() or not (weights > 0).any():
+        return None
+    counts = weights / weights[weights > 0].min()
+    if ((counts - counts.round()).abs() > 0.05 * counts).any() or (counts < 0).any():
+        return None
+    total, counts = float(weights.sum()), counts.round().long()
+    whole = abs(total - 1) < 0.02 or (total < 1 and query.case.sinks is not None)
+    return Census(counts[: len(own)], slots[len(own) :][counts[len(own) :] > 0].tolist(), whole)
+
+
+def leak(inquiry: Inquiry, query: Query) -> Explanation | None:
+    """The query is right when all garbage is zeroed, and wrong again with one slot of it."""
+    batch, case = query.batch, query.case
+    firsts = case.forgotten if case.outside_window else [0] * case.num_seqs
+    slots = _slots_near(batch)
+    garbage = slots[~torch.isin(slots, batch.placement.slots(firsts, case.seq_lens))]
+
+    def spoils(sides: str, left: Tensor) -> bool | None:
+        if not (launch := inquiry.launch(batch)) or not query.op.kernel.names(*CACHES):
+            return None
+        for side, view in zip(
+            "KV", pool_views(query.op, batch, launch.memory.tensors), strict=True
+        ):
+            zeroed = garbage[~torch.isin(garbage, left)] if side in sides else garbage
+            bits(view)[_index(zeroed, view)] = 0
+        after = inquiry.peek(launch)
+        return not query.accepts(query.pick(after)) if after else None
+
+    if spoils("", garbage) is not False:
+        return None
+    sides = next((each for each in ("V", "K", "KV") if spoils(each, garbage)), None)
+    left = garbage
+    while sides and len(left) > 1:
+        halves = (half for half in left.chunk(2) if spoils(sides, half))
+        if (left := next(halves, left[:0])).numel() == 0:
+            return None
+    if not sides:
+        return None
+    what = " and ".join(sides)
+    detail = (
+        f"{query.name} is right when all such slots hold 0, and wrong when only {what} of"
+        f" {slot_in_words(query, int(left))} keeps its contents."
+    )
+    headline = f"{what} of {kind_of_slot(query, int(left))} reaches the output."
+    return Explanation("leaked-slot", headline, (detail,))
+
+
+def kind_of_slot(query: Query, slot: int) -> str:
+    case, placement = query.case, query.batch.placement
+    page, row = divmod(slot, case.page_size)
+    table, used = placement.table[query.sequence].tolist(), case.pages(query.keys)
+    if page in table[:used]:
+        inside = table.index(page) * case.page_size + row < query.keys
+        return "a slot left of the window" if inside else "a slot past the end of the sequence"
+    if slot in placement.slots([0] * case.num_seqs, case.seq_lens):
+        return "a slot of another sequence"
+    return "a page that only the table's padding names" if page in table else "an unused page"
+
+
+def slot_in_words(query: Query, slot: int) -> str:
+    return "page {}, row {}".format(*divmod(slot, query.case.page_size))
+
+
+def misread(query: Query, found: Census) -> Explanation:
+    """For a census in which keys are missing, and other slots stand in for them."""
+    key = int((query.terms.seen & (found.seen == 0)).nonzero()[0])
+    if found.foreign:
+        instead = slot_in_words(query, found.foreign[0])
+    else:
+        instead = place_of(query, int((found.seen > query.terms.seen).nonzero()[0]))
+    detail = f"{query.name} gave key {key} ({place_of(query, key)}) no weight, and read {instead}."
+    return Explanation("wrong-page", "Keys are read from the wrong place in the pool.", (detail,))
+
+
+def _span(query: Query, start: int, stop: int) -> tuple[list[int], list[int]]:
+    here = [s == query.sequence for s in range(query.case.num_seqs)]
+    return [start * each for each in here], [stop * each for each in here]
+
+
+def _slots_near(batch: Batch) -> Tensor:
+    """The slots of the pages that the table names, of their neighbours, and of the first pages."""
+    placement = batch.placement
+    named = placement.table.unique()
+    pages = torch.cat([named, named - 1, named + 1, torch.arange(4)]).unique()
+    pages = pages[(pages >= 0) & (pages < placement.num_pages)]
+    return (pages[:, None] * placement.page_size + torch.arange(placement.page_size)).flatten()
+
+
+def _weights(inquiry: Inquiry, query: Query, slots: Tensor) -> Tensor | None:
+    """Each slot's weight. Many are weighed in groups, and singly only where a group is uneven."""
+    lanes = query.case.v_lanes
+    depth = 1 if len(slots) <= 4 * lanes else min(-(-len(slots) // (2 * lanes)), _DEPTH)
+    group = torch.arange(len(slots)) // depth
+    sums = _weigh(inquiry, query, slots, group)
+    if sums is None or depth == 1 or not (sums > 0).any():
+        return sums
+    means = sums / group.bincount()
+    usual = means[means > 0].quantile(0.75, interpolation="higher")
+    weights = torch.where(means == 0, 0, usual)[group]
+    uneven = ((means != 0) & ~((means / usual - 1).abs() < 0.4 / _DEPTH))[group]
+    singly = _weigh(inquiry, query, slots, torch.where(uneven, uneven.cumsum(0) - 1, -1))
+    return None if singly is None else weights.masked_scatter(uneven, singly)
+
+
+def _weigh(inquiry: Inquiry, query: Query, slots: Tensor, group: Tensor) -> Tensor | None:
+    """The weight of each group of slots. A slot of group -1 does not vote."""
+    lanes, groups = query.case.v_lanes, int(group.max()) + 1
+    if groups > _MOST_CALLS * lanes:
+        return None
+    parts = [torch.zeros(0, dtype=torch.float64)]
+    for first in range(0, groups, lanes):
+        votes = _VOTE * (group[:, None] == torch.arange(first, first + lanes))
+        launch = _ballot(inquiry, query, slots, votes)
+        if not launch or not (after := inquiry.peek(launch)):
+            return None
+        parts.append(query.pick(after)[:lanes] / (_VOTE * query.case.v_scale))
+    return torch.cat(parts)[:groups]
+
+
+def _ballot(inquiry: Inquiry, query: Query, slots: Tensor, votes: Tensor) -> Launch | None:
+    """A call in which these slots hold `votes`: in K too, since a latent cache has no other V."""
+    batch, case = query.batch, query.case
+    k = torch.nn.functional.pad(votes, (0, case.head_size - case.v_lanes))
+    k, v = (x[:, None].repeat(1, case.kv_heads, 1).to(case.stored) for x in (k, votes))
+    order, used = slots.argsort(), batch.placement.slots([0] * case.num_seqs, case.seq_lens)
+    rows = order[torch.searchsorted(slots[order], used)].split(list(case.seq_lens))
+    sequences = [
+        each._replace(q=torch.zeros_like(each.q), k=_rows(k, own), v=_rows(v, own))
+        for each, own in zip(batch.sequences, rows, strict=True)
+    ]
+    flat = case.but(outside_window=None, alibi_slopes=case.alibi_slopes and (0.0,) * case.q_heads)
+    flat = flat.but(sinks=case.sinks and (0.0,) * case.q_heads)
+    launch = inquiry.launch(replace(batch, case=flat, sequences=sequences))
+    if launch and query.op.kernel.names(*CACHES):
+        free = ~torch.isin(slots, used)
+        for view, x in zip(pool_views(query.op, batch, launch.memory.tensors), (k, v), strict=True):
+            if view.numel():
+                values = bits(x)[free].reshape(-1, *view.shape[2:])
+                bits(view)[_index(slots[free], view)] = values.to(view.device)
+    return launch
+
+
+def _rows(x: Tensor, index: Tensor) -> Tensor:
+    return bits(x)[index].view(x.dtype)
+
+
+def _index(slots: Tensor, view: Tensor) -> tuple[Tensor, Tensor]:
+    slots = slots.to(view.device)
+    return slots // view.shape[1], slots % view.shape[1]
