@@ -1,11 +1,240 @@
-"""Tested accounts of a failure."""
+"""Tested accounts of a wrong cache write."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
 from oracle.core.bench import Bench
-from oracle.core.op import Explanation, Op
+from oracle.core.explain import (
+    Account,
+    Call,
+    Fit,
+    Inquiry,
+    agreed,
+    investigate,
+    pool_views,
+    stray_write,
+    survivors,
+    unwritten,
+)
+from oracle.core.formats import FORMATS, as_float32, bits, limits, saturate, torch_dtype
+from oracle.core.op import Explanation
 from oracle.core.violation import Violation
+from oracle.declare import dtype_name
+from oracle.ops.cache_write.case import Write, WriteCase
+from oracle.ops.cache_write.judge import STORED
+
+if TYPE_CHECKING:
+    from oracle.ops.cache_write.op import CacheWrite
+
+_MOST_TOKENS = 256
 
 
-def explain(op: Op, violation: Violation, bench: Bench | None) -> Explanation | None:
+@dataclass(frozen=True)
+class Side:
+    """K or V of one call: some tokens, in float64, beside the other side's values and scale."""
+
+    stored: Tensor
+    given: Tensor
+    scale: float
+    other: Tensor
+    other_scale: float
+    dtype: torch.dtype
+    wrong: bool
+    alike: bool
+
+    @property
+    def exact(self) -> Tensor:
+        return self.given / self.scale
+
+    def holds(self, exact: Tensor, rounding: Callable[..., Tensor] = saturate) -> Tensor:
+        """Where the cache holds `exact`, rounded. Float32 arithmetic may tip a tie."""
+        slack = 4 * FORMATS["float32"].unit
+        rounded = [rounding(exact * (1 + side * slack), self.dtype).double() for side in (-1, 1)]
+        return (self.stored == rounded[0]) | (self.stored == rounded[1]) | (self.stored == exact)
+
+
+Test = Callable[[Side], Tensor]  # the elements that a hypothesis accounts for
+
+
+def explain(op: CacheWrite, violation: Violation, bench: Bench | None) -> Explanation | None:
+    def misplaced(inquiry: Inquiry) -> Explanation | None:
+        return _misplaced(op, inquiry)
+
+    return investigate(op, violation, bench, misplaced, stray_write, unwritten, _values)
+
+
+def _values(inquiry: Inquiry) -> Explanation | None:
+    name, case = inquiry.violation.evidence.get("result"), inquiry.case
+    if not inquiry.first or name not in STORED:
+        return None
+    probes = enumerate((case.probe, "normal", "ties", "patterns"), 1)
+    alike = [case.but(probe=probe, seed=case.seed + step) for step, probe in probes]
+    calls = inquiry.calls(alike, _other_scales(inquiry))
+    index = STORED.index(name)
+    accounts = [
+        Account(Explanation(cause, headline), _fit(test))
+        for cause, headline, test in (*_scalings(index), *_roundings(case))
+    ]
+    return agreed(survivors(accounts, [_side(call, index) for call in calls]))
+
+
+def _other_scales(inquiry: Inquiry) -> Iterator[WriteCase]:
+    named = inquiry.op.named_features() if inquiry.case.quantised else []
+    for probe, scales in (("normal", (0.37, 1.9)), ("ties", (2.3, 0.11))):
+        pairs = zip(("k_scale", "v_scale"), map(as_float32, scales), strict=True)
+        yield inquiry.case.but(probe=probe, **{name: x for name, x in pairs if name in named})
+
+
+def _side(call: Call, index: int) -> Side:
+    write: Write = call.inputs
+    evidence = call.violation.evidence if call.violation else {}
+    stored = call.outputs[STORED[index]].flatten(2)
+    wrong = evidence.get("result") == STORED[index]
+    chosen = (
+        evidence["wrong"].flatten(1).any(1) if wrong else torch.ones(len(stored), dtype=torch.bool)
+    )
+    tokens = chosen.nonzero()[:_MOST_TOKENS, 0]
+    rows = (write.slots >= 0).nonzero()[tokens, 0]
+    sides = [
+        (write.key[rows].double(), write.case.k_scale),
+        (write.value[rows].double(), write.case.v_scale),
+    ]
+    values = bits(stored)[tokens].view(stored.dtype).double()
+    alike = call.alike and (wrong or not call.wrong)
+    return Side(values, *sides[index], *sides[1 - index], stored.dtype, wrong, alike)
+
+
+def _fit(test: Test) -> Callable[[Side], Fit]:
+    return lambda side: Fit.CLOSELY if test(side).all() else Fit.NO
+
+
+def _scalings(index: int) -> Iterator[tuple[str, str, Test]]:
+    (own, other), name = ("KV", "VK")[index], ("k_scale", "v_scale")[index]
+    yield f"ignored-{own.lower()}-scale", f"{name} is ignored.", lambda s: s.holds(s.given)
+    cause = "misordered-scales"
+    yield (
+        cause,
+        f"{own} is multiplied by {name}, not divided.",
+        lambda s: s.holds(s.given * s.scale),
+    )
+    yield cause, f"{own} is divided by {other}'s scale.", lambda s: s.holds(s.given / s.other_scale)
+    yield cause, f"{name} is applied twice.", lambda s: s.holds(s.exact / s.scale)
+    headline = f"{other} is stored where {own} belongs."
+    yield "misordered-kv", headline, lambda s: s.holds(s.other / s.other_scale)
+    yield "misordered-kv", headline, lambda s: s.holds(s.other / s.scale)
+
+
+def _roundings(case: WriteCase) -> Iterator[tuple[str, str, Test]]:
+    if case.stored != torch_dtype(case.dtype):
+        headline = f"Values beyond the range of {dtype_name(case.stored)} are not clamped to it."
+        yield "missing-saturation", headline, _unclamped
+        headline = "Values are rounded {}, not to the nearest."
+        yield "truncation", headline.format("toward zero"), lambda s: s.holds(s.exact, _toward_zero)
+        yield "truncation", headline.format("down"), lambda s: s.holds(s.exact, _down)
+    if case.stored.is_floating_point:
+        yield "overflow", "Subnormal values are flushed to zero.", _flushed
+    for dtype in (torch.bfloat16, torch.float16):
+        yield from _narrowed(dtype)
+
+
+def _narrowed(dtype: torch.dtype) -> Iterator[tuple[str, str, Test]]:
+    def cut(x: Tensor | float) -> Tensor:
+        return torch.as_tensor(x).to(dtype).double()
+
+    quotients: list[tuple[str, Callable[[Side], Tensor]]] = [
+        ("Each value", lambda s: cut(s.exact)),
+        ("Each value", lambda s: cut(s.given) / s.scale),
+        ("The scale", lambda s: s.given / cut(s.scale)),
+        ("The scale's reciprocal", lambda s: s.given * cut(1 / s.scale)),
+        ("The scale, like each quotient,", lambda s: cut(s.given / cut(s.scale))),
+        ("The scale's reciprocal, like each product,", lambda s: cut(s.given * cut(1 / s.scale))),
+    ]
+    for what, quotient in quotients:
+        headline = f"{what} is rounded to {dtype_name(dtype)} on the way to the cache."
+        yield "narrow-arithmetic", headline, lambda s, of=quotient: s.holds(of(s))  # type: ignore[misc]
+
+
+def _unclamped(side: Side) -> Tensor:
+    """Beyond the range, anything goes but a value just short of the limit: that is another clamp."""
+    low, high = limits(side.dtype)
+    beyond = (side.exact < low) | (side.exact > high)
+    short = side.stored / side.exact.clamp(low, high)
+    other_clamp = side.wrong and bool((short[beyond] > 0.9).all() & (short[beyond] <= 1).all())
+    return side.holds(side.exact) | (beyond & (not other_clamp))
+
+
+def _flushed(side: Side) -> Tensor:
+    subnormal = side.exact.abs() < torch.finfo(side.dtype).smallest_normal
+    lost = subnormal & (side.stored == 0)
+    right = side.holds(side.exact)
+    return (right | lost) & bool((lost & ~right).any() or not side.wrong)
+
+
+def _down(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The greatest value of an 8-bit or 16-bit dtype that does not exceed x."""
+    if dtype.itemsize > 2:
+        return x
+    patterns = torch.arange(2 ** (8 * dtype.itemsize)).to(bits(torch.empty(0, dtype=dtype)).dtype)
+    codes = patterns.view(dtype).double()
+    codes = codes[codes.isfinite()].unique()
+    return codes[(torch.searchsorted(codes, x.contiguous(), right=True) - 1).clamp(min=0)]
+
+
+def _toward_zero(x: Tensor, dtype: torch.dtype) -> Tensor:
+    below = -_down(-x, dtype) if dtype.is_floating_point else x.ceil().clamp(min=limits(dtype)[0])
+    return torch.where(x < 0, below, _down(x, dtype))
+
+
+def _misplaced(op: CacheWrite, inquiry: Inquiry) -> Explanation | None:
+    """Write values that all differ, and look for a row of the pool that holds another's."""
+    write: Write | None = inquiry.build(inquiry.case.but(probe="normal"))
+    launch = inquiry.launch(write)
+    if not write or not launch or write.case.huge:
+        return None
+    before = [bits(view).clone() for view in pool_views(op, write, launch.memory.tensors)]
+    if not (after := inquiry.peek(launch)):
+        return None
+    case = write.case
+    sides = zip("KV", (write.key, write.value), (case.k_scale, case.v_scale), strict=True)
+    for (name, given, scale), old, new in zip(
+        sides, before, pool_views(op, write, after), strict=True
+    ):
+        rows = bits(saturate(given.double() / scale, case.stored))
+        old, pool = (x.cpu().flatten(3).flatten(0, 1) for x in (old, bits(new)))
+        right = old.index_put((write.slots[write.slots >= 0],), rows[write.slots >= 0])
+        for slot, head in (~_alike(pool, old) & ~_alike(pool, right)).nonzero()[:8].tolist():
+            for row, own_head in _alike(rows, pool[slot, head]).nonzero()[:1].tolist():
+                own = int(write.slots[row])
+                copy = bool(_alike(pool[own, own_head], rows[row, own_head]))
+                source = f"{name} of row {row}, head {own_head},"
+                return _landing(write, source, own, slot, head, copy and slot not in write.slots)
     return None
+
+
+def _alike(a: Tensor, b: Tensor) -> Tensor:
+    """Whether rows are the same, but for a few ties."""
+    return (a == b).float().mean(-1) > 0.9
+
+
+def _landing(write: Write, source: str, own: int, slot: int, head: int, copy: bool) -> Explanation:
+    page_size = write.case.page_size
+
+    def place(slot: int) -> str:
+        return f"slot {slot} (page {slot // page_size}, row {slot % page_size})"
+
+    detail = f"{source} landed in {place(slot)}, head {head}"
+    if own < 0:
+        last = slot == write.placement.num_pages * page_size - 1
+        fate = "wraps round to the last slot of the pool" if last else "is not skipped"
+        return Explanation("stray-write-padding", f"A slot of -1 {fate}.", (f"{detail}.",))
+    details = (f"{detail}; it belongs in {place(own)}.",)
+    if copy:
+        return Explanation("stray-write", "A token is also written to a slot not its own.", details)
+    what = "head" if own == slot else "slot"
+    return Explanation("wrong-slot", f"A token is written to the wrong {what}.", details)
