@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,13 +17,13 @@ from oracle.engine.settings import HELP, Settings
 
 if TYPE_CHECKING:
     from oracle.tools.audit.trials import Graded
-    from oracle.tools.zoo import Entry
 
 _MAX_SEEDS = 1000
 _TARGET = "Mutate this Triton kernel of your own instead, and list the mutants that survive."
 _SEED = "A seed, or a range such as 0-4. May be repeated. By default 0."
 _ONLY = "Only the kernels whose name, op or kind matches, or `held-out`. May be repeated."
 _CI = "One fault of each kind, and three honest kernels."
+_SHRINK = "Shrink and explain each first failure, which takes most of the time."
 _OUT = "Write the results to this JSON file. With --target, a folder."
 
 
@@ -38,6 +38,7 @@ def audit(
     honest: Annotated[bool, typer.Option("--honest", help="Only the honest kernels.")] = False,
     ci: Annotated[bool, typer.Option("--ci", help=_CI)] = False,
     baselines: Annotated[bool, typer.Option(help="Also run the two fixed-grid tests.")] = True,
+    shrink: Annotated[bool, typer.Option(help=_SHRINK)] = True,
     listing: Annotated[bool, typer.Option("--list", help="List the kernels; run none.")] = False,
     jobs: Annotated[int | None, typer.Option("--jobs", "-j", help=HELP["jobs"])] = None,
     out: Annotated[Path | None, typer.Option(metavar="PATH", help=_OUT)] = None,
@@ -57,7 +58,8 @@ def audit(
     if listing:
         print(table.catalogue(entries))
     else:
-        raise typer.Exit(_run(entries, seeds, settings, baselines, out))
+        searches = trials.audit(entries, seeds, settings, baselines, shrink)
+        raise typer.Exit(_run(searches, len(entries) * len(seeds), settings, out))
 
 
 def parse_seeds(given: Sequence[str]) -> list[int]:
@@ -83,23 +85,21 @@ def exit_code(results: Sequence[Graded]) -> Exit:
     return Exit.PASSED if outcomes - {"not run"} else Exit.NOT_CHECKED
 
 
-def _run(
-    entries: list[Entry], seeds: list[int], settings: Settings, compare: bool, out: Path | None
-) -> Exit:
+def _run(searches: Iterable[Graded], total: int, settings: Settings, out: Path | None) -> Exit:
     """Progress goes to stderr and the tables to stdout. Ctrl-C keeps what was done."""
-    from oracle.tools.audit import table, trials
+    from oracle.tools.audit import table
 
     results: list[Graded] = []
     _save(out, settings, results)  # so that a bad path fails before the work
     try:
-        for result in trials.audit(entries, seeds, settings, compare):
+        for result in searches:
             results.append(result)
             print(table.line(result), file=sys.stderr, flush=True)
     except KeyboardInterrupt:
         return Exit.INTERRUPTED
     finally:
         _save(out, settings, results)
-        done = f"{len(results):,} of {len(entries) * len(seeds):,} searches"
+        done = f"{len(results):,} of {total:,} searches"
         print(f"{done} at {settings.effort} effort.\n\n{table.summary(results)}")
     return exit_code(results)
 

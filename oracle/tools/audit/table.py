@@ -18,7 +18,7 @@ def line(result: Graded) -> str:
     words = f"{result.outcome:<11} {result.name}, seed {result.seed}"
     if result.outcome in ("not run", "error"):
         return f"{words}: {result.reason}"
-    words += f": {result.cases:,} cases, {result.seconds:.1f} s"
+    words += f": {result.cases:,} case{'s' * (result.cases != 1)}, {result.seconds:.1f} s"
     words += f", {result.cause}" if result.cause else ""
     return words + {"wrong": " (wrong cause)", "none": " (no cause)"}.get(result.named or "", "")
 
@@ -51,14 +51,14 @@ def catalogue(entries: Sequence[Entry]) -> str:
 
 def _fault_row(group: Sequence[Graded]) -> list[str]:
     caught = [each for each in group if each.outcome == "caught"]
-    named = [each.named for each in caught]
+    named = [each.named for each in caught if each.named]
+    causes = [_share([each.named == "right" for each in group])]
+    causes += [str(named.count(grade)) for grade in ("wrong", "none")]
     return [
         _share([each.outcome == "caught" for each in group]),
         _spread([each.cases for each in caught], ",.0f"),
         _spread([each.seconds for each in caught], ".1f"),
-        _share([each.named == "right" for each in group]),
-        str(named.count("wrong")),
-        str(named.count("none")),
+        *(causes if named else "---"),
         _share([each.smallest for each in caught if each.smallest is not None]),
         *_baselines(group),
     ]

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
-from oracle.core.results import Finding, Recipe, Record
+from oracle.core.results import Finding, KernelReport, Recipe, Record
 from oracle.declare import UsageError
 from oracle.engine import run
 from oracle.engine.listener import Listener
@@ -44,6 +44,15 @@ class Graded(Record):
     finding: dict[str, object] = field(default_factory=dict)
 
 
+class _Failed(Exception):
+    """Ends a search at its first failure."""
+
+
+class _Impatient(Listener):
+    def failing(self, kernel: KernelReport, facts: str) -> None:
+        raise _Failed(facts)
+
+
 def select(patterns: Sequence[str], faulty: bool, honest: bool, ci: bool) -> list[Entry]:
     """The kernels whose name, op or kind matches a pattern. `held-out` names those faults."""
     entries = list(ENTRIES.values())
@@ -65,7 +74,7 @@ def _matches(entry: Entry, pattern: str) -> bool:
 
 
 def audit(
-    entries: Sequence[Entry], seeds: Sequence[int], settings: Settings, compare: bool
+    entries: Sequence[Entry], seeds: Sequence[int], settings: Settings, compare: bool, shrink: bool
 ) -> Iterator[Graded]:
     """Search each kernel on each seed. Kernels run side by side, with one worker each."""
     threads = ThreadPoolExecutor(settings.workers)
@@ -76,7 +85,9 @@ def audit(
             if "" in found:
                 raise OurError(f"the zoo could not be loaded: {found[''].report.reason}")
             searches = [
-                threads.submit(_examine, each, found[each.name], seed, compare and seed == seeds[0])
+                threads.submit(
+                    _examine, each, found[each.name], seed, compare and seed == seeds[0], shrink
+                )
                 for seed in seeds
                 for each in entries
             ]
@@ -88,7 +99,7 @@ def audit(
         threads.shutdown()  # closing the nursery has ended the searches that were running
 
 
-def _examine(entry: Entry, candidate: Candidate, seed: int, compare: bool) -> Graded:
+def _examine(entry: Entry, candidate: Candidate, seed: int, compare: bool, shrink: bool) -> Graded:
     report, subject = copy.deepcopy(candidate.report), candidate.subject
     graded = Graded(entry.name, entry.plain.op, entry.kind, entry.plain.held_out, seed, "not run")
     if not subject:
@@ -96,13 +107,17 @@ def _examine(entry: Entry, candidate: Candidate, seed: int, compare: bool) -> Gr
         return replace(graded, outcome=outcome, reason=report.reason)
     seeded = replace(subject, settings=replace(subject.settings, seed=seed))
     try:
-        run.search(replace(candidate, report=report, subject=seeded), Listener())
         graded.baselines = _baselines(candidate) if compare else None
+        listener = Listener() if shrink else _Impatient()
+        run.search(replace(candidate, report=report, subject=seeded), listener)
+    except _Failed as facts:
+        outcome, report.reason = "caught" if entry.kind else "false alarm", str(facts)
     except (OurError, UsageError) as error:
-        return replace(graded, outcome="error", reason=str(error))
-    if report.findings:
-        return grade(graded, entry, report.findings[0])
-    outcome = "error" if report.verdict != "pass" else "missed" if entry.kind else "passed"
+        outcome, report.reason = "error", str(error)
+    else:
+        if report.findings:
+            return grade(graded, entry, report.findings[0])
+        outcome = "error" if report.verdict != "pass" else "missed" if entry.kind else "passed"
     return replace(
         graded, outcome=outcome, reason=report.reason, cases=report.cases, seconds=report.seconds
     )
