@@ -131,4 +131,4 @@ class LawTest(pytest.Item):
             )
 
     def reportinfo(self) -> tuple[Path, None, str]:
-        return self.path, None, self.name
+        return self.path, None, f"oracle {self.name}"

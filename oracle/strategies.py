@@ -6,17 +6,15 @@ from collections.abc import Callable
 from random import Random
 from typing import Any
 
-import torch
 from hypothesis import strategies as st
 
 from oracle.core import registry
-from oracle.core.bench import pack
+from oracle.core.bench import hand_over, pack
 from oracle.core.case import Case
-from oracle.core.formats import torch_dtype
 from oracle.core.memory import Memory
 from oracle.core.op import Op
 from oracle.core.sizes import Size
-from oracle.declare import UsageError, declaration, dtype_name
+from oracle.declare import UsageError, declaration
 from oracle.engine.worker.pairwise import random_config
 from oracle.engine.worker.plan import SIZES, SMALL, TINY
 from oracle.runtimes.frameworks import FRAMEWORKS
@@ -46,16 +44,7 @@ def arguments(kernel: Callable[..., Any], case: Case) -> dict[str, Any]:
     framework = FRAMEWORKS[op.options.framework](op.options.device)
     memory = Memory(framework.memory_device, {})
 
-    def send(value: Any) -> Any:
-        if isinstance(value, list):
-            return [send(each) for each in value]
-        return framework.send(value) if isinstance(value, torch.Tensor) else value
-
-    def scratch(name: str, shape: Any, dtype: Any, zeroed: bool = False) -> Any:
-        return send(memory.scratch(name, shape, torch_dtype(dtype_name(dtype)), zeroed))
-
-    values = {name: send(value) for name, value in pack(op, op.build(case), memory).items()}
-    return values | ({"scratch": scratch} if op.kernel.names("scratch") else {})
+    return hand_over(op, pack(op, op.build(case), memory), memory, framework.send)
 
 
 def _op(kernel: Callable[..., Any]) -> Op:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from numbers import Integral
 from typing import Any, Protocol
 
 import torch
@@ -112,11 +112,9 @@ class Launch:
         """Start the kernel. This belongs inside `guard`."""
         runner = self.bench.runner
         if self.planned is None:
-            arguments = {
-                name: self._scratch if name == "scratch" else self._send(self.values[name])
-                for name in self.bench.op.kernel.wants
-            }
-            returned = self.bench.op.kernel.function(**arguments)
+            returned = self.bench.op.kernel.function(
+                **hand_over(self.bench.op, self.values, self.memory, runner.send)
+            )
             if not callable(returned):
                 return runner.receive(returned)
             self.planned = returned
@@ -150,15 +148,6 @@ class Launch:
             raise Violation("stray write", facts, buffer=name)
         bits(own).copy_(new)
 
-    def _send(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self._send(each) for each in value]
-        return self.bench.runner.send(value) if isinstance(value, Tensor) else value
-
-    def _scratch(self, name: str, shape: Any, dtype: Any, zeroed: bool = False) -> Any:
-        sizes = [int(size) for size in shape] if isinstance(shape, Sequence) else [int(shape)]
-        return self._send(self.memory.scratch(name, sizes, torch_dtype(dtype_name(dtype)), zeroed))
-
     @contextlib.contextmanager
     def _evidence(self, **more: Any) -> Iterator[None]:
         try:
@@ -186,6 +175,31 @@ def pack(op: Op, inputs: Any, memory: Memory) -> dict[str, Any]:
                 memory.writable(name, values[name])
     memory.seal()
     return values
+
+
+def hand_over(
+    op: Op, values: Mapping[str, Any], memory: Memory, send: Callable[[Tensor], Any]
+) -> dict[str, Any]:
+    """Packed values as the kernel's keyword arguments, in its framework."""
+    sent: dict[int, Any] = {}
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, list):
+            return [convert(each) for each in value]
+        if not isinstance(value, Tensor):
+            return value
+        # One tensor under two names is one object, unless the kernel could donate one of them.
+        if id(value) not in sent or op.options.framework == "jax":
+            sent[id(value)] = send(value)
+        return sent[id(value)]
+
+    def scratch(name: str, shape: Any, dtype: Any, zeroed: bool = False) -> Any:
+        sizes = [int(size) for size in shape] if isinstance(shape, Sequence) else [int(shape)]
+        return send(memory.scratch(name, sizes, torch_dtype(dtype_name(dtype)), zeroed))
+
+    return {
+        name: scratch if name == "scratch" else convert(values[name]) for name in op.kernel.wants
+    }
 
 
 def _placed(name: str, offered: Any, memory: Memory) -> Any:
@@ -220,8 +234,8 @@ def match_results(
 
 
 def _checked(item: Any, result: Result) -> Tensor:
-    if not isinstance(item, Tensor) and not result.shape and hasattr(item, "__index__"):
-        item = torch.tensor(operator.index(item))
+    if result.dtype == torch.int64:
+        item = _as_index(item, result)
     if not isinstance(item, Tensor):
         raise _bad_result(
             f"a {type(item).__name__} for {result.name}, not an array of its framework"
@@ -235,6 +249,17 @@ def _checked(item: Any, result: Result) -> Tensor:
     if item.is_meta or item.layout != torch.strided:
         raise _bad_result(f"{result.name} as a tensor without ordinary memory")
     return item.detach()
+
+
+def _as_index(item: Any, result: Result) -> Any:
+    """An index or a count may come in any integer type."""
+    if isinstance(item, Tensor):
+        return item if item.is_floating_point() or item.dtype == torch.bool else item.long()
+    if not isinstance(item, Integral) or isinstance(item, bool):
+        return item
+    if abs(int(item)) >= 2**63:
+        raise _bad_result(f"a {result.name} that does not fit in 64 bits")
+    return torch.tensor(int(item))
 
 
 def _bad_result(what: str, symptom: str = "wrong-results") -> Violation:

@@ -30,7 +30,16 @@ class Case:
     views: dict[str, str] = field(default_factory=dict)  # by argument; the rest are dense
 
     def but(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
+        """`dataclasses.replace`, which a search would spend a tenth of its time in."""
+        if unknown := changes.keys() - vars(self).keys():
+            raise TypeError(f"{type(self).__name__} has no field {unknown.pop()!r}")
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), **changes)
+        other.__post_init__()
+        return other
+
+    def __post_init__(self) -> None:
+        """Where one field follows another, a subclass sets it here."""
 
     @property
     def huge(self) -> bool:

@@ -19,6 +19,7 @@ from oracle.core.memory import Memory
 from oracle.core.sizes import Size, chance
 from oracle.core.violation import Violation
 from oracle.declare import Kernel, UsageError, choose, dtype_name, parameters
+from oracle.reference.layouts import LAYOUTS
 
 if TYPE_CHECKING:
     from oracle.core.bench import Bench
@@ -103,6 +104,7 @@ class Op(ABC, Generic[C, Inputs]):
 
     def validate(self) -> None:
         """Raise `UsageError` if the kernel names or declares what this op does not have."""
+        choose("layout", self.options.layout, LAYOUTS)
         for name in self.kernel.wants:
             choose(f"{self.name} parameter", name, (*self.arguments, "scratch"))
         for name in parameters(self.options.supports) if self.options.supports else ():

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from itertools import accumulate
+from collections.abc import Iterable, Mapping
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from oracle.core.paged.case import PagedCase
 from oracle.core.paged.placement import Placement
@@ -70,3 +71,20 @@ def forms(case: PagedCase, placement: Placement) -> dict[str, Any]:
         "block_indices_begins": lambda: starts(counts),
         "max_context_len": case.max_seq_len,
     }
+
+
+def table_form(given: Mapping[str, Any], page_size: int) -> dict[str, Any]:
+    """A caller's arguments, with what they give in another form also under its plain name."""
+    plain = {ALIASES.get(name, name): value for name, value in given.items()}
+    begins = given.get("kv_indptr", given.get("block_indices_begins"))
+    pages = given.get("kv_indices", given.get("block_indices"))
+    if begins is not None and pages is not None:
+        rows = [pages[start:stop] for start, stop in pairwise(begins.tolist())]
+        plain.setdefault("block_table", pad_sequence(rows, batch_first=True))
+        if "last_page_len" in given:
+            full_pages = (begins.diff() - 1).clamp(min=0)
+            plain.setdefault("seq_lens", full_pages * page_size + given["last_page_len"])
+    if "past_lens" in given:
+        new = plain["query_start"].diff() if "query_start" in plain else 1
+        plain.setdefault("seq_lens", given["past_lens"] + new)
+    return plain

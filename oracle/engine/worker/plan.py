@@ -25,7 +25,7 @@ _WARM_UP = 0.06  # of the cases are tiny or small, before any other
 # The longest sequence, and the work, of a tiny, small, medium, large and giant case.
 SIZES = {
     "interpreted": [(20, 24), (80, 80), (300, 200), (4400, 800), (34_000, 2500)],
-    "cpu": [(24, 2**18), (160, 2**20), (1100, 3 * 2**20), (67_000, 2**24), (133_000, 10 * 2**24)],
+    "cpu": [(24, 2**18), (160, 2**20), (1100, 3 * 2**20), (67_000, 3 * 2**22), (133_000, 10 * 2**24)],
     "accelerator": [(24, 2**19), (300, 2**21), (2200, 2**23), (133_000, 2**26), (266_000, 2**29)],
 }
 TINY, SMALL, MEDIUM, LARGE, GIANT = range(5)

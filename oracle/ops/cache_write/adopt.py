@@ -10,6 +10,7 @@ from oracle.core.case import require
 from oracle.core.compare import same_bits
 from oracle.core.formats import bits
 from oracle.core.op import Outputs, Result
+from oracle.core.paged.forms import table_form
 from oracle.core.paged.op import PagedOp
 from oracle.core.paged.placement import Placement
 from oracle.core.paged.pool import cache_names
@@ -20,6 +21,7 @@ from oracle.ops.cache_write.judge import STORED
 
 def adopt(op: PagedOp, arguments: Mapping[str, Any], returned: Any) -> tuple[Write, Outputs]:
     """The caches among the arguments are copies from before the write."""
+    arguments = table_form(arguments, 1)
     key, value = (op.given(arguments, name, 3).cpu() for name in ("key", "value"))
     slots = op.given(arguments, "slots", 1).long().cpu()
     require(key.shape == value.shape and len(key) == len(slots), "key, value and slots must match")

@@ -98,13 +98,14 @@ class CacheWrite(PagedOp[WriteCase, Write]):
 
     def conditions(self, case: WriteCase) -> Iterator[Condition[WriteCase]]:
         if 0 in case.query_lens:
-            full = case.with_lengths([pair for pair in case.lengths if pair[0]] or [(1, 1)])
+            full = case.with_lengths(pair if pair[0] else (1, 1) for pair in case.lengths)
             phrase = "a sequence without new tokens" if any(case.query_lens) else "nothing to write"
             yield Condition("empty_sequence", phrase, full, "no_empty_sequences")
-        if case.padding and any(case.query_lens):
-            yield Condition(
-                "padding_slot", "a slot of -1", case.but(padding=()), "no_padding_slots"
-            )
+        if case.padding:  # made real rather than dropped, so the batch keeps its size
+            *others, (new, total) = case.lengths
+            extra = len(case.padding)
+            real = case.with_lengths([*others, (new + extra, total + extra)]).but(padding=())
+            yield Condition("padding_slot", "a slot of -1", real, "no_padding_slots")
         yield from super().conditions(case)
         if case.scattered:
             yield Condition("scattered", "tokens out of order", case.but(scattered=False))

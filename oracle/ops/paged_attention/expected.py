@@ -42,12 +42,13 @@ def expect(
     outs = torch.zeros(2, case.rows, case.q_heads, case.v_lanes, dtype=torch.float64)
     lses = torch.zeros(2, case.rows, case.q_heads, dtype=torch.float64)
     judged = torch.zeros(case.rows, dtype=torch.bool)
-    for tokens, rows in zip(batch.sequences, batch.row_ranges, strict=True):
-        for queries, heads, exact in pieces(case, tokens, device):
-            at = slice(rows.start + queries.start, rows.start + queries.stop), heads
-            for index, part in enumerate((exact.result, bound(exact, rounding))):
-                outs[index][at], lses[index][at] = part.out, part.lse
-            judged[at[0]] = exact.visible.any(1)
+    with torch.inference_mode():  # most pieces are so small that dispatch is their cost
+        for tokens, rows in zip(batch.sequences, batch.row_ranges, strict=True):
+            for queries, heads, exact in pieces(case, tokens, device):
+                at = slice(rows.start + queries.start, rows.start + queries.stop), heads
+                for index, part in enumerate((exact.result, bound(exact, rounding))):
+                    outs[index][at], lses[index][at] = part.out, part.lse
+                judged[at[0]] = exact.visible.any(1)
     return Expected(outs[0], outs[1], lses[0], lses[1], judged)
 
 

@@ -15,7 +15,7 @@ from oracle.core.compare import Score, shares, within
 from oracle.core.formats import torch_dtype
 from oracle.core.memory import Memory
 from oracle.core.op import SWITCH, Condition, Config, Explanation, Law, Outputs, Result
-from oracle.core.paged.forms import FORMS
+from oracle.core.paged.forms import FORMS, table_form
 from oracle.core.paged.op import CACHES, POOL_GOALS, TOKEN_VIEWS, PagedOp, heads_in_words
 from oracle.core.paged.pool import Pool, cache_names
 from oracle.core.sizes import Size, chance, counted
@@ -257,9 +257,11 @@ class PagedAttention(PagedOp[A, Batch]):
         return explain(self, violation, bench)
 
     def adopt(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Batch, Outputs]:
-        q, table = self.given(arguments, "q", 3), self.given(arguments, "block_table", 2)
+        q = self.given(arguments, "q", 3)
         caches = [self.given(arguments, name) for name in cache_names(self.layout)]
         k, v = self.adopt_cache(caches, q.shape[2], arguments)
+        arguments = table_form(arguments, k.shape[1])
+        table = self.given(arguments, "block_table", 2)
         require(
             q.itemsize > 1 or "dtype" in arguments, "with a quantised q, pass the output's dtype="
         )

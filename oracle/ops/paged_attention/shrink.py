@@ -25,9 +25,8 @@ def hazards(case: A) -> Iterator[Condition[A]]:
         what = "NaN" if case.outside_window == "nan" else "infinity"
         phrase, finite = f"{what} in the slots left of the window", case.but(outside_window="large")
         yield Condition("stale_window", phrase, finite, "finite_outside_window")
-    if not all(live := [all(pair) for pair in case.lengths]):
-        lengths = [pair for pair, keep in zip(case.lengths, live, strict=True) if keep]
-        full = case.with_lengths(lengths)
+    if not all(map(all, case.lengths)):  # filled rather than dropped, so the batch keeps its size
+        full = case.with_lengths(pair if all(pair) else (1, 1) for pair in case.lengths)
         yield Condition("empty_sequence", "an empty sequence", full, "no_empty_sequences")
 
 
