@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from oracle import reference, strategies
     from oracle.api import check, replay
     from oracle.harness import Harness
+    from oracle.scenarios.api import check_ranks, check_serving
     from oracle.verification import verify
 
 __version__ = "0.1.0"
@@ -17,6 +18,8 @@ __all__ = [
     "Unsupported",
     "UsageError",
     "check",
+    "check_ranks",
+    "check_serving",
     "kernel",
     "reference",
     "replay",
@@ -25,6 +28,7 @@ __all__ = [
 ]
 
 _HOMES = {"check": "api", "replay": "api", "Harness": "harness", "verify": "verification"}
+_HOMES |= dict.fromkeys(("check_ranks", "check_serving"), "scenarios.api")
 
 
 def __getattr__(name: str) -> Any:

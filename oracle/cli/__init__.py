@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import oracle
-from oracle.cli import audit, check, pages, targets
+from oracle.cli import audit, check, pages, scenarios, targets
 from oracle.core.results import Exit
 from oracle.declare import UsageError
 from oracle.report.text import printable
@@ -23,6 +23,8 @@ app = typer.Typer(
 )
 for command in (check.check, check.replay, targets.targets, pages.pages, audit.audit):
     app.command()(command)
+app.command()(scenarios.serving)
+app.command()(scenarios.ranks)
 
 
 def _version(asked: bool) -> None:

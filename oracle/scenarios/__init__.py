@@ -1,0 +1,1 @@
+"""Laws across kernels: a serving engine, and context parallelism on real processes."""

@@ -1,0 +1,1 @@
+"""Context parallelism on real processes, joined by torch.distributed on loopback."""

@@ -1,0 +1,73 @@
+"""Memory in which a pool outlives the calls that are made on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from oracle.core.bench import Bench, Launch
+from oracle.core.buffer import Buffer
+from oracle.core.compare import Score
+from oracle.core.formats import bits
+from oracle.core.memory import Memory
+from oracle.core.op import Op, Outputs
+
+
+class LastingMemory(Memory):
+    """What is laid out before `keep` stays, with all that kernels may and do write to it.
+
+    Other arguments keep their addresses while their shapes last, as an engine's buffers do.
+    """
+
+    def __init__(self, device: torch.device, kept: dict[str, Buffer]) -> None:
+        self._lasting: dict[str, Buffer] = {}
+        self._earlier: dict[str, Buffer] = {}
+        self._labels: list[Any] = []
+        super().__init__(device, kept)
+
+    def keep(self, prefix: str = "") -> None:
+        """What was laid out since `begin` lasts, with `prefix` before each of its names."""
+        new = {name: each for name, each in self._buffers.items() if name not in self._lasting}
+        self._lasting |= {prefix + name: each for name, each in new.items()}
+        self._labels, self._buffers = list(self._atlas), {}
+
+    def alias(self, argument: str, name: str) -> Tensor:
+        """For this call, offer a lasting tensor under another name too."""
+        self._buffers[argument] = self._lasting[name]
+        return self.tensors.setdefault(argument, self.tensors[name])
+
+    def begin(self, views: Mapping[str, str]) -> None:
+        self._earlier |= self._buffers
+        super().begin(views)
+        self._spare = dict(self._earlier)
+        self._buffers |= self._lasting
+        self._atlas += self._labels
+        self.tensors |= {name: buffer.tensor for name, buffer in self._lasting.items()}
+
+    def harvest(self) -> dict[str, Tensor]:
+        """As ever, but what was written is left there."""
+        regions = self._regions.values()
+        written = [(view, index, bits(view)[index].clone()) for view, index, _ in regions]
+        outputs = super().harvest()
+        for view, index, values in written:
+            bits(view)[index] = values
+        return outputs
+
+    def call(
+        self, bench: Bench, inputs: Any, offer: Callable[[], Mapping[str, Any]]
+    ) -> tuple[Outputs, Score]:
+        """Call and judge as the op does, but with `offer` in place of the op's own pool."""
+        attached = Bench(cast(Op, _Attached(bench.op, offer)), bench.runner)
+        return Launch(attached, inputs, self).run(), attached.score
+
+
+class _Attached:
+    def __init__(self, op: Op, offer: Callable[[], Mapping[str, Any]]) -> None:
+        self._op = op
+        self.offer = lambda inputs, memory: offer()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._op, name)
