@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,6 +36,37 @@ class Score:
 EXACT = Score(0.0, 0.0)
 
 
+class Comparison(NamedTuple):
+    """What was asked of `got`: the same bits if there is no bound. An infinite one asks nothing."""
+
+    got: Tensor
+    expected: Tensor
+    bound: Tensor | None = None
+
+
+_note: ContextVar[Callable[[Comparison], None] | None] = ContextVar("note", default=None)
+
+
+@contextlib.contextmanager
+def noting(failing: int | None = None) -> Iterator[list[Comparison]]:
+    """Inside, comparisons are listed and not made: this tells what any judge expects.
+
+    Each passes, but for the one at the index `failing`.
+    """
+    noted: list[Comparison] = []
+
+    def note(comparison: Comparison) -> None:
+        noted.append(comparison)
+        if len(noted) - 1 == failing:
+            raise Violation("wrong value", "")
+
+    token = _note.set(note)
+    try:
+        yield noted
+    finally:
+        _note.reset(token)
+
+
 def shares(got: Tensor, expected: Tensor, bound: Tensor) -> Tensor:
     """|got - expected| / bound. Equal infinities match, and NaN matches nothing."""
     got = got.double()
@@ -42,6 +78,12 @@ def within(
     name: str, got: Tensor, expected: Tensor, bound: Tensor, judged: Tensor | None = None
 ) -> Score:
     """Every element must be within its bound. `judged` selects along the leading axes."""
+    if note := _note.get():
+        bound = bound.expand(got.shape).clone()
+        if judged is not None:
+            bound[~judged] = math.inf
+        note(Comparison(got, expected, bound))
+        return Score()
     share = shares(got, expected, bound)
     if judged is not None:
         share[~judged] = 0
@@ -61,6 +103,9 @@ def within(
 
 def same_bits(name: str, got: Tensor, expected: Tensor) -> Score:
     """A copy or an index must be exact: -0 is not 0."""
+    if note := _note.get():
+        note(Comparison(got, expected))
+        return Score()
     wrong = bits(got) != bits(expected)
     if wrong.any():
         at = _index(wrong)
@@ -76,6 +121,9 @@ def nearest(name: str, got: Tensor, exact: Tensor) -> Score:
     """
     slack = 4 * FORMATS["float32"].unit
     one, other = (saturate(exact * (1 + side * slack), got.dtype).float() for side in (-1, 1))
+    if note := _note.get():
+        note(Comparison(got, (one.double() + other) / 2, (one.double() - other).abs() / 2))
+        return Score()
     value = got.float()
     wrong = ~((value >= torch.minimum(one, other)) & (value <= torch.maximum(one, other)))
     if wrong.any():
@@ -88,7 +136,7 @@ def nearest(name: str, got: Tensor, exact: Tensor) -> Score:
 def _index(score: Tensor) -> tuple[int, ...]:
     """Where the first of the highest scores is."""
     flat = score.flatten().float().argmax()
-    return tuple(int(each) for each in torch.unravel_index(flat, score.shape))
+    return tuple(int(each) for each in np.unravel_index(int(flat), tuple(score.shape)))
 
 
 def _number(element: Tensor) -> str:

@@ -1,0 +1,206 @@
+"""The calls that a trial makes, as a script's data and the lines that run them."""
+
+from __future__ import annotations
+
+import mmap
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oracle.core.bench import Bench, pack
+from oracle.core.buffer import SparseBuffer
+from oracle.core.case import Case, digest
+from oracle.core.formats import limits
+from oracle.core.laws import identical, laws_of
+from oracle.core.memory import Memory, Region
+from oracle.core.op import Op
+from oracle.core.results import MATCHES, REPEATED, SANITIZED, SECOND_CALL, Trial
+from oracle.core.violation import Violation
+from oracle.declare import dtype_name
+from oracle.engine.worker.script import literals
+from oracle.engine.worker.script.expectations import (
+    Agreement,
+    Expectation,
+    Rehearsal,
+    Shapes,
+    expectations,
+    shapes_of,
+)
+from oracle.engine.worker.script.literals import array, block
+
+_MORE_REPEATS = 3  # a script tries a rare failure this many times as often as the search did
+_SAME_INPUTS = 21
+_COMMON_LAWS = (MATCHES, SECOND_CALL, REPEATED, SANITIZED, "stream order", "graph replay")
+
+
+class Calls:
+    """`data` defines each call, and `lines` are the body of the script's `test(caller)`."""
+
+    def __init__(self, op: Op, trial: Trial, violation: Violation | None) -> None:
+        self.op = op
+        self.data: list[str] = []
+        self.lines: list[str] = []
+        self._evidence = violation.evidence if violation else {}
+        self._promise = violation.symptom.removeprefix("not-") if violation else ""
+        self._failing = _identity(self._evidence["inputs"]) if "inputs" in self._evidence else None
+        for earlier in trial.before:
+            self.lines.append(f"caller.earlier({self._define(op.build(op.parse(earlier)), False)})")
+        lines = self._law(trial.law, op.parse(trial.case))
+        if trial.repeats > 1:  # the first call again, where it is, and then the rest
+            first, rest = lines[0], [lines[0].replace("fresh", "in_the_same_memory"), *lines[1:]]
+            loop = f"for _ in range({_MORE_REPEATS * trial.repeats}):"
+            lines = [first, loop, *(f"    {line}" for line in rest)]
+        self.lines += lines
+
+    def _law(self, law: str, case: Case) -> list[str]:
+        op = self.op
+        if law not in _COMMON_LAWS:
+            return self._rehearsed(laws_of(op)[law].check, case)
+        inputs = op.build(case)
+        first = self._define(inputs)
+        lines = [f"caller.fresh({first})"]
+        if law == SECOND_CALL:
+            lines.append(f"caller.in_the_same_memory({self._define(op.build(op.twin(case)))})")
+        elif law == REPEATED:
+            lines += [f"for _ in range({_SAME_INPUTS}):", f"    caller.with_the_same_plan({first})"]
+            bench = Rehearsal(op, self._promise, self._shapes)
+            bench.rehearse(_same_twice, inputs)
+            lines += [f"    {_agree(each, 2)}" for each in bench.agreements]
+        elif law == "stream order":
+            lines.append(f"behind_other_work(caller, {first})")
+        elif law == "graph replay":  # only the values change, as they may under any plan
+            second = self._evidence.get("inputs") or op.build(case.but(seed=case.seed + 1))
+            lines.append(f"as_a_graph(caller, {self._define(second)})")
+        return lines
+
+    def _rehearsed(self, law: Any, case: Case) -> list[str]:
+        """An op's own law, up to the call that failed."""
+        bench = Rehearsal(self.op, self._promise, self._shapes)
+        bench.rehearse(law, case)
+        calls, identities = bench.calls, [_identity(each) for each in bench.calls]
+        if self._failing in identities:
+            calls = calls[: identities.index(self._failing) + 1]
+        elif self._failing:  # its inputs came from an earlier result
+            calls = [self._evidence["inputs"]]
+        lines = [f"caller.fresh({self._define(each)})" for each in calls or [self.op.build(case)]]
+        return lines + [_agree(each, len(calls)) for each in bench.agreements]
+
+    def _packed(self, inputs: Any) -> tuple[dict[str, Any], Memory]:
+        memory = Memory(torch.device("cpu"), {})
+        return pack(self.op, inputs, memory), memory
+
+    def _shapes(self, inputs: Any) -> Shapes:
+        return shapes_of(self.op, inputs, self._packed(inputs)[1])
+
+    def _define(self, inputs: Any, judged: bool = True) -> str:
+        """Add a call to the data, and give its name."""
+        values, memory = self._packed(inputs)
+        results = {
+            name: repr((dtype_name(dtype), tuple(shape), *["optional"] * optional))
+            for name, shape, dtype, optional in self.op.results(inputs)
+        }
+        fields = {**_arguments(self.op, values, memory), "results": results}
+        fields["writes"] = {name: _region(each, memory) for name, each in memory._regions.items()}
+        if judged:
+            fields["expected"] = self._expected(inputs, memory)
+            fields["watch"] = self._watch(memory)
+        name = f"CALL_{len(self.data) + 1}"
+        body = _mapping(
+            {key: _mapping(items) for key, items in fields.items() if items or key == "arguments"}
+        )
+        self.data.append(f"# {self.op.describe(inputs.case)}\n{name} = {body}")
+        return name
+
+    def _expected(self, inputs: Any, memory: Memory) -> dict[str, str]:
+        shapes = shapes_of(self.op, inputs, memory)
+        exact = expectations(self.op, inputs, shapes)
+        short = {
+            name: each
+            if each.bounds is None
+            else Expectation(*literals.tidy(each.values, each.bounds))
+            for name, each in exact.items()
+        }
+        wrong = self._evidence.get("outputs", {}) if _identity(inputs) == self._failing else {}
+        for chosen in (short, exact):  # a failure by a hair needs every digit
+            if not wrong or any(x.rejects(wrong[n]) for n, x in chosen.items() if n in wrong):
+                return {name: _expectation(each, shapes[name][1]) for name, each in chosen.items()}
+        result = self._evidence.get("result")
+        name = result if result in wrong else next(iter(wrong))
+        written = {name: _expectation(each, shapes[name][1]) for name, each in short.items()}
+        return written | {name: f"AnythingBut({array(wrong[name])})"}
+
+    def _watch(self, memory: Memory) -> dict[str, str]:
+        """Where a huge pool is compared: around the stray write."""
+        name, offset = self._evidence.get("buffer", ""), self._evidence.get("offset")
+        if offset is None or not isinstance(memory._buffers.get(name), SparseBuffer):
+            return {}
+        return {name: repr((offset, offset + 4096))}
+
+
+def _identity(inputs: Any) -> tuple[Case, str]:
+    return inputs.case, digest(inputs)
+
+
+def _same_twice(bench: Bench, inputs: Any) -> None:
+    one, other = (bench.op.defined(inputs, bench.call(inputs)) for _ in range(2))
+    with bench.trait("deterministic"):
+        identical(other, one)
+
+
+def _agree(agreement: Agreement, calls: int) -> str:
+    sides = [repr((call - calls, ranges)) for call, ranges in agreement.sides]
+    return f"agree(caller, {agreement.name!r}, {', '.join(sides)})"
+
+
+def _arguments(op: Op, values: dict[str, Any], memory: Memory) -> dict[str, dict[str, str]]:
+    """A tensor that is passed under a second name is an alias."""
+    owners = {name: _owner(x, memory) for name, x in values.items() if isinstance(x, Tensor)}
+    aliases = {name: repr(own) for name, own in owners.items() if name != own and own in values}
+    arguments = {
+        name: "scratch" if name == "scratch" else _argument(values[name], memory)
+        for name in op.kernel.wants
+        if name not in aliases
+    }
+    return {"arguments": arguments, "aliases": aliases}
+
+
+def _argument(value: Any, memory: Memory) -> str:
+    if isinstance(value, list):
+        return block("[", [_argument(each, memory) for each in value], "]")
+    if not isinstance(value, Tensor):
+        return literals.value(value)
+    buffer = memory._buffers[_owner(value, memory)]
+    if not isinstance(buffer, SparseBuffer):
+        return array(value)
+    starts = (buffer._written() * mmap.PAGESIZE - buffer.start) // value.itemsize
+    return array(value, [(x, x + mmap.PAGESIZE // value.itemsize) for x in starts.tolist()])
+
+
+def _owner(view: Tensor, memory: Memory) -> str:
+    """The buffer that a tensor lies in."""
+    address = view.untyped_storage().data_ptr()
+    return next(name for name, x in memory._buffers.items() if x.bytes.data_ptr() == address)
+
+
+def _region(region: Region, memory: Memory) -> str:
+    """(argument, index), and the view's shape, strides and offset if it is not the argument."""
+    view, name = region.view, _owner(region.view, memory)
+    own = memory.tensors[name]
+    layout = tuple(view.shape), view.stride(), view.storage_offset() - own.storage_offset()
+    same = layout == (tuple(own.shape), own.stride(), 0)
+    return literals.value((name, region.index, *(() if same else layout)))
+
+
+def _expectation(expectation: Expectation, dtype: torch.dtype) -> str:
+    values, bounds = expectation
+    if bounds is None:
+        return f"Exactly({array(values)})"
+    words = [f"values={array(values)}", f"bounds={array(bounds)}"]
+    if ((values.abs() + bounds).nan_to_num(0, 0) > limits(dtype)[1]).any():
+        words.append(f"largest={limits(dtype)[1]}")
+    return block("Within(", words, ")")
+
+
+def _mapping(items: dict[str, str]) -> str:
+    return block("{", [f"{key!r}: {text}" for key, text in items.items()], "}")
