@@ -21,7 +21,8 @@ from oracle.declare import UsageError
 
 __all__ = ["TESTED", "Release", "cache_folder", "load", "request"]
 
-TESTED = {"vllm": ("0.10.2", "0.35.0")}  # by the name of the distribution, oldest first
+# By the name of the distribution, oldest first.
+TESTED = {"vllm": ("0.10.2", "0.13.0", "0.14.0", "0.21.0", "0.22.0", "0.25.0", "0.26.0", "0.35.0")}
 
 Stubs = Mapping[str, Mapping[str, Any]]  # the contents of each stand-in module, by its name
 

@@ -5,6 +5,7 @@ The contract declared here is that backend's, in `vllm/v1/attention/backends/tri
 
 import contextlib
 import enum
+import functools
 import inspect
 import math
 from collections.abc import Callable
@@ -51,15 +52,17 @@ class Platform:
         return FP8
 
 
+def is_quantised(cache_dtype: str) -> bool:
+    return cache_dtype.startswith("fp8")
+
+
 STUBS: releases.Stubs = {
     "vllm.envs": {"VLLM_BATCH_INVARIANT": False},
     "vllm.logger": {"init_logger": lambda name: mock.Mock()},
     "vllm.platforms": {"current_platform": Platform()},
     "vllm.triton_utils": {"tl": tl, "triton": triton},
-    "vllm.v1.kv_cache_interface": {
-        "KVQuantMode": QuantMode,
-        "is_quantized_kv_cache": lambda name: name.startswith("fp8"),
-    },
+    "vllm.utils.torch_utils": {"is_quantized_kv_cache": is_quantised},
+    "vllm.v1.kv_cache_interface": {"KVQuantMode": QuantMode, "is_quantized_kv_cache": is_quantised},
     "vllm.model_executor.layers.quantization.utils.quant_utils": {
         "FP8_DTYPE": FP8,
         "get_fp8_min_max": lambda: (torch.finfo(FP8).min, torch.finfo(FP8).max),
@@ -68,12 +71,15 @@ STUBS: releases.Stubs = {
 OPS = ("vllm.v1.attention.ops", "vllm.attention.ops")  # newest first
 ATTENTION = [f"{ops}.triton_unified_attention" for ops in OPS]
 WRITE = [f"{ops}.triton_reshape_and_cache_flash" for ops in OPS]
+MERGE = [f"{ops}.triton_merge_attn_states" for ops in OPS]
 
 release = releases.load("vllm", STUBS)
 VERSION = release.version
 unified_attention = release.function("unified_attention", *ATTENTION)
 ACCEPTS = inspect.signature(unified_attention).parameters
 NON_CAUSAL = release.mentions("USE_CAUSAL", *ATTENTION)
+SCALES_Q = not release.mentions("Q scales not supported", *ATTENTION)
+PAGE_IS_TILE = not release.mentions("TILE_SIZE", *ATTENTION)
 ALIGNS_TABLE = release.mentions("get_block_table_width", "vllm.v1.kv_cache_interface")
 
 # The backend takes pages that are multiples of 16 and heads of 32 or more. Its dots leave
@@ -83,7 +89,7 @@ CONTRACT: dict[str, Any] = {
     "cache_dtypes": ["auto", FP8],
     "page_sizes": [16, 32, 48, 64, 128, 256],
 }
-if not release.mentions("TILE_SIZE", *ATTENTION):
+if PAGE_IS_TILE:
     # While a tile was a page, the backend listed its dtypes and heads, and `CacheConfig` its pages.
     CONTRACT |= {
         "dtypes": ["bfloat16", "float16"],
@@ -97,8 +103,7 @@ def is_served(head_size: int, causal: bool, window: int | None) -> bool:
     return head_size >= 32 and (causal or (NON_CAUSAL and window is None))
 
 
-@kernel("paged_attention", **CONTRACT, supports=is_served, numerics={"operands": "tf32"})
-def paged_attention(
+def attend(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
@@ -117,9 +122,13 @@ def paged_attention(
     sinks: Tensor | None,
     k_scale_tensor: Tensor,
     v_scale_tensor: Tensor,
+    q_scale: float,
+    q_scale_tensor: Tensor | None,
 ) -> None:
     """`unified_attention`, which splits the context of a small decode batch."""
     _, page_size, kv_heads, _ = k_cache.shape
+    if not SCALES_Q:  # the same logits, from a model whose q_scale is 1
+        scale, q_scale_tensor = scale * q_scale, None
     extras: dict[str, Any] = {}
     if "seq_threshold_3D" in ACCEPTS:
         extras |= split_buffers(q, kv_heads, max_query_len, scratch)
@@ -140,13 +149,26 @@ def paged_attention(
         window_size=(-1, -1) if window is None else (window - 1, 0),
         block_table=engine_table(block_table, page_size, max_seq_len),
         softcap=softcap or 0,
-        q_descale=None,
+        q_descale=q_scale_tensor,
         k_descale=k_scale_tensor.expand(len(seq_lens), kv_heads),
         v_descale=v_scale_tensor.expand(len(seq_lens), kv_heads),
         alibi_slopes=alibi_slopes,
         sinks=sinks,
         **extras,
     )
+
+
+paged_attention = kernel(
+    "paged_attention", **CONTRACT, supports=is_served, numerics={"operands": "tf32"}
+)(functools.partial(attend, q_scale=1.0, q_scale_tensor=None))
+
+# With an fp8 cache the backend quantises q too, and the kernel then rounds its weights to fp8.
+FP8_CONTRACT = CONTRACT | {"dtypes": ["bfloat16", "float16"], "cache_dtypes": [FP8]}
+if PAGE_IS_TILE:  # the launcher demands it: an fp8 dot needs 32 keys
+    FP8_CONTRACT["page_sizes"] = [32, 64, 128]
+fp8_attention = kernel(
+    "paged_attention", **FP8_CONTRACT, supports=is_served, numerics={"weights": FP8}
+)(attend)
 
 
 def split_buffers(
@@ -201,3 +223,18 @@ if any(map(release.has, WRITE)):
             reshape_and_cache(
                 key, value, k_cache, v_cache, slots, kind, k_scale_tensor, v_scale_tensor
             )
+
+
+if any(map(release.has, MERGE)):
+    merge_attn_states = release.function("merge_attn_states", *MERGE)
+
+    # The kernel works a token's stride out from a head's, and its LSEs are [heads, tokens].
+    @kernel("merge_states", dtypes=CONTRACT["dtypes"], assumes=["dense_inputs"])
+    def merge_states(
+        out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, out: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The Triton `merge_attn_states`."""
+        lse_a, lse_b = lse_a.T.contiguous(), lse_b.T.contiguous()
+        lse = torch.empty_like(lse_a)
+        merge_attn_states(out, out_a, lse_a, out_b, lse_b, lse)
+        return out, lse.T
