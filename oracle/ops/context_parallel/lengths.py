@@ -10,13 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oracle.core.bench import Bench
 from oracle.core.case import require, require_range
 from oracle.core.compare import Score, same_bits
+from oracle.core.explain import Inquiry, investigate, stray_write
 from oracle.core.memory import Memory
-from oracle.core.op import Condition, Config, Outputs, Result
+from oracle.core.op import Condition, Config, Explanation, Outputs, Result
 from oracle.core.paged.case import MAX_SEQUENCES
 from oracle.core.paged.forms import int32, starts
 from oracle.core.sizes import Size, chance, counted, edgy, fewer, sublists, token_count, utmost
+from oracle.core.violation import Violation
+from oracle.ops.context_parallel.explain import reproduced
 from oracle.ops.context_parallel.ranks import RankCase, RankOp
 from oracle.ops.rowwise.op import goals_past
 from oracle.reference.context import cp_query_lens
@@ -147,3 +151,26 @@ class CpQueryLens(RankOp[LengthsCase, Lengths]):
         for name, expected in self.expected(inputs).items():
             score |= same_bits(name, outputs[name], expected)
         return score
+
+    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
+        return investigate(self, violation, bench, stray_write, _miscounted)
+
+
+def _miscounted(inquiry: Inquiry) -> Explanation | None:
+    case = inquiry.case
+    other = case.but(query_lens=(5, 1, 9, 2, 1, 6), ranks=4, rank=1)
+    restarted = Explanation("restarted-count", "Dealing starts again at rank 0 in each sequence.")
+    kept = Explanation("kept-zeros", "Sequences that give this rank no token are not left out.")
+    rivals = {restarted: _restarted, kept: _with_zeros}
+    return reproduced(inquiry, [case, other, other.but(ranks=3, rank=2)], rivals)
+
+
+def _restarted(inputs: Lengths) -> list[Tensor]:
+    counts = (inputs.query_lens + inputs.case.ranks - 1 - inputs.case.rank) // inputs.case.ranks
+    return [counts[counts > 0], counts.nonzero()[:, 0]]
+
+
+def _with_zeros(inputs: Lengths) -> list[Tensor]:
+    lens = inputs.query_lens
+    counts, indices = cp_query_lens(lens, inputs.case.rank, inputs.case.ranks)
+    return [torch.zeros_like(lens).index_copy(0, indices.long(), counts), torch.arange(len(lens))]

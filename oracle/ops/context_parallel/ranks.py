@@ -64,7 +64,7 @@ class RankOp(Op[K, Inputs]):
             yield Condition(name, phrase, self.with_more(case, step), "no_empty_sequences")
         if tokens % step:
             phrase = f"tokens that {step} does not divide"
-            yield Condition("uneven_shards", phrase, self.evened(case), "even_shards")
+            yield Condition("unequal_shards", phrase, self.evened(case), "even_shards")
         yield from super().conditions(case)
 
     def smaller(self, case: K) -> Iterator[tuple[str, K]]:
@@ -76,7 +76,7 @@ class RankOp(Op[K, Inputs]):
         moves += [("rank", case.but(rank=rank)) for rank in fewer(case.rank, 0)]
         had, tokens = self._names(case), self.fact(case, "tokens")
         for name, other in moves:
-            if "uneven_shards" not in had:
+            if "unequal_shards" not in had:
                 other = self.evened(other)
             gains = (
                 other.ranks < case.ranks or name == "rank" or self.fact(other, "tokens") < tokens

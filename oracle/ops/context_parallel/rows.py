@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
@@ -11,15 +12,19 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from oracle.core.bench import Bench
 from oracle.core.case import MAX_ELEMENTS, require, require_range
 from oracle.core.compare import Score, same_bits
+from oracle.core.explain import Inquiry, investigate, stray_write, unwritten
 from oracle.core.formats import torch_dtype
 from oracle.core.memory import Memory
-from oracle.core.op import Config, Outputs, Result
+from oracle.core.op import Config, Explanation, Outputs, Result
 from oracle.core.paged.op import TOKEN_VIEWS
 from oracle.core.sizes import Size, chance, counted, edgy, fewer
 from oracle.core.stream import Stream
+from oracle.core.violation import Violation
 from oracle.declare import choose
+from oracle.ops.context_parallel.explain import Rival, other_mode, reproduced
 from oracle.ops.context_parallel.ranks import RankCase, RankOp
 from oracle.ops.rowwise.case import any_bits
 from oracle.ops.rowwise.op import draw_count, goals_past
@@ -137,6 +142,16 @@ class ShardOp(RankOp[ShardCase, Whole]):
     def judge(self, inputs: Whole, outputs: Outputs) -> Score:
         return same_bits("out", outputs["out"], self.expected(inputs))
 
+    @abstractmethod
+    def rivals(self) -> Mapping[Explanation, Rival]:
+        """Common wrong ways to deal the tokens."""
+
+    def misdealt(self, inquiry: Inquiry) -> Explanation | None:
+        case = inquiry.case.but(views={})
+        wide = case.but(ranks=3, rank=int(self.kernel.names("rank")), probe="bits", tokens=24)
+        cases = [case, wide, wide.but(ranks=4, tokens=40), wide.but(tokens=20)]
+        return other_mode(inquiry, cases) or reproduced(inquiry, cases[:3], self.rivals())
+
 
 class CpSplit(ShardOp):
     name = "cp_split"
@@ -147,6 +162,13 @@ class CpSplit(ShardOp):
 
     def expected(self, inputs: Whole) -> Tensor:
         return cp_split(inputs.x, inputs.case.rank, inputs.case.ranks, mode=self.mode)
+
+    def rivals(self) -> Mapping[Explanation, Rival]:
+        runs = Explanation("contiguous-shards", "Each rank gets one run of consecutive tokens.")
+        return {runs: lambda whole: [whole.x.tensor_split(whole.case.ranks)[whole.case.rank]]}
+
+    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
+        return investigate(self, violation, bench, stray_write, unwritten, self.misdealt)
 
 
 class CpGather(ShardOp):
@@ -160,9 +182,20 @@ class CpGather(ShardOp):
         return super().build(case.but(views=case.views | views))
 
     def offer(self, inputs: Whole, memory: Memory) -> Mapping[str, Any]:
-        case = inputs.case
-        shards = [cp_split(inputs.x, r, case.ranks, mode=self.mode) for r in range(case.ranks)]
-        return {"shards": shards, "ranks": case.ranks}
+        return {"shards": self.shards(inputs), "ranks": inputs.case.ranks}
+
+    def shards(self, whole: Whole) -> list[Tensor]:
+        ranks = whole.case.ranks
+        return [cp_split(whole.x, rank, ranks, mode=self.mode) for rank in range(ranks)]
+
+    def rivals(self) -> Mapping[Explanation, Rival]:
+        joined = Explanation("contiguous-shards", "The shards are joined, and not reordered.")
+        return {joined: lambda whole: [torch.cat(self.shards(whole))]}
+
+    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
+        """Without `investigate`, whose test of strides takes tensors and no list of them."""
+        inquiry = Inquiry(self, violation, bench)
+        return stray_write(inquiry) or unwritten(inquiry) or self.misdealt(inquiry)
 
 
 def _bulk(shape: tuple[int, ...]) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from random import Random
 from typing import Any
@@ -9,15 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oracle.core.bench import Bench
 from oracle.core.case import require
 from oracle.core.compare import EXACT, Score, same_bits
+from oracle.core.explain import Inquiry, investigate, stray_write, unwritten
+from oracle.core.explain.inquiry import Spent
 from oracle.core.formats import bits
 from oracle.core.memory import Memory
-from oracle.core.op import Condition, Config, Outputs, Result
+from oracle.core.op import Condition, Config, Explanation, Outputs, Result
 from oracle.core.paged.op import POOL_GOALS, PagedOp
 from oracle.core.sizes import HEAD_SIZES, Size, chance, counted, edgy, fewer
 from oracle.core.violation import Violation
 from oracle.ops.copy_pages.case import POOLS, Copy, CopyCase, Pages, build, by_page
+from oracle.ops.copy_pages.explain import backwards, wrapped
 from oracle.ops.rowwise.op import draw_count, goals_past
 
 COPIED = "copied"  # the target pages, in the order of their pairs
@@ -139,3 +144,9 @@ class CopyPages(PagedOp[CopyCase, Copy]):
             source, target = inputs.pairs[pair].tolist()
             facts = f"Pair {pair:,} copies page {source:,} to page {target:,}: {violation.facts}"
             raise Violation(violation.kind, facts, **violation.evidence) from None
+
+    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
+        found = investigate(self, violation, bench, backwards, stray_write, unwritten)
+        with contextlib.suppress(Spent):
+            return found or wrapped(Inquiry(self, violation, bench))
+        return None

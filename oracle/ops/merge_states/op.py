@@ -8,16 +8,19 @@ from typing import Any
 
 import torch
 
-from oracle.core.bench import match_results
+from oracle.core.bench import Bench, match_results
 from oracle.core.case import require
 from oracle.core.compare import Score
+from oracle.core.explain import investigate, stray_write, unwritten
 from oracle.core.memory import Memory
-from oracle.core.op import Condition, Config, Outputs, Result
+from oracle.core.op import Condition, Config, Explanation, Outputs, Result
 from oracle.core.paged.op import TOKEN_VIEWS
 from oracle.core.sizes import HEAD_SIZES, HEADS, Size, chance, counted
+from oracle.core.violation import Violation
 from oracle.declare import dtype_name
 from oracle.ops.merge_states.bound import judge_merge
 from oracle.ops.merge_states.case import EMPTIES, MAX_LSE, SPREADS, MergeCase, States, build
+from oracle.ops.merge_states.explain import wrong_merge
 from oracle.ops.rowwise.op import RowOp
 
 # On each side of where exp leaves float16, float32 and float64, and of the usual finite masks.
@@ -110,6 +113,9 @@ class MergeStates(RowOp[MergeCase, States]):
     def judge(self, inputs: States, outputs: Outputs) -> Score:
         precision = self.precision(inputs.case.dtype)
         return judge_merge(inputs, outputs, self.options.lse_base, precision)
+
+    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
+        return investigate(self, violation, bench, stray_write, unwritten, wrong_merge)
 
     def adopt(self, arguments: Mapping[str, Any], returned: Any) -> tuple[States, Outputs]:
         given = [self.given(arguments, name, 3 if "out" in name else 2) for name in _STATES]

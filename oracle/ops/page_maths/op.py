@@ -10,11 +10,14 @@ from typing import Any, ClassVar
 
 import torch
 
+from oracle.core.bench import Bench
 from oracle.core.case import Case, require, require_range
 from oracle.core.compare import Score, same_bits
+from oracle.core.explain import Inquiry, investigate
 from oracle.core.memory import Memory
-from oracle.core.op import Config, Op, Outputs, Result
+from oracle.core.op import Config, Explanation, Op, Outputs, Result
 from oracle.core.sizes import Size, fewer
+from oracle.core.violation import Violation
 from oracle.declare import MAX_HEAD_SIZE, MAX_HEADS, MAX_PAGE_SIZE
 from oracle.reference.page_maths import TPU_TABLE_ENTRIES
 
@@ -55,6 +58,7 @@ class Question:
 class PageMaths(Op[Numbers, Question]):
     case_type = Numbers
     formula: ClassVar[Callable[..., int]]
+    rivals: ClassVar[Mapping[Explanation, Callable[..., int]]] = {}  # common wrong formulas
 
     @abstractmethod
     def draw(self, rng: Random, config: Config) -> Mapping[str, int]:
@@ -112,3 +116,18 @@ class PageMaths(Op[Numbers, Question]):
     def judge(self, inputs: Question, outputs: Outputs) -> Score:
         expected = type(self).formula(**self.numbers(inputs.case))
         return same_bits("result", outputs["result"], torch.tensor(expected))
+
+    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
+        return investigate(self, violation, bench, self._other_formula)
+
+    def _other_formula(self, inquiry: Inquiry) -> Explanation | None:
+        """The one rival that gives the kernel's answer on this case and on sixty others."""
+        rng, config = Random("rivals"), self.config(inquiry.case)
+        calls = inquiry.calls(others=[self.generate(rng, config, Size(1, 1)) for _ in range(60)])
+        answers = [(self.numbers(call.inputs.case), int(call.outputs["result"])) for call in calls]
+        fitting = [
+            explanation
+            for explanation, rival in self.rivals.items()
+            if all(rival(**numbers) == answer for numbers, answer in answers)
+        ]
+        return fitting[0] if inquiry.first and len(fitting) == 1 else None

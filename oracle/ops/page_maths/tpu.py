@@ -4,12 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from random import Random
+from types import MappingProxyType
 
-from oracle.core.op import Config
+from oracle.core.op import Config, Explanation
 from oracle.core.sizes import HEAD_SIZES, PAGE_SIZES, chance, edgy
 from oracle.ops.page_maths.op import LIMITS, PageMaths
 from oracle.reference import page_maths
-from oracle.reference.page_maths import TPU_LANES, TPU_TABLE_ENTRIES
+from oracle.reference.page_maths import TPU_LANES, TPU_TABLE_ENTRIES, next_power_of_2, round_up
+
+_ROUNDED_DOWN = Explanation("rounded-down", "A quotient that must be rounded up is rounded down.")
+_NO_THRESHOLD = Explanation("missing-threshold", "The page size does not fall to 16 past 8,192.")
+_BARE_HEADS = Explanation("missing-padding-heads", "The heads are not padded to whole words.")
+_BARE_LANES = Explanation("missing-padding-lanes", "A head is not padded to a multiple of 128.")
+
+
+def _without_threshold(max_model_len: int) -> int:
+    return page_maths.tpu_page_size(min(max_model_len, 8192))
+
+
+def _floored_page_size(max_model_len: int, max_seqs: int) -> int:
+    return next_power_of_2(max_model_len // (TPU_TABLE_ENTRIES // max_seqs))
+
+
+def _floored_seqs(max_model_len: int, page_size: int) -> int:
+    return TPU_TABLE_ENTRIES // max(max_model_len // page_size, 1)
+
+
+def _bare_heads(page_size: int, kv_heads: int, head_size: int, bits: int) -> int:
+    return page_size * 2 * kv_heads * round_up(head_size, TPU_LANES) * bits // 8
+
+
+def _bare_lanes(page_size: int, kv_heads: int, head_size: int, bits: int) -> int:
+    return page_maths.tpu_page_bytes(page_size, kv_heads, TPU_LANES, bits) * head_size // TPU_LANES
 
 
 def _beside(rng: Random, threshold: int) -> int:
@@ -36,6 +62,7 @@ class TpuPageSize(PageMaths):
     name = "tpu_page_size"
     arguments = ("max_model_len",)
     formula = page_maths.tpu_page_size
+    rivals = MappingProxyType({_NO_THRESHOLD: _without_threshold})
 
     def draw(self, rng: Random, config: Config) -> Mapping[str, int]:
         return {"max_model_len": edgy(rng, 2**14, 128) if chance(rng, 0.4) else _length(rng)}
@@ -45,6 +72,7 @@ class TpuMinPageSize(PageMaths):
     name = "tpu_min_page_size"
     arguments = ("max_model_len", "max_seqs")
     formula = page_maths.tpu_min_page_size
+    rivals = MappingProxyType({_ROUNDED_DOWN: _floored_page_size})
 
     def draw(self, rng: Random, config: Config) -> Mapping[str, int]:
         seqs = _count(rng, rng.choice((2**11, TPU_TABLE_ENTRIES)))
@@ -57,6 +85,7 @@ class TpuMaxSeqs(PageMaths):
     name = "tpu_max_seqs"
     arguments = ("max_model_len", "page_size")
     formula = page_maths.tpu_max_seqs
+    rivals = MappingProxyType({_ROUNDED_DOWN: _floored_seqs})
 
     def draw(self, rng: Random, config: Config) -> Mapping[str, int]:
         page_size = config.get("page_size") or _page_size(rng, 4096)
@@ -70,6 +99,7 @@ class TpuPageBytes(PageMaths):
     name = "tpu_page_bytes"
     arguments = ("page_size", "kv_heads", "head_size", "bits")
     formula = page_maths.tpu_page_bytes
+    rivals = MappingProxyType({_BARE_HEADS: _bare_heads, _BARE_LANES: _bare_lanes})
 
     def draw(self, rng: Random, config: Config) -> Mapping[str, int]:
         lanes = _beside(rng, TPU_LANES * rng.randint(1, 8))

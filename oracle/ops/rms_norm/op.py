@@ -9,17 +9,20 @@ from typing import Any
 
 from torch import Tensor
 
-from oracle.core.bench import match_results
+from oracle.core.bench import Bench, match_results
 from oracle.core.case import require, require_range
 from oracle.core.compare import Score
+from oracle.core.explain import investigate, stray_write, unwritten
 from oracle.core.formats import as_float32
 from oracle.core.memory import Memory
-from oracle.core.op import Condition, Config, Outputs, Result
-from oracle.core.sizes import Size
+from oracle.core.op import Condition, Config, Explanation, Outputs, Result
+from oracle.core.sizes import Size, fewer
 from oracle.core.stream import Stream
+from oracle.core.violation import Violation
 from oracle.declare import dtype_name
 from oracle.ops.qk_norm import probes
 from oracle.ops.qk_norm.bound import judge_norm
+from oracle.ops.rms_norm.explain import wrong_norm
 from oracle.ops.rowwise.case import RowCase
 from oracle.ops.rowwise.op import RowOp
 
@@ -71,15 +74,33 @@ class RmsNorm(RowOp[RmsCase, Rows]):
         return ("rows", "width", *super().facts())
 
     def axes(self) -> Mapping[str, Sequence[Any]]:
-        return {"dtype": self.options.dtypes, "head_size": self.options.head_sizes or WIDTHS}
+        """`head_sizes` declares the widths. The default ones go past that option's limit."""
+        declared = self.options.head_sizes
+        sizes = {"head_size": declared} if declared else {"width": WIDTHS}
+        return {"dtype": self.options.dtypes, **sizes}
 
     def weight(self, config: Config) -> float:
-        return config["head_size"]
+        return config.get("width") or config["head_size"]
 
     def generate(self, rng: Random, config: Config, size: Size) -> RmsCase:
         eps = as_float32(rng.choice(_EPS)) if self.kernel.names("eps") else self.options.eps
         views = dict.fromkeys(("x", "out"), ("fused", "spaced"))
+        width = self.weight(config)
+        if size.extreme == "elements" and not size.interpreted:
+            width = rng.choice(self.options.head_sizes or _MODELS[-12:])
+            size = size._replace(work=min(size.work, _MOST_WORK))
+        config = {"dtype": config["dtype"], "head_size": width}
         return RmsCase(**self.draw_rows(rng, config, size, views, eps), eps=eps)
+
+    def smaller(self, case: RmsCase) -> Iterator[tuple[str, RmsCase]]:
+        yield from super().smaller(case)
+        yield from (("width", case.but(head_size=width)) for width in fewer(case.width))
+
+    def nearby(self, case: RmsCase) -> Iterator[tuple[str, RmsCase]]:
+        yield from super().nearby(case)
+        yield from (
+            (f"width {n:,}", case.but(head_size=n)) for n in (case.width - 1, case.width + 1)
+        )
 
     def conditions(self, case: RmsCase) -> Iterator[Condition[RmsCase]]:
         yield from super().conditions(case)
@@ -110,6 +131,9 @@ class RmsNorm(RowOp[RmsCase, Rows]):
             weight_offset=self.options.weight_offset,
             precision=self.precision(inputs.case.dtype),
         )
+
+    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
+        return investigate(self, violation, bench, stray_write, unwritten, wrong_norm)
 
     def adopt(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Rows, Outputs]:
         x, weight = self.given(arguments, "x", 2), self.given(arguments, "weight", 1)

@@ -60,7 +60,8 @@ class Table:
     rows: Tensor
 
     def at(self, positions: Tensor) -> Tensor:
-        return self.rows[torch.searchsorted(self.known, positions)]
+        nearest = torch.searchsorted(self.known, positions).clamp(max=len(self.known) - 1)
+        return self.rows[nearest].masked_fill(self.known[nearest, None] != positions[:, None], 0)
 
     def put(self, memory: Memory) -> None:
         shape, sparse = (self.length, self.rows.shape[1]), len(self.known) < self.length

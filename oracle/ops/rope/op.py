@@ -8,16 +8,19 @@ from typing import Any
 
 import torch
 
-from oracle.core.bench import match_results
+from oracle.core.bench import Bench, match_results
 from oracle.core.case import require
 from oracle.core.compare import Score
+from oracle.core.explain import Inquiry, investigate, stray_write, unwritten
 from oracle.core.memory import Memory
-from oracle.core.op import Config, Outputs, Result
+from oracle.core.op import Config, Explanation, Outputs, Result
 from oracle.core.paged.op import TOKEN_VIEWS, heads_in_words
 from oracle.core.sizes import HEAD_SIZES, HEADS, Size
+from oracle.core.violation import Violation
 from oracle.declare import dtype_name
 from oracle.ops.rope.bound import judge_rope
 from oracle.ops.rope.case import RopeCase, Rotation, Table, build
+from oracle.ops.rope.explain import wrong_rotation
 from oracle.ops.rope.rotary import ARGUMENTS, RotaryOp, rotary_in_words
 from oracle.ops.rowwise.op import RowOp
 
@@ -66,6 +69,12 @@ class Rope(RotaryOp[RopeCase, Rotation], RowOp[RopeCase, Rotation]):
 
     def judge(self, inputs: Rotation, outputs: Outputs) -> Score:
         return judge_rope(inputs, outputs, self.precision(inputs.case.dtype))
+
+    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
+        def rotation(inquiry: Inquiry) -> Explanation | None:
+            return wrong_rotation(inquiry, inquiry.case.but(tokens=7))
+
+        return investigate(self, violation, bench, stray_write, rotation, unwritten)
 
     def adopt(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Rotation, Outputs]:
         """q and k among the arguments are copies from before an in-place call."""

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from oracle.core.bench import Bench
 from oracle.core.compare import EXACT, Score, same_bits, within
+from oracle.core.explain import Inquiry, investigate, stray_write, unwritten
 from oracle.core.formats import FORMATS, Precision, saturate
 from oracle.core.laws import identical
 from oracle.core.memory import Memory
@@ -24,6 +25,7 @@ from oracle.ops.cache_write.op import CacheWrite
 from oracle.ops.qk_norm.case import draw_exponents
 from oracle.ops.rope import op as rope
 from oracle.ops.rope.bound import judge_rope
+from oracle.ops.rope.explain import wrong_rotation
 from oracle.ops.rope.rotary import ARGUMENTS, RotaryOp, rotary_in_words
 from oracle.ops.rope_write.case import RopeWriteCase, build
 from oracle.ops.rowwise.op import narrower, sizes_in_words
@@ -126,7 +128,7 @@ class RopeWrite(RotaryOp[Any, Any], CacheWrite):
                 identical(alone, {name: together[name][rows] for name in "qk"})
 
     def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
-        return None
+        return investigate(self, violation, bench, stray_write, _rotation, unwritten, _unrotated)
 
     def adopt(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Any, Outputs]:
         return Op.adopt(self, arguments, returned)
@@ -144,3 +146,21 @@ def judge_stored_key(
     low, high = (saturate((k + side * slack) / scale, stored.dtype).double() for side in (-1, 1))
     within(name, stored.to(torch.float64), (low + high) / 2, (high - low) / 2)
     return EXACT
+
+
+def _rotation(inquiry: Inquiry) -> Explanation | None:
+    return wrong_rotation(inquiry, inquiry.case.with_lengths([(7, 9)]))
+
+
+def _unrotated(inquiry: Inquiry) -> Explanation | None:
+    """q and k are right, and the cache holds k as it was before."""
+    name, case = STORED[0], inquiry.case
+    if not inquiry.first or inquiry.violation.evidence["result"] != name:
+        return None
+    for call in inquiry.calls([case.but(seed=case.seed + n) for n in (1, 2)]):
+        key = call.inputs.key[call.inputs.slots >= 0]
+        try:
+            judge_stored(name, call.outputs[name], key, case.k_scale)
+        except Violation:
+            return None
+    return Explanation("misordered-write", "The cache gets k before it is rotated.")

@@ -1,0 +1,69 @@
+"""Tested accounts of a wrong merge."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+
+from oracle.core.explain import Call, Inquiry, agreed, complaint, redeclared, survivors
+from oracle.core.op import Explanation
+from oracle.ops.merge_states.case import States
+
+_FLOAT32_EXP = 80  # exp of anything smaller, times a value, is a normal float32
+
+
+def wrong_merge(inquiry: Inquiry) -> Explanation | None:
+    if not inquiry.first:
+        return None
+    case = inquiry.case
+    plain = case.but(tokens=9, gap=3, probe="normal", exponents=(0, 0))
+    calls = inquiry.calls([case.but(seed=case.seed + 1)], [plain, plain.but(level=0, empty=())])
+    return _base(inquiry, calls) or _overflow(inquiry, calls) or _weights(inquiry, calls)
+
+
+def _base(inquiry: Inquiry, calls: list[Call]) -> Explanation | None:
+    base, name, line = (math.e, "e", '"e"') if inquiry.op.options.lse_base == 2 else (2.0, "2", "2")
+    other = redeclared(inquiry.op, lse_base=base)
+    if any(complaint(other, call.inputs, call.outputs) for call in calls):
+        return None
+    headline = f"The LSEs are taken to be in base {name}."
+    return Explanation("lse-base", headline, remedy=f"lse_base={line}")
+
+
+def _overflow(inquiry: Inquiry, calls: list[Call]) -> Explanation | None:
+    """The rows that are not finite have LSEs beyond exp's range, and pass once they are shifted."""
+    inputs, out = calls[0].inputs, calls[0].outputs["out"]
+    top = torch.maximum(inputs.lse_a, inputs.lse_b).nan_to_num(neginf=0)
+    broken = ~out.isfinite().all(-1)
+    if not broken.any() or top[broken].abs().min() < _FLOAT32_EXP:
+        return None
+    shifted = inquiry.call(replace(inputs, lse_a=inputs.lse_a - top, lse_b=inputs.lse_b - top))
+    if not shifted or shifted.wrong:
+        return None
+    detail = "The same states pass when the larger LSE is first subtracted from both."
+    return Explanation("overflow", "The exponential of an LSE leaves float32's range.", (detail,))
+
+
+def _weights(inquiry: Inquiry, calls: list[Call]) -> Explanation | None:
+    """Accounts of `out` alone, or else of a right `out` beside a wrong `lse`."""
+    outs = []
+    for call in calls:
+        out = {"out": call.outputs["out"]}
+        outs.append(replace(call, outputs=out, violation=complaint(inquiry.op, call.inputs, out)))
+    if not any(call.wrong for call in outs):
+        return Explanation("lse-value", "The output is right, and the LSE is not.")
+    swapped = Explanation("misordered-weights", "Each side gets the other side's weight.")
+    mean = Explanation("ignored-lse", "The sides are averaged, whatever their LSEs.")
+    accounts = [inquiry.changed(swapped, _swapped), inquiry.changed(mean, _level)]
+    return agreed(survivors(accounts, outs)) if outs[0].wrong else None
+
+
+def _swapped(states: States) -> States:
+    return replace(states, lse_a=states.lse_b, lse_b=states.lse_a)
+
+
+def _level(states: States) -> States:
+    a, b = (lse.where(lse.isinf(), 0) for lse in (states.lse_a, states.lse_b))
+    return replace(states, lse_a=a, lse_b=b)
