@@ -35,18 +35,23 @@ def needed_places(inquiry: Inquiry) -> list[Condition]:
 
 
 def misaddressed(inquiry: Inquiry, condition: Condition) -> Explanation | None:
-    if condition.without.views == inquiry.case.views:
+    stated, passing = inquiry.case.views, condition.without.views
+    if passing == stated:
         return _wrapped(inquiry)
-    return None if inquiry.case.huge else _ignored_stride(inquiry, condition)
+    # A condition may cover K and V together, where only one of them is at fault.
+    gone = [name for name in stated if name not in passing]
+    singly = [{n: view for n, view in stated.items() if n != name} for name in gone if gone[1:]]
+    layouts = [] if inquiry.case.huge else [passing, *singly]
+    return next(filter(None, (_ignored_stride(inquiry, views) for views in layouts)), None)
 
 
-def _ignored_stride(inquiry: Inquiry, condition: Condition) -> Explanation | None:
-    """Lay the data out as in the case that passes, but state the strides of the one that fails.
+def _ignored_stride(inquiry: Inquiry, actual: dict[str, str]) -> Explanation | None:
+    """Lay the data out in the `actual` views, but state the strides of the case that fails.
 
     Only a kernel that does not use the stated strides is right then.
     """
-    stated, actual = inquiry.case.views, condition.without.views
-    if not (launch := inquiry.launch(inquiry.build(condition.without))):
+    stated = inquiry.case.views
+    if not (launch := inquiry.launch(inquiry.build(inquiry.case.but(views=actual)))):
         return None
     names = [name for name in launch.values if stated.get(name) != actual.get(name)]
     true = {name: launch.values[name] for name in names}
@@ -95,7 +100,7 @@ def _wrapped(inquiry: Inquiry) -> Explanation | None:
             if not inquiry.passes(low.but(min_page=page - pages - 1)):
                 return None
             detail = f"The same tokens pass in pages just below {page:,}, and fail from there on."
-            headline = f"An index overflows where {' and '.join(limits[page])}."
+            headline = f"An index overflows where {', or '.join(limits[page])}."
             return Explanation("wrapped-offset", headline, (detail,))
     return None
 
@@ -104,7 +109,7 @@ def _limits(page_size: int, stride: int, itemsize: int) -> dict[int, list[str]]:
     """What reaches a power of two at which page."""
     counts = [
         ("the page id", 1, (7, 8, 15, 16, 24)),
-        ("the slot", page_size, (15, 16, 24, 31)),
+        ("the slot", page_size, (15, 16, 24, 31) if page_size > 1 else (31,)),
         ("the offset in elements", stride, (24, 31, 32)),
         ("the offset in bytes", stride * itemsize, (31, 32) if itemsize > 1 else ()),
     ]

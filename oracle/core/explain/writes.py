@@ -42,14 +42,14 @@ def unwritten(inquiry: Inquiry) -> Explanation | None:
         return None
     before = launch.memory.harvest().get(name)
     if before is None or (bits(before) == -1).all():
-        confirmed = _keeps_a_mark(inquiry, launch, inquiry.first.outputs[name])
+        left = _still_marked(inquiry, launch, inquiry.first.outputs[name])
     else:  # it works in place
         again = inquiry.call(inquiry.build(inquiry.case.but(seed=inquiry.case.seed + 1)))
-        confirmed = all(_unchanged(inquiry, call) for call in (inquiry.first, again))
-    if not confirmed:
+        left = wrong if all(_unchanged(inquiry, call) for call in (inquiry.first, again)) else None
+    if left is None:
         return None
-    headline = f"{'' if wrong.all() else 'Part of '}{name} is not written."
-    detail = f"{extent(name, wrong)} still holds what it held before the call."
+    headline = f"{'' if left.all() else 'Part of '}{name} is not written."
+    detail = f"{extent(name, left)} still holds what it held before the call."
     return Explanation("unwritten-output", headline, (detail,))
 
 
@@ -63,11 +63,11 @@ def _unchanged(inquiry: Inquiry, call: Call | None) -> bool:
     return bool((bits(before) == bits(call.outputs[name])).reshape(wrong.shape)[wrong].all())
 
 
-def _keeps_a_mark(inquiry: Inquiry, launch: Launch, got: Tensor) -> bool:
+def _still_marked(inquiry: Inquiry, launch: Launch, got: Tensor) -> Tensor | None:
     """A computed NaN can have poison's bits, so call again with the result marked otherwise."""
     name, wrong = (inquiry.violation.evidence[key] for key in ("result", "wrong"))
     if wrong.shape != got.shape or not torch.isin(bits(got)[wrong], torch.tensor([0, -1])).all():
-        return False
+        return None
     mark = int.from_bytes(bytes([_MARK] * got.itemsize), "little")
     if name in launch.memory.tensors:
         bits(launch.memory.tensors[name]).fill_(mark)
@@ -75,8 +75,10 @@ def _keeps_a_mark(inquiry: Inquiry, launch: Launch, got: Tensor) -> bool:
     else:
         after = inquiry.peek(launch, _Marking(got, mark))
     if not after or name not in after:
-        return False
-    return torch.equal(bits(after[name]).cpu(), bits(got).masked_fill(wrong, mark))
+        return None
+    again = bits(after[name]).cpu()
+    marked = again == mark
+    return marked if (marked | ((again == bits(got)) & ~wrong)).all() else None
 
 
 class _Marking(TorchFunctionMode):

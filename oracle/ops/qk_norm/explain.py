@@ -128,7 +128,8 @@ def _other_values(case: NormCase) -> Iterator[NormCase]:
     for step, probe in enumerate(("normal", "offset", "spike", "constant"), 2):
         yield case.but(seed=case.seed + step, probe=probe, exponents=(0, 0))
     for eps in {case.eps, case.k_eps or case.eps} - {0}:
-        yield case.but(probe="normal", exponents=_near_root(eps))
+        yield case.but(probe="normal", exponents=_near(eps**0.5))
+        yield case.but(probe="normal", exponents=_near(eps / 4))
 
 
 def _other_arguments(op: Op, case: NormCase) -> Iterator[NormCase]:
@@ -137,12 +138,13 @@ def _other_arguments(op: Op, case: NormCase) -> Iterator[NormCase]:
         other = case.but(tokens=case.tokens + 3, probe="normal")
         other = other.but(eps=as_float32(eps)) if "eps" in named else other
         other = other.but(k_eps=as_float32(k_eps)) if "k_eps" in named else other
-        yield other.but(exponents=_near_root(other.eps))
+        yield other.but(exponents=_near(other.eps**0.5))
+        yield other.but(exponents=_near(other.eps / 4))
 
 
-def _near_root(eps: float) -> tuple[int, int]:
-    root = max(round(math.log2(eps or 1) / 2), -12)
-    return root - 1, root + 1
+def _near(size: float) -> tuple[int, int]:
+    exponent = round(math.log2(size or 1))
+    return exponent - 1, exponent + 1
 
 
 def _eps(op: Op, name: str) -> Iterator[Hypothesis]:

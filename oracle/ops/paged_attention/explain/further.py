@@ -21,22 +21,24 @@ def other_values(case: AttentionCase) -> Iterator[AttentionCase]:
 
 
 def other_sizes(query: Query) -> Iterator[AttentionCase]:
-    """The query's sequence, longer by a key, by a page and by more than any tile."""
+    """The query's sequence, longer by a key, by a page, by half a tile and by more than any."""
     case, new, total = query.case, len(query.tokens.q), query.keys
-    page = case.page_size
-    sizes = [
-        (new, total + 1),
-        (new, total + page),
-        (new + 2, total + 2),
-        (new + 5, total + page + 7),
-    ]
-    if total < _LONG:
-        sizes += [(new, 2 * total + page + 3), (new, total + page + TILES[-1] + 37)]
-    for step, pair in enumerate(sizes):
-        if query.op.ragged and "no_prefix" in query.op.waived:
-            pair = (pair[1], pair[1])
-        lengths = [pair if s == query.sequence else own for s, own in enumerate(case.lengths)]
-        yield _readable(case, step).with_lengths(lengths)
+    page, half = case.page_size, 1 << total.bit_length() >> 2
+    steps = [(0, 1), (0, page), (0, half or 2), (2, 2), (5, page + 7)]
+    steps += [(0, total + page + 3), (0, page + TILES[-1] + 37)] if total < _LONG else []
+    for queries, keys in dict.fromkeys(steps):
+        yield _resized(query, case, new + queries, total + keys)
+    larger = [size for size in query.op.axes()["page_size"] if size >= 16]
+    if page == 1 and larger and total < _LONG:  # in pages of 1, every key is a page's last
+        paged = query.op.reconfigure(case, "page_size", size := min(larger))
+        for keys in (0, 5):
+            yield _resized(query, paged, new, (paged.pages(total) + 1) * size + keys)
+
+
+def _resized(query: Query, case: AttentionCase, new: int, total: int) -> AttentionCase:
+    pair = (total if query.op.ragged and "no_prefix" in query.op.waived else new, total)
+    lengths = [pair if s == query.sequence else own for s, own in enumerate(case.lengths)]
+    return (case if case.probe == "census" else _readable(case, total)).with_lengths(lengths)
 
 
 def other_arguments(query: Query) -> Iterator[AttentionCase]:

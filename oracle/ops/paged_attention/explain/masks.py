@@ -12,7 +12,6 @@ from oracle.ops.paged_attention.explain.further import TILES
 from oracle.ops.paged_attention.explain.query import Hypothesis, Query, Terms
 
 Rule = Callable[[Query], Tensor]
-_UNITS = (*TILES, 512, 1024)
 
 
 def masks(query: Query) -> Iterator[Hypothesis]:
@@ -21,6 +20,10 @@ def masks(query: Query) -> Iterator[Hypothesis]:
         yield Hypothesis("missed-key", f"{what} not attended.", _seeing(_without(rule)))
     for cause, headline, rule in _other_masks(query):
         yield Hypothesis(cause, headline, _seeing(rule))
+    for unit, size in _units((*TILES, 512, 1024)):
+        twice = _sized(lambda x, n: x.terms.seen * (1 + ((x.key % n == 0) & (x.key > 0))), size)
+        headline = f"The first key of each later {unit} is counted twice."
+        yield Hypothesis("extra-key", headline, _seeing(twice))
     yield Hypothesis("extra-key", "Keys past the end are counted, with logit 0.", _phantoms)
 
 
@@ -48,7 +51,6 @@ def _without(lost: Rule) -> Rule:
 
 
 def _lost(query: Query) -> Iterator[tuple[str, Rule]]:
-    page = query.case.page_size
     yield "The last key is", lambda x: x.key == x.keys - 1
     yield "The query's own key is", lambda x: x.key == x.position
     yield "The first key is", lambda x: x.key == 0
@@ -56,29 +58,38 @@ def _lost(query: Query) -> Iterator[tuple[str, Rule]]:
         yield "The oldest key of the window is", lambda x: x.key == _edge(x)
     yield "The cached prefix is", lambda x: x.key < x.past
     yield "The new tokens are", lambda x: x.key >= x.past
-    yield from _lost_by_unit(query, "page", page)
-    for size in _UNITS:
-        if size != page:
-            yield from _lost_by_unit(query, f"tile of {size}", size)
-    for power in range(4, query.keys.bit_length()):
-        yield f"Keys from position {2**power:,} on are", lambda x, n=2**power: x.key >= n  # type: ignore[misc]
+    for unit, size in _units((*TILES, 512, 1024)):
+        for what, rule in _LOST_BY_UNIT.items():
+            yield what.format(unit), _sized(rule, size)
+    for size in (2**power for power in range(4, query.keys.bit_length())):
+        yield f"Keys from position {size:,} on are", _sized(lambda x, n: x.key >= n, size)
+        yield f"Keys {size:,} or more back are", _sized(lambda x, n: x.position - x.key >= n, size)
 
 
-def _lost_by_unit(query: Query, unit: str, n: int) -> Iterator[tuple[str, Rule]]:
-    yield f"The last key of a full {unit} is", lambda x: (x.key == x.keys - 1) & (x.keys % n == 0)
-    yield f"The last key of every {unit} is", lambda x: x.key % n == n - 1
-    yield f"A key alone in the last {unit} is", lambda x: (x.key == x.keys - 1) & (x.keys % n == 1)
-    yield f"The first key of each later {unit} is", lambda x: (x.key % n == 0) & (x.key > 0)
-    yield f"A last {unit} that is not full is", lambda x: x.key >= x.keys // n * n
-    yield f"The last {unit} is", lambda x: x.key >= (x.keys - 1) // n * n
-    yield f"The first {unit} is", lambda x: x.key < n
-    if query.case.window:
-        yield f"The {unit} in which the window begins is", lambda x: x.key < -(-_edge(x) // n) * n
+_LOST_BY_UNIT: dict[str, Callable[[Query, int], Tensor]] = {
+    "The last key of a full {} is": lambda x, n: (x.key == x.keys - 1) & (x.keys % n == 0),
+    "The last key of every {} is": lambda x, n: x.key % n == n - 1,
+    "A key alone in the last {} is": lambda x, n: (x.key == x.keys - 1) & (x.keys % n == 1),
+    "The first key of each later {} is": lambda x, n: (x.key % n == 0) & (x.key > 0),
+    "A last {} that is not full is": lambda x, n: x.key >= x.keys // n * n,
+    "The last {} is": lambda x, n: x.key >= (x.keys - 1) // n * n,
+    "The first {} is": lambda x, n: x.key < n,
+    "The {} in which the window begins is": lambda x, n: x.key < -(-_edge(x) // n) * n,
+}
+
+
+def _units(tiles: tuple[int, ...]) -> list[tuple[str, int | None]]:
+    return [("page", None), *((f"tile of {size}", size) for size in tiles)]
+
+
+def _sized(rule: Callable[[Query, int], Tensor], size: int | None) -> Rule:
+    """The rule for a tile of this size, or for the page."""
+    return lambda query: rule(query, size or query.case.page_size)
 
 
 def _edge(query: Query) -> int:
     """The position of the oldest key in the window. It may be negative."""
-    return query.position + 1 - (query.case.window or 0)
+    return query.position + 1 - (query.case.window or query.keys)
 
 
 def _mask(x: Query, start: int | None = None, position: int | None = None) -> Tensor:
@@ -117,9 +128,9 @@ def _other_masks(query: Query) -> Iterator[tuple[str, str, Rule]]:
         headline.format("last"),
         lambda x: _mask(x, _edge(x) + x.keys - 1 - x.position),
     )
-    for unit, size in {"page": case.page_size, **{f"tile of {n}": n for n in TILES}}.items():
+    for unit, size in _units(TILES):
         headline = f"The whole {unit} in which the window begins is attended."
-        yield "extra-key", headline, lambda x, n=size: _mask(x, _edge(x) // n * n)  # type: ignore[misc]
+        yield "extra-key", headline, _sized(lambda x, n: _mask(x, _edge(x) // n * n), size)
 
 
 def _with_next(x: Query) -> Tensor:

@@ -38,12 +38,17 @@ def census(inquiry: Inquiry, query: Query) -> Census | None:
     weights = _weights(inquiry, query, slots)
     if weights is None or not weights.isfinite().all() or not (weights > 0).any():
         return None
-    counts = weights / weights[weights > 0].min()
-    if ((counts - counts.round()).abs() > 0.05 * counts).any() or (counts < 0).any():
+    total = float(weights.sum())
+    units = (weights[weights > 0].median(), total / query.terms.seen.sum())
+    if (counts := next((weights / u for u in units if _are_counts(weights / u)), None)) is None:
         return None
-    total, counts = float(weights.sum()), counts.round().long()
+    counts = counts.round().long()
     whole = abs(total - 1) < 0.02 or (total < 1 and query.case.sinks is not None)
     return Census(counts[: len(own)], slots[len(own) :][counts[len(own) :] > 0].tolist(), whole)
+
+
+def _are_counts(x: Tensor) -> bool:
+    return bool(((x - x.round()).abs() <= 0.02 * x).all())
 
 
 def leak(inquiry: Inquiry, query: Query) -> Explanation | None:
@@ -136,6 +141,8 @@ def _weights(inquiry: Inquiry, query: Query, slots: Tensor) -> Tensor | None:
     usual = means[means > 0].quantile(0.75, interpolation="higher")
     weights = torch.where(means == 0, 0, usual)[group]
     uneven = ((means != 0) & ~((means / usual - 1).abs() < 0.4 / _DEPTH))[group]
+    if (weights > 0).sum() <= 4 * lanes:  # too few to tell what is usual
+        uneven = (means != 0)[group]
     singly = _weigh(inquiry, query, slots, torch.where(uneven, uneven.cumsum(0) - 1, -1))
     return None if singly is None else weights.masked_scatter(uneven, singly)
 
