@@ -72,7 +72,8 @@ class RankOp(Op[K, Inputs]):
         moves = list(self.fewer_tokens(case))
         for ranks in fewer(case.ranks):
             for rank in dict.fromkeys((min(case.rank, ranks - 1), case.rank % ranks)):
-                moves.append(("ranks", case.but(ranks=ranks, rank=rank)))
+                other = case.but(ranks=ranks, rank=rank)
+                moves += [("ranks", other), ("ranks", self.with_more(other, 1))]
         moves += [("rank", case.but(rank=rank)) for rank in fewer(case.rank, 0)]
         had, tokens = self._names(case), self.fact(case, "tokens")
         for name, other in moves:

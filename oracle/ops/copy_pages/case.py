@@ -42,8 +42,8 @@ class CopyCase(PagedCase):
         for name in ("pairs", "spare_pages"):
             require_range(name, getattr(self, name), 0, MAX_SEQUENCES)
         require_range("sources", 1 if self.sources is None else self.sources, 1, MAX_SEQUENCES)
-        for name in (self.larger, self.sorted_by):
-            choose("pool", name or "source", POOLS)
+        for pool in (self.larger, self.sorted_by):
+            choose("pool", pool or "source", POOLS)
         require_range("the number of pages", 2 * self.pairs + self.spare_pages, 0, MAX_SEQUENCES)
         PagedCase.validate(self.holding(2 * self.pairs + self.spare_pages))
 

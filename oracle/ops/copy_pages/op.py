@@ -59,7 +59,7 @@ class CopyPages(PagedOp[CopyCase, Copy]):
 
     def generate(self, rng: Random, config: Config, size: Size) -> CopyCase:
         page = int(self.weight(config))
-        pairs = draw_count(rng, size, 3 * page)
+        pairs = draw_count(rng, size, (3 if size.extreme else 6) * page)
         case = CopyCase(
             **self.geometry(config),
             pairs=pairs,

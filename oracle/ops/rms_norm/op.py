@@ -34,6 +34,7 @@ _MODELS = (
 _ODD = (1, 2, 3, 7, 8, 17, 31, 33, 63, 65, 100, 127, 129, 255, 257, 513, 769, 1000, 1023, 1025)
 _ODD_AND_WIDE = (2049, 4095, 4097, 5126, 8191, 8193, 8199, 16385, 20000, 32768, 32771, 65536)
 WIDTHS = tuple(sorted((*_MODELS, *_ODD, *_ODD_AND_WIDE)))
+_MOST_WORK = 2**26  # about ten million elements
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +70,7 @@ class RmsNorm(RowOp[RmsCase, Rows]):
     arguments = ("x", "weight", "eps", "out")
     noun = "row"
     per_token = ("x",)
+    extremes = ("tokens", "elements")
 
     def facts(self) -> tuple[str, ...]:
         return ("rows", "width", *super().facts())

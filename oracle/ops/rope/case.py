@@ -35,6 +35,11 @@ class Rotary(Case):
     def rotary_size(self) -> int:
         return max(int(self.head_size * self.rotary_factor) // 2 * 2, 2)
 
+    @property
+    def last_position(self) -> int:
+        """The greatest position that some token is sure to have."""
+        return 0 if self.order == "from_zero" else self.max_position
+
     def validate(self) -> None:
         super().validate()
         choose("order of positions", self.order, ORDERS)

@@ -31,8 +31,8 @@ class RotaryOp(Op[R, Inputs]):
         return [*super().goals, *_GOALS]
 
     def reached(self, case: R) -> set[str]:
-        farthest = 0 if case.order == "from_zero" else case.max_position
-        return super().reached(case) | {goal for goal, n in _GOALS.items() if farthest >= n}
+        met = {goal for goal, position in _GOALS.items() if case.last_position >= position}
+        return super().reached(case) | met
 
     def validate(self) -> None:
         super().validate()
@@ -94,5 +94,6 @@ class RotaryOp(Op[R, Inputs]):
 
 def rotary_in_words(case: Rotary) -> str:
     style = ", interleaved" if case.interleaved else ""
-    order = "positions from 0" if case.order == "from_zero" else f"{case.order} positions"
-    return f"rotary size {case.rotary_size}{style}, {order} up to {case.max_position:,}"
+    positions = f"{case.order} positions up to {case.last_position:,}"
+    positions = "positions from 0" if case.order == "from_zero" else positions
+    return f"rotary size {case.rotary_size}{style}, {positions}"

@@ -21,6 +21,12 @@ class RopeWriteCase(Rotary, WriteCase):
     cached_positions: bool = False  # each token's position is its place in its sequence
 
     @property
+    def last_position(self) -> int:
+        if not self.cached_positions:
+            return super().last_position
+        return max((total - 1 for new, total in self.lengths if new), default=0)
+
+    @property
     def q_and_k(self) -> HeadsCase:
         return HeadsCase(
             dtype=self.dtype,

@@ -22,13 +22,12 @@ from oracle.core.sizes import HEADS, Size, chance, counted
 from oracle.core.violation import Violation
 from oracle.ops.cache_write.judge import STORED, judge_stored
 from oracle.ops.cache_write.op import CacheWrite
-from oracle.ops.qk_norm.case import draw_exponents
 from oracle.ops.rope import op as rope
 from oracle.ops.rope.bound import judge_rope
 from oracle.ops.rope.explain import wrong_rotation
 from oracle.ops.rope.rotary import ARGUMENTS, RotaryOp, rotary_in_words
 from oracle.ops.rope_write.case import RopeWriteCase, build
-from oracle.ops.rowwise.op import narrower, sizes_in_words
+from oracle.ops.rowwise.op import draw_sizes, narrower, sizes_in_words
 
 _PER_ROW = ("q", "key", "value", "slots", "sequence", "position", "positions")
 
@@ -63,15 +62,18 @@ class RopeWrite(RotaryOp[Any, Any], CacheWrite):
 
     def generate(self, rng: Random, config: Config, size: Size) -> RopeWriteCase:
         q_heads, kv_heads = config["heads"]
-        work = size.work * kv_heads // (q_heads + kv_heads)
+        work = size.work if size.interpreted else size.work * kv_heads // (q_heads + kv_heads)
+        work //= 1 if size.extreme else 2
         case: Any = super().generate(rng, config, size._replace(work=work))
         case = case.but(
             views=case.views | self.draw_views(rng, dict.fromkeys("qk", TOKEN_VIEWS)),
-            exponents=draw_exponents(rng, self.precision(case.dtype), case.k_scale**2),
+            exponents=draw_sizes(rng, self.precision(case.dtype), case.k_scale**2),
         )
-        if self.by_position or chance(rng, 0.2):
-            return case.but(cached_positions=True)
-        return self.draw_rotary(rng, case, size)
+        if not self.by_position and not chance(rng, 0.15):
+            return self.draw_rotary(rng, case, size)
+        if size.extreme == "positions" and kv_heads * case.head_size <= 256:
+            case = case.but(seq_lens=(case.seq_lens[0] + 2**16, *case.seq_lens[1:]))
+        return case.but(cached_positions=True)
 
     def plainer(self, case: Any) -> Iterator[Any]:
         yield from super().plainer(case)
@@ -89,8 +91,7 @@ class RopeWrite(RotaryOp[Any, Any], CacheWrite):
             .describe(case)
             .replace(f"{counted(case.kv_heads, 'head')} of", f"{heads_in_words(*case.heads)} of")
         )
-        shown = case.but(max_position=case.max_seq_len - 1) if case.cached_positions else case
-        return ", ".join([parts, rotary_in_words(shown), *sizes_in_words(case.exponents)])
+        return ", ".join([parts, rotary_in_words(case), *sizes_in_words(case.exponents)])
 
     def build(self, case: Any) -> Any:
         return build(case)

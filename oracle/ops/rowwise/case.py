@@ -9,6 +9,7 @@ from torch import Tensor
 
 from oracle.core.case import MAX_ELEMENTS, Case, require, require_range
 from oracle.core.formats import bits, torch_dtype
+from oracle.core.paged.pool import garbage
 from oracle.core.stream import Stream
 from oracle.declare import MAX_HEAD_SIZE, MAX_HEADS, choose
 from oracle.ops.qk_norm import probes
@@ -70,5 +71,6 @@ def any_bits(stream: Stream, dtype: torch.dtype, *shape: int, rest: Tensor | Non
     words = torch.from_numpy(stream.words(f"<i{dtype.itemsize}", *shape).copy())
     if dtype.is_floating_point:
         rest = torch.tensor(-0.0).to(dtype) if rest is None else rest
-        words.masked_fill_(~words.view(dtype).float().isfinite(), int(bits(rest)))
+        top = int(bits(garbage("inf", dtype)))  # the bits that no finite number has all of
+        words.masked_fill_(words & top == top, int(bits(rest)))
     return words.view(dtype)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from random import Random
 from typing import Any, TypeVar
 
 from oracle.core.bench import Bench
+from oracle.core.formats import Precision
 from oracle.core.laws import identical
 from oracle.core.op import Condition, Config, Inputs, Law, Op
 from oracle.core.sizes import Size, chance, counted, fewer, token_count
@@ -20,7 +22,7 @@ R = TypeVar("R", bound=RowCase)
 COUNTS = {"1,024": 1024, "2^16": 2**16}
 
 
-def goals_past(noun: str, count: float = float("inf")) -> list[str]:
+def goals_past(noun: str, count: float = math.inf) -> list[str]:
     """The goals that so many of something meet: by default, all of them."""
     return [f"over {name} {noun}" for name, least in COUNTS.items() if count > least]
 
@@ -30,6 +32,13 @@ def draw_count(rng: Random, size: Size, cost: float) -> int:
     if size.edge is None and not size.extreme and chance(rng, 0.02):
         return 0
     return token_count(rng, size, max(int(cost), 1) * (8 if size.interpreted else 1))
+
+
+def draw_sizes(rng: Random, precision: Precision, eps: float) -> tuple[int, int]:
+    """The exponents of the norm's rows, but none so low that a result may be flushed to 0."""
+    low, high = draw_exponents(rng, precision, eps)
+    least = min(round(math.log2(precision.tiny)) + 6, 0)
+    return max(low, least), max(high, least)
 
 
 class RowOp(Op[R, Inputs]):
@@ -61,7 +70,7 @@ class RowOp(Op[R, Inputs]):
             "views": self.draw_views(rng, views),
             "tokens": draw_count(rng, size, 6 * self.weight(config)),
             "probe": rng.choice([name for name in ("normal", *PROBES) if eps or name != "hollow"]),
-            "exponents": draw_exponents(rng, self.precision(config["dtype"]), eps),
+            "exponents": draw_sizes(rng, self.precision(config["dtype"]), eps),
         }
 
     def conditions(self, case: R) -> Iterator[Condition[R]]:
