@@ -184,8 +184,6 @@ def hand_over(
     sent: dict[int, Any] = {}
 
     def convert(value: Any) -> Any:
-        if isinstance(value, list):
-            return [convert(each) for each in value]
         if not isinstance(value, Tensor):
             return value
         # One tensor under two names is one object, unless the kernel could donate one of them.
@@ -197,9 +195,11 @@ def hand_over(
         sizes = [int(size) for size in shape] if isinstance(shape, Sequence) else [int(shape)]
         return send(memory.scratch(name, sizes, torch_dtype(dtype_name(dtype)), zeroed))
 
-    return {
-        name: scratch if name == "scratch" else convert(values[name]) for name in op.kernel.wants
+    arguments = {
+        name: list(map(convert, value)) if isinstance(value, list) else convert(value)
+        for name, value in values.items()
     }
+    return arguments | ({"scratch": scratch} if op.kernel.names("scratch") else {})
 
 
 def _placed(name: str, offered: Any, memory: Memory) -> Any:

@@ -24,7 +24,7 @@ EFFORTS = {
     "deep": Effort(24_000, 250, 50),
 }
 # An interpreted call takes a hundred times as long, and JAX compiles for every new shape.
-INTERPRETED_SHARE = 1 / 5
+INTERPRETED_SHARE = 1 / 4
 JAX_SHARE = 1 / 4
 
 

@@ -37,6 +37,7 @@ def fail(error):
 
 
 def chatter():
+    torch.set_default_dtype(torch.float16)
     print('{"answer": null}', "x" * 100_000)
     os.write(2, b"\xff\x1b[2J")
 

@@ -44,7 +44,7 @@ def only_finding(kernel):
     return finding
 
 
-def test_a_kernel_that_prints_disturbs_nothing(checked, capfd):
+def test_a_kernel_that_prints_and_sets_defaults_disturbs_nothing(checked, capfd):
     kernel = checked("prints")
     assert (kernel.verdict, kernel.mode, kernel.cases) == ("pass", "hardware", 400)
     assert capfd.readouterr() == ("", "")

@@ -1,28 +1,24 @@
-"""Surrounds each call of the kernel: hostile memory before it, and a verdict on how it ended."""
+"""Surrounds each call of the kernel, and says how it ended."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import fcntl
-import os
 import re
-import resource
-import tempfile
 import traceback
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from oracle.core.bench import flattened
-from oracle.core.buffer import POISON, Buffer
+from oracle.core.buffer import Buffer
 from oracle.core.case import Case
 from oracle.core.memory import Memory
 from oracle.core.violation import Violation
 from oracle.declare import Unsupported, UsageError
+from oracle.engine.worker.hygiene import Defaults, capped, gpu_turn, poisoned_heap
 from oracle.engine.worker.loading import user_frames
 from oracle.runtimes.frameworks import Torch
 from oracle.runtimes.interpreters import OutOfBounds, watch
@@ -31,8 +27,6 @@ _OUT_OF_MEMORY = re.compile(
     r"CUDA (error: )?out of memory|can't allocate memory|Cannot allocate memory|std::bad_alloc"
     r"|RESOURCE_EXHAUSTED: Out of memory|CUBLAS_STATUS_ALLOC_FAILED|CUDA_ERROR_OUT_OF_MEMORY"
 )
-_HUGE_CASE_ALLOWANCE = 384 * 2**20
-_M_PERTURB = -6  # glibc fills new blocks with the complement of this parameter's low byte
 _MESSAGE_LENGTH = 400
 
 
@@ -48,13 +42,18 @@ def out_of_memory(error: BaseException) -> bool:
 class Runner:
     """`announce(case)` is called before the kernel's code runs, and `announce(None)` after."""
 
-    def __init__(self, framework: Torch, announce: Callable[[Case | None], None]) -> None:
+    def __init__(
+        self,
+        framework: Torch,
+        announce: Callable[[Case | None], None],
+        defaults: Defaults | None = None,
+    ) -> None:
         self.framework = framework
         self.device = framework.memory_device
         self.kept: dict[str, Buffer] = {}
         self.spoiled = False
         self._announce = announce
-        self._mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
+        self._defaults = defaults or Defaults()
 
     def send(self, tensor: Tensor) -> Any:
         return self.framework.send(tensor)
@@ -66,7 +65,8 @@ class Runner:
     def guard(self, case: Case, memory: Memory) -> Iterator[None]:
         self._announce(case)
         try:
-            with watch(memory.tensors), self._poisoned_heap(memory), self._capped(case):
+            cap = capped() if case.huge and self.device.type == "cpu" else contextlib.nullcontext()
+            with watch(memory.tensors), poisoned_heap(memory), cap, self._defaults.applied():
                 yield
                 self.framework.synchronize()
         except (Unsupported, UsageError, Interpreted):
@@ -82,19 +82,9 @@ class Runner:
         finally:
             self._announce(None)
 
-    @contextlib.contextmanager
-    def exclusive(self, case: Case) -> Iterator[None]:
+    def exclusive(self, case: Case) -> AbstractContextManager[None]:
         """A huge case takes real memory on a GPU, so the workers take turns."""
-        if not case.huge or self.device.type != "cuda":
-            yield
-            return
-        with Path(tempfile.gettempdir(), f"kernel-oracle-{os.getuid()}.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            try:
-                yield
-            finally:
-                with contextlib.suppress(RuntimeError):  # after a device fault
-                    torch.cuda.empty_cache()
+        return gpu_turn() if case.huge and self.device.type == "cuda" else contextlib.nullcontext()
 
     def _blame(self, error: BaseException) -> Violation:
         frames = user_frames(error)
@@ -119,33 +109,3 @@ class Runner:
         if self.device.type != "cuda":
             return True
         return torch.cuda.current_stream() == torch.cuda.default_stream()
-
-    @contextlib.contextmanager
-    def _poisoned_heap(self, memory: Memory) -> Iterator[None]:
-        """Make what the kernel allocates hold NaN, and never a right answer from earlier."""
-        if self.device.type == "cuda":
-            _soil(next(iter(memory.tensors.values()), None))
-        self._mallopt(_M_PERTURB, 0x100 if self.device.type == "cpu" else 0)
-        try:
-            yield
-        finally:
-            self._mallopt(_M_PERTURB, 0)
-
-    @contextlib.contextmanager
-    def _capped(self, case: Case) -> Iterator[None]:
-        """A kernel that copies a whole huge pool runs out of memory, and the machine does not."""
-        before, status = resource.getrlimit(resource.RLIMIT_DATA), Path("/proc/self/statm")
-        if case.huge and self.device.type == "cpu" and before[0] < 0 and status.exists():
-            mapped = int(status.read_text().split()[5]) * resource.getpagesize()
-            resource.setrlimit(resource.RLIMIT_DATA, (mapped + _HUGE_CASE_ALLOWANCE, before[1]))
-        try:
-            yield
-        finally:
-            resource.setrlimit(resource.RLIMIT_DATA, before)
-
-
-def _soil(first: Tensor | None) -> None:
-    """Leave poison in the GPU blocks that results shaped like the first argument would be given."""
-    if first is not None and first.numel() < 2**26:
-        size = first.numel() * first.itemsize
-        _held = [first.new_full((size,), POISON, dtype=torch.uint8) for _ in range(3)]

@@ -30,6 +30,7 @@ from oracle.core.violation import Violation
 from oracle.declare import COLLECTIVES, Kernel, Unsupported, UsageError
 from oracle.engine.targets import IN_WORKER, Target
 from oracle.engine.worker import loading, neighbours, script
+from oracle.engine.worker.hygiene import Defaults
 from oracle.engine.worker.pairwise import random_config
 from oracle.engine.worker.plan import Plan
 from oracle.engine.worker.runner import Interpreted, Runner, out_of_memory
@@ -83,6 +84,7 @@ class Service:
         interpreters.prepare(on_cpu, self._on_interpreted_launch)
         self.target = Target(**target)
         self.kernels, self.version = loading.load(self.target)
+        self._defaults = Defaults()
 
     def survey(self) -> Json:
         """Each kernel's name and op, and where it runs or why it cannot."""
@@ -100,7 +102,7 @@ class Service:
     def runner_for(self, kernel: Kernel) -> tuple[Op, Runner]:
         framework = _framework(kernel)
         op = registry.bind(kernel, framework.device)
-        return op, Runner(framework, functools.partial(self._announce, op))
+        return op, Runner(framework, functools.partial(self._announce, op), self._defaults)
 
     def extend(self, module: str, function: str, **arguments: Json) -> Json:
         """For what is built on the engine: call `function(service, **arguments)` in this worker."""
@@ -139,7 +141,8 @@ class Service:
         return {"law": planned, "case": case.to_json()}
 
     def run(self, trial: Json) -> Json:
-        os.ftruncate(1, 0)  # keep only what this trial prints
+        with contextlib.suppress(OSError):  # the kernel may have closed it
+            os.ftruncate(1, 0)  # keep only what this trial prints
         return vars(self._attempt(Trial(**trial), lambda violation: None))
 
     def explain(self, trial: Json) -> Json:
@@ -175,8 +178,9 @@ class Service:
         return neighbours.stripped(self.op, self.op.parse(case), set(unwanted)).to_json()
 
     def moves(self, case: Recipe) -> Json:
-        """The names of the ways in which the case can shrink."""
-        return list(dict.fromkeys(n for n, _ in neighbours.simpler(self.op, self.op.parse(case))))
+        """The names of the ways in which the case can shrink. A sharper probe helps the rest."""
+        names = dict.fromkeys(name for name, _ in neighbours.simpler(self.op, self.op.parse(case)))
+        return sorted(names, key=lambda name: (name != "sequences", name != "plainer"))
 
     def simpler(self, case: Recipe, move: str) -> Json:
         found = neighbours.simpler(self.op, self.op.parse(case))

@@ -43,17 +43,23 @@ def features(case: A) -> Iterator[Condition[A]]:
 
 def plainer(case: A) -> Iterator[A]:
     """The probes whose output can be read as weights, and then ordinary magnitudes."""
-    for probe, peak in (("census", 1.0), ("ladder", 4.0), ("ladder", case.peak), ("weights", 1.0)):
+    readable = [
+        ("census", 1.0),
+        ("ladder", 4.0),
+        ("ladder", 8.0),
+        ("weights", 1.0),
+        ("needle", 12.0),
+    ]
+    for probe, peak in readable:
         if (probe, peak) == (case.probe, case.peak):
             break
-        if probe != "ladder" or peak == 4 or case.probe == "plateau":
-            yield case.but(probe=probe, peak=peak)
+        yield case.but(probe=probe, peak=peak)
     plain = 16.0 if case.cache_dtype == "int8" else 1.0
     for name in ("k_gain", "v_gain"):
         if getattr(case, name) != plain:
             yield case.but(**{name: plain})
     for peak in (1.0, 4.0, 16.0, 128.0, 1024.0):
-        if peak < case.peak:
+        if peak < case.peak and (case.probe, case.peak) not in readable:
             yield case.but(peak=peak)
     if case.outside_window == "inf":
         yield case.but(outside_window="nan")
