@@ -10,7 +10,7 @@ import torch
 import oracle
 from oracle.core import registry
 from oracle.core.sizes import Size
-from oracle.declare import UsageError, declaration
+from oracle.declare import HAZARDS, UsageError, declaration
 from oracle.reference import rope_table
 from tests.ops import around_right as right
 from tests.support import first_violation, plan_of
@@ -21,6 +21,15 @@ KERNELS = [name for name, thing in vars(right).items() if declaration(thing)]
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_right_kernel_passes(name):
     assert first_violation(getattr(right, name), cases=40) is None
+
+
+@pytest.mark.parametrize("name", ["merge", "rope_write", "copy", "gather", "query_lens_in_int32"])
+def test_a_kernel_that_waives_every_hazard_meets_none(name):
+    right_kernel = declaration(getattr(right, name))
+    plan = plan_of(oracle.kernel(right_kernel.op, assumes=HAZARDS)(right_kernel.function))
+    for case in map(plan.case, range(150)):
+        assert plan.op.refusal(plan.op.parse(case.to_json())) is None
+        assert not any(condition.waiver for condition in plan.op.conditions(case))
 
 
 @pytest.mark.parametrize("layout", ["flat", "head_major", "tpu_packed", "hnd_paired"])

@@ -93,12 +93,11 @@ class ShardOp(RankOp[ShardCase, Whole]):
             step = rng.choice((ranks, 2 * ranks))
             tokens = max(tokens // step, 1) * step + rng.choice((0, 0, 1, -1))
         views = TOKEN_VIEWS if len(config["row_shape"]) > 1 else ("fused", "spaced")
+        strided = ("x", "shards") if config["row_shape"] else ()
         return ShardCase(
             **config,
             seed=rng.randrange(2**31),
-            views=self.draw_views(rng, dict.fromkeys(("x", "shards", "out"), views))
-            if config["row_shape"]
-            else {},
+            views=self.draw_views(rng, dict.fromkeys(strided, views)),
             tokens=tokens,
             rank=self.draw_rank(rng, ranks) if self.kernel.names("rank") else 0,
             probe=rng.choice((*_PROBES, "bits", "bits")),

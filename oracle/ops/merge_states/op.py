@@ -51,8 +51,8 @@ class MergeStates(RowOp[MergeCase, States]):
 
     def generate(self, rng: Random, config: Config, size: Size) -> MergeCase:
         views = {
-            **dict.fromkeys(("out_a", "out_b", "out"), TOKEN_VIEWS),
-            **dict.fromkeys(("lse_a", "lse_b", "lse"), ("fused", "spaced")),
+            **dict.fromkeys(("out_a", "out_b"), TOKEN_VIEWS),
+            **dict.fromkeys(("lse_a", "lse_b"), ("fused", "spaced")),
         }
         case = MergeCase(
             **self.draw_rows(rng, config, size, views),

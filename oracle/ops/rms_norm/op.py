@@ -34,7 +34,6 @@ _MODELS = (
 _ODD = (1, 2, 3, 7, 8, 17, 31, 33, 63, 65, 100, 127, 129, 255, 257, 513, 769, 1000, 1023, 1025)
 _ODD_AND_WIDE = (2049, 4095, 4097, 5126, 8191, 8193, 8199, 16385, 20000, 32768, 32771, 65536)
 WIDTHS = tuple(sorted((*_MODELS, *_ODD, *_ODD_AND_WIDE)))
-_MOST_WORK = 2**26  # about ten million elements
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +69,6 @@ class RmsNorm(RowOp[RmsCase, Rows]):
     arguments = ("x", "weight", "eps", "out")
     noun = "row"
     per_token = ("x",)
-    extremes = ("tokens", "elements")
 
     def facts(self) -> tuple[str, ...]:
         return ("rows", "width", *super().facts())
@@ -86,13 +84,11 @@ class RmsNorm(RowOp[RmsCase, Rows]):
 
     def generate(self, rng: Random, config: Config, size: Size) -> RmsCase:
         eps = as_float32(rng.choice(_EPS)) if self.kernel.names("eps") else self.options.eps
-        views = dict.fromkeys(("x", "out"), ("fused", "spaced"))
-        width = self.weight(config)
-        if size.extreme == "elements" and not size.interpreted:
-            width = rng.choice(self.options.head_sizes or _MODELS[-12:])
-            size = size._replace(work=min(size.work, _MOST_WORK))
-        config = {"dtype": config["dtype"], "head_size": width}
-        return RmsCase(**self.draw_rows(rng, config, size, views, eps), eps=eps)
+        views = {"x": ("fused", "spaced")}
+        rows = self.draw_rows(rng, config, size, views, eps)
+        if "width" in rows:
+            rows["head_size"] = rows.pop("width")
+        return RmsCase(**rows, eps=eps)
 
     def smaller(self, case: RmsCase) -> Iterator[tuple[str, RmsCase]]:
         yield from super().smaller(case)

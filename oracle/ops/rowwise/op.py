@@ -19,12 +19,13 @@ from oracle.ops.rowwise.case import RowCase
 
 R = TypeVar("R", bound=RowCase)
 
-COUNTS = {"1,024": 1024, "2^16": 2**16}
+_COUNTS = {"1,024": 1024, "2^16": 2**16}
+_BULK = 5 * 2**23  # the work of a case with many wide rows: some millions of elements
 
 
 def goals_past(noun: str, count: float = math.inf) -> list[str]:
     """The goals that so many of something meet: by default, all of them."""
-    return [f"over {name} {noun}" for name, least in COUNTS.items() if count > least]
+    return [f"over {name} {noun}" for name, least in _COUNTS.items() if count > least]
 
 
 def draw_count(rng: Random, size: Size, cost: float) -> int:
@@ -42,6 +43,7 @@ def draw_sizes(rng: Random, precision: Precision, eps: float) -> tuple[int, int]
 
 
 class RowOp(Op[R, Inputs]):
+    extremes: tuple[str, ...] = ("tokens", "elements", "tokens")
     noun = "token"
     per_token: tuple[str, ...]  # the fields of the inputs that have a row for each token
 
@@ -64,6 +66,8 @@ class RowOp(Op[R, Inputs]):
         eps: float = 1.0,
     ) -> dict[str, Any]:
         """The fields of a `RowCase`. Some rows are as small as the root of `eps`."""
+        if size.extreme == "elements" and self.device == "cpu" and not size.interpreted:
+            config, size = self._heavy(rng, config), size._replace(work=_BULK)
         return {
             **config,
             "seed": rng.randrange(2**31),
@@ -72,6 +76,12 @@ class RowOp(Op[R, Inputs]):
             "probe": rng.choice([name for name in ("normal", *PROBES) if eps or name != "hollow"]),
             "exponents": draw_sizes(rng, self.precision(config["dtype"]), eps),
         }
+
+    def _heavy(self, rng: Random, config: Config) -> Config:
+        """Large cases are given light configurations, but a model's rows are many and wide."""
+        axes = self.axes()
+        others = [{axis: rng.choice(values) for axis, values in axes.items()} for _ in range(5)]
+        return max([config, *filter(self.allows, others)], key=self.weight)
 
     def conditions(self, case: R) -> Iterator[Condition[R]]:
         if not case.tokens:
