@@ -1,5 +1,6 @@
 """`oracle serving` and `oracle ranks`."""
 
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -28,10 +29,13 @@ def serving(
     out: Out = Path("reports/latest"),
 ) -> None:
     """Play a serving engine against a cache write and an attention."""
+    from hypothesis.configuration import set_hypothesis_home_dir
+
     from oracle.scenarios import run
 
     settings = _settings(effort, seed, timeout, compile_timeout, require_hardware)
-    with Terminal(out) as terminal:
+    with Terminal(out) as terminal, tempfile.TemporaryDirectory() as home:
+        set_hypothesis_home_dir(home)  # or its caches would land in the user's folder
         report = run.serving(target or [], settings, terminal)
     raise typer.Exit(terminal.conclude(report))
 

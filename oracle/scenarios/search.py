@@ -83,7 +83,7 @@ class Search(ABC):
         hangs = failure.outcome.kind == "hang"
         patience = min(self.settings.timeout, _HANG_SECONDS) if hangs else None
         afresh, first = partial(self.afresh, patience=patience), failure.trial
-        histories = ([], self.earlier[-1:], self.earlier)
+        histories: list[list[Recipe]] = [[], self.earlier[-1:], self.earlier]
         if not any(failure.recurs(afresh, replace(first, before=each)) for each in histories):
             finding = failure.finding([])
             finding.details.append("It did not fail again when the same calls were repeated.")

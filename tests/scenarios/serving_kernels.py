@@ -86,7 +86,9 @@ def soils_the_tail(key, value, k_cache, v_cache, slots, block_table, seq_lens):
 
 
 def _multiplies_the_tail(q, k_cache, v_cache, block_table, seq_lens):
-    last = block_table.gather(1, (seq_lens[:, None].long() - 1) // k_cache.shape[1])[:, 0]
+    last = block_table.gather(1, (seq_lens[:, None].long() - 1).clamp(min=0) // k_cache.shape[1])[
+        :, 0
+    ]
     out, _ = support.paged(q, k_cache, v_cache, block_table, seq_lens)
     return out + (0 * v_cache[last]).flatten(1).sum(1)[:, None, None]
 

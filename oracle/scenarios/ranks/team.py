@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from oracle.core.results import Outcome, Trial
 from oracle.engine.nursery import Lost, OurError
@@ -60,7 +60,7 @@ class Team:
         context = {"name": self.subject.name, "device": self.device, "timeout": self.timeout}
         self._players = [Player(self.subject, SERVICE, **context) for _ in range(self.ranks)]
         with tempfile.TemporaryDirectory(prefix="oracle-ranks-") as folder:
-            meeting = {"ranks": self.ranks, "store": str(Path(folder, "store"))}
+            meeting: dict[str, Any] = {"ranks": self.ranks, "store": str(Path(folder, "store"))}
             try:
                 self._together(lambda rank, player: player.ask("ready", rank=rank))
                 self._together(lambda rank, player: player.ask("join", rank=rank, **meeting))

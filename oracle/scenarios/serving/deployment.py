@@ -47,7 +47,7 @@ class Deployment:
         self._validate()
 
     def draw(self, rng: Random, roomy: bool = False) -> AttentionCase:
-        """The lightest of a few setups. With `roomy`, one whose pages can be part full."""
+        """The lightest of a few setups. With `roomy`, one in which every kind of step tells."""
         found, reason = [], None
         for _ in range(_TRIES):
             setup = self._random_setup(rng)
@@ -55,11 +55,14 @@ class Deployment:
                 reason = refusal
             else:
                 found.append(setup)
-            if len(found) >= _CANDIDATES and not (roomy and all(map(_tiny_pages, found))):
+            if len(found) >= _CANDIDATES and not (roomy and all(map(_cramped, found))):
                 break
         both = f"{self.write.name} and {self.attention.name}"
         require(found, f"{both} take no configuration in common: {reason}")
-        return min(found, key=lambda each: (roomy and _tiny_pages(each), _cost(each)))
+        return min(
+            found,
+            key=lambda each: (roomy and _cramped(each), roomy and each.page_size < 3, _cost(each)),
+        )
 
     def refusal(self, setup: AttentionCase) -> str | None:
         for part, case in ((self.attention, setup), (self.write, self.write_case(setup))):
@@ -129,6 +132,8 @@ class Deployment:
             k_gain=gain,
             v_gain=gain,
         )
+        if drawn.window:  # it must reach into an earlier page
+            setup = setup.but(window=max(drawn.window, setup.page_size + 1))
         if drawn.sinks:
             setup = generate.with_sinks(rng, setup)
         if drawn.q_scale:
@@ -144,8 +149,9 @@ def _heads(part: Part, case: PagedCase) -> tuple[int, int]:
     return next(listed, case.heads)
 
 
-def _tiny_pages(setup: AttentionCase) -> bool:
-    return setup.page_size < 3
+def _cramped(setup: AttentionCase) -> bool:
+    """Whether a page is seldom part full, or a window hides the older pages."""
+    return setup.page_size < 3 or setup.window is not None
 
 
 def _cost(setup: AttentionCase) -> int:

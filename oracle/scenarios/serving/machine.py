@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from string import ascii_uppercase
+from typing import Any
 
 import hypothesis
 from hypothesis import strategies as st
@@ -107,7 +108,8 @@ def explore(engine: Callable[[], ServingEngine], lives: int, seed: int) -> None:
         deadline=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    run_state_machine_as_test(hypothesis.seed(seed)(engine), settings=settings)
+    factory: Any = hypothesis.seed(seed)(engine)
+    run_state_machine_as_test(factory, settings=settings)
 
 
 def tour(page_size: int) -> list[Step]:
