@@ -10,6 +10,7 @@ from oracle.tools.zoo.attention import (
     ATTENTION,
     ATTENTION_8,
     MLA,
+    PARTITIONED,
     SPARSE,
     WITH_LSE,
     WRITE_ATTENTION,
@@ -28,6 +29,8 @@ CASE = {
 LOGITS = {"probe": "ladder", "peak": 4.0, "seq_lens": (5,)}
 TWO = {"query_lens": (2,), "seq_lens": (3,)}
 FP8 = {**LOGITS, "cache_dtype": "float8_e4m3fn", "k_scale": 0.3, "v_scale": 0.7}
+LOW = {"probe": "plateau", "peak": 12_000.0, "heads": (48, 1)}
+ONE_VALUE = {"probe": "normal", "seq_lens": (1,)}
 WINDOW = {"window": 1, "seq_lens": (2,)}
 
 
@@ -83,7 +86,8 @@ FAULTS = [
     ("ignored-scale", ATTENTION, {"scale": None}, {**LOGITS, "scale": 0.5}),
     ("effective-scale: The scale is that of a head padded to 128", ATTENTION.but(without="scale"),
      {"softmax_scale": 128**-0.5}, {**LOGITS, "head_size": 80}),
-    ("effective-scale: The logits are 1.2", ATTENTION, {"scaled": lambda s: s.scaled * 1.25}, LOGITS),
+    ("effective-scale: The scale is 1.25", ATTENTION,
+     {"scaled": lambda s: s.scaled * 1.25}, LOGITS),
     ("ignored-softcap", ATTENTION, {"softcap": None}, {**LOGITS, "softcap": 2.5}),
     ("misordered-softcap: The cap is applied before the scale", ATTENTION,
      {"capped": lambda s: s.scale * s.softcap * (s.dots / s.softcap).tanh()},
@@ -111,13 +115,24 @@ FAULTS = [
     ("missing-rescale: Splits of 16 are added", ATTENTION,
      {"partition_size": 16, "masses": lambda s: s.sums}, {"probe": "weights", "seq_lens": (40,)}),
     ("lse-base: The LSE is in base 2. lse_base=2", WITH_LSE, {"lse_base": 2}, {}),
-    ("lse-value: The LSE lacks the maximum", WITH_LSE, {"row_lse": lambda s: s.mass.log().T}, LOGITS),
+    ("lse-value: The LSE lacks the maximum", WITH_LSE,
+     {"row_lse": lambda s: s.mass.log().T}, LOGITS),
     ("overflow", ATTENTION, {"peaks": lambda s: 0 * s.peaks},
      {"probe": "needle", "peak": 120.0}),
+    ("overflow", ATTENTION, {"peaks": lambda s: s.peaks.clamp(min=0)}, LOW),
+    ("extra-key: The mask is a finite number", ATTENTION,
+     {"logits": lambda s: s.logits.masked_fill(~s.visible, -1e4)}, {**LOW, **WINDOW}),
+    ("leaked-slot-scratch", PARTITIONED,
+     {"rows": lambda s: s.rows + slips.times_zero(s.tmp_output[s.seq])},
+     {"query_lens": (1, 1), "seq_lens": (17, 1), "partition_size": 16}),
+    ("narrow-arithmetic: The denominator is summed in too few bits", ATTENTION,
+     {"partition_size": 4096, "sums": lambda s: slips.serial_sum(s.exps, torch.bfloat16)},
+     {"seq_lens": (270,)}),
     ('narrow-arithmetic: The arithmetic is narrower', ATTENTION,
      {"weights": lambda s: rounded(s.weights, torch.float8_e4m3fn)},
      {"probe": "weights", "dtype": "float16"}),
-    ("missed-key: The last key of a full page", WRITE_ATTENTION, {"visible": last_of_a_full_page}, {}),
+    ("missed-key: The last key of a full page", WRITE_ATTENTION,
+     {"visible": last_of_a_full_page}, {}),
     ("missed-key: Keys that the query", MLA, {"visible": lambda s: s.visible & (s.j != 7)},
      {"head_size": 48}),
     ("ignored-topk-indices", SPARSE, {"topk_indices": None}, {"topk": 3}),
@@ -150,6 +165,12 @@ def test_a_planted_fault_gets_its_account(expected, plain, hooks, fields):
 def test_a_fault_that_only_resembles_an_account_gets_none(name):
     hooks, fields = LOOKALIKES[name]
     assert explained(ATTENTION, hooks, CASE | fields) is None
+
+
+def test_the_remedy_names_the_operands_when_exact_ones_pass():
+    hooks = {"values": lambda s: rounded(s.values, torch.bfloat16)}
+    found = explained(ATTENTION, hooks, CASE | {"dtype": "float16", **ONE_VALUE})
+    assert found.remedy == 'numerics={"operands": "bfloat16"}'
 
 
 def test_without_calls_one_output_can_be_enough():

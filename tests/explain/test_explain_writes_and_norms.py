@@ -25,6 +25,8 @@ FAULTS = [
      {"new_v": lambda s: s.new_v.flip(1)}, TOKENS),
     ("unwritten-output: Part of stored_key is not written. stored_key[1, :, :]", WRITE,
      {"token": lambda s: s.token[:1]}, TOKENS),
+    ("dropped-lanes: Each head is stored as 0 from element 32", WRITE,
+     {"new_v": lambda s: changed(s.new_v, (..., slice(32, None)))}, TOKENS),
     ("misordered-kv", WRITE,
      {"writes": lambda s: [(s.k_view, s.new_v), (s.v_view, s.new_k)]}, TOKENS),
     # With v_scale at 1, the next two faults store the same.

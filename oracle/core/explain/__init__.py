@@ -19,7 +19,7 @@ from oracle.core.explain.addressing import misaddressed, needed_places, pool_vie
 from oracle.core.explain.inquiry import Call, Inquiry, Spent, complaint, redeclared
 from oracle.core.explain.rounding import narrow_arithmetic, nudged
 from oracle.core.explain.words import extent, numbered
-from oracle.core.explain.writes import stray_write, unwritten
+from oracle.core.explain.writes import stale_scratch, stray_write, unwritten
 from oracle.core.op import Explanation, Op
 from oracle.core.violation import Violation
 
@@ -38,6 +38,7 @@ __all__ = [
     "numbered",
     "pool_views",
     "redeclared",
+    "stale_scratch",
     "stray_write",
     "survivors",
     "unwritten",

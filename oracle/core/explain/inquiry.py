@@ -15,6 +15,7 @@ from torch import Tensor
 from oracle.core.bench import Bench, Launch, match_results
 from oracle.core.case import Case
 from oracle.core.explain.accounts import Account, Fit
+from oracle.core.memory import Memory
 from oracle.core.op import Explanation, Op, Outputs
 from oracle.core.violation import Violation
 from oracle.declare import Unsupported, UsageError
@@ -67,13 +68,13 @@ class Inquiry:
             return None
         return self.op.build(case) if self.bench and not self.op.refusal(case) else None
 
-    def launch(self, inputs: Any) -> Launch | None:
+    def launch(self, inputs: Any, memory: Memory | None = None) -> Launch | None:
         """A call that is ready, and whose arguments may still be tampered with."""
         if not self.bench or inputs is None:
             return None
         self._calls += 1
         self.check_budget()
-        return Launch(self.bench, inputs)
+        return Launch(self.bench, inputs, memory)
 
     def call(self, inputs: Any, *, alike: bool = True) -> Call | None:
         """None if the call was refused, or ended in something other than values."""
@@ -94,7 +95,7 @@ class Inquiry:
         """None if the kernel does not take the case."""
         try:
             launch = self.launch(self.build(case))
-            return launch and bool(launch.again())
+            return launch.again() is not None if launch else None
         except Violation:
             return False
         except Unsupported:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from oracle.core.explain.inquiry import Call, Inquiry, redeclared
-from oracle.core.formats import FORMATS, saturate
+from oracle.core.formats import FORMATS, saturate, torch_dtype
 from oracle.core.op import Explanation
 from oracle.core.sizes import counted
 from oracle.core.stream import Stream
 from oracle.core.violation import Violation
 
 Nudge = Callable[[Any, Stream], Any]  # the inputs, with each tensor of values `nudged`
+Alter = Callable[[Any, Callable[[Tensor], Tensor]], Any]  # the inputs, each such tensor changed
 Errors = Callable[[Call], Tensor]  # signed, as shares of the bound
 
 _NUDGES = 4
@@ -33,19 +34,28 @@ def nudged(x: Tensor, stream: Stream) -> Tensor:
 
 
 def narrow_arithmetic(
-    inquiry: Inquiry, calls: Sequence[Call], nudge: Nudge, errors: Errors
+    inquiry: Inquiry,
+    calls: Sequence[Call],
+    nudge: Nudge,
+    errors: Errors,
+    alter: Alter | None = None,
 ) -> Explanation | None:
     """All calls pass under coarser `numerics`, and the errors behave like roundings."""
-    if not inquiry.bench or not _coarser(inquiry, calls):
+    if not inquiry.bench or not _coarser(inquiry, calls, _STAGES):
         return None
     for call in [each for each in calls if each.wrong][:4]:
         tries = (inquiry.call(nudge(call.inputs, Stream("nudge", n))) for n in range(_NUDGES))
         near = [each for each in tries if each]
-        if _scattered(call, near, errors) and (numerics := _coarser(inquiry, [*calls, *near])):
+        if not _scattered(call, near, errors):
+            continue
+        operands = _exact_in(inquiry, call, alter) if alter else None
+        tried = [*calls, *near]
+        shown = operands and _coarser(inquiry, tried, {"operands": [operands]})
+        if numerics := shown or _coarser(inquiry, tried, _STAGES):
             line = f"numerics={json.dumps(numerics)}"
             detail = (
                 f"Its errors change at random with the inputs' low bits, and all of"
-                f" {counted(len(calls) + len(near), 'call')} pass under {line}."
+                f" {counted(len(tried), 'call')} pass under {line}."
             )
             headline = "The arithmetic is narrower than declared."
             return Explanation("narrow-arithmetic", headline, (detail,), line)
@@ -62,11 +72,26 @@ def _scattered(call: Call, near: Sequence[Call], errors: Errors) -> bool:
     return bool(kept.abs() < 0.4)
 
 
-def _coarser(inquiry: Inquiry, calls: Sequence[Call]) -> dict[str, str] | None:
+def _exact_in(inquiry: Inquiry, call: Call, alter: Alter) -> str | None:
+    """The finest format such that inputs which it holds exactly give a right result."""
+    for name in _STAGES["operands"]:
+        dtype = torch_dtype("float16" if name == "tf32" else name)  # the same precision
+
+        def rounded(x: Tensor, dtype: torch.dtype = dtype) -> Tensor:
+            return saturate(saturate(x.double(), dtype).double(), x.dtype)
+
+        if (again := inquiry.call(alter(call.inputs, rounded))) and not again.wrong:
+            return name
+    return None
+
+
+def _coarser(
+    inquiry: Inquiry, calls: Sequence[Call], stages: Mapping[str, Sequence[str]]
+) -> dict[str, str] | None:
     """The change of one stage that passes all calls with the tightest bound."""
     declared, widths = dict(inquiry.op.options.numerics), {}
     precision = inquiry.op.precision(inquiry.case.dtype)
-    for stage, formats in _STAGES.items():
+    for stage, formats in stages.items():
         for name in formats:
             if FORMATS[name].unit <= getattr(precision, stage).unit:
                 continue

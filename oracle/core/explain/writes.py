@@ -1,8 +1,8 @@
-"""Writes that should not have happened, and writes that did not."""
+"""Writes that should not have happened, and writes that did not: to results or to scratch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from oracle.core.bench import Launch
-from oracle.core.explain.inquiry import Call, Inquiry
+from oracle.core.explain.inquiry import Call, Inquiry, complaint
 from oracle.core.explain.words import extent
 from oracle.core.formats import bits
+from oracle.core.memory import Memory
 from oracle.core.op import Explanation
 
 _MARK = 0x5A  # in every byte: a finite number that no result is likely to be
@@ -51,6 +52,39 @@ def unwritten(inquiry: Inquiry) -> Explanation | None:
     headline = f"{'' if left.all() else 'Part of '}{name} is not written."
     detail = f"{extent(name, left)} still holds what it held before the call."
     return Explanation("unwritten-output", headline, (detail,))
+
+
+def stale_scratch(inquiry: Inquiry) -> Explanation | None:
+    """The call is right when its scratch buffers start at 0 instead of poison."""
+    if not inquiry.first or not inquiry.bench:
+        return None
+    runner = inquiry.bench.runner
+    memory = _ZeroedScratch(runner.device, runner.kept)
+    launch = inquiry.launch(inquiry.inputs, memory)
+    assert launch
+    results = [result.name for result in launch.results]
+    names = [
+        name for name in inquiry.first.outputs if name in launch.values and name not in results
+    ]
+    if not names and not inquiry.op.kernel.names("scratch"):
+        return None
+    for name in names:
+        bits(memory.tensors[name]).zero_()
+    after = inquiry.peek(launch) or {}
+    again = {name: after[name].cpu() for name in results if name in after}
+    if not again or complaint(inquiry.op, inquiry.inputs, {**inquiry.first.outputs, **again}):
+        return None
+    detail = f"It is right when {', '.join(names) or 'its scratch buffers'} hold zeros beforehand."
+    headline = "The kernel reads scratch memory that it has not written."
+    return Explanation("leaked-slot-scratch", headline, (detail,))
+
+
+class _ZeroedScratch(Memory):
+    def scratch(self, name: str, shape: Sequence[int], dtype: torch.dtype, zeroed: bool) -> Tensor:
+        tensor = super().scratch(name, shape, dtype, zeroed)
+        if not zeroed:
+            bits(tensor).zero_()
+        return tensor
 
 
 def _unchanged(inquiry: Inquiry, call: Call | None) -> bool:

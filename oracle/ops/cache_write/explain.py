@@ -27,7 +27,7 @@ from oracle.core.op import Explanation
 from oracle.core.violation import Violation
 from oracle.declare import dtype_name
 from oracle.ops.cache_write.case import Write, WriteCase
-from oracle.ops.cache_write.judge import STORED
+from oracle.ops.cache_write.judge import STORED, judge_stored
 
 if TYPE_CHECKING:
     from oracle.ops.cache_write.op import CacheWrite
@@ -56,7 +56,8 @@ class Side:
         """Where the cache holds `exact`, rounded. Float32 arithmetic may tip a tie."""
         slack = 4 * FORMATS["float32"].unit
         rounded = [rounding(exact * (1 + side * slack), self.dtype).double() for side in (-1, 1)]
-        return (self.stored == rounded[0]) | (self.stored == rounded[1]) | (self.stored == exact)
+        copied = (self.stored == exact) & (self.dtype.itemsize > 1)
+        return (self.stored == rounded[0]) | (self.stored == rounded[1]) | copied
 
 
 Test = Callable[[Side], Tensor]  # the elements that a hypothesis accounts for
@@ -79,7 +80,7 @@ def _values(inquiry: Inquiry) -> Explanation | None:
     index = STORED.index(name)
     accounts = [
         Account(Explanation(cause, headline), _fit(test))
-        for cause, headline, test in (*_scalings(index), *_roundings(case))
+        for cause, headline, test in (*_scalings(index), *_roundings(case), *_zeros(case))
     ]
     return agreed(survivors(accounts, [_side(call, index) for call in calls]))
 
@@ -92,22 +93,20 @@ def _other_scales(inquiry: Inquiry) -> Iterator[WriteCase]:
 
 
 def _side(call: Call, index: int) -> Side:
+    """The wrong tokens, if there are any. The judge stops at K, so V is judged here."""
     write: Write = call.inputs
-    evidence = call.violation.evidence if call.violation else {}
-    stored = call.outputs[STORED[index]].flatten(2)
-    wrong = evidence.get("result") == STORED[index]
-    chosen = (
-        evidence["wrong"].flatten(1).any(1) if wrong else torch.ones(len(stored), dtype=torch.bool)
+    real, name = write.slots >= 0, STORED[index]
+    sides = [(write.key[real], write.case.k_scale), (write.value[real], write.case.v_scale)]
+    (given, scale), (other, other_scale) = sides[index], sides[1 - index]
+    stored, tokens, wrong = call.outputs[name].flatten(2), torch.arange(len(given)), False
+    try:
+        judge_stored(name, stored, given, scale)
+    except Violation as violation:
+        tokens, wrong = tokens[violation.evidence["wrong"].flatten(1).any(1)], True
+    values, given, other = (
+        bits(x)[tokens[:_MOST_TOKENS]].view(x.dtype).double() for x in (stored, given, other)
     )
-    tokens = chosen.nonzero()[:_MOST_TOKENS, 0]
-    rows = (write.slots >= 0).nonzero()[tokens, 0]
-    sides = [
-        (write.key[rows].double(), write.case.k_scale),
-        (write.value[rows].double(), write.case.v_scale),
-    ]
-    values = bits(stored)[tokens].view(stored.dtype).double()
-    alike = call.alike and (wrong or not call.wrong)
-    return Side(values, *sides[index], *sides[1 - index], stored.dtype, wrong, alike)
+    return Side(values, given, scale, other, other_scale, stored.dtype, wrong, call.alike)
 
 
 def _fit(test: Test) -> Callable[[Side], Fit]:
@@ -143,6 +142,17 @@ def _roundings(case: WriteCase) -> Iterator[tuple[str, str, Test]]:
         yield from _narrowed(dtype)
 
 
+def _zeros(case: WriteCase) -> Iterator[tuple[str, str, Test]]:
+    def past(index: Tensor, kept: int) -> Test:
+        return lambda s: torch.where(index < kept, s.holds(s.exact), s.stored == 0)
+
+    element = torch.arange(case.kv_heads * case.head_size).view(case.kv_heads, -1)
+    for unit, index in (("head", element[0]), ("token", element)):
+        for kept in (2**power for power in range(4, (index.numel() - 1).bit_length())):
+            headline = f"Each {unit} is stored as 0 from element {kept:,} on."
+            yield "dropped-lanes", headline, past(index, kept)
+
+
 def _narrowed(dtype: torch.dtype) -> Iterator[tuple[str, str, Test]]:
     def cut(x: Tensor | float) -> Tensor:
         return torch.as_tensor(x).to(dtype).double()
@@ -161,7 +171,7 @@ def _narrowed(dtype: torch.dtype) -> Iterator[tuple[str, str, Test]]:
 
 
 def _unclamped(side: Side) -> Tensor:
-    """Beyond the range, anything goes but a value just short of the limit: that is another clamp."""
+    """Beyond the range anything goes, but values just short of the limit are another clamp."""
     low, high = limits(side.dtype)
     beyond = (side.exact < low) | (side.exact > high)
     short = side.stored / side.exact.clamp(low, high)

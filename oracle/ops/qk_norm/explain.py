@@ -29,7 +29,7 @@ from oracle.core.formats import Precision, as_float32
 from oracle.core.op import Explanation, Op
 from oracle.core.stream import Stream
 from oracle.core.violation import Violation
-from oracle.ops.qk_norm.bound import norm_bound
+from oracle.ops.qk_norm.bound import judge_norm, norm_bound
 from oracle.ops.qk_norm.case import Norm, NormCase
 
 _MOST_TOKENS = 64
@@ -93,7 +93,7 @@ def _values(inquiry: Inquiry) -> Explanation | None:
         return agreed(rivals)
 
     def errors(call: Call) -> Tensor:
-        rows = _rows(op, replace(call, violation=None), name)
+        rows = _rows(op, call, name, only_wrong=False)
         return (rows.got - rows.norm()) / rows.bound(rows.norm())
 
     return _overflow(inquiry, exhibits[0]) or narrow_arithmetic(inquiry, calls, _nudge, errors)
@@ -103,22 +103,34 @@ def _account(explanation: Explanation, change: Callable[[Rows], Tensor]) -> Acco
     return Account(explanation, lambda rows: rows.fit(change(rows)))
 
 
-def _rows(op: Op, call: Call, name: str) -> Rows:
+def _rows(op: Op, call: Call, name: str, *, only_wrong: bool = True) -> Rows:
+    """The judge stops at q, so k is judged here."""
     norm: Norm = call.inputs
-    case, evidence = norm.case, call.violation.evidence if call.violation else {}
-    got, wrong = call.outputs[name], evidence.get("result") == name
-    judged = evidence["wrong"].any(2) if wrong else torch.ones(got.shape[:2], dtype=torch.bool)
+    case, got, x = norm.case, call.outputs[name], getattr(norm, name)
+    sides = [
+        (norm.q_weight, case.eps),
+        (norm.k_weight, case.eps if case.k_eps is None else case.k_eps),
+    ]
+    (weight, eps), (other_weight, other_eps) = sides if name == "q" else sides[::-1]
+    offset, precision = op.options.weight_offset, op.precision(case.dtype)
+    judged, wrong = torch.ones(got.shape[:2], dtype=torch.bool), False
+    try:
+        judge_norm(name, got, x, weight, eps=eps, weight_offset=offset, precision=precision)
+    except Violation as violation:
+        judged, wrong = violation.evidence["wrong"].any(2) if only_wrong else judged, True
     tokens = judged.any(1).nonzero()[:_MOST_TOKENS, 0]
-    k_eps = case.eps if case.k_eps is None else case.k_eps
-    sides = [(norm.q_weight.double(), case.eps), (norm.k_weight.double(), k_eps)]
-    own, other = sides if name == "q" else sides[::-1]
     return Rows(
-        *(got[tokens].double(), getattr(norm, name)[tokens].double()),
-        *(*own, op.options.weight_offset, *other),
+        got=got[tokens].double(),
+        x=x[tokens].double(),
+        weight=weight.double(),
+        eps=eps,
+        offset=offset,
+        other_weight=other_weight.double(),
+        other_eps=other_eps,
         judged=judged[tokens],
-        precision=op.precision(case.dtype),
+        precision=precision,
         wrong=wrong,
-        alike=call.alike and (wrong or not call.wrong),
+        alike=call.alike,
     )
 
 

@@ -235,14 +235,17 @@ def _lse(query: Query) -> Iterator[tuple[str, str, Change]]:
         return x.terms.but(lse=lambda lse, top: x.terms.logits[x.terms.seen].logsumexp(0))
 
     unit = math.log(query.op.options.lse_base)
-    for cause, headline, lse in (
-        ("lse-base", "The LSE adds a natural maximum to a log2.", lambda s, m: m + (s - m) * LOG2E),
-        ("lse-base", "The LSE adds a maximum in base 2 to a natural log.", lambda s, m: s + m * (LOG2E - 1)),
-        ("lse-value", "The LSE lacks the maximum that was subtracted.", lambda s, m: s - m),
-        ("lse-value", "The LSE is the largest logit alone.", lambda s, m: m),
-        ("lse-value", "The LSE is a sum whose log was not taken.", lambda s, m: (s - m).exp() * unit),
-        ("lse-value", "The LSE has the wrong sign.", lambda s, m: -s),
-    ):  # fmt: skip
-        yield cause, headline, returns(lse)
+    bases = {
+        "The LSE adds a natural maximum to a log2.": lambda s, m: m + (s - m) * LOG2E,
+        "The LSE adds a maximum in base 2 to a natural log.": lambda s, m: m * LOG2E + s - m,
+    }
+    values = {
+        "The LSE lacks the maximum that was subtracted.": lambda s, m: s - m,
+        "The LSE is the largest logit alone.": lambda s, m: m,
+        "The LSE is a sum whose log was not taken.": lambda s, m: (s - m).exp() * unit,
+        "The LSE has the wrong sign.": lambda s, m: -s,
+    }
+    for cause, changes in (("lse-base", bases), ("lse-value", values)):
+        yield from ((cause, headline, returns(lse)) for headline, lse in changes.items())
     if query.case.sinks:
         yield "lse-value", "The LSE leaves the sink out.", without_sink

@@ -51,9 +51,9 @@ def other_arguments(query: Query) -> Iterator[AttentionCase]:
         other = _readable(case, step).with_lengths(grown)
         if "scale" in named:
             other = other.but(scale=as_float32(case.softmax_scale * factor))
-        for name, ratio in (("k_scale", factor), ("v_scale", factor**-2)):
+        for name, scale in (("k_scale", factor), ("v_scale", factor**-2)):
             if case.quantised and name in named:
-                other = other.but(**{name: as_float32(getattr(case, name) * ratio)})
+                other = other.but(**{name: as_float32(scale)})
         crowd = math.log(min(query.keys + 6, case.window or math.inf))
         heads = [factor * (1 + head / case.q_heads) for head in range(case.q_heads)]
         yield other.but(

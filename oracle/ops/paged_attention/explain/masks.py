@@ -24,7 +24,24 @@ def masks(query: Query) -> Iterator[Hypothesis]:
         twice = _sized(lambda x, n: x.terms.seen * (1 + ((x.key % n == 0) & (x.key > 0))), size)
         headline = f"The first key of each later {unit} is counted twice."
         yield Hypothesis("extra-key", headline, _seeing(twice))
+    yield Hypothesis("extra-key", "The mask is a finite number, not -inf.", _finitely_masked)
     yield Hypothesis("extra-key", "Keys past the end are counted, with logit 0.", _phantoms)
+
+
+def _finitely_masked(query: Query) -> list[Terms]:
+    """The masked keys have one finite logit. Their values may or may not have been zeroed."""
+    terms, seen = query.terms, query.terms.seen
+    return [
+        terms.but(
+            k=terms.k * seen[:, None],
+            v=v,
+            bias=terms.bias.where(seen, logit),
+            seen=torch.ones_like(seen),
+            note=f"{query.name} has logits below the mask's, and attends to the masked keys.",
+        )
+        for logit in (-1e3, -1e4)
+        for v in (terms.v, terms.v * seen[:, None])
+    ]
 
 
 def sight(query: Query, seen: Tensor) -> str:

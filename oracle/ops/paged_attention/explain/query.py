@@ -190,13 +190,15 @@ class Query:
     def _changed(self, terms: Terms) -> tuple[Tensor, Tensor]:
         """The reference on the keys that are counted. One more lane of q and K adds the bias."""
         keys = torch.repeat_interleave(terms.seen.long())
-        products = terms.products
+        products, logits = terms.products, terms.logits[keys]
         squeeze = (terms.capped(products) / products).nan_to_num(1)
-        k = torch.cat([terms.k * squeeze[:, None], terms.bias[:, None] / terms.scale], 1)
+        shift = float(terms.bias[keys[logits.argmax()]])  # a large bias would widen the bound
+        k = torch.cat([terms.k * squeeze[:, None], (terms.bias[:, None] - shift) / terms.scale], 1)
         tokens = Tokens(torch.cat([terms.q, torch.ones(1)]), k[keys], terms.v[keys])
-        result, bound = self._expect(tokens, terms.sink, scale=terms.scale)
-        if terms.lse and "lse" in self.call.outputs:
-            result[-1] = terms.lse(result[-1], terms.logits[keys].max())
+        result, bound = self._expect(tokens, terms.sink - shift, scale=terms.scale)
+        if "lse" in self.call.outputs:
+            lse = result[-1] + shift
+            result[-1] = terms.lse(lse, logits.max().clamp(min=terms.sink)) if terms.lse else lse
         return result, bound
 
     def _expect(self, tokens: Tokens, sink: float, **features: Any) -> tuple[Tensor, Tensor]:

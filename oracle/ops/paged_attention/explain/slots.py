@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,7 +15,6 @@ from oracle.core.formats import bits
 from oracle.core.op import Explanation
 from oracle.core.paged.op import CACHES
 from oracle.ops.paged_attention.batch import Batch
-from oracle.ops.paged_attention.explain.masks import place_of
 from oracle.ops.paged_attention.explain.query import Query
 
 _VOTE = 16.0  # exact in every cache dtype
@@ -27,7 +27,7 @@ class Census(NamedTuple):
 
     seen: Tensor
     foreign: list[int]
-    whole: bool  # the weights add up to 1, or a sink may hold the rest
+    total: float  # of their weights
 
 
 def census(inquiry: Inquiry, query: Query) -> Census | None:
@@ -43,41 +43,24 @@ def census(inquiry: Inquiry, query: Query) -> Census | None:
     if (counts := next((weights / u for u in units if _are_counts(weights / u)), None)) is None:
         return None
     counts = counts.round().long()
-    whole = abs(total - 1) < 0.02 or (total < 1 and query.case.sinks is not None)
-    return Census(counts[: len(own)], slots[len(own) :][counts[len(own) :] > 0].tolist(), whole)
+    return Census(counts[: len(own)], slots[len(own) :][counts[len(own) :] > 0].tolist(), total)
 
 
 def _are_counts(x: Tensor) -> bool:
     return bool(((x - x.round()).abs() <= 0.02 * x).all())
 
 
-def leak(inquiry: Inquiry, query: Query) -> Explanation | None:
+def leak(inquiry: Inquiry, query: Query, twins: Sequence[Query]) -> Explanation | None:
     """The query is right when all garbage is zeroed, and wrong again with one slot of it."""
-    batch, case = query.batch, query.case
-    firsts = case.forgotten if case.outside_window else [0] * case.num_seqs
-    slots = _slots_near(batch)
-    garbage = slots[~torch.isin(slots, batch.placement.slots(firsts, case.seq_lens))]
-
-    def spoils(sides: str, left: Tensor) -> bool | None:
-        if not (launch := inquiry.launch(batch)) or not query.op.kernel.names(*CACHES):
-            return None
-        for side, view in zip(
-            "KV", pool_views(query.op, batch, launch.memory.tensors), strict=True
-        ):
-            zeroed = garbage[~torch.isin(garbage, left)] if side in sides else garbage
-            bits(view)[_index(zeroed, view)] = 0
-        after = inquiry.peek(launch)
-        return not query.accepts(query.pick(after)) if after else None
-
-    if spoils("", garbage) is not False:
+    if not query.op.kernel.names(*CACHES):
         return None
-    sides = next((each for each in ("V", "K", "KV") if spoils(each, garbage)), None)
-    left = garbage
+    left = _garbage(query)
+    if not all(_spoils(inquiry, each, "", left) is False for each in twins[:3]):
+        return None
+    sides = next((each for each in ("V", "K", "KV") if _spoils(inquiry, query, each, left)), "")
     while sides and len(left) > 1:
-        halves = (half for half in left.chunk(2) if spoils(sides, half))
-        if (left := next(halves, left[:0])).numel() == 0:
-            return None
-    if not sides:
+        left = next((x for x in left.chunk(2) if _spoils(inquiry, query, sides, x)), left[:0])
+    if not sides or not len(left):
         return None
     what = " and ".join(sides)
     detail = (
@@ -86,6 +69,24 @@ def leak(inquiry: Inquiry, query: Query) -> Explanation | None:
     )
     headline = f"{what} of {kind_of_slot(query, int(left))} reaches the output."
     return Explanation("leaked-slot", headline, (detail,))
+
+
+def _garbage(query: Query) -> Tensor:
+    case, slots = query.case, _slots_near(query.batch)
+    firsts = case.forgotten if case.outside_window else [0] * case.num_seqs
+    return slots[~torch.isin(slots, query.batch.placement.slots(firsts, case.seq_lens))]
+
+
+def _spoils(inquiry: Inquiry, query: Query, sides: str, kept: Tensor) -> bool | None:
+    """Whether the query is wrong with all garbage zeroed, but for K or V of the `kept` slots."""
+    if not (launch := inquiry.launch(query.batch)):
+        return None
+    garbage, views = _garbage(query), pool_views(query.op, query.batch, launch.memory.tensors)
+    for side, view in zip("KV", views, strict=True):
+        zeroed = garbage[~torch.isin(garbage, kept)] if side in sides else garbage
+        bits(view)[_index(zeroed, view)] = 0
+    after = inquiry.peek(launch)
+    return not query.accepts(query.pick(after)) if after else None
 
 
 def kind_of_slot(query: Query, slot: int) -> str:
@@ -102,17 +103,6 @@ def kind_of_slot(query: Query, slot: int) -> str:
 
 def slot_in_words(query: Query, slot: int) -> str:
     return "page {}, row {}".format(*divmod(slot, query.case.page_size))
-
-
-def misread(query: Query, found: Census) -> Explanation:
-    """For a census in which keys are missing, and other slots stand in for them."""
-    key = int((query.terms.seen & (found.seen == 0)).nonzero()[0])
-    if found.foreign:
-        instead = slot_in_words(query, found.foreign[0])
-    else:
-        instead = place_of(query, int((found.seen > query.terms.seen).nonzero()[0]))
-    detail = f"{query.name} gave key {key} ({place_of(query, key)}) no weight, and read {instead}."
-    return Explanation("wrong-page", "Keys are read from the wrong place in the pool.", (detail,))
 
 
 def _span(query: Query, start: int, stop: int) -> tuple[list[int], list[int]]:

@@ -1,0 +1,99 @@
+"""Accounts in terms of numbers: the LSE's base, a fitted scale, overflow and rounding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from oracle.core.explain import Call, agreed, complaint, narrow_arithmetic, nudged, redeclared
+from oracle.core.op import Explanation
+from oracle.core.stream import Stream
+from oracle.ops.paged_attention.batch import Batch
+from oracle.ops.paged_attention.explain.formula import rescaled
+from oracle.ops.paged_attention.explain.query import Hypothesis, Query
+from oracle.ops.paged_attention.explain.study import Study
+
+_PAST_EXP = 200.0  # a logit whose exp is out of float32's range, and far inside any finite mask
+
+
+def lse_base(study: Study) -> Explanation | None:
+    if study.inquiry.violation.evidence["result"] != "lse":
+        return None
+    base, name, option = (2.0, "2", "2") if study.op.options.lse_base != 2 else (math.e, "e", '"e"')
+    op = redeclared(study.op, lse_base=base)
+    if any(complaint(op, call.inputs, call.outputs) for call in study.calls):
+        return None
+    return Explanation("lse-base", f"The LSE is in base {name}.", (), f"lse_base={option}")
+
+
+def overflow(study: Study) -> Explanation | None:
+    """The output is no number, or all 0, and the same call at an ordinary size is right."""
+    query, passes = study.query, study.inquiry.passes
+    case, terms = query.case, query.terms
+    if query.got.isfinite().all():
+        masked = case.peak > _PAST_EXP and passes(case.but(peak=_PAST_EXP))
+        if query.got[: case.v_lanes].any() or masked:
+            return None
+    products = terms.products[terms.seen]
+    sizes = {
+        "peak": f"scale q.k runs from {float(products.min()):.5g} to {float(products.max()):.5g}",
+        "k_gain": f"K reaches {float(terms.k.abs().max()):.3g}",
+        "v_gain": f"V reaches {float(terms.v.abs().max()):.3g}",
+    }
+    for name, phrase in sizes.items():
+        if getattr(case, name) != 1 and passes(case.but(**{name: 1.0})):
+            detail = f"Here {phrase}. The same pattern passes at a size near 1."
+            headline = "An intermediate value overflows or underflows."
+            return Explanation("overflow", headline, (detail,))
+    return None
+
+
+def fitted_scale(study: Study) -> Explanation | None:
+    """The one factor on the scale that best fits the calls like the first, tested on all."""
+    queries = [x for x in study.exhibits if x.alike and x.got.isfinite().all()]
+    if sum(x.wrong for x in queries) < 2:
+        return None
+    centre, reach = 0.0, 6.0  # of the factor's log2
+    for _ in range(4):
+        study.inquiry.check_budget()
+        grid = centre + torch.linspace(-reach, reach, 33, dtype=torch.float64)
+        misfit = torch.stack([_misfit(x, grid.exp2()) for x in queries]).sum(0)
+        centre, reach = float(grid[misfit.nan_to_num(math.inf).argmin()]), reach / 12
+    factor = 2**centre
+    headline = f"The scale is {factor:.3g} times what it should be."
+    fitted = Hypothesis("effective-scale", headline, lambda x: rescaled(x, x.terms.scale * factor))
+    return agreed(study.survivors([fitted]))
+
+
+def _misfit(query: Query, factors: Tensor) -> Tensor:
+    terms = query.terms
+    logits = (terms.capped(factors[:, None] * terms.products) + terms.bias)[:, terms.seen]
+    lse = torch.logaddexp(logits.logsumexp(1, keepdim=True), torch.tensor(terms.sink))
+    result = torch.cat([(logits - lse).exp() @ terms.v[terms.seen], lse], 1)
+    errors = (result[:, : len(query.got)] - query.got) / query.right[1]
+    return errors.square().sum(1).log1p()
+
+
+def rounding(study: Study) -> Explanation | None:
+    def nudge(batch: Batch, stream: Stream) -> Batch:
+        seed = int(stream.integers(2**31, 1))  # sequences that share a page must agree on it
+        return _altered(batch, lambda x: nudged(x, Stream(seed)))
+
+    def errors(call: Call) -> Tensor:
+        expected = study.op.expect(call.inputs)
+        return ((call.outputs["out"].double() - expected.out) / expected.out_bound)[expected.judged]
+
+    return narrow_arithmetic(study.inquiry, study.calls, nudge, errors, _altered)
+
+
+def _altered(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
+    lanes, sequences = batch.case.v_lanes, []
+    for each in batch.sequences:
+        k = change(each.k)
+        v = k[..., :lanes] if lanes < batch.case.head_size else change(each.v)  # a latent cache
+        sequences.append(each._replace(q=change(each.q), k=k, v=v))
+    return replace(batch, sequences=sequences)
