@@ -76,6 +76,8 @@ class _Setting:
         self.notes = [f"It ran on the device {op.device!r}, with {op.options.framework} arguments."]
         if op.device == "cpu" and op.options.framework == "torch" and _has_interpreted_triton():
             self._triton(op, always=violation is not None and violation.kind == "out of bounds")
+        if op.device == "cpu" and op.options.framework == "jax":
+            self.lines.append('jax.config.update("jax_platforms", "cpu")')
         if op.device == "cpu" and op.options.framework == "jax" and _PALLAS in sys.modules:
             self.notes.append("Pallas calls run in their interpreter.")
             self.lines.append(f"interpret_pallas(for_tpu={f'{_PALLAS}.tpu' in sys.modules})")
