@@ -7,9 +7,8 @@ from oracle.declare import Unsupported, UsageError, kernel
 
 if TYPE_CHECKING:
     from oracle import reference, strategies
-    from oracle.api import check, replay
+    from oracle.api import check, check_ranks, check_serving, replay
     from oracle.harness import Harness
-    from oracle.scenarios.api import check_ranks, check_serving
     from oracle.verification import verify
 
 __version__ = "0.1.0"
@@ -27,8 +26,11 @@ __all__ = [
     "verify",
 ]
 
-_HOMES = {"check": "api", "replay": "api", "Harness": "harness", "verify": "verification"}
-_HOMES |= dict.fromkeys(("check_ranks", "check_serving"), "scenarios.api")
+_HOMES = {
+    **dict.fromkeys(("check", "check_ranks", "check_serving", "replay"), "api"),
+    "Harness": "harness",
+    "verify": "verification",
+}
 
 
 def __getattr__(name: str) -> Any:

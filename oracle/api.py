@@ -1,9 +1,10 @@
-"""`oracle.check` and `oracle.replay`: the commands, from Python."""
+"""`oracle.check` and its kin: the commands, from Python."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,9 @@ from oracle.core.results import Finding, KernelReport, Report
 from oracle.declare import choose
 from oracle.engine import run
 from oracle.engine.listener import Listener
-from oracle.engine.replay import replay as replay_case
 from oracle.engine.settings import Settings
 from oracle.report.files import Folder, read_case
+from oracle.scenarios import run as scenarios
 
 PathLike = str | os.PathLike[str]
 
@@ -53,7 +54,36 @@ def replay(
 ) -> Report:
     """Run a saved case again: on the kernel that failed it, or on `target`."""
     saved, recorder = read_case(Path(case)), Recorder(out)
-    return _concluded(replay_case(saved, _listed(target), _settings(flags), recorder), recorder)
+    return _concluded(
+        scenarios.replay(saved, _listed(target), _settings(flags), recorder), recorder
+    )
+
+
+def check_serving(target: Any = None, *, out: PathLike | None = None, **flags: Any) -> Report:
+    """Play a serving engine against a write and an attention, and return the report.
+
+    `target` and the keywords are as for `oracle.check`: a file with both kernels, say, or
+    `[write, attend]`. Nothing is raised for a finding: see `report.passed`.
+    """
+    recorder = Recorder(out)
+    return _concluded(scenarios.serving(_listed(target), _settings(flags), recorder), recorder)
+
+
+def check_ranks(
+    target: Any = None,
+    *,
+    ranks: int | Sequence[int] = (),
+    out: PathLike | None = None,
+    **flags: Any,
+) -> Report:
+    """Run context parallelism on groups of 2, 3 and 4 processes, or of `ranks`.
+
+    `target` has a `cp_attention`, a `cp_all_gather` or a `paged_attention`. The keywords are as
+    for `oracle.check`. Nothing is raised for a finding: see `report.passed`.
+    """
+    recorder = Recorder(out)
+    report = scenarios.ranks(_listed(target), _settings(flags), recorder, _listed(ranks))
+    return _concluded(report, recorder)
 
 
 def _listed(target: Any) -> list[Any]:

@@ -21,10 +21,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (check.check, check.replay, targets.targets, pages.pages, audit.audit):
+for command in (
+    *(check.check, check.replay, targets.targets, scenarios.serving, scenarios.ranks),
+    *(audit.audit, pages.pages),
+):
     app.command()(command)
-app.command()(scenarios.serving)
-app.command()(scenarios.ranks)
 
 
 def _version(asked: bool) -> None:

@@ -7,9 +7,9 @@ import typer
 
 from oracle.cli.terminal import Terminal
 from oracle.engine import run
-from oracle.engine.replay import replay as replay_case
 from oracle.engine.settings import HELP, Settings
 from oracle.report.files import read_case
+from oracle.scenarios.run import replay as replay_case
 
 Targets = Annotated[
     list[str] | None, typer.Option("--target", "-t", metavar="T", help=HELP["target"])

@@ -91,6 +91,7 @@ class Op(ABC, Generic[C, Inputs]):
     arguments: tuple[str, ...]  # every name that a kernel may take
     features: tuple[str, ...] = ()  # those of them that are drawn only if named
     extremes: tuple[str, ...] = ("tokens",)  # the axes of large cases, in rotation
+    stretches = False  # whether smaller cases may have an extreme too
 
     def __init__(self, kernel: Kernel, device: str = "cpu") -> None:
         self.kernel = kernel

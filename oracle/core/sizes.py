@@ -14,7 +14,7 @@ PAGE_SIZES = (1, 8, 16, 16, 16, 24, 32, 32, 48, 64, 128, 256)
 HEADS = (
     *((1, 1), (2, 1), (2, 2), (4, 1), (4, 2), (4, 2), (3, 3), (4, 4), (5, 1), (6, 1), (6, 2)),
     *((7, 1), (8, 1), (8, 2), (8, 8), (9, 3), (10, 2), (12, 2), (14, 2), (16, 1), (24, 1)),
-    *((28, 4), (32, 8), (40, 2), (20, 20), (71, 1)),
+    *((28, 4), (32, 8), (40, 2), (20, 20), (64, 4), (71, 1)),
 )
 
 
@@ -56,9 +56,9 @@ def edgy(rng: Random, most: int, least: int = 1, steps: Iterable[int] = ()) -> i
 
 
 def utmost(rng: Random, most: int, steps: Iterable[int] = ()) -> int:
-    """A count near `most`, half the time past the last power of two below it."""
+    """A count near `most`, mostly past the last power of two below it."""
     power = 1 << (max(most - 1, 1).bit_length() - 1)
-    return edgy(rng, most, min(most, power + 1 if chance(rng, 0.5) else most // 4 + 1), steps)
+    return edgy(rng, most, min(most, power + 1 if chance(rng, 0.6) else most // 4 + 1), steps)
 
 
 def token_count(rng: Random, size: Size, cost: int, steps: Iterable[int] = ()) -> int:

@@ -24,9 +24,15 @@ _WARM_UP = 0.06  # of the cases are tiny or small, before any other
 
 # The longest sequence, and the work, of a tiny, small, medium, large and giant case.
 SIZES = {
-    "interpreted": [(20, 24), (80, 80), (300, 200), (4400, 800), (34_000, 2500)],
-    "cpu": [(24, 2**18), (160, 2**20), (1100, 3 * 2**20), (67_000, 3 * 2**22), (133_000, 10 * 2**24)],
-    "accelerator": [(24, 2**19), (300, 2**21), (2200, 2**23), (133_000, 2**26), (266_000, 2**29)],
+    "interpreted": [(20, 40), (140, 140), (1100, 400), (9000, 1400), (34_000, 4000)],
+    "cpu": [
+        (24, 2**18),
+        (300, 2**20),
+        (4400, 3 * 2**20),
+        (67_000, 3 * 2**22),
+        (133_000, 10 * 2**24),
+    ],
+    "accelerator": [(24, 2**19), (600, 2**21), (4400, 2**23), (133_000, 2**26), (266_000, 2**29)],
 }
 TINY, SMALL, MEDIUM, LARGE, GIANT = range(5)
 
@@ -52,7 +58,7 @@ class Plan:
         rng = Random(f"law {self.seed} {index}")
         if index < BOUNDARY_CASES:
             return MATCHES
-        if self._grade(index) >= LARGE:  # a race needs a size that fills the card
+        if index in self._large:  # a race needs a size that fills the card
             return REPEATED if self.pace == "accelerator" and rng.random() < 0.3 else MATCHES
         return rng.choices(list(self.laws), [law.weight for law in self.laws.values()])[0]
 
@@ -107,24 +113,27 @@ class Plan:
     def _warm_up(self) -> int:
         return max(BOUNDARY_CASES, round(self.total * _WARM_UP))
 
-    def _grade(self, index: int) -> int:
+    def _grade(self, index: int) -> tuple[int, str | None]:
+        """The size of a case. The op may have smaller ones, too, spend it all on one axis."""
         if index in self._large:
-            return self._large[index][0]
-        weights = (2, 3, 0) if index < self._warm_up else (2, 5, 2)
-        return Random(f"size {self.seed} {index}").choices((TINY, SMALL, MEDIUM), weights)[0]
+            return self._large[index]
+        rng = Random(f"size {self.seed} {index}")
+        if index < self._warm_up:
+            return rng.choice((TINY, SMALL)), None
+        grade = rng.choices((TINY, SMALL, MEDIUM), (4, 11, 5))[0]
+        stretched = self.op.stretches and rng.random() < (0, 0.2, 0.6)[grade]
+        return grade, rng.choice(self.op.extremes) if stretched else None
 
     def _size(self, index: int) -> Size:
-        return Size(
-            *SIZES[self.pace][self._grade(index)],
-            extreme=self._large[index][1] if index in self._large else None,
-            interpreted=self.pace == "interpreted",
-            edge=index if index < BOUNDARY_CASES else None,
-        )
+        grade, extreme = self._grade(index)
+        edge = index if index < BOUNDARY_CASES else None
+        return Size(*SIZES[self.pace][grade], extreme, self.pace == "interpreted", edge)
 
     def _config(self, rng: Random, index: int, attempt: int) -> Config:
         """Large cases, and interpreted ones, take the lightest of several configurations."""
-        grade, supported = self._grade(index), self._supported if attempt else []
-        rivals = {LARGE: rng.choice((1, 3, 8, 24)), GIANT: 48}.get(grade, 1)
+        (grade, extreme), supported = self._grade(index), self._supported if attempt else []
+        rivals = {LARGE: rng.choice((1, 3, 8, 24)), GIANT: 100}.get(grade, 1)
+        rivals *= rng.choice((1, 2, 4)) if extreme and grade < LARGE else 1
         if self.pace == "accelerator":
             known = supported[: self.effort.configurations] or self._compiled
             if grade < LARGE:

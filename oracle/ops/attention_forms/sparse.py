@@ -80,10 +80,12 @@ class SparseAttention(PagedAttention[SparseCase]):
 
     def build(self, case: SparseCase) -> Batch:
         batch = super().build(case)
-        picked = [
-            each._replace(selected=_pick(case, each, s)) for s, each in enumerate(batch.sequences)
-        ]
-        return replace(batch, sequences=picked)
+        distinct = {id(each): each for each in batch.sequences}
+        picked = {
+            key: each._replace(selected=_pick(case, each, turn))
+            for turn, (key, each) in enumerate(distinct.items())
+        }
+        return replace(batch, sequences=[picked[id(each)] for each in batch.sequences])
 
     def offer(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
         case = inputs.case

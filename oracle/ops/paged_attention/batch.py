@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -49,21 +50,32 @@ def build(case: AttentionCase, probe: Probe | None = None) -> Batch:
     """A sequence's values depend on its length and not on its place, so they survive shrinking."""
     probe = probe or PROBES[case.probe]
     seen: Counter[int] = Counter()
-    canvases = []
+    names = []
     for queries, keys in case.lengths:
-        canvases.append(Canvas(case, Stream(case.seed, keys, seen[keys]), queries, keys))
+        names.append((queries, keys, seen[keys] % case.variety if case.variety else seen[keys]))
         seen[keys] += 1
-    keys_values = [(probe.keys(canvas), probe.values(canvas)) for canvas in canvases]
-    owner, shared = shared_prefix(case)
-    sequences = []
-    for canvas, (k, v), pages in zip(canvases, keys_values, shared, strict=True):
-        if common := pages * case.page_size:
+
+    @functools.cache
+    def painted(queries: int, keys: int, turn: int) -> tuple[Canvas, Tensor, Tensor]:
+        canvas = Canvas(case, Stream(case.seed, keys, turn), queries, keys)
+        return canvas, probe.keys(canvas), probe.values(canvas)
+
+    @functools.cache
+    def sequence(name: tuple[int, int, int], common: int) -> Tokens:
+        canvas, k, v = painted(*name)
+        if common:
+            _, prefix_k, prefix_v = painted(*names[owner])
             k, v = (
-                torch.cat([prefix[:common], own[common:]])
-                for prefix, own in zip(keys_values[owner], (k, v), strict=True)
+                torch.cat([prefix_k[:common], k[common:]]),
+                torch.cat([prefix_v[:common], v[common:]]),
             )
         q = probe.queries(canvas, k) if canvas.keys else canvas.stream.normal(*canvas.q_shape)
-        sequences.append(_stored(case, q, k, v))
+        return _stored(case, q, k, v)
+
+    owner, shared = shared_prefix(case)
+    sequences = [
+        sequence(name, pages * case.page_size) for name, pages in zip(names, shared, strict=True)
+    ]
     return Batch(case, sequences, place(case))
 
 

@@ -30,6 +30,7 @@ class AttentionCase(PagedCase):
     sinks: tuple[float, ...] | None = None
     q_scale: float | None = None  # set when q is in the cache's dtype
     outside_window: str | None = None  # replaces the tokens that have left every window
+    variety: int = 0  # if set, sequences of one length take turns with this many contents
     padding_seqs: int = 0  # past num_seqs
     padding_rows: int = 0
     padding_tail: str = "repeated"  # what query_start holds past num_seqs
@@ -77,6 +78,7 @@ class AttentionCase(PagedCase):
             require(values is None or len(values) == self.q_heads, f"{name} needs one a query head")
         choose("fill outside the window", self.outside_window or "large", FILLS)
         choose("padding tail", self.padding_tail, PADDING_TAILS)
+        require_range("variety", self.variety, 0, MAX_SEQUENCES)
         require_range("padding_seqs", self.padding_seqs, 0, MAX_SEQUENCES)
         require_range("padding_rows", self.padding_rows, 0, MAX_SEQUENCES)
         require_range("the size of q", self.rows * self.q_heads * self.head_size, 0, MAX_ELEMENTS)

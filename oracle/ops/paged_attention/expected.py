@@ -42,8 +42,13 @@ def expect(
     outs = torch.zeros(2, case.rows, case.q_heads, case.v_lanes, dtype=torch.float64)
     lses = torch.zeros(2, case.rows, case.q_heads, dtype=torch.float64)
     judged = torch.zeros(case.rows, dtype=torch.bool)
+    done: dict[tuple[int, int], slice] = {}  # a large batch repeats a few sequences
     with torch.inference_mode():  # most pieces are so small that dispatch is their cost
         for tokens, rows in zip(batch.sequences, batch.row_ranges, strict=True):
+            if (earlier := done.setdefault((id(tokens.q), id(tokens.selected)), rows)) != rows:
+                outs[:, rows], lses[:, rows] = outs[:, earlier], lses[:, earlier]
+                judged[rows] = judged[earlier]
+                continue
             for queries, heads, exact in pieces(case, tokens, device):
                 at = slice(rows.start + queries.start, rows.start + queries.stop), heads
                 for index, part in enumerate((exact.result, bound(exact, rounding))):

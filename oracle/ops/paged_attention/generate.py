@@ -15,7 +15,7 @@ from oracle.ops.paged_attention.case import MAX_LOGIT, PADDING_TAILS, A
 PEAKS: dict[str, tuple[int, tuple[float, ...]]] = {
     "census": (20, (1,)),
     "needle": (20, (9, 12, 12, 16, 24, 120)),
-    "ladder": (17, (1, 2, 4, 8, 8, 14, 30, 60, 110, 200, 1000)),
+    "ladder": (18, (1, 2, 4, 4, 8, 8, 14, 30, 60, 110, 200, 1000, 18_000)),
     "weights": (9, (0.5, 1, 1, 2, 3)),
     "normal": (9, (1, 1, 2, 4, 8)),
     "plateau": (7, (20, 110, 200, 1000, 5000, 12_000, 18_000)),

@@ -11,7 +11,8 @@ from oracle.core.op import Config
 from oracle.core.paged.case import Lengths
 from oracle.core.sizes import Size, chance, edgy, utmost
 
-_SEQUENCE_COST = 30_000
+PALETTE = 8  # a large batch has this many distinct lengths, which makes it cheap to judge
+_SEQUENCE_COST = 8_000
 _KINDS = ("decode", "prefill", "chunk", "few")
 
 
@@ -43,7 +44,8 @@ class Batcher:
             return self._many()
         if self.size.extreme:
             return self._long(prefill=self.size.extreme == "queries" and self.ragged)
-        count = self.rng.choice((1, 1, 2, 2, 3, 3, 4, 5, edgy(self.rng, 9), edgy(self.rng, 40)))
+        crowd = edgy(self.rng, max(self.size.tokens // 32, 20))
+        count = self.rng.choice((1, 1, 1, 2, 2, 3, 3, 4, edgy(self.rng, 9), crowd))
         return self._batch(min(count, self._room(1, 1) + 1), self.size.tokens)
 
     def _boundary(self, index: int) -> list[Lengths]:
@@ -56,7 +58,9 @@ class Batcher:
         rng, work = self.rng, share * self.size.work / count
         kinds = rng.choice((_KINDS, _KINDS, _KINDS, *([kind] for kind in _KINDS)))
         kinds = kinds if self.ragged else ["decode"]
-        lengths = [self._fitted(rng.choice(kinds), tokens, work) for _ in range(count)]
+        distinct = count if count <= 2 * PALETTE else PALETTE
+        lengths = [self._fitted(rng.choice(kinds), tokens, work) for _ in range(distinct)]
+        lengths += rng.choices(lengths, k=count - distinct)
         if chance(rng, 0.08):
             return lengths[:1] * count
         if chance(rng, 0.08):  # speculative decoding: the same few queries in each
@@ -77,7 +81,7 @@ class Batcher:
         return (min(new, rng.randint(2, 8)) if kind == "few" else 1), total
 
     def _many(self) -> list[Lengths]:
-        most = min(self._room(1, 24), self.size.tokens // 32)
+        most = min(self._room(1, 24), max(self.size.tokens // 32, 70))
         lengths = self._batch(utmost(self.rng, most), self.rng.choice((20, 70, 300)))
         if chance(self.rng, 0.4):  # one long sequence among the short
             longest = self._most(lambda n: self.cost(1, n), self.size.work / 4)
@@ -86,7 +90,7 @@ class Batcher:
 
     def _long(self, prefill: bool) -> list[Lengths]:
         rng, work = self.rng, self.size.work
-        count = rng.choice((1, 1, 1, 2, 3)) if self.size.extreme != "reach" else 1
+        count = rng.choice((1, 1, 1, 1, 1, 2, 3)) if self.size.extreme != "reach" else 1
         lengths = [self._longest(prefill, work / count) for _ in range(count)]
         if chance(rng, 0.5):
             lengths += self._batch(rng.randint(1, 3), 200, share=0.1)

@@ -27,7 +27,7 @@ from oracle.ops.paged_attention.batch import Batch, build
 from oracle.ops.paged_attention.case import A, AttentionCase
 from oracle.ops.paged_attention.expected import Expected, expect
 from oracle.ops.paged_attention.explain import explain
-from oracle.ops.paged_attention.lengths import Batcher
+from oracle.ops.paged_attention.lengths import PALETTE, Batcher
 from oracle.ops.paged_attention.probes import PROBES
 
 UNPAGED = ("k", "v", "key_start")
@@ -61,8 +61,9 @@ class PagedAttention(PagedOp[A, Batch]):
     token_views: Mapping[str, Sequence[str]] = dict.fromkeys(
         ("q", "k", "v", "key", "value"), TOKEN_VIEWS
     )
+    stretches = True
     weight_bias = 0.0  # by which the op's definition lets every weight fall short
-    extremes: tuple[str, ...] = ("reach", "queries", "sequences", "context", "context")
+    extremes: tuple[str, ...] = ("reach", "queries", "sequences", "context", "queries", "context")
 
     @property
     def ragged(self) -> bool:
@@ -120,7 +121,12 @@ class PagedAttention(PagedOp[A, Batch]):
         if self.kernel.names("num_decodes"):
             lengths = _decodes_first(lengths)
         query_lens, seq_lens = zip(*lengths, strict=True)
-        return self.case_type(**self.geometry(config), query_lens=query_lens, seq_lens=seq_lens)
+        return self.case_type(
+            **self.geometry(config),
+            query_lens=query_lens,
+            seq_lens=seq_lens,
+            variety=2 * (len(lengths) > 2 * PALETTE),
+        )
 
     def generate(self, rng: Random, config: Config, size: Size) -> A:
         named = self.named_features()
