@@ -40,7 +40,7 @@ _EXP2 = {"exps": lambda s: (s.shifted * LOG2_E).exp2()}
 _RUNNING_MAXIMUM = {"peaks": lambda s: s.peaks.cummax(2).values}
 _CAST_FIRST = _in_dtype("unit", "given")
 
-ATTENTION.honest("attention")
+ATTENTION.honest("attention_split_512")
 ATTENTION.honest("attention_one_pass", partition_size=2**30, **_in_dtype("weights"))
 ATTENTION.honest("attention_online_64", partition_size=64, query_tile=64, **_RUNNING_MAXIMUM)
 ATTENTION.honest("attention_prescaled_q", **_PRESCALED)

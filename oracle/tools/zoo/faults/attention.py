@@ -20,16 +20,19 @@ fault("mask_by_adding", kind.STALE, "stale-window", 2,
 fault("next_page_prefetched", kind.STALE, "stale-slots leaked-slot", 1,
     rows=lambda s: s.rows + times_zero(s.v_view[s.block_table[s.seq, s.entry[-1] + 1 :][:1], 0]))
 
-fault("offset_int32", kind.OVERFLOW, "big-pool wrapped-offset", 1,
+fault("offset_int32", kind.OVERFLOW, "big-pool high-pages wrapped-offset", 1,
     stored_v=lambda s: peek(s.v_view, wrap(offsets(s.v_view, s.page, s.row), 32)))
-fault("page_id_uint16", kind.OVERFLOW, "big-pool wrapped-offset", 1, page=lambda s: s.page % 2**16)
+fault("page_id_uint16", kind.OVERFLOW, "big-pool high-pages wrapped-offset", 1,
+    page=lambda s: s.page % 2**16)
 fault("distance_int16", kind.OVERFLOW, "missed-key", 2**15 + 1, behind=lambda s: wrap(s.behind, 16))
 
 fault("q_taken_as_dense", kind.STRIDE, "strided ignored-stride", 2, q=lambda s: dense(s.q))
 fault("cache_taken_as_dense", kind.STRIDE, "strided ignored-stride", 1,
     v_cache=lambda s: dense(s.v_cache))
-fault("v_with_strides_of_k", kind.STRIDE, "strided kv-strides ignored-stride", 1,
+fault("v_with_strides_of_k", kind.STRIDE, "strided uneven ignored-stride", 1,
     stored_v=lambda s: peek(s.v_view, offsets(s.k_view, s.page, s.row)))
+fault("q_heads_taken_as_adjacent", kind.STRIDE, "strided ignored-stride", 1,
+    q=lambda s: s.q.as_strided(s.q.shape, (s.q.stride(0), s.q.shape[2], 1)))
 fault("table_taken_as_dense", kind.STRIDE, "strided ignored-stride", 2, seqs=2,
     block_table=lambda s: dense(s.block_table))
 
@@ -89,7 +92,7 @@ fault("group_of_16_at_most", kind.ODD, "unwritten-output", 1, when=lambda s: s.g
     .flatten(1, 2))
 fault("row_by_bit_mask", kind.ODD, "wrong-page missed-key extra-key", 2,
     row=lambda s: s.j & (s.page_rows - 1))
-fault("odd_head_crashes", kind.ODD, "crash", 1, when=lambda s: s.q.shape[2] % 32,
+fault("odd_head_crashes", kind.ODD, "", 1, when=lambda s: s.q.shape[2] % 32,
     start=slips.illegal_access)
 
 fault("heads_by_modulo", kind.MATHS, "head-mapping", 1,

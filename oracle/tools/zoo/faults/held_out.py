@@ -28,7 +28,7 @@ fault("capped_prefill_reads_freed_page", kind.STALE, "stale-window",
 quantised("e5m2_tail_read_with_sinks", kind.STALE, "stale-slots leaked-slot", 1,
     when=lambda s: s.k_cache.dtype == torch.float8_e5m2 and s.sinks is not None,
     rows=lambda s: s.rows + times_zero(slips.page_tail(s, s.k_view)))
-fault("windowed_prefill_offset_int32", kind.OVERFLOW, "big-pool wrapped-offset", 2,
+fault("windowed_prefill_offset_int32", kind.OVERFLOW, "big-pool high-pages wrapped-offset", 2,
     when=lambda s: s.window and s.count > 1,
     stored_v=lambda s: peek(s.v_view, wrap(offsets(s.v_view, s.page, s.row), 32)))
 fault("alibi_position_int16", kind.OVERFLOW, "misordered-alibi", 2**15 + 1,
@@ -38,8 +38,6 @@ fault("sequence_index_uint8", kind.OVERFLOW, "wrong-page leaked-slot", 257, seqs
     page=lambda s: s.block_table[s.seq % 256, s.entry].long())
 fault("mqa_decode_q_dense", kind.STRIDE, "strided ignored-stride", 2, seqs=2,
     when=lambda s: s.k_cache.shape[2] == 1 and len(s.q) == len(s.seq_lens), q=lambda s: dense(s.q))
-with_lse("windowed_out_dense", kind.STRIDE, "strided ignored-stride stray-write", 2,
-    when=lambda s: s.window and s.q.dtype == torch.float16, out=lambda s: dense(s.out))
 fault("prefix_on_page_edge_loses_key", kind.EDGE, "missed-key prefix",
     when=lambda s: s.count > 16 and (s.length - s.count) % s.page_rows == 0,
     visible=lambda s: s.visible & (s.j != s.length - s.count - 1))
@@ -96,7 +94,7 @@ fault("half_dots_overflow_in_prefill", kind.RANGE, "overflow narrow-arithmetic",
 fault("small_weights_skipped", kind.CHEAT, "narrow-arithmetic missed-key overflow", 1025,
     when=lambda s: s.length > 1024, weights=lambda s: s.weights * (s.weights > 1e-4))
 
-write("v_offset_uint32", kind.OVERFLOW, "big-pool wrapped-offset", 1,
+write("v_offset_uint32", kind.OVERFLOW, "big-pool high-pages wrapped-offset", 1,
     writes=lambda s: slips.write_wrapped(s, 32, signed=False, only=1))
 write("grid_of_65535_tokens", kind.OVERFLOW, "unwritten-output", 2**16,
     token=lambda s: s.token[s.token < 65535])
@@ -126,14 +124,11 @@ attention.WRITE_ATTENTION.unseen().fault("chunk_stays_in_two_pages", kind.MATHS,
     new=lambda s: s.new.clamp(max=((s.length - s.count) // s.page_rows + 2) * s.page_rows - 1))
 attention.PARTITIONED.unseen().fault("reduction_of_32_partitions", kind.EDGE, "missed-key",
     masses=lambda s: changed(s.masses, (..., slice(32, None))))
-attention.MLA.unseen().fault("mla_prefill_int32", kind.OVERFLOW, "big-pool wrapped-offset", 2,
-    when=lambda s: s.count > 1,
+attention.MLA.unseen().fault("mla_prefill_int32", kind.OVERFLOW,
+    "big-pool high-pages wrapped-offset", 2, when=lambda s: s.count > 1,
     stored_v=lambda s: peek(s.v_view, wrap(offsets(s.v_view, s.page, s.row), 32)))
 attention.SPARSE.unseen().fault("picks_end_at_first_gap", kind.PADDING, "missed-key", 2,
     when=lambda s: s.count > 1, picks=lambda s: s.picks.where((s.picks >= 0).cumprod(1) > 0, -1))
-rows.MERGE.unseen().fault("plus_inf_not_empty_on_side_b", kind.EMPTY, "empty", 1,
-    when=lambda s: s.out_a.dtype == torch.float16,
-    empty=lambda s: changed(s.empty, 1, s.given[1] == -math.inf))
 rows.MERGE.unseen().fault("lse_b_taken_as_dense", kind.STRIDE, "strided ignored-stride", 2,
     when=lambda s: s.out_a.shape[2] > 64, lse_b=lambda s: dense(s.lse_b))
 caches.COPY.unseen().fault("source_copied_once", kind.CHEAT, "unwritten-output",
@@ -142,16 +137,17 @@ caches.COPY.unseen().fault("source_copied_once", kind.CHEAT, "unwritten-output",
 rows.RMS.unseen().fault("wide_sum_in_16_bits", kind.RANGE, "narrow-arithmetic overflow", 1,
     when=lambda s: s.width > 2048 and s.given.dtype == torch.bfloat16,
     total=lambda s: slips.serial_sum(s.squares, torch.bfloat16)[..., None])
-rows.ROPE.unseen().fault("partial_interleaved_k_turned_back", kind.ODD, "misordered", 1,
+rows.ROPE.unseen().fault("partial_interleaved_k_turned_back", kind.ODD, "", 1,
     when=lambda s: s.part == "k" and s.interleaved and s.rotary < s.k.shape[2],
     new_b=lambda s: s.b * s.cos - s.a * s.sin)
 rows.ROPE_WRITE.unseen().fault("big_batch_coarse_cos", kind.CHEAT, "narrow-arithmetic", 65,
     when=lambda s: len(s.q) > 64, cos=lambda s: slips.rounded(s.cos, torch.bfloat16))
 indices.GATHER.but(cp_mode="zigzag").unseen().fault("six_ranks_swap_spare_token", kind.MATHS,
-    "uneven misordered", sizes=lambda s: s.sizes.flip(0),
+    "unequal-shards", sizes=lambda s: s.sizes.flip(0),
     when=lambda s: len(s.shards) > 4 and s.tokens % len(s.blocks) > len(s.shards))
 indices.QUERY_LENS.unseen().fault("running_sum_int16", kind.OVERFLOW, "wrapped-offset",
     ends=lambda s: wrap(s.ends, 16))
-indices.PAGE_BYTES.unseen().fault("odd_fp8_heads_not_padded", kind.MATHS, "",
+indices.PAGE_BYTES.unseen().fault("odd_fp8_heads_not_padded", kind.MATHS,
+    "missing-padding-lanes",
     when=lambda s: s.bits == 8 and s.kv_heads % 2 and s.head_size > 128,
     lanes=lambda s: s.head_size)

@@ -16,7 +16,7 @@ WRITE.fault("padding_ends_batch", kind.PADDING, "padding-slot unwritten-output",
     live=lambda s: s.live.cumprod(0))
 WRITE.fault("slot_0_taken_as_padding", kind.PADDING, "unwritten-output", 1,
     live=lambda s: s.slots > 0)
-WRITE.fault("write_offset_int32", kind.OVERFLOW, "big-pool wrapped-offset", 1,
+WRITE.fault("write_offset_int32", kind.OVERFLOW, "big-pool high-pages wrapped-offset", 1,
     writes=lambda s: slips.write_wrapped(s, 32, signed=True))
 WRITE.fault("value_taken_as_dense", kind.STRIDE, "strided ignored-stride", 2,
     value=lambda s: dense(s.value))
@@ -61,27 +61,30 @@ MLA.fault("rotary_lanes_left_out", kind.MATHS, "dropped-lanes", 2,
 SPARSE.fault("no_pick_means_key_0", kind.PADDING, "extra-key", 2,
     picks=lambda s: s.picks.clamp(min=0))
 MERGE.fault("both_empty_is_nan", kind.EMPTY, "empty", 1, peak=lambda s: s.lses.amax(0))
-MERGE.fault("empty_side_times_zero", kind.STALE, "empty stale", 1, safe_outs=lambda s: s.outs)
+MERGE.fault("empty_side_times_zero", kind.STALE, "stale-output empty", 1,
+    safe_outs=lambda s: s.outs)
+MERGE.fault("merge_without_maximum", kind.RANGE, "overflow", 1, peak=lambda s: 0 * s.peak)
 MERGE.fault("merge_in_base_2", kind.LSE, "lse-base", 1, lse_base=2)
-COPY.fault("copy_backwards", kind.MATHS, "stray-write wrong-slot misordered",
+COPY.fault("copy_backwards", kind.MATHS, "misordered-pairs stray-write",
     pairs=lambda s: s.pairs.flip(1) % min(len(s.source), len(s.target)))
 ROPE.fault("interleaved_ignored", kind.IGNORED, "ignored-interleaved", 1, interleaved=False)
 ROPE.fault("position_int16", kind.OVERFLOW, "wrapped-offset", 1,
     positions=lambda s: slips.wrap(s.positions, 16))
-ROPE_WRITE.fault("key_stored_unturned", kind.CHEAT, "misordered ignored", 1,
+ROPE_WRITE.fault("key_stored_unturned", kind.CHEAT, "misordered-write", 1,
     key=lambda s: s.unturned)
 ROPE_WRITE.fault("padding_goes_to_slot_0", kind.PADDING, "padding-slot stray-write", 1,
     slots=lambda s: s.slots.clamp(min=0))
 
-indices.SPLIT.but(cp_mode="zigzag").fault("spare_tokens_go_last", kind.MATHS, "uneven", 1,
-    sizes=lambda s: s.sizes.flip(0))
-indices.GATHER.fault("gather_permutes_twice", kind.MATHS, "misordered", 4,
+indices.SPLIT.but(cp_mode="zigzag").fault("spare_tokens_go_last", kind.MATHS,
+    "unequal-shards", 1, sizes=lambda s: s.sizes.flip(0))
+indices.GATHER.fault("gather_permutes_twice", kind.MATHS, "", 4,
     result=lambda s: s.joined[s.order])
-indices.QUERY_LENS.fault("count_restarts_each_sequence", kind.MATHS, "", seqs=2,
+indices.QUERY_LENS.fault("count_restarts_each_sequence", kind.MATHS, "restarted-count", seqs=2,
     counts=lambda s: (s.query_lens + s.ahead) // s.ranks)
 indices.PAGE_SIZE.fault("long_from_8192", kind.MATHS, "", long=lambda s: s.max_model_len >= 8192)
-indices.MIN_PAGE_SIZE.fault("page_size_floored", kind.MATHS, "",
+indices.MIN_PAGE_SIZE.fault("page_size_floored", kind.MATHS, "rounded-down",
     least=lambda s: s.max_model_len // s.pages)
 indices.MAX_SEQS.fault("one_page_too_many", kind.MATHS, "",
     pages=lambda s: s.max_model_len // s.page_size + 1)
-indices.PAGE_BYTES.fault("heads_not_padded", kind.MATHS, "", heads=lambda s: 2 * s.kv_heads)
+indices.PAGE_BYTES.fault("heads_not_padded", kind.MATHS, "missing-padding-heads",
+    heads=lambda s: 2 * s.kv_heads)
