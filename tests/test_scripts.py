@@ -14,8 +14,10 @@ import torch
 
 import oracle
 from oracle.core import registry
+from oracle.core.compare import within
 from oracle.core.formats import bits
 from oracle.core.results import MATCHES, REPEATED, SECOND_CALL, Trial
+from oracle.core.violation import Violation
 from oracle.declare import declaration
 from oracle.engine.targets import Target
 from oracle.engine.worker import script
@@ -97,7 +99,7 @@ TOKENS = SIZES | {"query_lens": [3], "seq_lens": [6]}
 def apart():
     """Runs a function in a new process, which has torch already and nothing else."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "oracle.engine.worker.service", "pytest"])
+    context.set_forkserver_preload(["ml_dtypes", "oracle.engine.worker.service", "pytest"])
 
     def call(function, *arguments):
         source = (
@@ -211,6 +213,20 @@ def test_a_check_saves_a_script_that_takes_another_file(apart, tmp_path):
     path = str(tmp_path / report.kernels[0].findings[0].script_file)
     others = [], [str(tmp_path / "mended.py")], [str(tmp_path / "missing.py")]
     assert [apart(run_without_oracle, path, *each) for each in others] == [1, 0, 2]
+
+
+def test_a_rule_that_is_no_bound_on_elements_forbids_the_rejected_result(monkeypatch):
+    op = registry.bind(declaration(oracle.kernel("paged_attention")(lambda q: q)), "cpu")
+    one = torch.ones(1, dtype=torch.float64)
+    monkeypatch.setattr(op, "judge", lambda _, got: within("sum", got["out"].sum()[None], one, one))
+    inputs, wrong = op.build(op.parse(SINGLE)), torch.ones(1, 2, 16, dtype=torch.bfloat16)
+    violation = Violation("wrong value", "", inputs=inputs, outputs={"out": wrong}, result="sum")
+    made = {"__name__": "script"}
+    exec(script.standalone(op, Trial(MATCHES, SINGLE), violation, Target("a"), "a", ""), made)
+    expected = made["CALL_1"]["expected"]["out"]
+    expected.check("out", wrong / 32)
+    with pytest.raises(made["Failure"], match="again the result that was rejected"):
+        expected.check("out", wrong)
 
 
 def test_names_and_messages_stay_text():

@@ -81,7 +81,7 @@ def _survivor(fate: Fate) -> str:
 
 
 def _summary(results: list[Fate], seconds: float) -> str:
-    counts = collections.Counter((fate.mutant.kind, fate.status) for fate in results)
+    counts = collections.Counter((fate.mutant.kind, str(fate.status)) for fate in results)
     totals = collections.Counter(fate.status for fate in results)
     lines = ["", f"{'':16}" + "".join(f"{status:>10}" for status in _STATUSES)]
     for kind in sorted({kind for kind, _ in counts}):

@@ -35,7 +35,7 @@ class Mutant:
 def mutants(file: str, text: str, start: int) -> list[Mutant]:
     """Those of the function whose first decorator, or `def`, is on the line `start`."""
     functions = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef))
-    function = next(f for f in functions if [*f.decorator_list, f][0].lineno == start)
+    function = next(f for f in functions if _first_line(f) == start)
     nodes = [node for statement in function.body for node in _expressions(statement)]
     operators: list[Callable[[ast.expr], Iterator[Edit]]] = [_compare, _off_by_one, _mask, _cast]
     edits = [edit for node in nodes for operator in operators for edit in operator(node)]
@@ -47,6 +47,10 @@ def mutants(file: str, text: str, start: int) -> list[Mutant]:
         for kind, old, new in (*edits, *_strides(nodes), *_annotations(function))
     ]
     return sorted({each.text: each for each in found}.values(), key=lambda m: (m.line, m.column))
+
+
+def _first_line(function: ast.FunctionDef) -> int:
+    return min([function.lineno, *(each.lineno for each in function.decorator_list)])
 
 
 def _expressions(node: ast.AST) -> Iterator[ast.expr]:

@@ -45,7 +45,8 @@ def _watch_launches() -> None:
 
 def launched(service: Any) -> list[tuple[str, int]]:
     """The file and first line of each function launched since the last time, and of its callees."""
-    found, waiting = set(), set(_launched)
+    found: set[FunctionType] = set()
+    waiting = set(_launched)
     _launched.clear()
     while waiting := {each for each in waiting if _is_users(each)} - found:
         found |= waiting
@@ -67,4 +68,4 @@ def _callees(function: FunctionType) -> Iterator[FunctionType]:
     seen += inspect.getclosurevars(function).nonlocals.values()
     seen += [vars(each).get(name) for each in seen if inspect.ismodule(each) for name in names]
     kinds = tuple(getattr(sys.modules[m], kind) for m, kind in _KINDS.items() if m in sys.modules)
-    return (each.fn for each in seen if isinstance(each, kinds))  # type: ignore[attr-defined]
+    return (each.fn for each in seen if isinstance(each, kinds))

@@ -125,7 +125,7 @@ class Calls:
         for chosen in (short, exact):  # a failure by a hair needs every digit
             if not wrong or any(x.rejects(wrong[n]) for n, x in chosen.items() if n in wrong):
                 return {name: _expectation(each, shapes[name][1]) for name, each in chosen.items()}
-        result = self._evidence.get("result")
+        result = self._evidence.get("result", "")
         name = result if result in wrong else next(iter(wrong))
         written = {name: _expectation(each, shapes[name][1]) for name, each in short.items()}
         return written | {name: f"AnythingBut({array(wrong[name])})"}

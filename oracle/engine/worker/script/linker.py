@@ -15,7 +15,8 @@ def link(program: str, files: Sequence[str]) -> tuple[str, str]:
     known = {name: source for file in files for name, source in _definitions(file)}
     tree = ast.parse(program)
     own = {name for node in tree.body for name in _defines(node)}
-    needed, waiting = set(), _names(tree)
+    needed: set[str] = set()
+    waiting = _names(tree)
     while waiting := (waiting & known.keys()) - needed - own:
         needed |= waiting
         waiting = {name for each in waiting for name in _names(ast.parse(known[each]))}
