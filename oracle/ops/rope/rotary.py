@@ -24,7 +24,7 @@ _TABLE_ELEMENTS = 2**25  # the most that is drawn, since a kernel may cast the w
 class RotaryOp(Op[R, Inputs]):
     """It comes first among an op's bases, and adds to what the others draw and shrink."""
 
-    extremes = ("tokens", "positions", "tokens", "elements")
+    extremes: tuple[str, ...] = ("tokens", "positions", "tokens", "elements")
 
     @property
     def goals(self) -> Sequence[str]:
