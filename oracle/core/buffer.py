@@ -131,14 +131,14 @@ class SparseBuffer(Buffer):
         return torch.frombuffer(memory, dtype=torch.uint8)
 
     def clear(self) -> None:
-        self._blocks[self._written()] = 0
+        self._blocks[self.written()] = 0
 
     def remember(self) -> None:
-        self._used = self._written()
+        self._used = self.written()
         self._saved = self._blocks[self._used]
 
     def first_change(self) -> int | None:
-        written = self._written()
+        written = self.written()
         for block in written[~torch.isin(written, self._used)][:1].tolist():
             now = self._blocks[block]
             return self._element(block * _BLOCK + _first_difference(now, torch.zeros_like(now)))
@@ -148,7 +148,7 @@ class SparseBuffer(Buffer):
         row, byte = divmod(_first_difference(now, self._saved), _BLOCK)
         return self._element(int(self._used[row]) * _BLOCK + byte)
 
-    def _written(self) -> Tensor:
+    def written(self) -> Tensor:
         """The blocks that are not all zero."""
         if self.bytes.device.type != "cpu":
             return torch.cat([part.any(1) for part in self._blocks.split(2**18)]).nonzero()[:, 0]

@@ -9,7 +9,7 @@ from oracle.core.bench import Bench, Launch, flattened
 from oracle.core.buffer import BareBuffer
 from oracle.core.case import Case
 from oracle.core.compare import same_bits
-from oracle.core.formats import bits
+from oracle.core.formats import as_float32, bits
 from oracle.core.memory import Memory
 from oracle.core.op import Law, Op, Outputs
 from oracle.core.results import MATCHES, REPEATED, SANITIZED, SECOND_CALL
@@ -23,10 +23,31 @@ def matches_the_reference(bench: Bench, case: Case) -> None:
 
 
 def second_call(bench: Bench, case: Case) -> None:
-    """New contents at the same addresses and shapes get their own answer."""
+    """New contents, and new scalars, at the same addresses and shapes get their own answer."""
     first = Launch(bench, bench.op.build(case))
     first.run()
-    Launch(bench, bench.op.build(bench.op.twin(case)), first.memory).run()
+    Launch(bench, bench.op.build(follower(bench.op, case)), first.memory).run()
+
+
+def follower(op: Op, case: Case) -> Case:
+    """The case of a second call. Its features are the same, have other values, or are off."""
+    other = op.twin(case)
+    for name in op.named_features():
+        condition = next((each for each in op.conditions(other) if each.name == name), None)
+        if condition and name in vars(other) and case.seed % 3:
+            value = _another(getattr(other, name)) if case.seed % 3 == 1 else None
+            changed = condition.without if value is None else other.but(**{name: value})
+            other = other if op.refusal(changed) else changed
+    return case.but(seed=case.seed + 1) if op.refusal(other) else other
+
+
+def _another(value: object) -> object:
+    """A value of the same kind that stays within the same limits."""
+    if isinstance(value, tuple):
+        return tuple(map(_another, value))
+    if isinstance(value, float):
+        return as_float32(0.75 * value)
+    return (value // 2 or 2) if type(value) is int else None
 
 
 def repeated_calls(bench: Bench, case: Case) -> None:
@@ -95,7 +116,7 @@ def identical(got: Outputs, expected: Outputs) -> None:
 def laws_of(op: Op) -> dict[str, Law]:
     """The laws that apply to this kernel on its device. The first gets the cases that are left."""
     others = [
-        Law(SECOND_CALL, second_call, 6),
+        Law(SECOND_CALL, second_call, 9),
         Law(REPEATED, repeated_calls, op.weight_of("deterministic")),
         *op.laws(),
     ]

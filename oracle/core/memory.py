@@ -34,15 +34,15 @@ class Memory:
         self._kind = kind
         self.tensors: dict[str, Tensor] = {}
         self._kept = kept
-        self._buffers: dict[str, Buffer] = {}
+        self.buffers: dict[str, Buffer] = {}
         self._scratch: dict[str, Buffer] = {}
         self.begin({})
 
     def begin(self, views: Mapping[str, str]) -> None:
         """Start on a call. An argument keeps its address from the last one, if it fits."""
         self._views = views
-        self._spare, self._buffers = self._buffers, {}
-        self._regions: dict[str, Region] = {}
+        self._spare, self.buffers = self.buffers, {}
+        self.regions: dict[str, Region] = {}
         self._atlas: list[tuple[str, Tensor, Sequence[str]]] = []
         self.tensors.clear()
 
@@ -56,7 +56,7 @@ class Memory:
         else:
             kind = SparseBuffer if sparse else self._kind
             buffer = kind(shape, dtype, self.device, self._views.get(name, "dense"))
-        self._buffers[name] = buffer
+        self.buffers[name] = buffer
         self.tensors[name] = buffer.tensor
         return buffer.tensor
 
@@ -82,7 +82,7 @@ class Memory:
 
     def writable(self, name: str, view: Tensor, index: Any = ...) -> None:
         """Let the kernel write `view[index]`, as it is now. `harvest` returns it under `name`."""
-        self._regions[name] = Region(view, index, bits(view)[index].clone())
+        self.regions[name] = Region(view, index, bits(view)[index].clone())
 
     def label(self, name: str, view: Tensor, axes: Sequence[str]) -> None:
         """Name the leading axes of a view, to say in those terms where a stray write landed."""
@@ -91,21 +91,21 @@ class Memory:
     def seal(self) -> None:
         """The arguments are complete: remember every byte."""
         self._spare = {}
-        for buffer in self._buffers.values():
+        for buffer in self.buffers.values():
             buffer.remember()
 
     def changed(self, name: str) -> bool:
-        return self._buffers[name].first_change() is not None
+        return self.buffers[name].first_change() is not None
 
     def harvest(self) -> dict[str, Tensor]:
         """Take what was written to the CPU, undo it, and demand that nothing else changed."""
         written = {
             name: bits(view)[index].to("cpu", copy=True).view(view.dtype)
-            for name, (view, index, _) in self._regions.items()
+            for name, (view, index, _) in self.regions.items()
         }
-        for view, index, before in self._regions.values():
+        for view, index, before in self.regions.values():
             bits(view)[index] = before
-        for name, buffer in self._buffers.items():
+        for name, buffer in self.buffers.items():
             if (offset := buffer.first_change()) is not None:
                 raise self._stray(name, buffer, offset)
         for name, buffer in self._scratch.items():

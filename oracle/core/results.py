@@ -37,7 +37,12 @@ class Record:
 
     def to_json(self) -> dict[str, Any]:
         assert dataclasses.is_dataclass(self)
-        return dataclasses.asdict(self)
+        return dataclasses.asdict(self, dict_factory=_without_scripts)
+
+
+def _without_scripts(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A script is a file of its own."""
+    return {name: value for name, value in fields if name != "script"}
 
 
 @dataclass(frozen=True)

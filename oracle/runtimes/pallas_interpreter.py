@@ -20,8 +20,8 @@ def adopt(pallas: ModuleType, interpret: bool, on_launch: Callable[[], None]) ->
 
 def reset() -> None:
     """Clear what a failed kernel left in the TPU interpreter, where it would fail the next one."""
-    if TPU in sys.modules:
-        sys.modules[TPU].reset_tpu_interpret_mode_state()
+    if clear := getattr(sys.modules.get(TPU), "reset_tpu_interpret_mode_state", None):
+        clear()
 
 
 def _interpreting(

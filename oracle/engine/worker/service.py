@@ -236,8 +236,12 @@ class Service:
             return Outcome("refused", reason)
         if trial.law not in self.plan.laws:
             return Outcome("refused", f"the law {trial.law!r} does not apply to this kernel here")
+        launches = self.interpreted_launches
         with self.runner.exclusive(case), torch.no_grad():
-            return self._judged(trial, case, on_violation)
+            outcome = self._judged(trial, case, on_violation)
+        if self.interpreted_launches > launches and not self._interpreted:
+            return Outcome("interpreted", spoiled=True)  # a framework swallowed `Interpreted`
+        return outcome
 
     def _judged(
         self, trial: Trial, case: Case, on_violation: Callable[[Violation], None]

@@ -78,8 +78,11 @@ def with_values(rng: Random, case: A, precision: Precision, edge: int | None) ->
     k_gain, v_gain = _gain(rng, case, precision, 2.0**6), _gain(rng, case, precision, 2.0**13)
     if case.alibi_slopes:  # which takes up to half of the range of logits
         peak = min(peak, MAX_LOGIT / (16 if dense else 2))
-    room = precision.largest / 4 * case.softmax_scale * min(k_gain * case.k_scale, 1)
-    peak = min(peak, room if precision.sums.largest > 2**16 else room / 64)
+    # What q can carry of a logit. K must carry the rest.
+    room = precision.largest / 4 * case.softmax_scale * case.k_scale
+    if peak > room * k_gain and not case.quantised:
+        k_gain = min(2.0**6, precision.largest / 8)
+    peak = min(peak, room * k_gain if precision.sums.largest > 2**16 else room / 64)
     return case.but(probe=probe, peak=as_float32(peak), k_gain=k_gain, v_gain=v_gain)
 
 

@@ -30,26 +30,26 @@ class LastingMemory(Memory):
 
     def keep(self, prefix: str = "") -> None:
         """What was laid out since `begin` lasts, with `prefix` before each of its names."""
-        new = {name: each for name, each in self._buffers.items() if name not in self._lasting}
+        new = {name: each for name, each in self.buffers.items() if name not in self._lasting}
         self._lasting |= {prefix + name: each for name, each in new.items()}
-        self._labels, self._buffers = list(self._atlas), {}
+        self._labels, self.buffers = list(self._atlas), {}
 
     def alias(self, argument: str, name: str) -> Tensor:
         """For this call, offer a lasting tensor under another name too."""
-        self._buffers[argument] = self._lasting[name]
+        self.buffers[argument] = self._lasting[name]
         return self.tensors.setdefault(argument, self.tensors[name])
 
     def begin(self, views: Mapping[str, str]) -> None:
-        self._earlier |= self._buffers
+        self._earlier |= self.buffers
         super().begin(views)
         self._spare = dict(self._earlier)
-        self._buffers |= self._lasting
+        self.buffers |= self._lasting
         self._atlas += self._labels
         self.tensors |= {name: buffer.tensor for name, buffer in self._lasting.items()}
 
     def harvest(self) -> dict[str, Tensor]:
         """As ever, but what was written is left there."""
-        regions = self._regions.values()
+        regions = self.regions.values()
         written = [(view, index, bits(view)[index].clone()) for view, index, _ in regions]
         outputs = super().harvest()
         for view, index, values in written:

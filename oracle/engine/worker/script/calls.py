@@ -12,7 +12,7 @@ from oracle.core.bench import Bench, pack
 from oracle.core.buffer import SparseBuffer
 from oracle.core.case import Case, digest
 from oracle.core.formats import limits
-from oracle.core.laws import identical, laws_of
+from oracle.core.laws import follower, identical, laws_of
 from oracle.core.memory import Memory, Region
 from oracle.core.op import Op
 from oracle.core.results import MATCHES, REPEATED, SANITIZED, SECOND_CALL, Trial
@@ -61,7 +61,7 @@ class Calls:
         first = self._define(inputs)
         lines = [f"caller.fresh({first})"]
         if law == SECOND_CALL:
-            lines.append(f"caller.in_the_same_memory({self._define(op.build(op.twin(case)))})")
+            lines.append(f"caller.in_the_same_memory({self._define(op.build(follower(op, case)))})")
         elif law == REPEATED:
             lines += [f"for _ in range({_SAME_INPUTS}):", f"    caller.with_the_same_plan({first})"]
             bench = Rehearsal(op, self._promise, self._shapes)
@@ -101,7 +101,7 @@ class Calls:
             for name, shape, dtype, optional in self.op.results(inputs)
         }
         fields = {**_arguments(self.op, values, memory), "results": results}
-        fields["writes"] = {name: _region(each, memory) for name, each in memory._regions.items()}
+        fields["writes"] = {name: _region(each, memory) for name, each in memory.regions.items()}
         if judged:
             fields["expected"] = self._expected(inputs, memory)
             fields["watch"] = self._watch(memory)
@@ -133,7 +133,7 @@ class Calls:
     def _watch(self, memory: Memory) -> dict[str, str]:
         """Where a huge pool is compared: around the stray write."""
         name, offset = self._evidence.get("buffer", ""), self._evidence.get("offset")
-        if offset is None or not isinstance(memory._buffers.get(name), SparseBuffer):
+        if offset is None or not isinstance(memory.buffers.get(name), SparseBuffer):
             return {}
         return {name: repr((offset, offset + 4096))}
 
@@ -170,17 +170,17 @@ def _argument(value: Any, memory: Memory) -> str:
         return block("[", [_argument(each, memory) for each in value], "]")
     if not isinstance(value, Tensor):
         return literals.value(value)
-    buffer = memory._buffers[_owner(value, memory)]
+    buffer = memory.buffers[_owner(value, memory)]
     if not isinstance(buffer, SparseBuffer):
         return array(value)
-    starts = (buffer._written() * mmap.PAGESIZE - buffer.start) // value.itemsize
+    starts = (buffer.written() * mmap.PAGESIZE - buffer.start) // value.itemsize
     return array(value, [(x, x + mmap.PAGESIZE // value.itemsize) for x in starts.tolist()])
 
 
 def _owner(view: Tensor, memory: Memory) -> str:
     """The buffer that a tensor lies in."""
     address = view.untyped_storage().data_ptr()
-    return next(name for name, x in memory._buffers.items() if x.bytes.data_ptr() == address)
+    return next(name for name, x in memory.buffers.items() if x.bytes.data_ptr() == address)
 
 
 def _region(region: Region, memory: Memory) -> str:

@@ -51,7 +51,7 @@ def shapes_of(op: Op, inputs: Any, memory: Memory) -> Shapes:
     shapes = {each.name: (tuple(each.shape), each.dtype) for each in results}
     return shapes | {
         name: (tuple(before.shape), view.dtype)
-        for name, (view, _, before) in memory._regions.items()
+        for name, (view, _, before) in memory.regions.items()
     }
 
 
