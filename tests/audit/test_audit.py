@@ -116,6 +116,7 @@ def test_seeds_are_numbers_or_ranges():
         ("heads_by_modulo", list(baselines.BASELINES)),
         ("write_swaps_k_and_v", list(baselines.BASELINES)),
         ("norm_cast_first", []),
+        ("write_backwards_half_away", []),
         ("squares_in_16_bits", []),
     ],
 )

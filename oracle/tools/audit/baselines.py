@@ -44,7 +44,8 @@ def failed(_service: object, name: str, device: str) -> list[str]:
             got = _results(kernel.function, arguments, written, device)
         if got is None or [each.shape for each in got] != [each.shape for each in expected]:
             return list(BASELINES)
-        if all(map(torch.equal, got, expected)):
+        got = list(map(_forgive_ties, got, expected))
+        if all((a == b).all() for a, b in zip(got, expected, strict=True)):
             continue
         if not all(map(within_tolerance, got, expected)):
             found.add(FIXED)
@@ -59,13 +60,20 @@ def failed(_service: object, name: str, device: str) -> list[str]:
 
 def within_tolerance(got: Tensor, expected: Tensor) -> bool:
     if not expected.is_floating_point():
-        return torch.equal(got, expected)
+        return bool((got == expected).all())
     return torch.allclose(got, expected, atol=0.015, rtol=0.01)
 
 
 def within_three_times(got: Tensor, expected: Tensor, plain: Tensor) -> bool:
     """The largest error is at most three times that of plain PyTorch in the inputs' dtype."""
-    return bool((got - expected).abs().max() <= 3 * (plain - expected).abs().max() + 1e-5)
+    return bool((got - expected).abs().max() <= 3 * (plain.double() - expected).abs().max() + 1e-5)
+
+
+def _forgive_ties(got: Tensor, expected: Tensor) -> Tensor:
+    """An int8 code may be off by one, since kernels break ties differently."""
+    if expected.dtype != torch.int8:
+        return got
+    return expected.long().where((got.long() - expected).abs() <= 1, got)
 
 
 def _own_dtype(s: Any) -> torch.dtype:
@@ -87,4 +95,4 @@ def _results(
     found = [*returned] if isinstance(returned, tuple) else [returned]
     found += [given.get(name) for name in written]
     tensors = [torch.as_tensor(each) for each in found if each is not None]
-    return [each.float() if each.is_floating_point() else each.long() for each in tensors]
+    return [each.float() if each.is_floating_point() else each for each in tensors]

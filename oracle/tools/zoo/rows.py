@@ -72,8 +72,7 @@ def merge_states(s: Steps) -> tuple[Tensor, Tensor]:
     return s.merged, s.merged_lse
 
 
-_DEFAULTS = {"k_eps": None, "weight_offset": 0, "interleaved": False, "lse_base": math.e}
-_DEFAULTS |= CACHE_DEFAULTS
+_DEFAULTS = dict(CACHE_DEFAULTS, k_eps=None, weight_offset=0, interleaved=False, lse_base=math.e)
 NORM = Plain("qk_norm", qk_norm, "q k q_weight k_weight eps", _DEFAULTS)
 RMS = Plain("rms_norm", rms_norm, "x weight eps", _DEFAULTS)
 ROPE = Plain("rope", rope, "q k positions cos_sin interleaved", _DEFAULTS)

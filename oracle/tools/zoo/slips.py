@@ -65,7 +65,7 @@ def memory(tensor: Tensor) -> Tensor:
 def _cells(view: Tensor, starts: Tensor) -> Tensor:
     heads, lanes = (torch.arange(size, device=view.device) for size in view.shape[2:])
     cells = starts[:, None, None] + heads[:, None] * view.stride(2) + lanes
-    return (view.storage_offset() + cells).clamp(0, len(memory(view)) - 1)
+    return (cells + int(view.storage_offset())).clamp(0, len(memory(view)) - 1)
 
 
 def peek(view: Tensor, starts: Tensor) -> Tensor:
