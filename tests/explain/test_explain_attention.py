@@ -40,6 +40,14 @@ def one_more_key(s):
     ]
 
 
+def stale_batch(s):
+    starts = s.query_start.tolist()
+    every = [
+        (i, starts[i], starts[i + 1] - starts[i], n) for i, n in enumerate(s.seq_lens.tolist())
+    ]
+    return [(seq, first, count, length or 4) for seq, first, count, length in every if count > 0]
+
+
 def last_of_a_full_page(s):
     return s.visible & ((s.j < s.length - 1) | (s.length % s.page_rows > 0))
 
@@ -135,6 +143,10 @@ FAULTS = [
      {"visible": last_of_a_full_page}, {}),
     ("missed-key: Keys that the query", MLA, {"visible": lambda s: s.visible & (s.j != 7)},
      {"head_size": 48}),
+    ("ignored-num-seqs", ATTENTION.but("num_seqs"), {"batch": stale_batch},
+     {"padding_seqs": 2, "padding_tail": "stale", "query_lens": (3,)}),
+    ("missed-key: Keys that the query should see are not attended. Query 0 saw no key", ATTENTION,
+     {"visible": lambda s: s.visible & (s.j % 3 > 0)}, {"seq_lens": (1,)}),
     ("ignored-topk-indices", SPARSE, {"topk_indices": None}, {"topk": 3}),
 ]
 

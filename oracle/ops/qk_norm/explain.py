@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,6 +34,17 @@ from oracle.ops.qk_norm.case import Norm, NormCase
 
 _MOST_TOKENS = 64
 _USUAL_EPS = (1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 1e-12, 2.0**-23)
+
+
+class Operands(NamedTuple):
+    """A result [tokens, heads, head] and its inputs. A lone norm is its own other."""
+
+    got: Tensor
+    x: Tensor
+    weight: Tensor
+    eps: float
+    other_weight: Tensor
+    other_eps: float
 
 
 @dataclass(frozen=True)
@@ -83,39 +94,52 @@ def explain(op: Op, violation: Violation, bench: Bench | None) -> Explanation | 
 
 
 def _values(inquiry: Inquiry) -> Explanation | None:
-    op, name = inquiry.op, inquiry.violation.evidence.get("result")
-    if not inquiry.first or name not in ("q", "k"):
+    name = inquiry.violation.evidence.get("result")
+
+    def operands(call: Call) -> Operands:
+        norm, case = call.inputs, call.inputs.case
+        q = norm.q_weight, case.eps
+        k = norm.k_weight, case.eps if case.k_eps is None else case.k_eps
+        own, other = (q, k) if name == "q" else (k, q)
+        return Operands(call.outputs[str(name)], getattr(norm, str(name)), *own, *other)
+
+    return wrong_rows(inquiry, str(name), operands, _nudge) if name in ("q", "k") else None
+
+
+def wrong_rows(
+    inquiry: Inquiry,
+    name: str,
+    operands: Callable[[Call], Operands],
+    nudge: Callable[[Any, Stream], Any],
+) -> Explanation | None:
+    """Why the result `name` is wrong, for any norm whose cases are `NormCase`s."""
+    if not inquiry.first:
         return None
-    calls = inquiry.calls(_other_values(inquiry.case), _other_arguments(op, inquiry.case))
-    exhibits = [_rows(op, call, name) for call in calls]
-    hypotheses = [*_eps(op, name), *_weights(op, name), *_sums(inquiry.case.head_size)]
+    op, case = inquiry.op, inquiry.case
+    calls = inquiry.calls(_other_values(case), _other_arguments(op, case))
+    exhibits = [_rows(op, call, operands(call)) for call in calls]
+    hypotheses = [*_eps(op, name), *_weights(op, name), *_sums(case.head_size)]
     if rivals := survivors([_account(*each) for each in hypotheses], exhibits):
         return agreed(rivals)
 
     def errors(call: Call) -> Tensor:
-        rows = _rows(op, call, name, only_wrong=False)
+        rows = _rows(op, call, operands(call), only_wrong=False)
         return (rows.got - rows.norm()) / rows.bound(rows.norm())
 
-    return _overflow(inquiry, exhibits[0]) or narrow_arithmetic(inquiry, calls, _nudge, errors)
+    return _overflow(inquiry, exhibits[0]) or narrow_arithmetic(inquiry, calls, nudge, errors)
 
 
 def _account(explanation: Explanation, change: Callable[[Rows], Tensor]) -> Account[Rows]:
     return Account(explanation, lambda rows: rows.fit(change(rows)))
 
 
-def _rows(op: Op, call: Call, name: str, *, only_wrong: bool = True) -> Rows:
-    """The judge stops at q, so k is judged here."""
-    norm: Norm = call.inputs
-    case, got, x = norm.case, call.outputs[name], getattr(norm, name)
-    sides = [
-        (norm.q_weight, case.eps),
-        (norm.k_weight, case.eps if case.k_eps is None else case.k_eps),
-    ]
-    (weight, eps), (other_weight, other_eps) = sides if name == "q" else sides[::-1]
+def _rows(op: Op, call: Call, operands: Operands, *, only_wrong: bool = True) -> Rows:
+    """The op's judge stops at the first wrong result, so this one is judged here."""
+    case, (got, x, weight, eps, other_weight, other_eps) = call.inputs.case, operands
     offset, precision = op.options.weight_offset, op.precision(case.dtype)
     judged, wrong = torch.ones(got.shape[:2], dtype=torch.bool), False
     try:
-        judge_norm(name, got, x, weight, eps=eps, weight_offset=offset, precision=precision)
+        judge_norm("", got, x, weight, eps=eps, weight_offset=offset, precision=precision)
     except Violation as violation:
         judged, wrong = violation.evidence["wrong"].any(2) if only_wrong else judged, True
     tokens = judged.any(1).nonzero()[:_MOST_TOKENS, 0]
@@ -186,7 +210,7 @@ def _eps(op: Op, name: str) -> Iterator[Hypothesis]:
 
 
 def _weights(op: Op, name: str) -> Iterator[Hypothesis]:
-    words = Explanation("ignored-weight", f"{name}_weight is ignored.")
+    words = Explanation("ignored-weight", f"The weight is not applied to {name}.")
     yield words, lambda r: r.norm(weight=torch.ones_like(r.weight), offset=0.0)
     words = Explanation("misordered-weights", f"{name} is multiplied by the other's weight.")
     yield words, lambda r: r.norm(weight=r.other_weight)
@@ -214,8 +238,8 @@ def _sums(width: int) -> Iterator[Hypothesis]:
     for divisor in sorted({1, width - 1, width + 1, 64, 128, *padded} - {0, width}):
         headline = f"The sum of squares is divided by {divisor}, not by {width}."
         yield Explanation("wrong-divisor", headline), partial(width, divisor)
-    tiles = (16, 32, 64, 128)
-    for lanes in sorted({width - 1, width // 2, *tiles, *(width // n * n for n in tiles)}):
+    tiles, powers = (16, 32, 64, 128), [2**n for n in range(4, width.bit_length())]
+    for lanes in sorted({width - 1, width // 2, *powers, *(width // n * n for n in tiles)}):
         words = Explanation("dropped-lanes", f"The sum of squares stops after lane {lanes - 1}.")
         if 0 < lanes < width:
             yield from ((words, partial(lanes, divisor)) for divisor in (width, lanes))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from oracle.core.bench import Bench
+from oracle.core.bench import Bench, differing
 from oracle.core.explain import Inquiry, agreed, investigate, stale_scratch, stray_write, unwritten
 from oracle.core.op import Explanation
 from oracle.core.violation import Violation
@@ -19,11 +19,14 @@ from oracle.ops.paged_attention.explain.study import Study
 if TYPE_CHECKING:
     from oracle.ops.paged_attention.op import PagedAttention
 
+_MOST_ELEMENTS = 2**24  # of one head's keys: each exhibit holds K and V in float64
+
 
 def explain(op: PagedAttention, violation: Violation, bench: Bench | None) -> Explanation | None:
     def values(inquiry: Inquiry) -> Explanation | None:
         worst = wrong_queries(op, inquiry.first, 2) if inquiry.first else []
-        return _account(Study(inquiry, worst[0])) if worst else None
+        affordable = worst and worst[0].keys * inquiry.case.head_size <= _MOST_ELEMENTS
+        return _account(Study(inquiry, worst[0])) if affordable else None
 
     return investigate(op, violation, bench, stray_write, unwritten, stale_scratch, values)
 
@@ -35,9 +38,26 @@ def _account(study: Study) -> Explanation | None:
     if rivals := study.survivors([*masks(study.query), *formulas(study.query)]):
         return agreed(rivals)
     return (
-        read_off(study)
+        _ignored_count(study)
+        or read_off(study)
         or leak(study.inquiry, study.query, study.twins)
         or numbers.overflow(study)
         or numbers.fitted_scale(study)
         or numbers.rounding(study)
     )
+
+
+def _ignored_count(study: Study) -> Explanation | None:
+    """The case is right without padding, and a smaller `num_seqs` changes no bit of the output."""
+    inquiry, case = study.inquiry, study.query.case
+    if not case.padding_seqs or not inquiry.passes(case.but(padding_seqs=0, padding_rows=0)):
+        return None
+    launch = inquiry.launch(inquiry.inputs)
+    assert launch
+    for name in {"num_seqs", "num_seqs_tensor"} & launch.values.keys():
+        launch.values[name] -= 1
+    after = inquiry.peek(launch)
+    if not after or differing({"out": after["out"].cpu()}, study.query.call.outputs):
+        return None
+    headline = "num_seqs is ignored: the padding is taken for sequences."
+    return Explanation("ignored-num-seqs", headline)

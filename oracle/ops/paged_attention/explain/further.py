@@ -13,11 +13,13 @@ TILES = (16, 32, 64, 128, 256)
 _LONG = 2048
 
 
-def other_values(case: AttentionCase) -> Iterator[AttentionCase]:
+def other_values(query: Query) -> Iterator[AttentionCase]:
+    """A new seed would change which keys a sparse query picks, so there it stays."""
+    case, reseed = query.case, query.tokens.selected is None
     probes = [(case.probe, case.peak), ("census", 1.0), ("weights", 1.5), ("ladder", 4.0)]
     probes += [("normal", 2.0), *([("weights", case.softcap)] if case.softcap else [])]
     for step, (probe, peak) in enumerate(probes, 1):
-        yield case.but(probe=probe, peak=peak, seed=case.seed + step)
+        yield case.but(probe=probe, peak=peak, seed=case.seed + step * reseed)
 
 
 def other_sizes(query: Query) -> Iterator[AttentionCase]:

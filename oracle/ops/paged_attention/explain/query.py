@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from oracle.ops.paged_attention.op import PagedAttention
 
 
+_MANY_KEYS = 1024
+
+
 @dataclass(frozen=True)
 class Terms:
     """What one row of the output is made of, in float64. A hypothesis changes some of it."""
@@ -40,7 +43,7 @@ class Terms:
     def but(self, **changes: Any) -> Terms:
         return replace(self, **changes)
 
-    @property
+    @cached_property
     def products(self) -> Tensor:
         return self.scale * (self.k @ self.q)
 
@@ -163,7 +166,7 @@ class Query:
     def right(self) -> tuple[Tensor, Tensor]:
         """The reference's result and its bound."""
         case, terms = self.case, self.terms
-        keys = slice(self.position + 1 if case.causal else None)
+        keys = slice(int(terms.seen.byte().argmax()), self.position + 1 if case.causal else None)
         alone = Tokens(terms.q, terms.k[keys], terms.v[keys], terms.seen[None, keys])
         slopes = case.alibi_slopes and (self.slope,)
         return self._expect(alone, terms.sink, alibi_slopes=slopes, softcap=case.softcap)
@@ -184,8 +187,22 @@ class Query:
         if not terms.seen.any():  # kernels differ on 0 / 0
             empty = self.got[: self.case.v_lanes].nan_to_num(0).eq(0).all()
             return Fit.LOOSELY if empty else Fit.NO
+        if self.keys > _MANY_KEYS and self._far_from(terms):
+            return Fit.NO
         (right, bound), (changed, own_bound) = self.right, self._changed(terms)
+        # The true bound has terms for the cap and the bias. They shrink with the output.
+        lanes = self.case.v_lanes
+        ratio = (changed[:lanes].abs().max() / right[:lanes].abs().max()).nan_to_num(1).clamp(max=1)
+        bound = torch.cat([bound[:lanes] * ratio, bound[lanes:]])
         return fit_within(self.got, changed, right, torch.fmax(bound, own_bound))
+
+    def _far_from(self, terms: Terms) -> bool:
+        """A test without a new bound, which spares most hypotheses the cost of one."""
+        logits = terms.logits + terms.seen.double().log()
+        weights = torch.cat([logits, torch.tensor([terms.sink])]).softmax(0)[:-1]
+        got, right, bound = (x[: self.case.v_lanes] for x in (self.got, *self.right))
+        near, far = (shares(got, x, bound).max() for x in (weights @ terms.v, right))
+        return bool(near > max(far / 2, 4))
 
     def _changed(self, terms: Terms) -> tuple[Tensor, Tensor]:
         """The reference on the keys that are counted. One more lane of q and K adds the bias."""

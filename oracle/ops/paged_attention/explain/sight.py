@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from oracle.core.explain import agreed
+from oracle.core.explain import Fit, agreed
 from oracle.core.op import Explanation
-from oracle.ops.paged_attention.explain.masks import place_of
+from oracle.ops.paged_attention.explain.masks import place_of, sight
 from oracle.ops.paged_attention.explain.query import Hypothesis, Query
 from oracle.ops.paged_attention.explain.slots import Census, census, kind_of_slot, slot_in_words
 from oracle.ops.paged_attention.explain.study import Study
@@ -15,11 +15,14 @@ from oracle.ops.paged_attention.explain.study import Study
 def read_off(study: Study) -> Explanation | None:
     """On a few keys a wrong page can pass for a lost key, so a long case must read the same."""
     query, longest = study.query, study.longest
-    if not (near := census(study.inquiry, query)):
+    near = census(study.inquiry, query)
+    if not near or not (_reading(query, near) or not near.total or near.total > 1.005):
         return None
     far = near if longest is query else census(study.inquiry, longest)
-    if not far:
+    if not far or not far.total:
         return None
+    if not near.total:
+        return _blind(query, near, longest, far)
     if not (found := _reading(query, near)):
         return _stalled(query, near, longest, far)
     if not (other := _reading(longest, far)) or other.cause != found.cause:
@@ -28,6 +31,16 @@ def read_off(study: Study) -> Explanation | None:
         return found
     hypothesis = Hypothesis(found.cause, found.headline, lambda x: x.terms.but(seen=near.seen))
     return agreed(study.survivors([hypothesis], study.twins))
+
+
+def _blind(query: Query, near: Census, longest: Query, far: Census) -> Explanation | None:
+    """A query that sees nothing could have many faults. A longer one shows which."""
+    found = _reading(longest, far)
+    if not found or found.cause != "missed-key" or not query.fit(query.terms.but(seen=near.seen)):
+        return None
+    if longest.fit(longest.terms.but(seen=far.seen)) != Fit.CLOSELY:
+        return None
+    return found._replace(details=(sight(query, near.seen),))
 
 
 def _reading(query: Query, found: Census) -> Explanation | None:

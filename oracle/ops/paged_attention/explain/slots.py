@@ -36,6 +36,8 @@ def census(inquiry: Inquiry, query: Query) -> Census | None:
     others = _slots_near(query.batch)
     slots = torch.cat([own, others[~torch.isin(others, own)]])
     weights = _weights(inquiry, query, slots)
+    if weights is not None and not weights.nan_to_num(0).any():  # 0, or 0 / 0
+        return Census(torch.zeros(len(own), dtype=torch.int64), [], 0.0)
     if weights is None or not weights.isfinite().all() or not (weights > 0).any():
         return None
     total = float(weights.sum())
@@ -122,7 +124,7 @@ def _slots_near(batch: Batch) -> Tensor:
 def _weights(inquiry: Inquiry, query: Query, slots: Tensor) -> Tensor | None:
     """Each slot's weight. Many are weighed in groups, and singly only where a group is uneven."""
     lanes = query.case.v_lanes
-    depth = 1 if len(slots) <= 4 * lanes else min(-(-len(slots) // (2 * lanes)), _DEPTH)
+    depth = 1 if len(slots) <= 14 * lanes else min(-(-len(slots) // (2 * lanes)), _DEPTH)
     group = torch.arange(len(slots)) // depth
     sums = _weigh(inquiry, query, slots, group)
     if sums is None or depth == 1 or not (sums > 0).any():

@@ -23,7 +23,7 @@ class Study:
     @cached_property
     def calls(self) -> list[Call]:
         others = [*further.other_sizes(self.query), *further.other_arguments(self.query)]
-        return self.inquiry.calls(further.other_values(self.query.case), others)
+        return self.inquiry.calls(further.other_values(self.query), others)
 
     @cached_property
     def exhibits(self) -> list[Query]:
@@ -43,8 +43,9 @@ class Study:
 
     @property
     def longest(self) -> Query:
-        """The wrong query that has the most keys."""
-        return max([self.query, *(x for x in self.exhibits if x.wrong)], key=lambda x: x.keys)
+        """The wrong query that has the most keys, of those whose output tells anything."""
+        telling = (x for x in self.exhibits if x.wrong and x.got.nan_to_num(0).any())
+        return max([self.query, *telling], key=lambda x: x.keys)
 
     def survivors(
         self, hypotheses: Iterable[Hypothesis], exhibits: Sequence[Query] = ()
