@@ -5,7 +5,6 @@ import functools
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas
-from jax.experimental.pallas import tpu
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
 import oracle
@@ -27,7 +26,6 @@ def store(reference, idx, val, mask):
 
 lax.while_loop, pallas.store = while_loop, store
 pallas.pallas_call = functools.partial(pallas.pallas_call, interpret=True)
-vars(tpu).setdefault("reset_tpu_interpret_mode_state", lambda: None)  # later releases have it
 
 
 # The kernel needs heads of 128 lanes, counts of heads that XLA can tile, and no empty sequence.

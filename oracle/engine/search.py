@@ -14,7 +14,7 @@ from oracle.engine.crew import Block, in_order
 from oracle.engine.listener import Listener
 from oracle.engine.shrink import HANG_PATIENCE, Failure
 from oracle.engine.subject import Subject, Worker, hired
-from oracle.engine.triage import MAX_FINDINGS, Triage
+from oracle.engine.triage import MAX_FINDINGS, TooSlow, Triage
 
 NO_HARDWARE = "hardware is required, and it would run in an interpreter or on the CPU"
 _BLOCKS_AHEAD = 16
@@ -55,6 +55,8 @@ class Search:
                     return
                 self.subject = replace(self.subject, interpreted=True)
                 self._run_plan()
+        except TooSlow:
+            self.report.reason = "it is too slow to finish a large case in time; raise --timeout"
         finally:
             if self.report.findings:
                 self.report.verdict = "fail"

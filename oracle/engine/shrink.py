@@ -13,7 +13,7 @@ from oracle.engine.subject import Worker
 
 REPEATS = 300
 HANG_PATIENCE = 2.0  # seconds; a hang that is found so is confirmed at the full timeout
-_ATTEMPTS = {"hang": 12, "crash": 150}
+_LOSSES = {"hang": 8, "crash": 60}  # attempts that may cost a worker
 _SECONDS = 40
 
 
@@ -35,7 +35,8 @@ class Shrinker:
         self.fresh = fresh
         self.admits: Callable[[Trial], bool] = lambda trial: True
         self._outcomes: dict[str, Outcome] = {}
-        self._attempts = _ATTEMPTS.get(failure.outcome.kind, 200 if fresh else 1500)
+        self._attempts = 200 if fresh else 1500
+        self._losses = dict(_LOSSES)
         self._deadline = time.monotonic() + _SECONDS
 
     def outcome(self, trial: Trial) -> Outcome:
@@ -47,6 +48,8 @@ class Shrinker:
             hangs = self.best.outcome.kind == "hang"
             patience = min(HANG_PATIENCE, self.worker.subject.settings.timeout) if hangs else None
             self._outcomes[key] = self.worker.run(trial, patience)
+            if (kind := self._outcomes[key].kind) in self._losses:
+                self._losses[kind] -= 1
         return self._outcomes[key]
 
     def with_case(self, case: Recipe) -> Trial:
@@ -105,7 +108,7 @@ class Shrinker:
 
     @property
     def _spent(self) -> bool:
-        return self._attempts <= 0 or time.monotonic() > self._deadline
+        return min(self._attempts, *self._losses.values()) <= 0 or time.monotonic() > self._deadline
 
     def _adopt_first(self, trials: Iterator[Trial]) -> bool:
         for trial in trials:

@@ -20,6 +20,10 @@ _UNSTEADY = ("intermittent", "previous-call", "unrepeatable", "hang")
 _SECOND_LOOKS = (10, 40)  # failures that are shrunk although they look like a known one
 
 
+class TooSlow(Exception):
+    """A call timed out, but smaller ones take seconds and do return: that is no hang."""
+
+
 class Triage:
     """Failures with the same symptom that need the same conditions are taken to be one."""
 
@@ -119,7 +123,8 @@ class Triage:
                 shrinker.best = confirmed
                 return shrinker
         if failure.outcome.kind == "hang":
-            return Shrinker(self.worker, failure)
+            self.findings.pop()
+            raise TooSlow
         return self._smallest(failure, True, needs)
 
     def _file(self, finding: Finding, needs: frozenset[str]) -> Finding | None:

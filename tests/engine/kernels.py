@@ -55,6 +55,12 @@ refuses_some = when(lambda tokens: tokens % 2, lambda: fail(oracle.Unsupported("
 
 
 @norm_kernel
+def slow(q, k, q_weight, k_weight):
+    time.sleep(0 if len(q) < 10 else 2.5 if len(q) < 15 else 1000)
+    return right(q, k, q_weight, k_weight)
+
+
+@norm_kernel
 def wrong_shape(q, k, q_weight, k_weight):
     return [x.flatten(1) for x in right(q, k, q_weight, k_weight)]
 

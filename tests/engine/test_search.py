@@ -78,6 +78,12 @@ def test_a_hang_is_a_finding(checked):
     assert (finding.kind, finding.trial.case["tokens"]) == ("hang", 3)
 
 
+def test_a_slow_kernel_is_not_accused_of_hanging(checked):
+    kernel = checked("slow", timeout=5, jobs=1)
+    assert (kernel.verdict, kernel.findings) == ("incomplete", [])
+    assert "--timeout" in kernel.reason
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [

@@ -48,7 +48,7 @@ def narrow_arithmetic(
         near = [each for each in tries if each]
         if not _scattered(call, near, errors):
             continue
-        operands = _exact_in(inquiry, call, alter) if alter else None
+        operands = _exact_in(inquiry, [x for x in near if x.wrong], alter) if alter else None
         tried = [*calls, *near]
         shown = operands and _coarser(inquiry, tried, {"operands": [operands]})
         if numerics := shown or _coarser(inquiry, tried, _STAGES):
@@ -72,7 +72,7 @@ def _scattered(call: Call, near: Sequence[Call], errors: Errors) -> bool:
     return bool(kept.abs() < 0.4)
 
 
-def _exact_in(inquiry: Inquiry, call: Call, alter: Alter) -> str | None:
+def _exact_in(inquiry: Inquiry, calls: Sequence[Call], alter: Alter) -> str | None:
     """The finest format such that inputs which it holds exactly give a right result."""
     for name in _STAGES["operands"]:
         dtype = torch_dtype("float16" if name == "tf32" else name)  # the same precision
@@ -80,7 +80,8 @@ def _exact_in(inquiry: Inquiry, call: Call, alter: Alter) -> str | None:
         def rounded(x: Tensor, dtype: torch.dtype = dtype) -> Tensor:
             return saturate(saturate(x.double(), dtype).double(), x.dtype)
 
-        if (again := inquiry.call(alter(call.inputs, rounded))) and not again.wrong:
+        again = (inquiry.call(alter(call.inputs, rounded)) for call in calls)
+        if all(each and not each.wrong for each in again):
             return name
     return None
 
@@ -92,7 +93,7 @@ def _coarser(
     declared, widths = dict(inquiry.op.options.numerics), {}
     precision = inquiry.op.precision(inquiry.case.dtype)
     for stage, formats in stages.items():
-        for name in formats:
+        for name in sorted(formats, key=lambda each: each != inquiry.case.dtype):  # the likeliest
             if FORMATS[name].unit <= getattr(precision, stage).unit:
                 continue
             inquiry.check_budget()

@@ -57,6 +57,11 @@ class PagedCase(Case):
         return self.cache_dtype in QUANTISED
 
     @property
+    def key_size(self) -> float:
+        """About how large the stored keys are."""
+        return 1.0
+
+    @property
     def lengths(self) -> list[Lengths]:
         return list(zip(self.query_lens, self.seq_lens, strict=True))
 

@@ -110,12 +110,14 @@ class PagedOp(Op[P, Inputs]):
             **dict.fromkeys(CACHES, self.cache_views),
             "block_table": ["fused", "spaced"],
         }
+        # A plain kernel gathers the whole table, once for each query head.
+        widest = 2**22 // (len(case.seq_lens) * case.page_size * case.q_heads * case.head_size) + 1
         case = case.but(
             seed=rng.randrange(2**31),
             views=self.draw_views(rng, choices),
             unused=rng.choice(("large", "nan", "nan", "nan", "inf")),
             page_seed=rng.randrange(2**31) if chance(rng, 0.85) else None,
-            spare_columns=rng.choice((0, 0, 1, 2, 5, 16, 70)),
+            spare_columns=rng.choice([n for n in (0, 0, 1, 2, 5, 16, 70) if n <= widest]),
             **{name: self.draw_scale(rng, case, name) for name in ("k_scale", "v_scale")},
         )
         if self.device not in ("cpu", "cuda") or not chance(rng, 0.12):

@@ -44,6 +44,12 @@ def garbage(fill: str, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
     return torch.tensor(math.inf if fill == "inf" and has_infinity else math.nan).to(dtype)
 
 
+def cache_garbage(case: PagedCase, fill: str) -> tuple[Tensor, Tensor]:
+    """For K and for V. A finite K is large beside the case's own keys, as a stale one would be."""
+    k_scale = max(case.k_scale, 1 / case.key_size)
+    return garbage(fill, case.stored, k_scale), garbage(fill, case.stored, case.v_scale)
+
+
 class Pool:
     """`k` and `v` view the cache as [pages, page_size, kv_heads, lanes...]. It starts unused."""
 
@@ -59,10 +65,11 @@ class Pool:
         self.k, self.v = layout.views(cache_shape(case, placement.num_pages), *tensors)
         if not case.huge and sum(map(torch.numel, tensors)) > self.k.numel() + self.v.numel():
             bits(tensors[0]).zero_()  # the layout's padding
-        for name, view, scale in (("V", self.v, case.v_scale), ("K", self.k, case.k_scale)):
+        k_junk, v_junk = cache_garbage(case, case.unused)
+        for name, view, junk in (("V", self.v, v_junk), ("K", self.k, k_junk)):
             memory.label(name, view, ("page", "row", "head"))
             for pages in placement.touched:
-                bits(view)[pages] = int(bits(garbage(case.unused, case.stored, scale)))
+                bits(view)[pages] = int(bits(junk))
 
     def store(self, slots: Tensor, k: Tensor, v: Tensor) -> None:
         """Put rows [slots, kv_heads, lanes], or one element for all of them, in these slots."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from oracle.core.formats import bits
 from oracle.core.paged.forms import forms, int32, scalar, starts
-from oracle.core.paged.pool import Pool, garbage
+from oracle.core.paged.pool import Pool, cache_garbage, garbage
 from oracle.ops.paged_attention.batch import Batch
 
 
@@ -20,8 +20,7 @@ def fill(pool: Pool, batch: Batch, stops: list[int] | None = None) -> None:
     zeros, stops = [0] * case.num_seqs, stops or list(case.seq_lens)
     firsts = case.forgotten if case.outside_window else zeros
     if case.outside_window and any(firsts):  # first, as another sequence may share these pages
-        k, v = (garbage(case.outside_window, case.stored, s) for s in (case.k_scale, case.v_scale))
-        pool.store(placement.slots(zeros, firsts), k, v)
+        pool.store(placement.slots(zeros, firsts), *cache_garbage(case, case.outside_window))
     spans = list(zip(batch.sequences, firsts, stops, strict=True))
     k = joined([tokens.k[first:stop] for tokens, first, stop in spans])
     v = joined([tokens.v[first:stop] for tokens, first, stop in spans])

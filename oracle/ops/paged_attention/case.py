@@ -45,6 +45,10 @@ class AttentionCase(PagedCase):
         return self.head_size
 
     @property
+    def key_size(self) -> float:
+        return self.k_gain
+
+    @property
     def num_seqs(self) -> int:
         return len(self.seq_lens)
 

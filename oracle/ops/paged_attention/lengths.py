@@ -84,8 +84,9 @@ class Batcher:
         most = min(self._room(1, 24), max(self.size.tokens // 32, 70))
         lengths = self._batch(utmost(self.rng, most), self.rng.choice((20, 70, 300)))
         if chance(self.rng, 0.4):  # one long sequence among the short
-            longest = self._most(lambda n: self.cost(1, n), self.size.work / 4)
-            lengths[self.rng.randrange(len(lengths))] = (1, utmost(self.rng, min(longest, 9000)))
+            # A plain kernel pads all of them to its length.
+            longest = self._most(lambda n: self.cost(1, n), 4 * self.size.work / len(lengths))
+            lengths[self.rng.randrange(len(lengths))] = (1, utmost(self.rng, longest))
         return lengths
 
     def _long(self, prefill: bool) -> list[Lengths]:
