@@ -50,9 +50,7 @@ class Terminal(Recorder):
         self._progress.update(self._task, advance=1, description=printable(kernel.name))
 
     def failing(self, kernel: KernelReport, facts: str) -> None:
-        self._progress.update(
-            self._task, description=printable(f"{kernel.name}: shrinking a failure")
-        )
+        self._say(printable(f"{kernel.name} fails; shrinking. {facts}") + "\n")
 
     def found(self, kernel: KernelReport, finding: Finding) -> None:
         super().found(kernel, finding)
