@@ -91,6 +91,7 @@ FAULTS = [
      {"kv_head_mapping": lambda s: torch.arange(4) % 2}, {"heads": (4, 2)}),
     ("head-mapping: A head gets the sink", ATTENTION, {"sinks": lambda s: s.sinks.flip(0)},
      {"heads": (2, 1), "sinks": (1.0, 3.0)}),
+    ("misordered-kv", ATTENTION, {"values": lambda s: s.keys}, {}),
     ("ignored-scale", ATTENTION, {"scale": None}, {**LOGITS, "scale": 0.5}),
     ("effective-scale: The scale is that of a head padded to 128", ATTENTION.but(without="scale"),
      {"softmax_scale": 128**-0.5}, {**LOGITS, "head_size": 80}),
@@ -154,6 +155,12 @@ LOOKALIKES = {
     "an output 1% too large": ({"rows": lambda s: s.rows * 1.01}, {"dtype": "float16"}),
     "one key at half its weight": (
         {"logits": lambda s: s.logits - math.log(2) * (s.j == s.length - 1)}, {}),
+    "the best key alone, which any huge scale would give": (
+        {"logits": lambda s: s.logits.masked_fill(s.logits < s.logits.max(), -math.inf)}, LOGITS),
+    "a wrong page, on pages of one key": (
+        {"entry": lambda s: 0 * s.entry}, {"page_size": 1, "seq_lens": (2,)}),
+    "K from a wrong page, which happens to hold NaN": (
+        {"stored_k": lambda s: s.stored_k[0 * s.j]}, {**WINDOW, "outside_window": "nan"}),
     "a clamp for a cap": (
         {"capped": lambda s: s.scaled.clamp(-s.softcap, s.softcap)}, {**LOGITS, "softcap": 2.5}),
     "logits that are bent, not scaled": (

@@ -48,10 +48,13 @@ def narrow_arithmetic(
         near = [each for each in tries if each]
         if not _scattered(call, near, errors):
             continue
-        operands = _exact_in(inquiry, [x for x in near if x.wrong], alter) if alter else None
         tried = [*calls, *near]
-        shown = operands and _coarser(inquiry, tried, {"operands": [operands]})
-        if numerics := shown or _coarser(inquiry, tried, _STAGES):
+        if change := _coarser(inquiry, tried, _STAGES):
+            (name,) = change.values()
+            # A bound that is wider in one stage often covers a rounding in another.
+            if alter and _exact_in(inquiry, [x for x in near if x.wrong], alter, name):
+                change = _coarser(inquiry, tried, {"operands": [name]}) or change
+            numerics = {**inquiry.op.options.numerics, **change}
             line = f"numerics={json.dumps(numerics)}"
             detail = (
                 f"Its errors change at random with the inputs' low bits, and all of"
@@ -72,18 +75,15 @@ def _scattered(call: Call, near: Sequence[Call], errors: Errors) -> bool:
     return bool(kept.abs() < 0.4)
 
 
-def _exact_in(inquiry: Inquiry, calls: Sequence[Call], alter: Alter) -> str | None:
-    """The finest format such that inputs which it holds exactly give a right result."""
-    for name in _STAGES["operands"]:
-        dtype = torch_dtype("float16" if name == "tf32" else name)  # the same precision
+def _exact_in(inquiry: Inquiry, calls: Sequence[Call], alter: Alter, name: str) -> bool:
+    """Whether the calls are right on inputs that this format holds exactly."""
+    dtype = torch_dtype("float16" if name == "tf32" else name)  # the same precision
 
-        def rounded(x: Tensor, dtype: torch.dtype = dtype) -> Tensor:
-            return saturate(saturate(x.double(), dtype).double(), x.dtype)
+    def rounded(x: Tensor) -> Tensor:
+        return saturate(saturate(x.double(), dtype).double(), x.dtype)
 
-        again = (inquiry.call(alter(call.inputs, rounded)) for call in calls)
-        if all(each and not each.wrong for each in again):
-            return name
-    return None
+    again = (inquiry.call(alter(call.inputs, rounded)) for call in calls)
+    return all(each and not each.wrong for each in again)
 
 
 def _coarser(
@@ -105,4 +105,4 @@ def _coarser(
             if any(score.telling and call.wrong for score, call in zip(scores, calls, strict=True)):
                 widths[stage, name] = sum(min(score.width, 1) for score in scores)
                 break
-    return declared | dict([min(widths, key=widths.__getitem__)]) if widths else None
+    return dict([min(widths, key=widths.__getitem__)]) if widths else None

@@ -37,10 +37,11 @@ def _account(study: Study) -> Explanation | None:
         return found
     if rivals := study.survivors([*masks(study.query), *formulas(study.query)]):
         return agreed(rivals)
+    wrong = [each for each in study.exhibits if each.wrong]
     return (
         _ignored_count(study)
         or read_off(study)
-        or leak(study.inquiry, study.query, study.twins)
+        or leak(study.inquiry, study.query, [*study.twins[:3], *wrong[-2:]])
         or numbers.overflow(study)
         or numbers.fitted_scale(study)
         or numbers.rounding(study)

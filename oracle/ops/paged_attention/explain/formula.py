@@ -24,6 +24,7 @@ def formulas(query: Query) -> Iterator[Hypothesis]:
         (_alibi, case.alibi_slopes),
         (_sinks, case.sinks),
         (_heads, case.q_heads > 1),
+        (_swapped, case.v_lanes == case.head_size),
         (_lanes, True),
         (_rescaling, True),
         (_lse, "lse" in query.call.outputs),
@@ -93,6 +94,13 @@ def _softcap(query: Query) -> Iterator[tuple[str, str, Change]]:
     def times(factor: Callable[[Query], float]) -> Change:
         return lambda x: x.terms.but(softcap=(x.terms.softcap or 1) * factor(x))
 
+    def formed(form: Callable[[Terms, Tensor, float], Tensor]) -> Change:
+        def change(x: Query) -> Terms:
+            terms = x.terms
+            return terms.with_logits(form(terms, terms.products, terms.softcap or 1) + terms.bias)
+
+        return change
+
     def after_bias(x: Query) -> Terms:
         return x.terms.with_logits(x.terms.capped(x.terms.products + x.terms.bias))
 
@@ -107,6 +115,12 @@ def _softcap(query: Query) -> Iterator[tuple[str, str, Change]]:
     yield cause, "The cap is applied to logits in base 2.", times(lambda x: 1 / LOG2E)
     yield cause, "The cap is applied after the ALiBi bias.", after_bias
     yield cause, "The cap is applied after the mask.", after_mask
+    forms: dict[str, Callable[[Terms, Tensor, float], Tensor]] = {
+        "tanh is not multiplied by the cap.": lambda t, z, cap: t.capped(z) / cap,
+        "The logits are not divided by the cap before tanh.": lambda t, z, cap: t.capped(z * cap),
+        "The cap is applied twice.": lambda t, z, cap: t.capped(t.capped(z)),
+    }
+    yield from ((cause, headline, formed(form)) for headline, form in forms.items())
 
 
 def _alibi(query: Query) -> Iterator[tuple[str, str, Change]]:
@@ -177,6 +191,12 @@ def _heads(query: Query) -> Iterator[tuple[str, str, Change]]:
     if case.sinks:
         change = own("sink", lambda x, h: x.terms.but(sink=other(x, h).sink))
         yield cause, "A head gets the sink of another.", change
+
+
+def _swapped(query: Query) -> Iterator[tuple[str, str, Change]]:
+    cause = "misordered-kv"
+    yield cause, "K and V are swapped.", lambda x: x.terms.but(k=x.terms.v, v=x.terms.k)
+    yield cause, "K is read in place of V.", lambda x: x.terms.but(v=x.terms.k)
 
 
 def _lanes(query: Query) -> Iterator[tuple[str, str, Change]]:

@@ -37,9 +37,9 @@ def _finitely_masked(query: Query) -> list[Terms]:
             v=v,
             bias=terms.bias.where(seen, logit),
             seen=torch.ones_like(seen),
-            note=f"{query.name} has logits below the mask's, and attends to the masked keys.",
+            note=f"{query.name} gives weight to the keys that are masked.",
         )
-        for logit in (-1e3, -1e4)
+        for logit in (0.0, -1e3, -1e4)
         for v in (terms.v, terms.v * seen[:, None])
     ]
 

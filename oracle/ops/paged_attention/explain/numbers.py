@@ -53,8 +53,8 @@ def overflow(study: Study) -> Explanation | None:
 
 
 def fitted_scale(study: Study) -> Explanation | None:
-    """The one factor on the scale that best fits the calls like the first, tested on all."""
-    queries = [x for x in study.exhibits if x.alike and x.got.isfinite().all()]
+    """The factor on the scale that fits best. It must pass, and its double and half must not."""
+    queries = [x for x in study.exhibits if (x.alike or x.wrong) and x.got.isfinite().all()]
     if sum(x.wrong for x in queries) < 2:
         return None
     centre, reach = 0.0, 6.0  # of the factor's log2
@@ -63,10 +63,16 @@ def fitted_scale(study: Study) -> Explanation | None:
         grid = centre + torch.linspace(-reach, reach, 33, dtype=torch.float64)
         misfit = torch.stack([_misfit(x, grid.exp2()) for x in queries]).sum(0)
         centre, reach = float(grid[misfit.nan_to_num(math.inf).argmin()]), reach / 12
-    factor = 2**centre
-    headline = f"The scale is {factor:.3g} times what it should be."
-    fitted = Hypothesis("effective-scale", headline, lambda x: rescaled(x, x.terms.scale * factor))
-    return agreed(study.survivors([fitted]))
+    headline = f"The scale is {2**centre:.3g} times what it should be."
+
+    def tested(factor: float) -> Explanation | None:
+        scaled = Hypothesis(
+            "effective-scale", headline, lambda x: rescaled(x, x.terms.scale * factor)
+        )
+        return agreed(study.survivors([scaled]))
+
+    found = tested(2**centre)
+    return found if found and not tested(2 * 2**centre) and not tested(2**centre / 2) else None
 
 
 def _misfit(query: Query, factors: Tensor) -> Tensor:

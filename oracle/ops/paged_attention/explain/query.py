@@ -201,8 +201,8 @@ class Query:
         logits = terms.logits + terms.seen.double().log()
         weights = torch.cat([logits, torch.tensor([terms.sink])]).softmax(0)[:-1]
         got, right, bound = (x[: self.case.v_lanes] for x in (self.got, *self.right))
-        near, far = (shares(got, x, bound).max() for x in (weights @ terms.v, right))
-        return bool(near > max(far / 2, 4))
+        near, far = (float(shares(got, x, bound).max()) for x in (weights @ terms.v, right))
+        return near > max(far / 2, 4)
 
     def _changed(self, terms: Terms) -> tuple[Tensor, Tensor]:
         """The reference on the keys that are counted. One more lane of q and K adds the bias."""

@@ -13,30 +13,37 @@ from oracle.ops.paged_attention.explain.study import Study
 
 
 def read_off(study: Study) -> Explanation | None:
-    """On a few keys a wrong page can pass for a lost key, so a long case must read the same."""
-    query, longest = study.query, study.longest
-    near = census(study.inquiry, query)
-    if not near or not (_reading(query, near) or not near.total or near.total > 1.005):
+    """On a few keys a wrong page can pass for another fault, so other sizes must read the same."""
+    query = study.query
+    if not (near := census(study.inquiry, query)):
         return None
-    far = near if longest is query else census(study.inquiry, longest)
+    found = _reading(query, near)
+    if found and found.cause == "wrong-page":
+        return found
+    if not found and 0 < near.total < 1.005:
+        return None
+    others = [(x, census(study.inquiry, x)) for x in study.witnesses]
+    longest, far = others[0]
     if not far or not far.total:
         return None
-    if not near.total:
-        return _blind(query, near, longest, far)
-    if not (found := _reading(query, near)):
+    if near.total and not found:
         return _stalled(query, near, longest, far)
-    if not (other := _reading(longest, far)) or other.cause != found.cause:
+    readings = [each and _reading(x, each) for x, each in others]
+    cause = found.cause if found else "missed-key"
+    if not all(each and each.cause == cause for each in readings):
         return None
+    if not found:
+        return _blind(query, near, longest, far)
     if found.details:
         return found
-    hypothesis = Hypothesis(found.cause, found.headline, lambda x: x.terms.but(seen=near.seen))
+    hypothesis = Hypothesis(cause, found.headline, lambda x: x.terms.but(seen=near.seen))
     return agreed(study.survivors([hypothesis], study.twins))
 
 
 def _blind(query: Query, near: Census, longest: Query, far: Census) -> Explanation | None:
     """A query that sees nothing could have many faults. A longer one shows which."""
     found = _reading(longest, far)
-    if not found or found.cause != "missed-key" or not query.fit(query.terms.but(seen=near.seen)):
+    if not found or not query.fit(query.terms.but(seen=near.seen)):
         return None
     if longest.fit(longest.terms.but(seen=far.seen)) != Fit.CLOSELY:
         return None

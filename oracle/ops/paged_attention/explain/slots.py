@@ -52,12 +52,12 @@ def _are_counts(x: Tensor) -> bool:
     return bool(((x - x.round()).abs() <= 0.02 * x).all())
 
 
-def leak(inquiry: Inquiry, query: Query, twins: Sequence[Query]) -> Explanation | None:
-    """The query is right when all garbage is zeroed, and wrong again with one slot of it."""
+def leak(inquiry: Inquiry, query: Query, others: Sequence[Query]) -> Explanation | None:
+    """All are right when the garbage is zeroed, and the query is wrong with one slot of it."""
     if not query.op.kernel.names(*CACHES):
         return None
     left = _garbage(query)
-    if not all(_spoils(inquiry, each, "", left) is False for each in twins[:3]):
+    if not all(_spoils(inquiry, each, "", left) is False for each in others):
         return None
     sides = next((each for each in ("V", "K", "KV") if _spoils(inquiry, query, each, left)), "")
     while sides and len(left) > 1:

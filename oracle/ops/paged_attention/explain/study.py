@@ -42,10 +42,12 @@ class Study:
         return list(filter(self._is_twin, self.exhibits))
 
     @property
-    def longest(self) -> Query:
-        """The wrong query that has the most keys, of those whose output tells anything."""
-        telling = (x for x in self.exhibits if x.wrong and x.got.nan_to_num(0).any())
-        return max([self.query, *telling], key=lambda x: x.keys)
+    def witnesses(self) -> list[Query]:
+        """Wrong queries whose output tells something: the longest, and one in other pages."""
+        telling = [x for x in self.exhibits if x.wrong and x.got.nan_to_num(0).any()]
+        longest = max([self.query, *telling], key=lambda x: x.keys)
+        repaged = [x for x in telling if x.case.page_size != self.query.case.page_size]
+        return [longest, *repaged[-1:]]
 
     def survivors(
         self, hypotheses: Iterable[Hypothesis], exhibits: Sequence[Query] = ()
