@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from oracle.core.buffer import VIEWS
+from oracle.core import views
 from oracle.core.case import Case, require
 from oracle.core.compare import Score
 from oracle.core.formats import Precision
 from oracle.core.memory import Memory
-from oracle.core.sizes import Size, chance
+from oracle.core.sizes import Size
 from oracle.core.violation import Violation
 from oracle.declare import Kernel, UsageError, choose, dtype_name, parameters
 from oracle.reference.layouts import LAYOUTS
@@ -38,7 +38,6 @@ OPTIONS = {
     "heads": "heads",
 }
 SWITCH = (False, False, False, True, True)  # the axis of a feature that can be off
-_PAIRS = (("k_cache", "v_cache"), ("key", "value"), ("k", "v"))
 
 
 class Law(NamedTuple):
@@ -193,15 +192,7 @@ class Op(ABC, Generic[C, Inputs]):
         return case
 
     def draw_views(self, rng: Random, choices: Mapping[str, Sequence[str]]) -> dict[str, str]:
-        """Strides for some of the arguments that the kernel names. K and V mostly agree."""
-        if not chance(rng, 0.55):
-            return {}
-        named = {name: views for name, views in choices.items() if self.kernel.names(name)}
-        views = {name: rng.choice(each) for name, each in named.items() if chance(rng, 0.5)}
-        for k, v in _PAIRS:
-            if k in named and v in named and chance(rng, 0.5):
-                views = _with_view(views, [v], views.get(k))
-        return views
+        return views.draw(rng, self.kernel, choices)
 
     def twin(self, case: C) -> C:
         """A case with the same shapes and scalars, and other contents."""
@@ -220,19 +211,8 @@ class Op(ABC, Generic[C, Inputs]):
 
     def conditions(self, case: C) -> Iterator[Condition[C]]:
         """The hazards and features that the case has. A feature's is named after it."""
-        views = case.views
-        groups = [[name] for name in views]
-        for k, v in _PAIRS:
-            if self.kernel.names(k) and self.kernel.names(v) and views.get(k) != views.get(v):
-                even = case.but(views=_with_view(views, [k, v], views.get(k) or views.get(v)))
-                phrase = f"different strides for {k} and {v}"
-                yield Condition(f"uneven_{k}_{v}", phrase, even, "same_kv_strides")
-            elif k in views and v in views:
-                groups = [[k, v], *(group for group in groups if group not in ([k], [v]))]
-        for group in groups:
-            phrase = f"{' and '.join(group)} given as {VIEWS[views[group[0]]]}"
-            dense = case.but(views=_with_view(views, group, None))
-            yield Condition(f"strided_{group[0]}", phrase, dense, "dense_inputs")
+        for name, phrase, rest, waiver in views.hazards(case.views, self.kernel):
+            yield Condition(name, phrase, case.but(views=rest), waiver)
 
     def plainer(self, case: C) -> Iterator[C]:
         """The same shapes with values that are easier to read, from the plainest on."""
@@ -324,8 +304,3 @@ class _DtypeName(str):
         return not self == other
 
     __hash__ = str.__hash__
-
-
-def _with_view(views: Mapping[str, str], names: Sequence[str], view: str | None) -> dict[str, str]:
-    rest = {name: each for name, each in views.items() if name not in names}
-    return rest | dict.fromkeys(names, view) if view else rest

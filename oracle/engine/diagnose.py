@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from oracle.core.results import MATCHES, SECOND_CALL, Finding
-from oracle.engine.nursery import Lost
 from oracle.engine.shrink import Failure, Shrinker, afresh
 
 _OPTIONS = {"head_size": "head_sizes", "page_size": "page_sizes", "dtype": "dtypes"}
@@ -73,9 +71,7 @@ def _explanation(shrinker: Shrinker) -> dict[str, Any] | None:
         return None
     if shrinker.fresh:
         shrinker.worker.reset()
-    with contextlib.suppress(Lost):
-        return shrinker.worker.ask("explain", trial=vars(shrinker.best.trial))
-    return None
+    return shrinker.worker.ask_extra("explain", trial=vars(shrinker.best.trial))
 
 
 def _state(shrinker: Shrinker) -> dict[str, Any] | None:

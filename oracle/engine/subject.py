@@ -37,7 +37,7 @@ class Worker:
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
         self.history: list[Recipe] = []  # the cases that this process has run
-        self.restarts = 0
+        self.errors: list[str] = []  # our own, in extras that a finding can do without
         self._channel: Channel | None = None
         self._dismissed = False
         self._calling = self._called = False
@@ -52,6 +52,17 @@ class Worker:
             self.reset()
             raise
 
+    def ask_extra(self, request: str, **arguments: Any) -> Any:
+        """None if the request brings the worker down or meets an error of our own."""
+        try:
+            return self.ask(request, **arguments)
+        except OurError as error:
+            self.errors.append(str(error))
+            self.reset()
+        except Lost:
+            pass
+        return None
+
     def run(self, trial: Trial, patience: float | None = None) -> Outcome:
         """A crash or a hang is an outcome like any other."""
         used, kills = bool(self.history), oom_kills()
@@ -59,7 +70,6 @@ class Worker:
         try:
             outcome = Outcome(**self.ask("run", patience, trial=vars(trial)))
         except Lost as lost:
-            self.restarts += 1
             if lost.status == -signal.SIGKILL and oom_kills() != kills:
                 return Outcome("out of memory", "the system killed the worker")
             if self._calling or (self._called and lost.status is not None):
@@ -69,7 +79,6 @@ class Worker:
             raise OurError(str(lost)) from None
         self.history += [*trial.before, trial.case]
         if outcome.spoiled:
-            self.restarts += outcome.status == "failed"
             self.reset()
         return outcome
 
@@ -137,6 +146,8 @@ def hired(subject: Subject) -> Iterator[Worker]:
         yield worker
     finally:
         worker.reset()
+    if worker.errors:
+        raise OurError(worker.errors[0])
 
 
 def _failure(lost: Lost, timeout: float) -> Outcome:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
 from oracle.core.results import Finding, Recipe, Trial
 from oracle.engine.diagnose import bare_finding, diagnose
-from oracle.engine.nursery import Lost
 from oracle.engine.shrink import Failure, Shrinker, afresh, reproduce
 from oracle.engine.subject import Worker
 
@@ -151,6 +149,6 @@ def _script(worker: Worker, finding: Finding) -> str | None:
     if finding.cause in _UNSTEADY:
         worker.reset()
     call = finding.symptom not in ("crash", "hang")
-    with contextlib.suppress(Lost):
-        return worker.ask("script", trial=vars(finding.trial), headline=finding.headline, call=call)
-    return None
+    return worker.ask_extra(
+        "script", trial=vars(finding.trial), headline=finding.headline, call=call
+    )

@@ -29,7 +29,7 @@ from oracle.core.results import MATCHES, Outcome, Recipe, Trial
 from oracle.core.violation import Violation
 from oracle.declare import COLLECTIVES, Kernel, Unsupported, UsageError
 from oracle.engine.targets import IN_WORKER, Target
-from oracle.engine.worker import loading, neighbours, script
+from oracle.engine.worker import loading, neighbours, script, trials
 from oracle.engine.worker.hygiene import Defaults
 from oracle.engine.worker.pairwise import random_config
 from oracle.engine.worker.plan import Plan
@@ -112,10 +112,9 @@ class Service:
         """A planted error, which a sanitizer that works must report."""
         small = torch.zeros(64, dtype=torch.uint8, device="cuda")
         larger = {"shape": (96,), "typestr": "|u1", "data": (small.data_ptr(), False), "version": 2}
+        alias = SimpleNamespace(__cuda_array_interface__=larger)
         with contextlib.suppress(RuntimeError):
-            torch.as_tensor(
-                SimpleNamespace(__cuda_array_interface__=larger), device="cuda"
-            ).sum().item()
+            torch.as_tensor(alias, device="cuda").add(1).cpu()
 
     def outline(self) -> Json:
         op, plan = self.op, self.plan
@@ -230,56 +229,12 @@ class Service:
     def _recipe(self, case: Case) -> Recipe | None:
         return case.to_json() if neighbours.takes(self.op, case) else None
 
-    def _attempt(self, trial: Trial, on_violation: Callable[[Violation], None]) -> Outcome:
-        case = self.op.parse(trial.case)
-        if reason := self.op.refusal(case):
-            return Outcome("refused", reason)
-        if trial.law not in self.plan.laws:
-            return Outcome("refused", f"the law {trial.law!r} does not apply to this kernel here")
+    def _attempt(self, trial: Trial, on_violation: trials.OnViolation) -> Outcome:
         launches = self.interpreted_launches
-        with self.runner.exclusive(case), torch.no_grad():
-            outcome = self._judged(trial, case, on_violation)
+        outcome = trials.attempt(self.plan, self.runner, trial, on_violation)
         if self.interpreted_launches > launches and not self._interpreted:
             return Outcome("interpreted", spoiled=True)  # a framework swallowed `Interpreted`
         return outcome
-
-    def _judged(
-        self, trial: Trial, case: Case, on_violation: Callable[[Violation], None]
-    ) -> Outcome:
-        bench = Bench(self.op, self.runner, trial.repeats)
-        try:
-            for earlier in map(self.op.parse, trial.before):
-                with contextlib.suppress(Violation, Unsupported):
-                    Bench(self.op, self.runner).call(self.op.build(earlier))
-            self.plan.laws[trial.law].check(bench, case)
-        except Violation as violation:
-            on_violation(violation)
-            return Outcome(
-                "failed",
-                violation.facts,
-                violation.kind,
-                violation.symptom,
-                violation.trace,
-                reached=sorted(self.plan.reached(case)),
-                spoiled=self.runner.spoiled,
-            )
-        except Unsupported as refusal:
-            return Outcome("refused", str(refusal)[:200] or "the kernel raised Unsupported")
-        except Interpreted:
-            return Outcome("interpreted", spoiled=True)
-        except Exception as error:
-            if out_of_memory(error):
-                return Outcome("out of memory", str(error)[:200], spoiled=self.runner.spoiled)
-            raise
-        return Outcome(
-            "passed",
-            share=bench.score.share,
-            telling=bench.score.telling,
-            reached=sorted(self.plan.reached(case)) if bench.score.telling else [],
-            traits=bench.traits,
-            measures=bench.measures,
-            spoiled=self.runner.spoiled,
-        )
 
     def _announce(self, op: Op, case: Case | None) -> None:
         """Tell the engine when the kernel's code is running, and whether it may be compiling."""

@@ -1,0 +1,44 @@
+"""Which arguments are strided views, and how: by name, with the dense ones left out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from random import Random
+
+from oracle.core.buffer import VIEWS
+from oracle.core.sizes import chance
+from oracle.declare import Kernel
+
+Views = dict[str, str]
+_PAIRS = (("k_cache", "v_cache"), ("key", "value"), ("k", "v"))
+
+
+def draw(rng: Random, kernel: Kernel, choices: Mapping[str, Sequence[str]]) -> Views:
+    """Strides for some of the arguments that the kernel names. K and V often agree."""
+    if not chance(rng, 0.55):
+        return {}
+    named = {name: views for name, views in choices.items() if kernel.names(name)}
+    views = {name: rng.choice(each) for name, each in named.items() if chance(rng, 0.5)}
+    for k, v in _PAIRS:
+        if k in named and v in named and chance(rng, 0.5):
+            views = _with_view(views, [v], views.get(k))
+    return views
+
+
+def hazards(views: Views, kernel: Kernel) -> Iterator[tuple[str, str, Views, str]]:
+    """Each hazard's name and phrase, the views without it, and its waiver."""
+    groups = [[name] for name in views]
+    for k, v in _PAIRS:
+        if kernel.names(k) and kernel.names(v) and views.get(k) != views.get(v):
+            even = _with_view(views, [k, v], views.get(k) or views.get(v))
+            yield f"uneven_{k}_{v}", f"different strides for {k} and {v}", even, "same_kv_strides"
+        elif k in views and v in views:
+            groups = [[k, v], *(group for group in groups if group not in ([k], [v]))]
+    for group in groups:
+        phrase = f"{' and '.join(group)} given as {VIEWS[views[group[0]]]}"
+        yield f"strided_{group[0]}", phrase, _with_view(views, group, None), "dense_inputs"
+
+
+def _with_view(views: Views, names: Sequence[str], view: str | None) -> Views:
+    rest = {name: each for name, each in views.items() if name not in names}
+    return rest | dict.fromkeys(names, view) if view else rest

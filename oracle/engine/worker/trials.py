@@ -1,0 +1,71 @@
+"""Runs one trial in this process, and sums it up as an outcome."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+import torch
+
+from oracle.core.bench import Bench
+from oracle.core.case import Case
+from oracle.core.results import Outcome, Trial
+from oracle.core.violation import Violation
+from oracle.declare import Unsupported
+from oracle.engine.worker.plan import Plan
+from oracle.engine.worker.runner import Interpreted, Runner, out_of_memory
+
+OnViolation = Callable[[Violation], None]
+_REASON_LENGTH = 200
+
+
+def attempt(plan: Plan, runner: Runner, trial: Trial, on_violation: OnViolation) -> Outcome:
+    """`on_violation` sees a failure while its evidence is still in memory."""
+    case = plan.op.parse(trial.case)
+    if reason := plan.op.refusal(case):
+        return Outcome("refused", reason)
+    if trial.law not in plan.laws:
+        return Outcome("refused", f"the law {trial.law!r} does not apply to this kernel here")
+    with runner.exclusive(case), torch.no_grad():
+        try:
+            return _judged(plan, runner, trial, case, on_violation)
+        except Unsupported as refusal:
+            reason = str(refusal)[:_REASON_LENGTH] or "the kernel raised Unsupported"
+            return Outcome("refused", reason)
+        except Interpreted:
+            return Outcome("interpreted", spoiled=True)
+        except Exception as error:
+            if not out_of_memory(error):
+                raise
+            return Outcome("out of memory", str(error)[:_REASON_LENGTH], spoiled=runner.spoiled)
+
+
+def _judged(
+    plan: Plan, runner: Runner, trial: Trial, case: Case, on_violation: OnViolation
+) -> Outcome:
+    op, bench = plan.op, Bench(plan.op, runner, trial.repeats)
+    for earlier in map(op.parse, trial.before):
+        with contextlib.suppress(Violation, Unsupported):
+            Bench(op, runner).call(op.build(earlier))
+    try:
+        plan.laws[trial.law].check(bench, case)
+    except Violation as violation:
+        on_violation(violation)
+        return Outcome(
+            "failed",
+            violation.facts,
+            violation.kind,
+            violation.symptom,
+            violation.trace,
+            reached=sorted(plan.reached(case)),
+            spoiled=runner.spoiled,
+        )
+    return Outcome(
+        "passed",
+        share=bench.score.share,
+        telling=bench.score.telling,
+        reached=sorted(plan.reached(case)) if bench.score.telling else [],
+        traits=bench.traits,
+        measures=bench.measures,
+        spoiled=runner.spoiled,
+    )
