@@ -42,9 +42,14 @@ class Case:
         """Where one field follows another, a subclass sets it here."""
 
     @property
+    def unused_elements(self) -> int:
+        """How much of its pool lies before the part in use."""
+        return 0
+
+    @property
     def huge(self) -> bool:
-        """Whether the case maps gigabytes, of which it touches a few pages."""
-        return False
+        """Whether the pool is mostly unused, and worth mapping lazily."""
+        return self.unused_elements >= 2**22
 
     def validate(self) -> None:
         """Refuse a recipe that is inconsistent or beyond the size limits. Allocates nothing."""

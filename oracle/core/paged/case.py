@@ -86,8 +86,8 @@ class PagedCase(Case):
         return max(self.min_page, -(-self.min_offset // self.page_elements))
 
     @property
-    def huge(self) -> bool:
-        return self.first_page * self.page_elements >= 2**22
+    def unused_elements(self) -> int:
+        return self.first_page * self.page_elements
 
     def pages(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

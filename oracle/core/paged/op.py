@@ -127,6 +127,8 @@ class PagedOp(Op[P, Inputs]):
                 n for n in (300, 2**15, 2**16, 2**17) if n * case.page_elements <= _HIGH_PAGE_POOL
             ]
             return case.but(min_page=rng.choice(ids[-2:] + ids)) if ids else case
+        if self.device == "cuda" and chance(rng, 0.6):  # real gigabytes, one case at a time
+            return case
         if chance(rng, 0.25):  # dense, to keep to 20 GB on a GPU
             dense = {name: view for name, view in case.views.items() if name not in CACHES}
             return case.but(min_offset=2**32, views=dense)
@@ -185,7 +187,7 @@ class PagedOp(Op[P, Inputs]):
         return super().twin(case).but(page_seed=(case.page_seed or 0) + 1)
 
     def reached(self, case: P) -> set[str]:
-        offset = case.first_page * case.page_elements
+        offset = case.unused_elements
         met = (case.first_page >= 2**16, offset >= 2**31, offset >= 2**32)
         goals = {goal for goal, reached in zip(POOL_GOALS, met, strict=True) if reached}
         if not self.can_scale():  # the only value that the scales can take

@@ -83,8 +83,9 @@ class Runner:
             self._announce(None)
 
     def exclusive(self, case: Case) -> AbstractContextManager[None]:
-        """A huge case takes real memory on a GPU, so the workers take turns."""
-        return gpu_turn() if case.huge and self.device.type == "cuda" else contextlib.nullcontext()
+        """A pool of gigabytes takes real memory on a GPU, so the workers take turns."""
+        crowded = self.device.type == "cuda" and case.unused_elements > 2**28
+        return gpu_turn() if crowded else contextlib.nullcontext()
 
     def _blame(self, error: BaseException) -> Violation:
         frames = user_frames(error)
