@@ -22,7 +22,7 @@ _MAX_SEEDS = 1000
 _TARGET = "Mutate this Triton kernel of your own instead, and list the mutants that survive."
 _SEED = "A seed, or a range such as 0-4. May be repeated. By default 0."
 _ONLY = "Only the kernels whose name, op or kind matches, or `held-out`. May be repeated."
-_CI = "One fault of each kind, and three honest kernels."
+_CI = "One fault of each kind, and three honest kernels; by default at quick effort."
 _SHRINK = "Shrink and explain each first failure, which takes most of the time."
 _OUT = "Write the results to this JSON file. With --target, a folder."
 
@@ -31,7 +31,7 @@ def audit(
     target: Annotated[
         list[str] | None, typer.Option("--target", "-t", metavar="T", help=_TARGET)
     ] = None,
-    effort: Annotated[str, typer.Option(metavar="LEVEL", help=HELP["effort"])] = Settings.effort,
+    effort: Annotated[str | None, typer.Option(metavar="LEVEL", help=HELP["effort"])] = None,
     seed: Annotated[list[str] | None, typer.Option(metavar="N[-M]", help=_SEED)] = None,
     only: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help=_ONLY)] = None,
     faulty: Annotated[bool, typer.Option("--faulty", help="Only the faulty kernels.")] = False,
@@ -45,6 +45,7 @@ def audit(
 ) -> None:
     """Measure what the oracle catches, on a zoo of planted faults and honest kernels."""
     seeds = parse_seeds(seed or ["0"])
+    effort = effort or ("quick" if ci else Settings.effort)
     settings = Settings(effort=effort, seed=seeds[0], jobs=jobs)
     if target:
         if only or faulty or honest or ci or listing or len(seeds) > 1:
