@@ -192,6 +192,12 @@ def test_the_remedy_names_the_operands_when_exact_ones_pass():
     assert found.remedy == 'numerics={"operands": "bfloat16"}'
 
 
+def test_a_base_that_changes_with_the_length_has_no_remedy():
+    hooks = {"row_lse": lambda s: s.row_lse / (math.log(2) if s.length <= 16 else 1)}
+    found = explained(WITH_LSE, hooks, CASE)
+    assert (found.cause, found.remedy) == ("lse-base", None)
+
+
 def test_without_calls_one_output_can_be_enough():
     fields = CASE | {"probe": "normal", "window": 5, "heads": (4, 2), "seq_lens": (400,)}
     found = explained(ATTENTION, {"near": lambda s: s.behind <= s.window}, fields, calls=False)

@@ -21,13 +21,17 @@ _PAST_EXP = 200.0  # a logit whose exp is out of float32's range, and far inside
 
 
 def lse_base(study: Study) -> Explanation | None:
+    """Declaring the other base is a remedy only if the kernel always uses it."""
     if study.inquiry.violation.evidence["result"] != "lse":
         return None
     base, name, option = (2.0, "2", "2") if study.op.options.lse_base != 2 else (math.e, "e", '"e"')
-    op = redeclared(study.op, lse_base=base)
-    if any(complaint(op, call.inputs, call.outputs) for call in study.calls):
-        return None
-    return Explanation("lse-base", f"The LSE is in base {name}.", (), f"lse_base={option}")
+    ratio = math.log(study.op.options.lse_base) / math.log(base)
+    headline = f"The LSE is in base {name}."
+    rebased = Hypothesis("lse-base", headline, lambda x: x.terms.but(lse=lambda s, _: s * ratio))
+    found, op = agreed(study.survivors([rebased])), redeclared(study.op, lse_base=base)
+    if not found or any(complaint(op, call.inputs, call.outputs) for call in study.calls):
+        return found
+    return found._replace(remedy=f"lse_base={option}")
 
 
 def overflow(study: Study) -> Explanation | None:
