@@ -14,6 +14,7 @@ import pytest
 from oracle.api import Recorder
 from oracle.declare import UsageError
 from oracle.engine import run
+from oracle.engine.nursery import Nursery
 from oracle.engine.settings import HELP, Settings
 from oracle.engine.survey import Candidate, Survey, preview
 from oracle.report.text import finding_text, verdict_text
@@ -71,7 +72,7 @@ class Kernels(pytest.Collector):
             settings = Settings(
                 **{name: value for name, value in given.items() if value is not None}
             )
-            nursery = run.nursery_for(settings)
+            nursery = Nursery()
             self.config.add_cleanup(nursery.close)
             candidates = Survey(nursery, settings).candidates(
                 self.config.getoption("oracle_target")

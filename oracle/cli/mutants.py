@@ -15,7 +15,7 @@ from rich.progress import track
 
 from oracle.core.results import FORMAT, Exit
 from oracle.declare import UsageError
-from oracle.engine.run import nursery_for
+from oracle.engine.nursery import Nursery
 from oracle.engine.settings import Settings
 from oracle.engine.survey import Candidate, Survey
 from oracle.report.text import printable
@@ -27,7 +27,7 @@ _STATUSES = ("killed", "survived", "invalid")
 def audit_target(targets: list[str], settings: Settings, out: Path | None) -> int:
     """Survivors are for the user to read, so a finished audit exits with 0."""
     started, path = time.monotonic(), out and _writable(out)
-    with nursery_for(settings) as nursery:
+    with Nursery() as nursery:
         originals = []
         for candidate in Survey(nursery, settings).candidates(targets):
             original = _checked(candidate)

@@ -88,7 +88,6 @@ class Nursery:
 
     def __init__(
         self,
-        threads: int = 1,
         launcher: Sequence[str] = (),
         environment: Mapping[str, str] | None = None,
     ) -> None:
@@ -98,7 +97,8 @@ class Nursery:
         self._control, theirs = socket.socketpair()
         self._lock = threading.Lock()
         self._log = _log_file()
-        pools = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads))
+        # Most cases are tiny: threads would only spin, and take the other workers' cores.
+        pools = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
         with theirs:
             self._zygote = subprocess.Popen(
                 [

@@ -16,7 +16,7 @@ from oracle.engine.listener import Listener
 from oracle.engine.nursery import Nursery, OurError
 from oracle.engine.sanitize import sanitize
 from oracle.engine.search import Search
-from oracle.engine.settings import Settings, cores
+from oracle.engine.settings import Settings
 from oracle.engine.survey import Candidate, Survey
 
 
@@ -43,15 +43,11 @@ def new_report(settings: Settings) -> Report:
     )
 
 
-def nursery_for(settings: Settings) -> Nursery:
-    return Nursery(threads=max(cores() // settings.workers, 1))
-
-
 @contextlib.contextmanager
 def session(settings: Settings) -> Iterator[tuple[Report, Survey]]:
     """A report to fill, and workers to fill it with. The report records how the run ended."""
     started, report = time.monotonic(), new_report(settings)
-    with nursery_for(settings) as nursery, _recorded(report):
+    with Nursery() as nursery, _recorded(report):
         survey = Survey(nursery, settings)
         yield report, survey
         report.environment = survey.environment["versions"]

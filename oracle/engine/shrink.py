@@ -6,6 +6,7 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 from oracle.core.results import MATCHES, SECOND_CALL, Outcome, Recipe, Trial
@@ -84,8 +85,8 @@ class Shrinker:
         start = None
         while start is not self.best:
             start = self.best
-            if self.best.trial.law != MATCHES:
-                self._adopt_first(iter([replace(self.best.trial, law=MATCHES)]))
+            laws = takewhile(self.best.trial.law.__ne__, (MATCHES, SECOND_CALL))
+            self._adopt_first(replace(self.best.trial, law=law) for law in laws)
             for move in filter(wanted, self.worker.ask("moves", case=self.best.trial.case)):
                 while self._adopt_first(
                     map(self.with_case, self._simpler(self.best.trial.case, move))

@@ -10,6 +10,7 @@ import pytest
 import oracle
 from oracle.api import Recorder
 from oracle.engine import run
+from oracle.engine.nursery import Nursery
 from oracle.engine.settings import Settings
 from oracle.engine.survey import Survey
 
@@ -34,7 +35,7 @@ def checked(out):
         assert not report.errors
         return report.kernels[0]
 
-    with run.nursery_for(Settings()) as nursery:
+    with Nursery() as nursery:
         yield cache(check)
 
 

@@ -1,6 +1,5 @@
 """Attention in its other forms: a right kernel passes, and one with a narrow fault does not."""
 
-
 import pytest
 import torch
 

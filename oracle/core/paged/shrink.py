@@ -19,6 +19,8 @@ def smaller_batches(
         yield "sequences", batch
     longest = sorted(range(len(lengths)), key=lambda s: -lengths[s][1])
     if len(lengths) > 1:
+        news = sum(new for new, _ in lengths)
+        yield "sequences", [(news, max(news, lengths[longest[0]][1]))]
         for most in (1, 2, *steps):
             short = [(min(new, most), min(total, most)) for new, total in lengths]
             for batch in (short, _with(short, longest[0], lengths[longest[0]])):
@@ -28,7 +30,7 @@ def smaller_batches(
         new, total = lengths[s]
         for count in fewer(new, 1, steps):
             yield f"new tokens of {s}", _with(lengths, s, (count, total))
-        for count in fewer(total, 1, [*steps, *(new + step for step in (0, *steps))]):
+        for count in fewer(total, min(new, 1), [*steps, *(new + step for step in (0, *steps))]):
             yield f"tokens of {s}", _with(lengths, s, (min(new, count), count))
 
 

@@ -135,7 +135,14 @@ class Plan:
         rivals = {LARGE: rng.choice((1, 3, 8, 24)), GIANT: 100}.get(grade, 1)
         rivals *= rng.choice((1, 2, 4)) if extreme and grade < LARGE else 1
         if self.pace == "accelerator":
-            known = supported[: self.effort.configurations] or self._compiled
+            known = self._compiled
+            if supported:  # compile nothing more, unless it takes few of those
+                known = [config for config in known if config in supported]
+                known = (
+                    known
+                    if 2 * len(known) > len(self._compiled)
+                    else supported[: len(self._compiled)]
+                )
             if grade < LARGE:
                 return known[(index // self.block + 7 * attempt) % len(known)]
             return min(rng.choices(known, k=rivals), key=self.op.weight)
@@ -162,8 +169,9 @@ class Plan:
         """Configurations that `supports` has taken, since it may take very few."""
         found: list[Config] = []
         rng, size = Random(f"supported {self.seed}"), Size(*SIZES["cpu"][TINY])
-        for _ in range(5000 if self.op.options.supports else 0):
-            config = random_config(rng, self.op)
+        planned = self._compiled if self.pace == "accelerator" else []
+        others = (random_config(rng, self.op) for _ in range(5000))
+        for config in itertools.chain(planned, others) if self.op.options.supports else ():
             if not self.op.refusal(self.op.settle(self.op.generate(rng, config, size))):
                 found.append(config)
                 if len(found) == 400:

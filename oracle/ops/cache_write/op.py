@@ -115,9 +115,6 @@ class CacheWrite(PagedOp[WriteCase, Write]):
         return (case.but(probe=probe) for probe in names[: names.index(case.probe)])
 
     def smaller(self, case: WriteCase) -> Iterator[tuple[str, WriteCase]]:
-        tokens = sum(case.query_lens)
-        if len(case.seq_lens) > 1:
-            yield "sequences", case.with_lengths([(tokens, tokens)])
         for name, lengths in smaller_batches(case.lengths, [case.page_size]):
             yield name, case.with_lengths(lengths)
         for padding in sublists(case.padding):

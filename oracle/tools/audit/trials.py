@@ -12,7 +12,7 @@ from oracle.core.results import Finding, KernelReport, Recipe, Record
 from oracle.declare import UsageError
 from oracle.engine import run
 from oracle.engine.listener import Listener
-from oracle.engine.nursery import Lost, OurError
+from oracle.engine.nursery import Lost, Nursery, OurError
 from oracle.engine.settings import Settings
 from oracle.engine.subject import hired
 from oracle.engine.survey import Candidate, Survey
@@ -79,7 +79,7 @@ def audit(
     """Search each kernel on each seed. Kernels run side by side, with one worker each."""
     threads = ThreadPoolExecutor(settings.workers)
     try:
-        with run.nursery_for(settings) as nursery:
+        with Nursery() as nursery:
             survey = Survey(nursery, replace(settings, jobs=1, fail_fast=True))
             found = {each.report.name: each for each in survey.candidates([zoo.__name__])}
             if "" in found:
