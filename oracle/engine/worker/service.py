@@ -211,8 +211,8 @@ class Service:
 
     def _inspect(self, kernel: Kernel) -> Json:
         if kernel.op in COLLECTIVES:
-            missing = "it runs on several ranks; check it with `oracle ranks`"
-            return {"device": None, "declares_device": True, "missing": missing}
+            reason = "it runs on several ranks; check it with `oracle ranks`"
+            return {"device": None, "declares_device": True, "missing": reason}
         try:
             framework = _framework(kernel)
             random_config(Random(0), registry.bind(kernel, framework.device))

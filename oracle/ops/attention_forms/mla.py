@@ -57,7 +57,7 @@ class MlaAttention(PagedAttention[MlaCase]):
     name = "mla_attention"
     case_type = MlaCase
     arguments = (*without(PagedAttention.arguments, (*UNPAGED, "k_cache", "v_cache")), "value_size")
-    adopt = Op.adopt  # type: ignore[assignment]
+    adopt = Op.adopt
 
     @property
     def layout(self) -> Layout:

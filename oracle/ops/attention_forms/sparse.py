@@ -46,7 +46,7 @@ class SparseAttention(PagedAttention[SparseCase]):
     name = "sparse_attention"
     case_type = SparseCase
     arguments = (*PagedAttention.arguments, "topk_indices")
-    adopt = Op.adopt  # type: ignore[assignment]
+    adopt = Op.adopt
     token_views = {**PagedAttention.token_views, "topk_indices": ("fused", "spaced")}  # noqa: RUF012
 
     def validate(self) -> None:

@@ -23,7 +23,7 @@ from oracle.ops.paged_attention.op import UNPAGED, PagedAttention, without
 class WriteAttention(PagedAttention):
     name = "write_attention"
     arguments = (*without(PagedAttention.arguments, UNPAGED), "key", "value", "slots")
-    adopt = Op.adopt  # type: ignore[assignment]
+    adopt = Op.adopt
 
     def validate(self) -> None:
         super().validate()
