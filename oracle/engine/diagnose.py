@@ -53,7 +53,7 @@ def diagnose(shrinker: Shrinker) -> Finding:
         else:
             finding.headline, finding.details = sentence, [finding.headline]
     if hazards:
-        finding.cause = _slug(*finding.hazards)
+        finding.cause = _slug(finding.hazards[0])
         finding.kind = "hazard" if finding.kind == "wrong value" else finding.kind
         finding.remedy = _waiver([each["waiver"] for each in hazards])
     if finding.kind != "hang":
@@ -119,7 +119,10 @@ def _narrower_sizes(shrinker: Shrinker) -> str | None:
     refuses = shrinker.best.outcome.kind == "exception"
     for axis in _OPTIONS if refuses else ["head_size"]:
         variants = shrinker.worker.ask("variants", case=shrinker.best.trial.case, axis=axis)
-        if passing := [value for value, case in variants if shrinker.passes(case)]:
+        passing = [value for value, case in variants if shrinker.passes(case)]
+        # A marginal error comes and goes with the values, and that is no rule about sizes.
+        rule = refuses or passing == [size for size, _ in variants if size.bit_count() == 1]
+        if passing and rule:
             return f"{_OPTIONS[axis]}={passing}".replace("'", '"')
     return None
 

@@ -140,9 +140,15 @@ class Triage:
         return self._left[step] >= 0
 
 
-def _same_cause(a: Finding, b: Finding) -> bool:
-    alike = a.symptom == b.symptom and set(a.needs) == set(b.needs)
-    return a.cause == b.cause or (alike and not (a.explained and b.explained))
+def _same_cause(known: Finding, new: Finding) -> bool:
+    """Short of two explanations that differ, a further feature only helps the same fault show."""
+    if known.cause == new.cause:
+        return True
+    if known.symptom != new.symptom or (known.explained and new.explained):
+        return False
+    old_needs, new_needs = set(known.needs), set(new.needs)
+    helped = bool(old_needs) and old_needs < new_needs and known.hazards == new.hazards
+    return old_needs == new_needs or (helped and not new.explained)
 
 
 def _script(worker: Worker, finding: Finding) -> str | None:
