@@ -9,6 +9,8 @@ from oracle.core.case import Case
 from oracle.core.op import OPTIONS, Op
 from oracle.declare import UsageError
 
+_OTHER_VALUES = 6
+
 
 def takes(op: Op, case: Case) -> bool:
     """Whether the case is valid and within what the kernel declares."""
@@ -23,7 +25,10 @@ def simpler(op: Op, case: Case) -> Iterator[tuple[str, Case]]:
     """Every way to shrink a case, by name. Those that need a new compilation come last."""
     yield from op.smaller(case)
     yield from (("plainer", plain) for plain in op.plainer(case))
-    yield from ((f"without {each.name}", each.without) for each in op.conditions(case))
+    for each in op.conditions(case):
+        # Before a hazard takes the blame, see whether other values fail without it.
+        for step in range(_OTHER_VALUES if each.waiver else 1):
+            yield f"without {each.name}", each.without.but(seed=case.seed + step)
     for axis in ("heads", "head_size", "page_size", "cache_dtype", "dtype"):
         for value, other in variants(op, case, axis):
             if value == getattr(case, axis):

@@ -132,7 +132,7 @@ class Plan:
     def _config(self, rng: Random, index: int, attempt: int) -> Config:
         """Large cases, and interpreted ones, take the lightest of several configurations."""
         (grade, extreme), supported = self._grade(index), self._supported if attempt else []
-        rivals = {LARGE: rng.choice((1, 3, 8, 24)), GIANT: 100}.get(grade, 1)
+        rivals = {LARGE: rng.choice((2, 3, 4, 10)), GIANT: 100}.get(grade, 1)
         rivals *= rng.choice((1, 2, 4)) if extreme and grade < LARGE else 1
         if self.pace == "accelerator":
             known = self._compiled

@@ -177,9 +177,13 @@ class Service:
         return neighbours.stripped(self.op, self.op.parse(case), set(unwanted)).to_json()
 
     def moves(self, case: Recipe) -> Json:
-        """The names of the ways in which the case can shrink. A sharper probe helps the rest."""
+        """The names of the ways in which the case can shrink.
+
+        Conditions go while the failure is still gross: a marginal one seems to need them all.
+        """
         names = dict.fromkeys(name for name, _ in neighbours.simpler(self.op, self.op.parse(case)))
-        return sorted(names, key=lambda name: (name != "sequences", name != "plainer"))
+        first = ("sequences", "without", "plainer")
+        return sorted(names, key=lambda name: [not name.startswith(each) for each in first])
 
     def simpler(self, case: Recipe, move: str) -> Json:
         found = neighbours.simpler(self.op, self.op.parse(case))

@@ -33,11 +33,10 @@ def _base(inquiry: Inquiry, calls: list[Call]) -> Explanation | None:
 
 
 def _overflow(inquiry: Inquiry, calls: list[Call]) -> Explanation | None:
-    """The rows that are not finite have LSEs beyond exp's range, and pass once they are shifted."""
-    inputs, out = calls[0].inputs, calls[0].outputs["out"]
+    """The wrong rows have LSEs beyond exp's range, and pass once they are shifted."""
+    inputs, wrong = calls[0].inputs, inquiry.violation.evidence["wrong"]
     top = torch.maximum(inputs.lse_a, inputs.lse_b).nan_to_num(neginf=0)
-    broken = ~out.isfinite().all(-1)
-    if not broken.any() or top[broken].abs().min() < _FLOAT32_EXP:
+    if top[wrong.reshape(*top.shape, -1).any(-1)].abs().min() < _FLOAT32_EXP:
         return None
     shifted = inquiry.call(replace(inputs, lse_a=inputs.lse_a - top, lse_b=inputs.lse_b - top))
     if not shifted or shifted.wrong:

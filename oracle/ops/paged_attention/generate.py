@@ -8,7 +8,7 @@ from random import Random
 from oracle.core.formats import Precision, as_float32, limits
 from oracle.core.op import Config
 from oracle.core.paged.case import Lengths
-from oracle.core.sizes import chance, edgy
+from oracle.core.sizes import Size, chance, edgy
 from oracle.ops.paged_attention.case import MAX_LOGIT, PADDING_TAILS, A
 
 # How often each probe is drawn, and the sizes of logit that suit it.
@@ -65,11 +65,13 @@ def with_features(rng: Random, case: A, config: Config, scale: bool) -> A:
     return case.but(causal=config.get("causal", True))
 
 
-def with_values(rng: Random, case: A, precision: Precision, edge: int | None) -> A:
+def with_values(rng: Random, case: A, precision: Precision, size: Size) -> A:
     """Draw the probe and the magnitudes, within what the declared arithmetic can hold."""
     probe = rng.choices(list(PEAKS), [weight for weight, _ in PEAKS.values()])[0]
-    if edge is not None:
-        probe = ("weights", "census", "needle")[edge % 3]
+    if size.edge is not None:
+        probe = ("weights", "census", "needle")[size.edge % 3]
+    elif size.extreme and chance(rng, 0.25):  # large cases are few, and a census sees the most
+        probe = "census"
     peak = rng.choice(PEAKS[probe][1])
     if case.softcap and probe in ("ladder", "plateau", "weights") and chance(rng, 0.6):
         peak = case.softcap * rng.choice((0.3, 0.5, 1, 1, 2, 4, 50, 100, 300))

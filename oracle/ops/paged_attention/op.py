@@ -136,7 +136,7 @@ class PagedAttention(PagedOp[A, Batch]):
         if "num_seqs" in named and chance(rng, 0.6):
             case = generate.with_padding(rng, case, ragged=self.ragged)
         case = generate.with_features(rng, case, config, "scale" in named)
-        case = generate.with_values(rng, case, self.precision(case.dtype), size.edge)
+        case = generate.with_values(rng, case, self.precision(case.dtype), size)
         if config.get("sinks"):
             case = generate.with_sinks(rng, case)
         if case.quantised and "q_scale" in named:

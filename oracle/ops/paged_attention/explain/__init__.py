@@ -40,12 +40,19 @@ def _account(study: Study) -> Explanation | None:
     wrong = [each for each in study.exhibits if each.wrong]
     return (
         _ignored_count(study)
-        or read_off(study)
+        or (None if _needs_a_bias(study) else read_off(study))
         or leak(study.inquiry, study.query, [*study.twins[:3], *wrong[-2:]])
         or numbers.overflow(study)
         or numbers.fitted_scale(study)
         or numbers.rounding(study)
     )
+
+
+def _needs_a_bias(study: Study) -> bool:
+    """A wrong bias can silence a key as a mask would, but not once the slopes are nearly 0."""
+    case = study.query.case
+    flat = tuple(slope * 2.0**-30 for slope in case.alibi_slopes or ())
+    return bool(flat and study.inquiry.passes(case.but(alibi_slopes=flat)))
 
 
 def _ignored_count(study: Study) -> Explanation | None:

@@ -70,7 +70,7 @@ fault("group_7_takes_wrong_slope", kind.ODD, "head-mapping misordered-alibi", 2,
 fault("odd_page_and_odd_head", kind.ODD, "dropped-lanes unwritten-output", 1,
     when=lambda s: s.page_rows & (s.page_rows - 1) and s.head % 64,
     rows=lambda s: changed(s.rows, (..., -1)))
-fault("shared_page_loaded_once", kind.MATHS, "missed-key", seqs=2,
+fault("shared_page_loaded_once", kind.MATHS, "missed-key shared-pages", seqs=2,
     when=lambda s: s.seq and s.length > s.page_rows and s.seq_lens[s.seq - 1] > 0
     and s.block_table[s.seq - 1, 0] == s.page[0], visible=lambda s: s.visible & (s.entry > 0))
 fault("last_page_of_pool_clamped", kind.MATHS, "wrong-page leaked-slot", 1, when=lambda s: s.window,
