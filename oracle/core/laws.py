@@ -54,8 +54,9 @@ def repeated_calls(bench: Bench, case: Case) -> None:
     """Every one of several identical calls is right. A race is wrong in some."""
     launch = Launch(bench, bench.op.build(case))
     first = launch.run()
-    bench.measures.update(bench.op.measure(launch.inputs, first))
-    for _ in range(20 if bench.runner.device.type == "cuda" else 2):
+    if case.seed % 4 == 0:  # a measure costs as much as a verdict
+        bench.measures.update(bench.op.measure(launch.inputs, first))
+    for _ in range(20 if bench.runner.device.type == "cuda" else 5):
         later = launch.again()
         with bench.trait("deterministic"):
             identical(

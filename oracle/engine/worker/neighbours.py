@@ -22,8 +22,9 @@ def takes(op: Op, case: Case) -> bool:
 
 
 def simpler(op: Op, case: Case) -> Iterator[tuple[str, Case]]:
-    """Every way to shrink a case, by name. Those that need a new compilation come last."""
-    yield from op.smaller(case)
+    """Every way to shrink a case, by name. Those that need a new compilation come late."""
+    smaller = list(op.smaller(case))
+    yield from smaller
     yield from (("plainer", plain) for plain in op.plainer(case))
     for each in op.conditions(case):
         # Before a hazard takes the blame, see whether other values fail without it.
@@ -34,6 +35,10 @@ def simpler(op: Op, case: Case) -> Iterator[tuple[str, Case]]:
             if value == getattr(case, axis):
                 break
             yield axis, other
+    # A fault that needs the right values may find them in less, under another seed.
+    for other in [*dict(reversed(smaller)).values(), *dict(smaller).values()]:
+        for step in range(1, _OTHER_VALUES // 2 + 1):
+            yield "other values", other.but(seed=case.seed + step)
 
 
 def variants(op: Op, case: Case, axis: str) -> Iterator[tuple[Any, Case]]:

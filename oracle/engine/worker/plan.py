@@ -58,8 +58,12 @@ class Plan:
         rng = Random(f"law {self.seed} {index}")
         if index < BOUNDARY_CASES:
             return MATCHES
-        if index in self._large:  # a race needs a size that fills the card
-            return REPEATED if self.pace == "accelerator" and rng.random() < 0.3 else MATCHES
+        grade, extreme = self._grade(index)
+        # A race needs a size that fills the card, or switches to another kernel.
+        if extreme and (grade < LARGE or self.pace == "accelerator") and rng.random() < 0.3:
+            return REPEATED
+        if grade >= LARGE:
+            return MATCHES
         return rng.choices(list(self.laws), [law.weight for law in self.laws.values()])[0]
 
     def case(self, index: int, attempt: int = 0, goal: str | None = None) -> Case:

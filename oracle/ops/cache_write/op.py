@@ -97,7 +97,8 @@ class CacheWrite(PagedOp[WriteCase, Write]):
         return super().reached(case) | {goal for goal, n in _GOALS.items() if case.rows > n}
 
     def conditions(self, case: WriteCase) -> Iterator[Condition[WriteCase]]:
-        if 0 in case.query_lens:
+        only_padding = self.by_slot and case.padding and len(case.seq_lens) == 1
+        if 0 in case.query_lens and not only_padding:
             full = case.with_lengths(pair if pair[0] else (1, 1) for pair in case.lengths)
             phrase = "a sequence without new tokens" if any(case.query_lens) else "nothing to write"
             yield Condition("empty_sequence", phrase, full, "no_empty_sequences")
@@ -115,6 +116,8 @@ class CacheWrite(PagedOp[WriteCase, Write]):
         return (case.but(probe=probe) for probe in names[: names.index(case.probe)])
 
     def smaller(self, case: WriteCase) -> Iterator[tuple[str, WriteCase]]:
+        if self.by_slot and case.padding:
+            yield "tokens", case.with_lengths([(0, 0)])
         for name, lengths in smaller_batches(case.lengths, [case.page_size]):
             yield name, case.with_lengths(lengths)
         for padding in sublists(case.padding):

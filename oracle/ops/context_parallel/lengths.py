@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
@@ -103,9 +103,12 @@ class CpQueryLens(RankOp[LengthsCase, Lengths]):
             full = case.but(query_lens=tuple(filter(None, case.query_lens)))
             yield Condition("empty_sequence", "a sequence of no tokens", full, "no_empty_sequences")
         for condition in super().conditions(case):
+            if condition.name == "unequal_shards":  # an engine pads with a sequence of its own
+                padded = case.but(query_lens=(*case.query_lens, -case.tokens % case.ranks))
+                condition = replace(condition, without=padded)
             if condition.name == "no_tokens":
                 full = case.but(query_lens=(case.ranks,))
-                condition = Condition(condition.name, condition.phrase, full, condition.waiver)
+                condition = replace(condition, without=full)
             yield condition
 
     def fewer_tokens(self, case: LengthsCase) -> Iterator[tuple[str, LengthsCase]]:
