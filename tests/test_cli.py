@@ -85,7 +85,8 @@ def test_the_printed_command_replays_the_case_on_any_target(found):
     line = next(line for line in done.stdout.splitlines() if "Replay:" in line)
     _, _, replay, case = shlex.split(line)
     assert oracle(folder / "reports", replay, str(folder / case)).returncode == 1
-    assert oracle(folder, replay, case, "--target", "right.py").returncode == 0
+    (folder / "mended.py").write_text(source() + source("other", first="1 / 0"))
+    assert oracle(folder, replay, case, "--target", "mended.py").returncode == 0
 
 
 @pytest.mark.parametrize(

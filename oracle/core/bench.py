@@ -111,7 +111,8 @@ class Launch:
     def fire(self) -> Any:
         """Start the kernel. This belongs inside `guard`."""
         runner = self.bench.runner
-        if self.planned is None:
+        # A JAX plan may have donated its arguments in the last call.
+        if self.planned is None or self.bench.op.options.framework == "jax":
             returned = self.bench.op.kernel.function(
                 **hand_over(self.bench.op, self.values, self.memory, runner.send)
             )

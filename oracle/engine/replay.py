@@ -25,7 +25,7 @@ def replay(saved: SavedCase, specs: list[Any], settings: Settings, listener: Lis
             _validate(worker, saved)
         if not specs and not saved.target:
             raise UsageError(f"{saved.source} names no target; give one with --target")
-        candidates = survey.candidates(specs or [saved.target])
+        candidates = _namesakes(survey.candidates(specs or [saved.target]), saved)
 
         def examine(candidate: Candidate) -> None:
             assert candidate.subject
@@ -41,6 +41,13 @@ def replay(saved: SavedCase, specs: list[Any], settings: Settings, listener: Lis
 
         each_kernel(candidates, report, listener, examine)
     return report
+
+
+def _namesakes(candidates: list[Candidate], saved: SavedCase) -> list[Candidate]:
+    """Of a target that has a kernel with the saved one's name, only that kernel."""
+    name = (saved.target or "").rpartition(":")[2]
+    having = {each.target.label for each in candidates if each.report.name == name}
+    return [c for c in candidates if c.report.name == name or c.target.label not in having]
 
 
 def examine_trial(worker: Worker, trial: Trial, report: KernelReport) -> None:

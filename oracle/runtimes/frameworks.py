@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import itertools
 import platform
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,9 @@ import torch
 from torch import Tensor
 
 from oracle.declare import UsageError, dtype_name
+
+# JAX keeps the code for every shape it has met, until the process can map no more.
+_CALLS_PER_CACHE = 50
 
 
 class Torch:
@@ -91,6 +95,7 @@ class Jax(NumPy):
 
     def __init__(self, device: str | None) -> None:
         self.jax = importlib.import_module("jax")
+        self._calls = itertools.count(1)
         super().__init__(device)
 
     def best_device(self) -> str:
@@ -120,6 +125,8 @@ class Jax(NumPy):
 
     def synchronize(self) -> None:
         self.jax.effects_barrier()
+        if next(self._calls) % _CALLS_PER_CACHE == 0:
+            self.jax.clear_caches()
 
 
 FRAMEWORKS = {"torch": Torch, "numpy": NumPy, "jax": Jax}
