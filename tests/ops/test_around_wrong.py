@@ -22,7 +22,7 @@ EXPECTED = {
     "rope_at_short_positions": ("wrapped-offset", "1 token", None),
     "rope_of_one_run": ("ignored-positions", "2 tokens", None),
     "write_before_rope": ("misordered-write", "1 token", None),
-    "rope_write_that_skips_padding": ("padding-slot", "1 token, 1 padding row", ...),
+    "rope_write_that_skips_padding": ("padding-slot", "0 tokens, 1 padding row", ...),
     "copy_backwards": ("misordered-pairs", "1 pair", None),
     "copy_by_a_dict": ("unwritten-output", "2 pairs", None),
     "copy_with_short_offsets": ("big-pool", "1 pair", 'assumes=["small_pool"]'),

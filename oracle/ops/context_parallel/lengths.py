@@ -111,6 +111,13 @@ class CpQueryLens(RankOp[LengthsCase, Lengths]):
                 condition = replace(condition, without=full)
             yield condition
 
+    def smaller(self, case: LengthsCase) -> Iterator[tuple[str, LengthsCase]]:
+        """Also fewer ranks and shorter sequences at once: an even total ties the two together."""
+        short = case.but(query_lens=tuple(min(length, 1) for length in case.query_lens))
+        for ranks in fewer(case.ranks):
+            yield "ranks", self.evened(short.but(ranks=ranks, rank=min(case.rank, ranks - 1)))
+        yield from super().smaller(case)
+
     def fewer_tokens(self, case: LengthsCase) -> Iterator[tuple[str, LengthsCase]]:
         lens, ranks = case.query_lens, case.ranks
         for batch in sublists(lens):
