@@ -90,7 +90,9 @@ def repair_launches(interpreter):
 
     def checked(stock, access, mask_at):
         def touch(self, *args):
-            left = args[0].data[np.broadcast_to(args[mask_at].data, args[0].data.shape) != 0]
+            mask = args[mask_at]
+            mask.data = mask.data.astype(bool)  # the stock interpreter can make a mask of integers
+            left = args[0].data[np.broadcast_to(mask.data, args[0].data.shape)]
             for start, size in allowed:
                 left = left[(left < start) | (left >= start + size)]
             if left.size:
