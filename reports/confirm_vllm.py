@@ -1,6 +1,6 @@
 """vLLM's two findings, shown with closed forms and none of the oracle's references or judge.
 
-The oracle only loads the release's kernel files. Run on a GPU: `python reports/confirm_vllm.py`.
+The oracle only loads the release's kernel files and, without a GPU, repairs the interpreter.
 """
 
 import importlib
@@ -8,11 +8,13 @@ import math
 
 import torch
 
-from oracle.runtimes import releases
+from oracle.runtimes import interpreters, releases
 
+ON_GPU = torch.cuda.is_available()
+interpreters.prepare(not ON_GPU, lambda: None)
 releases.request("vllm", "0.35.0")
 vllm = importlib.import_module("oracle.targets.vllm")
-torch.set_default_device("cuda")
+torch.set_default_device("cuda" if ON_GPU else "cpu")
 
 
 def last_row(queries: int) -> float:
@@ -50,7 +52,7 @@ def merged_with_an_empty_side() -> float:
 
 
 mass = 1 + math.exp(-1) + math.exp(-2)
-print(f"vLLM {vllm.VERSION} on {torch.cuda.get_device_name()}")
+print(f"vLLM {vllm.VERSION}, {torch.cuda.get_device_name() if ON_GPU else 'interpreted'}")
 print(f"ALiBi with a sink: the last token should give {mass / (mass + 1):.4f}")
 print(f"  it gives {last_row(1):.4f} as a decode, and {last_row(2):.4f} in a chunk of 2")
 print(f"A merge with an empty side should give 1, and gives {merged_with_an_empty_side()}")
