@@ -1,6 +1,11 @@
-"""Hypothesis draws the same examples on every run, and keeps no state between runs."""
+"""Tests draw the same examples on every run, keep no state between runs, and use one thread."""
+
+import os
 
 from hypothesis import settings
+
+# Their tensors are tiny, and torch's threads would spin on the cores of the other test processes.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("oracle", derandomize=True, database=None, deadline=None, max_examples=30)
 settings.load_profile("oracle")
