@@ -12,6 +12,7 @@ MATCHES = "matches the reference"
 SECOND_CALL = "second call"
 SANITIZED = "under compute-sanitizer"
 REPEATED = "repeated calls"
+COMPILES = "compiles"
 
 Recipe = dict[str, Any]
 Verdict = Literal["pass", "fail", "load_error", "not_run", "incomplete"]
@@ -107,6 +108,8 @@ class Finding(Record):
     script: str | None = None  # the text of a standalone reproduction
     case_file: str | None = None  # relative to the report
     script_file: str | None = None
+    known: str | None = None  # why it is accepted, from the file of known failures
+    picture: dict[str, Any] | None = None  # what `oracle report` draws
 
 
 @dataclass
@@ -137,6 +140,16 @@ class KernelReport(Record):
     reached: list[str] = field(default_factory=list)
     not_reached: list[str] = field(default_factory=list)
     seconds: float = 0.0
+    required: list[str] = field(default_factory=list)  # goals that a pass must have reached
+    tolerates: dict[str, bool] = field(default_factory=dict)  # each waived hazard, as measured
+    compiled_for: list[str] = field(default_factory=list)  # chips that were not there to run it
+    no_longer_failing: list[str] = field(default_factory=list)  # known causes that did not occur
+    sources: dict[str, str] = field(default_factory=dict)  # a digest of each of its files
+
+    @property
+    def unexpected(self) -> list[Finding]:
+        """The findings that fail the kernel."""
+        return [finding for finding in self.findings if finding.known is None]
 
 
 @dataclass
@@ -153,6 +166,9 @@ class Report(Record):
     interrupted: bool = False
     errors: list[str] = field(default_factory=list)  # our own
     seconds: float = 0.0
+    checks: str = ""  # a digest of the code that draws and judges cases
+    shard: str | None = None  # "I/N"
+    scope: str | None = None  # what was run, if not the whole plan: a replay, one law, one model
 
     @property
     def exit_code(self) -> Exit:
