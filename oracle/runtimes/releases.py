@@ -1,30 +1,67 @@
-"""Import an engine's kernel files: from a named release, or from the engine that is installed."""
+"""Import an engine's kernels: from a named release, or from the engine that is installed."""
 
-import fcntl
+import contextlib
 import importlib
 import importlib.metadata
 import importlib.util
 import os
 import re
-import subprocess
 import sys
-import tempfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from oracle.declare import UsageError
+from oracle.declare import Unsupported, UsageError
+from oracle.runtimes import wheels
 
-__all__ = ["TESTED", "Release", "cache_folder", "load", "request"]
-
-# By the name of the distribution, oldest first.
-TESTED = {"vllm": ("0.10.2", "0.13.0", "0.14.0", "0.21.0", "0.22.0", "0.25.0", "0.26.0", "0.35.0")}
+__all__ = ["ENGINES", "TESTED", "Release", "cache_folder", "load", "request"]
 
 Stubs = Mapping[str, Mapping[str, Any]]  # the contents of each stand-in module, by its name
+
+
+@dataclass(frozen=True)
+class Engine:
+    """How an engine is packaged."""
+
+    distribution: str
+    package: str
+    tested: tuple[str, ...]  # oldest first
+    whole: bool = False  # its kernel files cannot be loaded alone
+    libraries: tuple[str, ...] = ()  # in the package: kept with the kernel files
+    companions: tuple[str, ...] = ()  # installed beside a whole wheel
+    fixed: str = ""  # why no release can be named
+
+
+_VLLM = ("0.10.2", "0.13.0", "0.14.0", "0.21.0", "0.22.0", "0.25.0", "0.26.0", "0.35.0")
+ENGINES = {
+    "vllm": Engine("vllm", "vllm", _VLLM, libraries=("vllm_flash_attn/_vllm_fa3_C.abi3.so",)),
+    "sglang": Engine("sglang", "sglang", ("1.0.1",)),
+    "tpu-inference": Engine("tpu-inference", "tpu_inference", ("0.32.0",)),
+    "flashinfer": Engine(
+        *("flashinfer-python", "flashinfer", ("0.7.8",)),
+        whole=True,
+        companions=("apache-tvm-ffi==0.1.16",),
+    ),
+    "openvino": Engine("openvino", "openvino", ("2026.5.1",), whole=True),
+    "jax": Engine(
+        *("jax", "jax", ("0.10.2", "0.11.2")),
+        whole=True,
+        companions=("jaxlib=={version}", "absl-py", "opt-einsum"),
+    ),
+    "torch": Engine(
+        *("torch", "torch", ("2.11.0", "2.13.0")), whole=True, fixed="the oracle itself runs on it"
+    ),
+    "ipex": Engine(
+        *("intel-extension-for-pytorch", "intel_extension_for_pytorch", ("2.8.0",)),
+        whole=True,
+        fixed="it is built for one release of torch",
+    ),
+}
+TESTED = {name: engine.tested for name, engine in ENGINES.items()}
 
 _requested: dict[str, str] = {}
 
@@ -36,37 +73,43 @@ def cache_folder() -> Path:
 
 
 def request(engine: str, version: str) -> None:
-    """Make this the release that `load` gives, and download it unless it is in the cache."""
-    if engine not in TESTED:
-        raise UsageError(f"{engine} has no releases to name. These have: {', '.join(TESTED)}")
+    """Make this the release that `load` gives, and download it unless it is in the cache.
+
+    An engine that is loaded whole goes first on the path, so a plain import finds it too.
+    """
+    if engine not in ENGINES:
+        named = ", ".join(name for name, each in ENGINES.items() if not each.fixed)
+        raise UsageError(f"{engine} has no releases to name. These have: {named}")
+    facts, folder = ENGINES[engine], _folder(engine, version)
+    if facts.fixed:
+        raise UsageError(f"{engine} cannot be named by version: {facts.fixed}. {_advice(engine)}")
     if not re.fullmatch(r"\d[\w.+]*", version):
         raise UsageError(f"{version!r} is not a version. {_advice(engine)}")
-    if _requested.get(engine, version) != version:
-        raise UsageError(f"this process already uses {engine} {_requested[engine]}: start another")
-    try:
-        if not _folder(engine, version).is_dir():
-            _fetch(engine, version)
-    except (OSError, zipfile.BadZipFile) as error:
-        raise UsageError(
-            f"could not unpack {engine} {version} into {cache_folder()} ({error})."
-            " Set ORACLE_CACHE to a folder that is writable and has room"
-        ) from error
+    if _requested.get(engine) == version:
+        return
+    if engine in _requested or (facts.whole and facts.package in sys.modules):
+        used = _requested.get(engine, "as installed")
+        raise UsageError(f"this process already uses {engine} {used}: start another")
+    if not folder.is_dir():
+        _fetch(engine, version)
+    if facts.whole:
+        sys.path.insert(0, str(folder))
     _requested[engine] = version
 
 
-def load(engine: str, stubs: Stubs) -> "Release":
+def load(engine: str, stubs: Stubs | None = None) -> "Release":
     """The release that was requested. Without one, the installed engine: nothing is downloaded."""
-    package = engine.replace("-", "_")
+    facts = ENGINES[engine]
     if engine in _requested:
-        version = _requested[engine]
-        return Release(engine, version, _folder(engine, version) / package, stubs, alone=True)
-    spec = importlib.util.find_spec(package)
+        root = _folder(engine, _requested[engine]) / facts.package
+        return Release(engine, _requested[engine], root, stubs or {}, alone=not facts.whole)
+    spec = importlib.util.find_spec(facts.package)
     if spec is None or not spec.origin:
         raise UsageError(f"{engine} is not installed. {_advice(engine)}, or install it")
     root = Path(spec.origin).parent
-    # An engine that finds no GPU switches Triton off, so interpreted kernels are loaded alone.
-    alone = os.environ.get("TRITON_INTERPRET") == "1"
-    return Release(engine, _installed_version(engine, root), root, stubs, alone)
+    # An engine that finds no accelerator switches its kernels off, so they are loaded alone.
+    alone = not facts.whole and os.environ.get("TRITON_INTERPRET") == "1"
+    return Release(engine, _installed_version(facts.distribution, root), root, stubs or {}, alone)
 
 
 @dataclass(eq=False)
@@ -80,13 +123,18 @@ class Release:
     alone: bool
 
     def has(self, module: str) -> bool:
-        """Whether the release has this module, given by its full name."""
-        return self._path(module).with_suffix(".py").is_file()
+        """Whether the release has this module or package, given by its full name."""
+        return self._source(module).is_file()
 
     def mentions(self, word: str, *modules: str) -> bool:
         """Whether the source of any of these modules has this word: a test for a capability."""
-        sources = (self._path(each).with_suffix(".py") for each in filter(self.has, modules))
+        sources = map(self._source, filter(self.has, modules))
         return any(word in source.read_text("utf-8") for source in sources)
+
+    def predates(self, name: str, *homes: str) -> bool:
+        """Whether an old release was named, which lacks this function: it has not moved."""
+        older = _numbers(self.version) < _numbers(TESTED[self.engine][-1])
+        return self.engine in _requested and older and not self.mentions(f"def {name}(", *homes)
 
     def function(self, name: str, *homes: str) -> Any:
         """The function `name`, from the first of the modules `homes` that this release has."""
@@ -98,10 +146,41 @@ class Release:
         except UsageError:
             raise
         except Exception as error:
-            raise UsageError(
-                f"cannot load {name} from {self.engine} {self.version}"
-                f" ({type(error).__name__}: {error}). {_advice(self.engine)}"
-            ) from error
+            raise self._moved(name, f"{type(error).__name__}: {error}") from error
+
+    def entry(self, name: str, *homes: str) -> Callable[..., Any]:
+        """As `function`, but one that cannot be loaded refuses every call, and says why.
+
+        Its kernel is then reported as not run, and the target's other kernels are still checked.
+        """
+        try:
+            return self.function(name, *homes)
+        except _Moved as error:
+            reason = str(error)
+
+        def refuse(*args: Any, **kwargs: Any) -> Any:
+            raise Unsupported(reason)
+
+        return refuse
+
+    def library(self, name: str) -> Path:
+        """A compiled file in the package. A named release fetches it, if its cache lacks it."""
+        path = self.root / name
+        if self.engine in _requested and not path.is_file():
+            requirement = f"{ENGINES[self.engine].distribution}=={self.version}"
+            with _fetching(self.engine, self.version), contextlib.suppress(KeyError):
+                wheels.add_file(requirement, f"{self.root.name}/{name}", self.root.parent)
+        if not path.is_file():
+            raise self._moved(name, "there is no such file")
+        return path
+
+    def _moved(self, name: str, why: str) -> UsageError:
+        where = f"{self.engine} {self.version}"
+        return _Moved(f"cannot load {name} from {where} ({why}). {_advice(self.engine)}")
+
+    def _source(self, module: str) -> Path:
+        path = self._path(module)
+        return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         """As a finder: each folder of the release is an empty package."""
@@ -119,6 +198,8 @@ class Release:
             try:
                 return importlib.import_module(module)
             except (ImportError, OSError):  # a dependency or a compiled library is missing
+                if ENGINES[self.engine].whole:
+                    raise
                 self.alone = True
         if self not in sys.meta_path:
             self._isolate()
@@ -133,8 +214,14 @@ class Release:
             vars(sys.modules[name]).update(contents)
 
 
+class _Moved(UsageError):
+    """An entry point is not where the tested releases have it."""
+
+
 def _advice(engine: str) -> str:
     tested = TESTED[engine]
+    if ENGINES[engine].fixed:
+        return f"Pass --python with an environment that has a tested version ({', '.join(tested)})"
     return f"Name a tested version ({', '.join(tested)}), as in --target {engine}@{tested[-1]}"
 
 
@@ -142,36 +229,38 @@ def _folder(engine: str, version: str) -> Path:
     return cache_folder() / "releases" / f"{engine}-{version}"
 
 
-def _installed_version(engine: str, root: Path) -> str:
+def _numbers(version: str) -> list[int]:
+    return [int(each) for each in re.findall(r"\d+", version)]
+
+
+def _installed_version(distribution: str, root: Path) -> str:
     """From the metadata beside the package or, for an editable checkout, on the path."""
-    beside = importlib.metadata.distributions(name=engine, path=[str(root.parent)])
-    found = [*beside, *importlib.metadata.distributions(name=engine)]
+    beside = importlib.metadata.distributions(name=distribution, path=[str(root.parent)])
+    found = [*beside, *importlib.metadata.distributions(name=distribution)]
     return found[0].version if found else "unknown"
 
 
 def _fetch(engine: str, version: str) -> None:
-    """Keep the wheel's Python files. One process downloads, and the folder appears whole."""
-    folder = _folder(engine, version)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with (folder.parent / f"{engine}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if folder.is_dir():
-            return
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix="partial-") as name:
-            work = Path(name)
-            with zipfile.ZipFile(_download(engine, version, work)) as wheel:
-                sources = [each for each in wheel.namelist() if each.endswith(".py")]
-                wheel.extractall(work / "sources", sources)
-            (work / "sources").rename(folder)
+    facts, folder = ENGINES[engine], _folder(engine, version)
+    requirement = f"{facts.distribution}=={version}"
+    with _fetching(engine, version):
+        if facts.whole:
+            companions = [each.format(version=version) for each in facts.companions]
+            wheels.install([requirement, *companions], folder)
+        else:
+            wheels.unpack(requirement, lambda n: n.endswith((".py", *facts.libraries)), folder)
 
 
-def _download(engine: str, version: str, folder: Path) -> Path:
-    command = [sys.executable, "-m", "pip", "download", f"{engine}=={version}", f"--dest={folder}"]
-    # Wheels only: pip would run the build script of a source distribution.
-    command += ["--no-deps", "--only-binary=:all:", "--ignore-requires-python", "--no-input"]
-    command += ["--no-cache-dir", "--disable-pip-version-check", "--quiet"]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if result.returncode:
-        reason = result.stderr.strip().rpartition("\n")[2].removeprefix("ERROR: ")
-        raise UsageError(f"pip could not download {engine} {version} ({reason}). {_advice(engine)}")
-    return next(folder.glob("*.whl"))
+@contextlib.contextmanager
+def _fetching(engine: str, version: str) -> Iterator[None]:
+    try:
+        yield
+    except wheels.PipError as error:
+        raise UsageError(
+            f"pip could not download {engine} {version} ({error}). {_advice(engine)}"
+        ) from None
+    except (OSError, zipfile.BadZipFile) as error:
+        raise UsageError(
+            f"could not unpack {engine} {version} into {cache_folder()} ({error})."
+            " Set ORACLE_CACHE to a folder that is writable and has room"
+        ) from error

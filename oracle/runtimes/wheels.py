@@ -1,0 +1,68 @@
+"""Put wheels into a folder with pip. One process works at a time, and a folder appears whole."""
+
+import contextlib
+import fcntl
+import subprocess
+import sys
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+__all__ = ["PipError", "add_file", "install", "unpack"]
+
+# Wheels only: pip would run the build script of a source distribution.
+_FLAGS = ("--no-deps", "--only-binary=:all:", "--no-cache-dir", "--no-input", "--quiet")
+
+
+class PipError(Exception):
+    """pip failed. The message is its last line."""
+
+
+def unpack(requirement: str, keep: Callable[[str], bool], folder: Path) -> None:
+    """Keep some of a wheel's files."""
+    with _workplace(folder) as work:
+        if not folder.is_dir():
+            with _download(requirement, work) as wheel:
+                wheel.extractall(work / "files", filter(keep, wheel.namelist()))
+            (work / "files").rename(folder)
+
+
+def add_file(requirement: str, name: str, folder: Path) -> None:
+    """Add one of a wheel's files to what `unpack` kept. KeyError if the wheel has no such file."""
+    with _workplace(folder) as work:
+        if not (folder / name).is_file():
+            with _download(requirement, work) as wheel:
+                extracted = Path(wheel.extract(name, work / "files"))
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            extracted.rename(folder / name)
+
+
+def install(requirements: Sequence[str], folder: Path) -> None:
+    """Install whole wheels, without their dependencies."""
+    with _workplace(folder) as work:
+        if not folder.is_dir():
+            _pip("install", *requirements, f"--target={work / 'files'}", "--no-compile")
+            (work / "files").rename(folder)
+
+
+@contextlib.contextmanager
+def _workplace(folder: Path) -> Iterator[Path]:
+    """An empty folder beside `folder`, while no other process works on the same engine."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with (folder.parent / f"{folder.name.rpartition('-')[0]}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with tempfile.TemporaryDirectory(dir=folder.parent, prefix="partial-") as name:
+            yield Path(name)
+
+
+def _download(requirement: str, folder: Path) -> zipfile.ZipFile:
+    _pip("download", requirement, f"--dest={folder}", "--ignore-requires-python")
+    return zipfile.ZipFile(next(folder.glob("*.whl")))
+
+
+def _pip(*arguments: str) -> None:
+    command = [sys.executable, "-m", "pip", *arguments, *_FLAGS, "--disable-pip-version-check"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise PipError(result.stderr.strip().rpartition("\n")[2].removeprefix("ERROR: "))
