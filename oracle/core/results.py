@@ -13,6 +13,8 @@ SECOND_CALL = "second call"
 SANITIZED = "under compute-sanitizer"
 REPEATED = "repeated calls"
 COMPILES = "compiles"
+NO_SHARE = "no case of the plan falls to this part of the run"
+ONE_LAW = "one law"  # the scope of a pytest test's own report; the run's report is in its parent
 
 Recipe = dict[str, Any]
 Verdict = Literal["pass", "fail", "load_error", "not_run", "incomplete"]
@@ -71,7 +73,7 @@ class SavedCase:
 class Outcome(Record):
     """How a trial ended. `message` is a failure's facts, or the reason for not judging it."""
 
-    status: Literal["passed", "failed", "refused", "out of memory", "interpreted"]
+    status: Literal["passed", "failed", "refused", "out of memory", "interpreted", "compiled only"]
     message: str = ""
     kind: str = ""
     symptom: str = ""
@@ -82,6 +84,8 @@ class Outcome(Record):
     traits: dict[str, bool] = field(default_factory=dict)
     measures: dict[str, float] = field(default_factory=dict)
     spoiled: bool = False  # the worker can no longer be trusted
+    compiled_for: list[str] = field(default_factory=list)
+    sources: dict[str, str] = field(default_factory=dict)  # those that were new to the worker
 
 
 @dataclass
@@ -110,6 +114,17 @@ class Finding(Record):
     script_file: str | None = None
     known: str | None = None  # why it is accepted, from the file of known failures
     picture: dict[str, Any] | None = None  # what `oracle report` draws
+    index: int = 0  # in the plan, of its first failure
+
+    def covers(self, new: Finding) -> bool:
+        """Short of two explanations that differ, a further feature only helps one fault show."""
+        if self.cause == new.cause:
+            return True
+        if self.symptom != new.symptom or (self.explained and new.explained):
+            return False
+        old_needs, new_needs = set(self.needs), set(new.needs)
+        helped = bool(old_needs) and old_needs < new_needs and self.hazards == new.hazards
+        return old_needs == new_needs or (helped and not new.explained)
 
 
 @dataclass
@@ -140,11 +155,11 @@ class KernelReport(Record):
     reached: list[str] = field(default_factory=list)
     not_reached: list[str] = field(default_factory=list)
     seconds: float = 0.0
-    required: list[str] = field(default_factory=list)  # goals that a pass must have reached
     tolerates: dict[str, bool] = field(default_factory=dict)  # each waived hazard, as measured
     compiled_for: list[str] = field(default_factory=list)  # chips that were not there to run it
     no_longer_failing: list[str] = field(default_factory=list)  # known causes that did not occur
     sources: dict[str, str] = field(default_factory=dict)  # a digest of each of its files
+    python: str | None = None  # as `--python` gave it
 
     @property
     def unexpected(self) -> list[Finding]:

@@ -126,7 +126,7 @@ class Triage:
         return self._smallest(failure, True, needs)
 
     def _file(self, finding: Finding, needs: frozenset[str]) -> Finding | None:
-        twin = next((each for each in self.findings if _same_cause(each, finding)), None)
+        twin = next((each for each in self.findings if each.covers(finding)), None)
         for key in {needs or frozenset(finding.needs), frozenset(finding.needs)}:
             self._by_needs.setdefault((finding.symptom, key), twin or finding)
         if twin:
@@ -138,17 +138,6 @@ class Triage:
     def _spend(self, step: str, amount: int = 1) -> bool:
         self._left[step] -= amount
         return self._left[step] >= 0
-
-
-def _same_cause(known: Finding, new: Finding) -> bool:
-    """Short of two explanations that differ, a further feature only helps the same fault show."""
-    if known.cause == new.cause:
-        return True
-    if known.symptom != new.symptom or (known.explained and new.explained):
-        return False
-    old_needs, new_needs = set(known.needs), set(new.needs)
-    helped = bool(old_needs) and old_needs < new_needs and known.hazards == new.hazards
-    return old_needs == new_needs or (helped and not new.explained)
 
 
 def _script(worker: Worker, finding: Finding) -> str | None:

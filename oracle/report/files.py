@@ -9,10 +9,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from oracle.core import typed
 from oracle.core.results import FORMAT, MATCHES, Finding, KernelReport, Report, SavedCase, Trial
 from oracle.declare import UsageError
 
-MAX_CASE_BYTES = 64 * 2**20
+MAX_CASE_BYTES = typed.MAX_BYTES
 MAX_REPEATS = 100_000
 # A case file has these keys beside the fields of its case.
 _ENVELOPE = ("format", "op", "target", "kernel", "law", "finding", "digest", "before", "repeats")
@@ -78,18 +79,24 @@ class Folder:
         return name
 
 
+def read_report(path: Path) -> Report:
+    """A report.json of this release or an earlier one."""
+    fields = typed.read_json(path, "a report")
+    typed.check_format(fields, FORMAT, path, "a report")
+    for key in ("kernels", "interrupted", "errors", "effort"):
+        if key not in fields:
+            raise UsageError(f"{path} is not a whole report: the key {key!r} is missing")
+    return typed.structure(Report, fields, str(path))
+
+
 def read_case(path: Path) -> SavedCase:
     """The envelope of a case file. The op checks the case's own fields."""
-    fields = _read_object(path)
-    version = fields.get("format")
-    if type(version) is not int or version < 1 or not isinstance(fields.get("op"), str):
+    fields = typed.read_json(path, "a case")
+    if "format" not in fields or not isinstance(fields.get("op"), str):
         raise UsageError(
             f'{path} is not a case: it needs "format" and "op". Look in the folder cases/'
         )
-    if version > FORMAT:
-        raise UsageError(
-            f"{path} has format {version}, and this release reads {FORMAT}; upgrade kernel-oracle"
-        )
+    typed.check_format(fields, FORMAT, path, "a case")
     before, repeats = fields.get("before", []), fields.get("repeats", 1)
     texts = [fields.get(key, "") for key in ("target", "kernel", "law", "digest")]
     if (
@@ -116,22 +123,3 @@ def _relocated(target: str, case: Path) -> str:
         return target
     found = (folder / target for folder in case.resolve().parents)
     return str(next(filter(Path.exists, found), target))
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_CASE_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {path} ({error.strerror}); check the path") from None
-    if len(raw) > MAX_CASE_BYTES:
-        raise UsageError(f"{path} is over the limit of {MAX_CASE_BYTES >> 20} MiB for a case")
-    try:
-        fields = json.loads(raw)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(
-            f"{path} is damaged: it is not valid JSON ({error}); save it again"
-        ) from None
-    if not isinstance(fields, dict):
-        raise UsageError(f"{path} is not a case: it should hold one JSON object")
-    return fields
