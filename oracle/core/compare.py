@@ -95,8 +95,8 @@ def within(
     worst = float(share.max())
     if worst > 1:
         at = _index(share)
-        wrong = share > 1
-        raise _mismatch(name, got, wrong, at, f"{expected[at]:.6g} +- {bound[at]:.2g}")
+        wanted = f"{expected[at]:.6g} +- {bound[at]:.2g}"
+        raise _mismatch(name, Comparison(got, expected, bound), share > 1, at, wanted)
     width = bound_part.sum(-1) / expected_part.abs().sum(-1)
     return Score(worst, float(width.nan_to_num(nan=math.inf, posinf=math.inf).median()))
 
@@ -109,7 +109,8 @@ def same_bits(name: str, got: Tensor, expected: Tensor) -> Score:
     wrong = bits(got) != bits(expected)
     if wrong.any():
         at = _index(wrong)
-        raise _mismatch(name, got, wrong, at, f"exactly {_number(expected[at])}")
+        wanted = f"exactly {_number(expected[at])}"
+        raise _mismatch(name, Comparison(got, expected), wrong, at, wanted)
     return EXACT
 
 
@@ -129,7 +130,7 @@ def nearest(name: str, got: Tensor, exact: Tensor) -> Score:
     if wrong.any():
         at = _index(wrong)
         wanted = f"{_number(saturate(exact[at], got.dtype))}, the nearest to {exact[at]:.9g}"
-        raise _mismatch(name, got, wrong, at, wanted)
+        raise _mismatch(name, Comparison(got, value.where(~wrong, one)), wrong, at, wanted)
     return EXACT
 
 
@@ -143,8 +144,12 @@ def _number(element: Tensor) -> str:
     return f"{float(element):.6g}" if element.is_floating_point() else str(int(element))
 
 
-def _mismatch(name: str, got: Tensor, wrong: Tensor, at: tuple[int, ...], wanted: str) -> Violation:
-    facts = f"{name}{list(at) if at else ''} is {_number(got[at])}, expected {wanted}"
+def _mismatch(
+    name: str, asked: Comparison, wrong: Tensor, at: tuple[int, ...], wanted: str
+) -> Violation:
+    facts = f"{name}{list(at) if at else ''} is {_number(asked.got[at])}, expected {wanted}"
     if wrong.numel() > 1:
         facts += f" ({int(wrong.sum()):,} of {wrong.numel():,} elements are wrong)"
-    return Violation("wrong value", facts + ".", result=name, index=at, wrong=wrong)
+    return Violation(
+        "wrong value", facts + ".", result=name, index=at, wrong=wrong, comparison=asked
+    )

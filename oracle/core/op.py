@@ -14,6 +14,7 @@ from torch import Tensor
 from oracle.core import views
 from oracle.core.case import Case, require
 from oracle.core.compare import Score
+from oracle.core.figures import Keys
 from oracle.core.formats import Precision
 from oracle.core.memory import Memory
 from oracle.core.sizes import Size
@@ -279,6 +280,10 @@ class Op(ABC, Generic[C, Inputs]):
 
         The evidence has the call's `inputs` and, after a wrong value, its `outputs`.
         """
+        return None
+
+    def keys_seen(self, violation: Violation, bench: Bench) -> Keys | None:
+        """For the picture of a wrong value: the keys that the worst query gives weight."""
         return None
 
     def adopt(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Inputs, Outputs]:

@@ -12,6 +12,7 @@ import torch
 from oracle.core.bench import Bench, match_results
 from oracle.core.case import require
 from oracle.core.compare import Score, shares, within
+from oracle.core.figures import Keys
 from oracle.core.formats import torch_dtype
 from oracle.core.memory import Memory
 from oracle.core.op import SWITCH, Condition, Config, Explanation, Law, Outputs, Result
@@ -28,6 +29,7 @@ from oracle.ops.paged_attention.case import A, AttentionCase
 from oracle.ops.paged_attention.expected import Expected, expect
 from oracle.ops.paged_attention.explain import explain
 from oracle.ops.paged_attention.lengths import PALETTE, Batcher
+from oracle.ops.paged_attention.picture import keys_seen
 from oracle.ops.paged_attention.probes import PROBES
 
 UNPAGED = ("k", "v", "key_start")
@@ -261,6 +263,9 @@ class PagedAttention(PagedOp[A, Batch]):
 
     def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
         return explain(self, violation, bench)
+
+    def keys_seen(self, violation: Violation, bench: Bench) -> Keys | None:
+        return keys_seen(self, violation, bench)
 
     def adopt(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Batch, Outputs]:
         q = self.given(arguments, "q", 3)

@@ -11,7 +11,7 @@ from oracle.core.violation import Violation
 from oracle.ops.paged_attention.explain import numbers
 from oracle.ops.paged_attention.explain.formula import formulas
 from oracle.ops.paged_attention.explain.masks import masks
-from oracle.ops.paged_attention.explain.query import wrong_queries
+from oracle.ops.paged_attention.explain.query import Query, wrong_queries
 from oracle.ops.paged_attention.explain.sight import read_off
 from oracle.ops.paged_attention.explain.slots import leak
 from oracle.ops.paged_attention.explain.study import Study
@@ -24,11 +24,17 @@ _MOST_ELEMENTS = 2**24  # of one head's keys: each exhibit holds K and V in floa
 
 def explain(op: PagedAttention, violation: Violation, bench: Bench | None) -> Explanation | None:
     def values(inquiry: Inquiry) -> Explanation | None:
-        worst = wrong_queries(op, inquiry.first, 2) if inquiry.first else []
-        affordable = worst and worst[0].keys * inquiry.case.head_size <= _MOST_ELEMENTS
-        return _account(Study(inquiry, worst[0])) if affordable else None
+        query = worst_query(op, inquiry)
+        return _account(Study(inquiry, query)) if query else None
 
     return investigate(op, violation, bench, stray_write, unwritten, stale_scratch, values)
+
+
+def worst_query(op: PagedAttention, inquiry: Inquiry) -> Query | None:
+    """None if no value is wrong, or the query has too many keys to study."""
+    worst = wrong_queries(op, inquiry.first, 2) if inquiry.first else []
+    affordable = worst and worst[0].keys * inquiry.case.head_size <= _MOST_ELEMENTS
+    return worst[0] if affordable else None
 
 
 def _account(study: Study) -> Explanation | None:
