@@ -1,0 +1,31 @@
+"""How a run is narrowed to something other than the whole plan, such as one model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from oracle.core.results import Finding
+    from oracle.engine.subject import Worker
+    from oracle.engine.survey import Candidate, Survey
+
+
+@dataclass(frozen=True)
+class Focus:
+    """By default it narrows nothing. `scope` says in words what a subclass narrows a run to.
+
+    With a `planner`, a worker calls `plan_for(op, ..., **arguments)` of that module in place of
+    `Plan(op, ...)`. The plan that it returns may have another op.
+    """
+
+    scope: str | None = None
+    planner: str | None = None
+    arguments: dict[str, Any] | None = None
+
+    def choose(self, candidates: list[Candidate], survey: Survey) -> list[Candidate]:
+        """The kernels that the run concerns."""
+        return candidates
+
+    def keep(self, worker: Worker, finding: Finding) -> None:
+        """Give the finding all that its case needs in order to be replayed."""

@@ -1,0 +1,1 @@
+"""Real traffic: recorded calls, a model's activations, and a model's sizes."""
