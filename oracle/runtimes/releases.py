@@ -48,7 +48,7 @@ ENGINES = {
     ),
     "openvino": Engine("openvino", "openvino", ("2026.5.1",), whole=True),
     "jax": Engine(
-        *("jax", "jax", ("0.10.2", "0.11.2")),
+        *("jax", "jax", ("0.10.2", "0.11.2", "0.12.1")),
         whole=True,
         companions=("jaxlib=={version}", "absl-py", "opt-einsum"),
     ),
@@ -131,10 +131,10 @@ class Release:
         sources = map(self._source, filter(self.has, modules))
         return any(word in source.read_text("utf-8") for source in sources)
 
-    def predates(self, name: str, *homes: str) -> bool:
-        """Whether an old release was named, which lacks this function: it has not moved."""
+    def predates(self, word: str, *modules: str) -> bool:
+        """Whether an old release was named that lacks this word. From a new one it has moved."""
         older = _numbers(self.version) < _numbers(TESTED[self.engine][-1])
-        return self.engine in _requested and older and not self.mentions(f"def {name}(", *homes)
+        return self.engine in _requested and older and not self.mentions(word, *modules)
 
     def function(self, name: str, *homes: str) -> Any:
         """The function `name`, from the first of the modules `homes` that this release has."""

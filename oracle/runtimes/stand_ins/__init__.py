@@ -1,0 +1,38 @@
+"""Modules that stand in for the parts of an engine which its kernel files import.
+
+They report the GPU that is present or, for the interpreter, an H100.
+"""
+
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+
+__all__ = ["H100", "UNUSED", "Gpu", "gpu"]
+
+
+class Gpu(NamedTuple):
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_memory: int  # the most bytes that one block may have
+
+
+H100 = Gpu((9, 0), 132, 232_448)
+
+
+def gpu() -> Gpu:
+    if not torch.cuda.is_available():
+        return H100
+    found = torch.cuda.get_device_properties()
+    shared = found.shared_memory_per_block_optin
+    return Gpu((found.major, found.minor), found.multi_processor_count, shared)
+
+
+def _anything(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return mock.MagicMock
+
+
+# A module whose names are imported, and have no part in the calls that are checked.
+UNUSED = {"__getattr__": _anything}

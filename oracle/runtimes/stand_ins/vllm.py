@@ -1,0 +1,91 @@
+"""What vLLM's kernel files import from the rest of vLLM."""
+
+import enum
+import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+import triton.language as tl
+
+from oracle.runtimes.releases import Stubs
+from oracle.runtimes.stand_ins import UNUSED, gpu
+
+__all__ = ["FP8", "STUBS", "Platform", "answering_for_cuda"]
+
+FP8 = torch.float8_e4m3fn  # the backends view every 8-bit float cache as this
+QuantMode = enum.IntEnum(
+    "QuantMode",
+    "NONE FP8_PER_TENSOR INT8_PER_TOKEN_HEAD FP8_PER_TOKEN_HEAD INT4_PER_TOKEN_HEAD",
+    start=0,
+)
+
+
+class Platform:
+    """What the kernel files ask of `current_platform`."""
+
+    def get_device_capability(self) -> tuple[int, int]:
+        return gpu().capability
+
+    def has_device_capability(self, capability: int) -> bool:
+        return gpu().capability >= divmod(capability, 10)
+
+    def is_device_capability_family(self, capability: int) -> bool:
+        return gpu().capability[0] == capability // 10
+
+    def is_cuda_alike(self) -> bool:
+        return True
+
+    def is_cuda(self) -> bool:
+        return not self.is_rocm()
+
+    def is_rocm(self) -> bool:
+        return torch.version.hip is not None
+
+    def is_xpu(self) -> bool:
+        return False
+
+    def fp8_dtype(self) -> torch.dtype:
+        return FP8
+
+
+def answering_for_cuda(tensor: torch.Tensor) -> AbstractContextManager[Any]:
+    """For a launcher that asks CUDA about this tensor's device, even under the interpreter."""
+    answer = mock.patch.object(torch.cuda, "get_device_capability", lambda _: gpu().capability)
+    return answer if tensor.is_cpu else nullcontext()
+
+
+def _is_quantised(cache_dtype: str) -> bool:
+    return cache_dtype.startswith("fp8")
+
+
+def _never(*args: Any) -> bool:
+    return False
+
+
+STUBS: Stubs = {
+    "vllm._custom_ops": UNUSED,
+    "vllm.envs": {"VLLM_BATCH_INVARIANT": False},
+    "vllm.logger": {"init_logger": lambda name: mock.Mock()},
+    "vllm.platforms": {"current_platform": Platform()},
+    "vllm.platforms.rocm": {"on_rdna": _never, "use_rocm_custom_paged_attention": _never},
+    "vllm.triton_utils": {"tl": tl, "triton": triton, "HAS_TRITON": True, **UNUSED},
+    "vllm.utils.math_utils": {"RCP_LN2": 1 / math.log(2)},
+    "vllm.utils.mem_utils": {"get_max_shared_memory_bytes": lambda: gpu().shared_memory},
+    "vllm.utils.nccl": UNUSED,
+    "vllm.utils.platform_utils": UNUSED,
+    "vllm.utils.torch_utils": {"is_quantized_kv_cache": _is_quantised, **UNUSED},
+    "vllm.v1.kv_cache_interface": {
+        "KVQuantMode": QuantMode,
+        "is_quantized_kv_cache": _is_quantised,
+    },
+    "vllm.model_executor.determinism.batch_invariant_configs": UNUSED,
+    "vllm.model_executor.layers.rotary_embedding.base": UNUSED,
+    "vllm.model_executor.layers.rotary_embedding.yarn_scaling_rope": UNUSED,
+    "vllm.model_executor.layers.quantization.utils.quant_utils": {
+        "FP8_DTYPE": FP8,
+        "get_fp8_min_max": lambda: (torch.finfo(FP8).min, torch.finfo(FP8).max),
+    },
+}

@@ -1,0 +1,80 @@
+"""Imports a function of vLLM or SGLang for the scripts beside this file. It uses no oracle code.
+
+The engine is the installed one or, if a script is given a folder, the wheel unzipped there. That
+needs only torch and Triton: the kernel files run unedited, and the rest of the engine is left out.
+Without a GPU they run in Triton's stock interpreter, which needs Triton 3.9.
+
+A script exits with 1 if the defect shows, 0 if it does not, and 2 if it could not tell.
+"""
+
+import importlib
+import math
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import ModuleType
+from unittest.mock import MagicMock
+
+import torch
+
+ON_GPU = torch.cuda.is_available()
+os.environ.update(VLLM_NO_USAGE_STATS="1", TRITON_INTERPRET=str(int(not ON_GPU)))
+torch.set_default_device("cuda" if ON_GPU else "cpu")
+
+
+def load(module, name):
+    if sys.argv[1:]:
+        _isolate(Path(sys.argv[1]), module.partition(".")[0])
+    return getattr(importlib.import_module(module), name)
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def verdict(what, got, expected, tolerance=0.01):
+    device = torch.cuda.get_device_name() if ON_GPU else "Triton's interpreter"
+    print(f"{what}: {float(got):.6g}, and should be {float(expected):.6g} ({device})")
+    sys.exit(0 if abs(float(got) - float(expected)) <= tolerance else 1)
+
+
+def _could_not_tell(*error):
+    traceback.print_exception(*error)
+    os._exit(2)
+
+
+def _isolate(folder, engine):
+    """Every folder becomes an empty package, and what asks about the platform gets a mock."""
+    import triton
+    import triton.language as tl
+
+    for path in (folder / engine).glob("**/"):
+        package = ModuleType(".".join(path.relative_to(folder).parts))
+        package.__path__ = [str(path)]
+        sys.modules[package.__name__] = package
+    platform = MagicMock(fp8_dtype=lambda: torch.float8_e4m3fn, is_rocm=bool, is_xpu=bool)
+    platform.is_device_capability_family = lambda capability: capability == 90
+    hopper = MagicMock(is_sm=lambda major, minor=0: major == 9)
+    contents = {
+        "vllm._custom_ops": {},
+        "vllm.envs": {"VLLM_BATCH_INVARIANT": False},
+        "vllm.logger": {},
+        "vllm.platforms": {"current_platform": platform},
+        "vllm.platforms.rocm": {"on_rdna": bool, "use_rocm_custom_paged_attention": lambda *_: 0},
+        "vllm.triton_utils": {"tl": tl, "triton": triton},
+        "vllm.utils.math_utils": {"RCP_LN2": 1 / math.log(2)},
+        "vllm.utils.mem_utils": {"get_max_shared_memory_bytes": lambda: 232_448},
+        "vllm.v1.kv_cache_interface": {"KVQuantMode": MagicMock(NONE=0)},
+        "sglang.kernels.arch": {"current_arch": lambda: hopper},
+        "sglang.kernels.ops.layernorm.norm": {},
+        "sglang.srt.environ": {},
+        "sglang.srt.model_executor.runner": {},
+        "sglang.srt.runtime_context": {},
+        "sglang.srt.utils": {"is_hip": bool},
+        "sglang.srt.utils.custom_op": {},
+    }
+    sys.modules.update({name: MagicMock(**values) for name, values in contents.items()})
+
+
+sys.excepthook = _could_not_tell
