@@ -1,0 +1,15 @@
+"""Our own CUDA kernels. They assume nothing about unused memory, strides or the pool's size."""
+
+from oracle.targets.cuda.attention import paged_attention, paged_attention_v1, paged_attention_v2
+from oracle.targets.cuda.cache import cache_write, cache_write_x_packed, copy_pages
+from oracle.targets.cuda.norm import qk_norm
+
+__all__ = [
+    "cache_write",
+    "cache_write_x_packed",
+    "copy_pages",
+    "paged_attention",
+    "paged_attention_v1",
+    "paged_attention_v2",
+    "qk_norm",
+]

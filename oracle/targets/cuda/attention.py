@@ -1,0 +1,247 @@
+"""Decode on tensor cores: split to fill the GPU on NHD, and TGI's V1 and V2 on x-packed caches."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from oracle.declare import Unsupported, UsageError, dtype_name, kernel
+from oracle.runtimes.nvrtc import Kernel
+from oracle.targets.cuda.common import (
+    CACHE_DTYPES,
+    PROMISES,
+    SOURCES,
+    caches,
+    ceil_div,
+    expect,
+    is_aligned,
+    rows,
+)
+
+ATTEND = Kernel(SOURCES / "decode.cu", "attend")
+REDUCE = Kernel(SOURCES / "decode.cu", "reduce")
+
+DTYPES = ("bfloat16", "float16")
+MAX_HEAD_SIZE = 512
+NO_WINDOW = 2**31 - 1
+TGI_EPS = 1e-6
+TILE, TILE_HEADS = 16, 8  # as in tiles.cuh
+WARPS = 4  # of a block
+REDUCE_BLOCK = 256
+
+WARPS_PER_SM = 8  # enough to keep the memory busy
+LONGEST_PARTITION = 4096  # so that one long sequence among short ones is shared out too
+MOST_SCRATCH = 2**25  # elements
+
+
+class Formula(NamedTuple):
+    """As in decode.cu."""
+
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    scale: float
+    softcap: float
+    v_scale: float
+    eps: float
+
+
+class Partitions(NamedTuple):
+    """As in decode.cu. The default is one partition, which needs no scratch."""
+
+    exp_sums: Tensor | None = None
+    max_logits: Tensor | None = None
+    outputs: Tensor | None = None
+    number: int = 1
+    size: int = TILE
+
+
+class Plan(NamedTuple):
+    """How the work is cut up. It changes the speed and the rounding, and nothing else."""
+
+    team: int  # warps that share a partition
+    partitions: int
+
+
+def choose_plan(q: Tensor, tasks: int, max_keys: int) -> Plan:
+    """A warp takes a whole task if that fills the GPU. Else a team does, and then several."""
+    processors = (
+        torch.cuda.get_device_properties(q.device).multi_processor_count if q.is_cuda else 1
+    )
+    share = max(processors * WARPS_PER_SM // max(tasks, 1), 1)
+    team = min(1 << (share.bit_length() - 1), WARPS)
+    wanted = max(share // team, ceil_div(max_keys, LONGEST_PARTITION))
+    most = min(max_keys // (2 * team * TILE), MOST_SCRATCH // max(q.numel(), 1))
+    return Plan(team, max(min(wanted, most), 1))
+
+
+class Decode:
+    """The checked arguments of one call."""
+
+    def __init__(
+        self,
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        block_table: Tensor,
+        seq_lens: Tensor,
+        *,
+        x_packed: bool,
+        window: int | None = None,
+    ) -> None:
+        expect("q", q, (None, None, None), DTYPES)
+        self.q, (seqs, q_heads, head_size) = q, q.shape
+        if head_size > MAX_HEAD_SIZE:
+            raise Unsupported(f"heads have at most {MAX_HEAD_SIZE} lanes, not {head_size}")
+        self.cache = caches(k_cache, v_cache, q, x_packed=x_packed)
+        kv_heads = self.cache.heads
+        expect("block_table", block_table, (seqs, None), ["int32"])
+        expect("seq_lens", seq_lens, [seqs], ["int32"])
+        if q_heads % kv_heads:
+            raise UsageError(f"{kv_heads} KV heads do not divide {q_heads} query heads")
+        if window is not None and window < 1:
+            raise UsageError(f"window must be None or at least 1, not {window}")
+        self.window = min(window or NO_WINDOW, NO_WINDOW)
+        self.batch = block_table, block_table.stride(0), seq_lens, seqs, q_heads, kv_heads
+        self.tasks = seqs * kv_heads * ceil_div(q_heads // kv_heads, TILE_HEADS)
+        self.defines = self.cache.defines | {
+            "PART_DTYPE": dtype_name(q.dtype) if x_packed else "float32",
+            "ALIGNED": is_aligned(8, q, k_cache) and is_aligned(4 if x_packed else 8, v_cache),
+            "WARPS": WARPS,
+        }
+
+    def run(
+        self,
+        formula: Formula,
+        partitions: Partitions,
+        out: Tensor,
+        lse: Tensor | None = None,
+        *,
+        team: int = WARPS,
+        sharing: int = 2,
+    ) -> None:
+        """Launch, with `team` warps to a partition and 2^sharing threads to reduce an element."""
+        q, cache = self.q, self.cache
+        expect("alibi_slopes", formula.alibi_slopes, q.shape[1:2], ["float32"])
+        expect("sinks", formula.sinks, q.shape[1:2], ["float32"])
+        expect("out", out, q.shape, [dtype_name(q.dtype)])
+        _expect_dense("lse", lse, q.shape[:2], torch.float32)
+        shared = (*self.batch, self.window), formula, partitions, (rows(out), lse)
+        ATTEND(
+            *(rows(q), cache.k, cache.v, *shared, team),
+            grid=ceil_div(self.tasks * partitions.number * team, WARPS),
+            block=32 * WARPS,
+            shared=WARPS * TILE_HEADS * (q.shape[2] + 3) * 4,  # a WarpSums each
+            defines=self.defines,
+            early=True,
+        )
+        if partitions.outputs is not None:
+            grid = ceil_div(q.numel() << sharing, REDUCE_BLOCK)
+            REDUCE(
+                *shared, sharing, grid=grid, block=REDUCE_BLOCK, defines=self.defines, early=True
+            )
+
+
+def _expect_dense(name: str, x: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    expect(name, x, shape, [dtype_name(dtype)])
+    if x is not None and not x.is_contiguous():
+        raise UsageError(f"{name} must be contiguous")
+
+
+@kernel("paged_attention", cache_dtypes=CACHE_DTYPES, promises=[*PROMISES, "page_invariant"])
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    out: Tensor,
+    lse: Tensor | None = None,
+    max_seq_len: int,
+    scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+) -> None:
+    """Fill `out` and `lse`. `max_seq_len` only chooses the plan: any lengths get their answer."""
+    decode = Decode(q, k_cache, v_cache, block_table, seq_lens, x_packed=False, window=window)
+    scalars = map(float, (scale * k_scale, softcap or 0, v_scale, 0))
+    team, count = choose_plan(q, decode.tasks, min(max_seq_len, decode.window))
+    partitions = Partitions()
+    if count > 1:
+        sums, peaks = q.new_empty((2, *q.shape[:2], count), dtype=torch.float32)
+        outputs = sums.new_empty((*sums.shape, q.shape[2]))
+        partitions = Partitions(sums, peaks, outputs, count, 2 * team * TILE)
+    sharing = min(((count - 1) // 4).bit_length(), 5)  # about 4 partitions for a thread
+    formula = Formula(alibi_slopes, sinks, *scalars)
+    decode.run(formula, partitions, out, lse, team=team, sharing=sharing)
+
+
+_TGI = {
+    "layout": "x_packed",
+    "cache_dtypes": CACHE_DTYPES,
+    "promises": (*PROMISES, "page_invariant", "batch_invariant"),
+}
+
+
+@kernel("paged_attention", **_TGI)
+def paged_attention_v1(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    out: Tensor,
+    scale: float,
+    alibi_slopes: Tensor | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+) -> None:
+    """Fill `out`, with one block for each sequence and KV head. The context may have any length."""
+    formula = Formula(alibi_slopes, None, *map(float, (scale * k_scale, 0, v_scale, TGI_EPS)))
+    Decode(q, k_cache, v_cache, block_table, seq_lens, x_packed=True).run(
+        formula, Partitions(), out
+    )
+
+
+@kernel("partitioned_decode", **_TGI)
+def paged_attention_v2(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    out: Tensor,
+    exp_sums: Tensor,
+    max_logits: Tensor,
+    tmp_output: Tensor,
+    scale: float,
+    partition_size: int = 512,
+    alibi_slopes: Tensor | None = None,
+    k_scale: float = 1.0,
+    v_scale: float = 1.0,
+) -> None:
+    """Fill `out`, and the entries of the three buffers for each partition that has keys:
+
+    max_logits = m = max z;  exp_sums = e = sum exp(z - m);
+    tmp_output = sum exp(z - m) v / (e + 1e-6)
+    """
+    decode = Decode(q, k_cache, v_cache, block_table, seq_lens, x_packed=True)
+    page_size = v_cache.shape[3]
+    if partition_size < 1 or partition_size % page_size:
+        raise UsageError(f"partition_size must be whole pages of {page_size}, not {partition_size}")
+    expect("exp_sums", exp_sums, (*q.shape[:2], None), ["float32"])
+    _expect_dense("exp_sums", exp_sums, exp_sums.shape, torch.float32)
+    _expect_dense("max_logits", max_logits, exp_sums.shape, torch.float32)
+    _expect_dense("tmp_output", tmp_output, (*exp_sums.shape, q.shape[2]), q.dtype)
+    count = exp_sums.shape[2]  # 0 if no sequence has a key
+    partitions = Partitions(exp_sums, max_logits, tmp_output, count, partition_size)
+    formula = Formula(alibi_slopes, None, *map(float, (scale * k_scale, 0, v_scale, TGI_EPS)))
+    decode.run(formula, partitions if count else Partitions(), out)

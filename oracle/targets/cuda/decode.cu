@@ -1,0 +1,234 @@
+// Attention from one new token of each sequence to its paged cache.
+//
+// A task is one partition of a sequence, for up to 8 query heads of one KV head. A team of warps
+// takes its tiles in turn, and then joins their sums. `reduce` joins the partitions in the same way.
+//
+// Compiled for DTYPE, CACHE_DTYPE, PART_DTYPE, HEAD, PAGE, X_PACKED, ALIGNED and WARPS.
+#include "tiles.cuh"
+
+using Part = PART_DTYPE;
+
+#define MINUS_INFINITY __uint_as_float(0xff800000)
+
+struct Batch {
+  const int* block_table;
+  i64 table_stride;
+  const int* seq_lens;
+  i64 seqs, q_heads, kv_heads, window;
+};
+
+struct Formula {
+  const float *alibi_slopes, *sinks;  // null for none
+  float scale, softcap, v_scale;      // `scale` includes K's, and a softcap of 0 is none
+  float eps;                          // added to each denominator
+};
+
+// [seqs, q_heads, count] and, for `outputs`, lanes. Null if `attend` is to write the results.
+struct Partitions {
+  float *exp_sums, *max_logits;
+  Part* outputs;
+  i64 count, size;
+};
+
+struct Results {
+  Rows<Element> out;
+  float* lse;  // [seqs, q_heads], or null
+};
+
+// Some tokens' share of one output element: total = sum exp(z - peak) v, mass = sum exp(z - peak).
+struct Sum {
+  float peak = MINUS_INFINITY, mass = 0, total = 0;
+
+  void add(Sum other) {
+    const float top = fmaxf(peak, other.peak), shift = top == MINUS_INFINITY ? 0 : top;
+    const float mine = __expf(peak - shift), theirs = __expf(other.peak - shift);
+    *this = {top, mass * mine + other.mass * theirs, total * mine + other.total * theirs};
+  }
+  float average(float eps) const { return mass == 0 ? 0 : total / (mass + eps); }
+};
+
+// The tokens that a sequence's query sees, and how they fall into partitions. These have the size
+// that was asked for unless they would be too few, so the host needs to know no length.
+struct Context {
+  int length, start, origin, size;
+
+  Context(const Batch& batch, const Partitions& partitions, int seq) {
+    length = batch.seq_lens[seq];
+    start = max(length - int(batch.window), 0);
+    origin = start / TILE * TILE;
+    const int least = ceil_div(length - origin, partitions.count);
+    size = least <= partitions.size ? partitions.size : ceil_div(least, TILE) * TILE;
+  }
+  int partitions() const { return ceil_div(length - origin, size); }
+};
+
+struct Task {
+  int seq, partition, kv_head, first_head, heads;
+
+  // Neighbouring tasks read neighbouring heads of the same pages.
+  Task(const Batch& batch, u32 partitions, u32 index) {
+    const u32 kv_heads = batch.kv_heads, group = u32(batch.q_heads) / kv_heads;
+    const u32 slices = ceil_div(group, TILE_HEADS), skipped = index % slices * TILE_HEADS;
+    kv_head = index / slices % kv_heads;
+    partition = index / slices / kv_heads % partitions;
+    seq = index / slices / kv_heads / partitions;
+    first_head = kv_head * group + skipped;
+    heads = min(int(group - skipped), TILE_HEADS);
+  }
+  // Spare columns repeat the last head, and are dropped at the end.
+  int head(int column) const { return first_head + min(column, heads - 1); }
+};
+
+// What a warp leaves in shared memory for its team.
+struct WarpSums {
+  float peaks[TILE_HEADS], masses[TILE_HEADS], totals[TILE_HEADS][HEAD + 1];
+};
+
+// A warp's running softmax. Each thread has the heads 2 * my_pair() + h, for h of 0 and 1.
+struct Softmax {
+  float peaks[2] = {MINUS_INFINITY, MINUS_INFINITY}, masses[2] = {}, totals[Values::STEPS][4] = {};
+
+  // Turn logits into weights, and bring the sums so far to their scale.
+  void weigh(float (&z)[4]) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      float peak = fmaxf(peaks[h], fmaxf(z[h], z[2 + h]));
+#pragma unroll
+      for (int bit = 4; bit < 32; bit *= 2)
+        peak = fmaxf(peak, __shfl_xor_sync(WHOLE_WARP, peak, bit));
+      const float decay = __expf(peaks[h] - peak);
+      z[h] = __expf(z[h] - peak), z[2 + h] = __expf(z[2 + h] - peak);
+      peaks[h] = peak, masses[h] = masses[h] * decay + (z[h] + z[2 + h]);
+#pragma unroll
+      for (auto& step : totals) step[h] *= decay, step[2 + h] *= decay;
+    }
+  }
+
+  void publish(WarpSums& sums, float v_scale) {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      const int column = 2 * my_pair() + h;
+#pragma unroll
+      for (int bit = 4; bit < 32; bit *= 2)
+        masses[h] += __shfl_xor_sync(WHOLE_WARP, masses[h], bit);
+      if (my_row() == 0) sums.peaks[column] = peaks[h], sums.masses[column] = masses[h];
+#pragma unroll
+      for (int i = 0; i < 2 * Values::STEPS; ++i)
+        if (const int lane = Values::lane(i / 2, i % 2); lane < HEAD)
+          sums.totals[column][lane] = totals[i / 2][i % 2 * 2 + h] * v_scale;
+    }
+  }
+};
+
+// Products q.k become logits: scaled, capped, biased by their distance from `query`, and masked.
+inline void to_logits(float (&z)[4], const Formula& formula, const float (&slopes)[2],
+                      const Tile& tile, int query) {
+#pragma unroll
+  for (float& each : z) each *= formula.scale;
+  if (formula.softcap) {
+#pragma unroll
+    for (float& each : z) each = formula.softcap * tanhf(__fdividef(each, formula.softcap));
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int token = my_token(i / 2);
+    z[i] = tile.counts(token) ? z[i] + slopes[i % 2] * (tile.first + token - query) : MINUS_INFINITY;
+  }
+}
+
+inline void finish(Sum sum, const Formula& formula, const Results& results, const Batch& batch,
+                   int seq, int head, int lane) {
+  if (formula.sinks) sum.add({formula.sinks[head], 1, 0});
+  results.out.at(seq, head)[lane] = from_float<Element>(sum.average(formula.eps));
+  if (results.lse && lane == 0) results.lse[seq * batch.q_heads + head] = sum.peak + logf(sum.mass);
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
+attend(Rows<const Element> q, KCache k_cache, VCache v_cache, Batch batch, Formula formula,
+       Partitions partitions, Results results, u32 team) {
+  extern __shared__ WarpSums warp_sums[];
+  // The shuffle tells the compiler that the threads of a warp all take the same branches.
+  const u32 warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), rank = warp % team;
+  const Task task(batch, partitions.count, blockIdx.x * (WARPS / team) + warp / team);
+  wait_for_earlier_kernels();
+  if (task.seq >= batch.seqs) return;
+  const Queries queries(q.at(task.seq, task.head(my_row())));
+  const Context context(batch, partitions, task.seq);
+  if (partitions.outputs && task.partition >= context.partitions()) return;
+
+  Softmax softmax;
+  const int begin = context.origin + task.partition * context.size;
+  const int first = begin + rank * TILE, stop = min(begin + context.size, context.length);
+  if (first < stop) {
+    const int* table = batch.block_table + task.seq * batch.table_stride;
+    const auto tile_at = [&](int first) { return Tile(table, first, context.start, stop); };
+    const auto slope = [&](int h) {
+      return formula.alibi_slopes ? formula.alibi_slopes[task.head(2 * my_pair() + h)] : 0;
+    };
+    const float slopes[2] = {slope(0), slope(1)};
+    // K and V are each reloaded as soon as they have been used, so a load is always under way.
+    // The table is read a tile further ahead.
+    Tile tile = tile_at(first), next = tile_at(first + team * TILE);
+    Keys keys(k_cache, task.kv_head);
+    Values values(v_cache, task.kv_head);
+    keys.load(tile);
+    values.load(tile);
+#pragma unroll 1
+    while (true) {
+      const Tile later = tile_at(next.first + team * TILE);
+      float z[4] = {};
+      keys.multiply(queries, z);
+      if (next.exists()) keys.load(next);
+      to_logits(z, formula, slopes, tile, context.length - 1);
+      softmax.weigh(z);
+      accumulate(softmax.totals, values, z);
+      if (!next.exists()) break;
+      values.load(next);
+      tile = next, next = later;
+    }
+  }
+  admit_next_kernel();
+  softmax.publish(warp_sums[warp], formula.v_scale);
+  __syncthreads();
+
+#pragma unroll 1
+  for (int i = threadIdx.x % (32 * team); i < task.heads * HEAD; i += 32 * team) {
+    const int column = i / HEAD, lane = i % HEAD, head = task.head(column);
+    Sum sum;
+#pragma unroll 1
+    for (const WarpSums* each = warp_sums + warp - rank; each < warp_sums + warp - rank + team; ++each)
+      sum.add({each->peaks[column], each->masses[column], each->totals[column][lane]});
+    if (partitions.outputs) {
+      const i64 at = (task.seq * batch.q_heads + head) * partitions.count + task.partition;
+      partitions.outputs[at * HEAD + lane] = from_float<Part>(sum.average(formula.eps));
+      if (lane == 0) partitions.exp_sums[at] = sum.mass, partitions.max_logits[at] = sum.peak;
+    } else {
+      finish(sum, formula, results, batch, task.seq, head, lane);
+    }
+  }
+}
+
+// One output element for every 2^sharing threads, which take its partitions in turn.
+extern "C" __global__ void reduce(Batch batch, Formula formula, Partitions partitions,
+                                  Results results, int sharing) {
+  const i64 element = thread_in_grid() >> sharing;
+  const int ways = 1 << sharing, rank = threadIdx.x & (ways - 1), lane = element % HEAD;
+  const u32 row = element / HEAD, seq = row / u32(batch.q_heads), head = row % u32(batch.q_heads);
+  wait_for_earlier_kernels();
+  admit_next_kernel();
+  const int used = seq < batch.seqs ? Context(batch, partitions, seq).partitions() : 0;
+  Sum sum;
+#pragma unroll 4
+  for (int partition = rank; partition < used; partition += ways) {
+    const i64 at = row * partitions.count + partition;
+    const float mass = partitions.exp_sums[at];
+    sum.add({partitions.max_logits[at], mass, mass * to_float(partitions.outputs[at * HEAD + lane])});
+  }
+#pragma unroll 1
+  for (int bit = 1; bit < ways; bit *= 2) {
+    const auto theirs = [&](float x) { return __shfl_xor_sync(WHOLE_WARP, x, bit); };
+    sum.add({theirs(sum.peak), theirs(sum.mass), theirs(sum.total)});
+  }
+  if (used == 1) formula.eps = 0;  // a lone partition is copied
+  if (seq < batch.seqs && rank == 0) finish(sum, formula, results, batch, seq, head, lane);
+}

@@ -1,0 +1,72 @@
+// The instructions that C++ cannot spell. They stand in for CUDA's headers, which need a toolkit.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using i64 = long long;
+
+// 16 bytes that are read once: they stay out of L1, and L2 fetches the bytes around them too.
+inline void load_streaming(u32* words, const void* address) {
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(address));
+}
+
+inline float float_of_half(u16 bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+// Two floats, rounded to the nearest float16 or bfloat16, in one word.
+template <bool BFLOAT>
+inline u32 round_pair(float low, float high) {
+  u32 pair;
+  if constexpr (BFLOAT) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// a * b + c on pairs of float16.
+inline u32 fma_halves(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  return c;
+}
+
+// A warp holds an 8 x 8 matrix of 16-bit numbers in one word a thread: thread 4r + c has row r,
+// columns 2c and 2c + 1. This is the same thread's word of the transpose.
+inline u32 transposed(u32 word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
+// C[16, 8] += A[16, 16] B[16, 8] on a tensor core, in the 8 x 8 matrices above. `a` is A's top
+// left, bottom left, top right and bottom right; b0 and b1 are B's top and bottom, transposed;
+// `c` is the thread's two columns of C's top, then of its bottom.
+template <bool BFLOAT>
+inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#define MMA(TYPE)                                                                  \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "      \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"   \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                    \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (BFLOAT) MMA("bf16");
+  else MMA("f16");
+#undef MMA
+}
+
+// A kernel launched with `early=True` may start before the one ahead of it has finished, and must
+// call this before it touches memory.
+inline void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next such kernel may be set up from here on. It still waits for this one to finish.
+inline void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
