@@ -29,6 +29,8 @@ HAZARDS = (
     "no_padding_slots",
     "scratch_page_tail",
     "even_shards",
+    "packed_heads",
+    "padded_table",
 )
 PROMISES = ("deterministic", "batch_invariant", "page_invariant", "graph_safe")
 COLLECTIVES = ("cp_attention", "cp_all_gather")  # the ops that need several processes
@@ -106,14 +108,26 @@ def kernel(op: str, /, **options: Any) -> Callable[[Function], Function]:
     parsed = parse_options(options)
 
     def declare(function: Function) -> Function:
+        found = Kernel(op, function, parameters(function), parsed)
+
         @functools.wraps(function)
         def declared(*args: Any, **kwargs: Any) -> Any:
+            _announce(found, args, kwargs)
             return function(*args, **kwargs)
 
-        vars(declared)["__oracle__"] = Kernel(op, function, parameters(function), parsed)
+        vars(declared)["__oracle__"] = found
         return cast(Function, declared)
 
     return declare
+
+
+# Each is shown every call of a declared function, before it is made: (kernel, args, kwargs).
+OBSERVERS: list[Callable[[Kernel, tuple[Any, ...], dict[str, Any]], None]] = []
+
+
+def _announce(called: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    for observe in tuple(OBSERVERS):
+        observe(called, args, kwargs)
 
 
 def declaration(thing: object) -> Kernel | None:
