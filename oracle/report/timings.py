@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from oracle.core import typed
 from oracle.core.results import FORMAT, Exit, Mode, Recipe, Record
 from oracle.declare import UsageError
-from oracle.report.typed import from_json, read_object
 
-FASTEST_PEER = "the fastest peer"  # a key of `Timing.speed_over`, beside the peers' labels
+FASTEST_PEER = "the fastest peer"  # a key of `Timing.speed_over`, beside each `Timing.peer`
 
 Status = Literal["timed", "wrong", "refused", "not_timed"]
 
@@ -30,7 +30,7 @@ class Timing(Record):
 
     target: str
     name: str
-    peer: bool = False  # named by --against
+    peer: str | None = None  # the --against that named it
     version: str | None = None  # of the engine that the target wraps
     status: Status = "not_timed"
     reason: str | None = None  # for any other status
@@ -44,7 +44,7 @@ class Timing(Record):
     samples: list[float] = field(default_factory=list)  # microseconds
     limit: Literal["bandwidth", "flops"] | None = None  # the ceiling that bounds this shape
     ceiling_share: float | None = None
-    speed_over: dict[str, float] = field(default_factory=dict)  # a peer's time over this one
+    speed_over: dict[str, float] = field(default_factory=dict)  # a peer's best time over this one
 
     @property
     def label(self) -> str:
@@ -90,17 +90,20 @@ class Benchmark(Record):
     shapes: list[Shape] = field(default_factory=list)
     means: list[Mean] = field(default_factory=list)
     not_loaded: dict[str, str] = field(default_factory=dict)  # the reason, by target or kernel
+    left_out: dict[str, str] = field(default_factory=dict)  # the op of each kernel without a shape
     interrupted: bool = False
     errors: list[str] = field(default_factory=list)  # our own
     seconds: float = 0.0
 
     @property
     def exit_code(self) -> Exit:
-        """As for a check. A refusal counts only if its target has no time at all."""
+        """As for a check. A kernel that refuses a shape, or does not run on hardware, counts only
+        if its target has no time at all."""
         timings = [timing for shape in self.shapes for timing in shape.timings]
         statuses = {timing.status for timing in timings}
         timed = {timing.target for timing in timings if timing.status == "timed"}
-        untimed = "not_timed" in statuses or not timed or timed != {t.target for t in timings}
+        missed = any(t.status == "not_timed" and t.mode in ("hardware", None) for t in timings)
+        untimed = missed or not timed or timed != {timing.target for timing in timings}
         ranked = [
             (self.interrupted, Exit.INTERRUPTED),
             ("wrong" in statuses, Exit.FINDING),
@@ -114,15 +117,11 @@ class Benchmark(Record):
 def read_benchmark(path: Path) -> Benchmark:
     """A bench.json, or the one in a folder."""
     path = path / "bench.json" if path.is_dir() else path
-    fields = read_object(path)
-    if fields.get("kind") != "bench" or type(fields.get("format")) is not int:
+    fields = typed.read_json(path, "a bench.json")
+    typed.check_format(fields, FORMAT, path, "a bench.json")
+    if fields.get("kind") != "bench":
         raise UsageError(f"{path} is not a bench.json; make one with `oracle bench`")
-    if fields["format"] > FORMAT:
-        raise UsageError(
-            f"{path} has format {fields['format']}, and this release reads {FORMAT};"
-            " upgrade kernel-oracle"
-        )
-    benchmark = from_json(Benchmark, fields, str(path))
+    benchmark = typed.structure(Benchmark, fields, str(path))
     for timing in (timing for shape in benchmark.shapes for timing in shape.timings):
         if (timing.status == "timed") != ((timing.microseconds or 0) > 0):
             raise UsageError(f"{path} is damaged: {timing.label}'s time contradicts its status")

@@ -1,0 +1,87 @@
+"""`oracle bench`."""
+
+import json
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from oracle.cli.check import CompileTimeout, Python, RequireHardware, Targets, Timeout
+from oracle.engine.settings import HELP, Settings
+from oracle.report.files import Folder
+from oracle.report.text import printable
+from oracle.report.timings import Shape
+from oracle.tools.bench import models, run, text, works
+from oracle.tools.bench.request import Request
+
+
+def _option(flag: str, metavar: str, words: str) -> typer.models.OptionInfo:
+    return typer.Option(flag, metavar=metavar, help=words)
+
+
+_SHAPE = (
+    "WORK, or WORK:SIZE as in decode:8x8192, prefill:4x512+7680 or qk_norm:16384. May be repeated."
+    f" By default, the usual sizes of each work that the targets do: {', '.join(works.WORKS)}."
+)
+_MODEL = f"May be repeated: {', '.join(model.name for model in models.MODELS)}, or a family."
+_INSTEAD = "Instead of the model's."
+
+
+def bench(
+    target: Targets = None,
+    against: Annotated[
+        list[str] | None, _option("--against", "T", "A peer, named like a target. May be repeated.")
+    ] = None,
+    shape: Annotated[list[str] | None, _option("--shape", "SHAPE", _SHAPE)] = None,
+    model: Annotated[list[str] | None, _option("--model", "NAME", _MODEL)] = None,
+    op: Annotated[str | None, _option("--op", "OP", HELP["op"])] = None,
+    heads: Annotated[str | None, _option("--heads", "Q/KV", _INSTEAD)] = None,
+    head_size: Annotated[int | None, _option("--head-size", "N", _INSTEAD)] = None,
+    hidden_size: Annotated[int | None, _option("--hidden-size", "N", _INSTEAD)] = None,
+    window: Annotated[int | None, _option("--window", "N", "The keys that a query sees.")] = None,
+    softcap: Annotated[float | None, _option("--softcap", "C", "The cap on logits.")] = None,
+    page_size: Annotated[int | None, _option("--page-size", "N", "By default 16.")] = None,
+    dtype: Annotated[str | None, _option("--dtype", "NAME", "By default bfloat16.")] = None,
+    cache_dtype: Annotated[
+        str | None, _option("--cache-dtype", "NAME", "float8_e4m3fn, float8_e5m2 or int8.")
+    ] = None,
+    jobs: Annotated[
+        int | None, typer.Option("--jobs", "-j", help="Kernels that are checked at once.")
+    ] = None,
+    timeout: Timeout = Settings.timeout,
+    compile_timeout: CompileTimeout = Settings.compile_timeout,
+    require_hardware: RequireHardware = False,
+    python: Python = None,
+    out: Annotated[Path, _option("--out", "DIR", "Where bench.json goes.")] = Path(
+        "reports/latest"
+    ),
+) -> None:
+    """Check kernels on a model's shapes, and time the right ones beside their peers."""
+    request = Request(
+        *(shape or (), model or (), op, heads, head_size, hidden_size),
+        *(window, softcap, page_size, dtype, cache_dtype),
+    )
+    settings = Settings(
+        jobs=jobs,
+        timeout=timeout,
+        compile_timeout=compile_timeout,
+        require_hardware=require_hardware,
+        python=python,
+    )
+    folder = Folder(out)
+
+    def show(done: Shape) -> None:
+        typer.echo(printable(text.shape_text(done, out, python)) + "\n")
+
+    benchmark = run.bench(target or [], against or [], request, settings, folder, show)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a second Ctrl-C must not lose the figures
+    folder._write("bench.json", json.dumps(benchmark.to_json(), indent=1, allow_nan=False) + "\n")
+    for error in benchmark.errors:
+        print(f"oracle: an error of our own:\n{printable(error)}", file=sys.stderr)
+    typer.echo(printable(f"{text.summary_text(benchmark)}. Figures: {out / 'bench.json'}"))
+    raise typer.Exit(benchmark.exit_code)
+
+
+COMMANDS = [bench]

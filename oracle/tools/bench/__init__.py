@@ -1,0 +1,1 @@
+"""`oracle bench`: checks each shape, and then times it beside its peers."""

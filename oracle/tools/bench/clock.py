@@ -1,0 +1,76 @@
+"""In a worker: times what is launched, and the most that a device can do."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+
+from oracle.core.formats import torch_dtype
+from oracle.runtimes.frameworks import Torch
+
+SAMPLES, FEWEST_SAMPLES = 15, 5
+SAMPLE_SECONDS = 0.004  # beside which starting and waiting, some microseconds, do not count
+PATIENCE_SECONDS = 2.0
+
+
+class Chain(NamedTuple):
+    """`run` starts `calls` calls, and `wait` takes what it returned and sees them end."""
+
+    run: Callable[[], Any]
+    wait: Callable[[Any], object]
+    calls: int
+    method: str = ""
+
+
+def sample(
+    chain: Chain, guard: Callable[[], AbstractContextManager[None]] = nullcontext
+) -> list[float]:
+    """Seconds for one call, by the host's clock: each from many chains that run back to back."""
+
+    def seconds(repeats: int) -> float:
+        with guard():
+            start = time.perf_counter()
+            for _ in range(repeats):
+                returned = chain.run()
+            chain.wait(returned)
+            return (time.perf_counter() - start) / repeats
+
+    seconds(1)  # to warm up, as is the next
+    repeats = math.ceil(SAMPLE_SECONDS / seconds(1))
+    repeats = math.ceil(SAMPLE_SECONDS / seconds(repeats)) if repeats > 1 else 1
+    deadline, samples = time.monotonic() + PATIENCE_SECONDS, []
+    while len(samples) < (SAMPLES if time.monotonic() < deadline else FEWEST_SAMPLES):
+        samples.append(seconds(repeats) / chain.calls)
+    return samples
+
+
+def ceilings(device: str, dtypes: Sequence[str]) -> dict[str, Any] | None:
+    """The best rates of a large copy, bytes read and written, and of a large product."""
+    framework = Torch(device)
+    if framework.missing():  # the kernel's framework has a device that torch lacks
+        return None
+    place, on_cpu = framework.memory_device, device == "cpu"
+
+    def best(run: Callable[[], Any]) -> float:
+        return min(sample(Chain(run, lambda _: framework.synchronize(), 1)))
+
+    source, target = torch.ones(2, 2**23 if on_cpu else 2**27, device=place)
+    rate = 2 * source.nbytes / best(lambda: target.copy_(source))
+    torch.set_float32_matmul_precision("highest" if on_cpu else "high")
+
+    def teraflops(dtype: str) -> float:
+        size = 384 if on_cpu else 8192
+        a, b, c = torch.randn(3, size, size, device=place, dtype=torch_dtype(dtype))
+        return 2 * size**3 / best(lambda: torch.mm(a, b, out=c)) / 1e12
+
+    # Most CPUs have no 16-bit arithmetic, and their kernels widen.
+    least = teraflops("float32") if on_cpu else 0.0
+    return {
+        "gigabytes_per_second": round(rate / 1e9, 1),
+        "teraflops": {dtype: round(max(teraflops(dtype), least), 4) for dtype in dtypes},
+    }

@@ -1,0 +1,73 @@
+"""In a worker: lays out and judges cases of a gigabyte on the device, by the op's own code."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oracle.core.bench import Launch
+from oracle.core.case import Case
+from oracle.core.compare import Score
+from oracle.core.formats import bits
+from oracle.core.memory import Memory
+from oracle.core.op import Outputs
+from oracle.ops.paged_attention.batch import Batch
+
+
+class Unpoisoned(Memory):
+    """Poisons a scratch buffer only when it is new, so that the poison is not timed."""
+
+    def scratch(self, name: str, shape: Sequence[int], dtype: torch.dtype, zeroed: bool) -> Tensor:
+        known = self.tensors.get(f"scratch {name!r}")
+        if known is not None and (known.shape, known.dtype) == (tuple(shape), dtype):
+            return known
+        return super().scratch(name, shape, dtype, zeroed)
+
+
+def staged(inputs: Any, device: torch.device) -> Any:
+    """A batch repeats a few sequences. With those on the device, its pool is filled there."""
+    if not isinstance(inputs, Batch) or device.type != "cuda":
+        return inputs
+    moved: dict[int, Any] = {}
+    sequences = [
+        each._replace(**_on(device, {"q": each.q, "k": each.k, "v": each.v}, moved))
+        for each in inputs.sequences
+    ]
+    return dataclasses.replace(inputs, sequences=sequences)
+
+
+def judge(launch: Launch, outputs: Outputs) -> Score:
+    op, device = launch.bench.op, launch.memory.device
+    if device.type != "cuda":
+        return op.judge(launch.inputs, outputs)
+    moved = _on(device, [launch.inputs, dict(outputs)], {})
+    with device:
+        return op.judge(*moved)
+
+
+def poison(launch: Launch, returned: Sequence[Any]) -> list[Tensor]:
+    """Spoil the results that a call allocated itself, and return them as integers."""
+    ours = {tensor.untyped_storage().data_ptr() for tensor in launch.memory.tensors.values()}
+    tensors = [each for each in returned if isinstance(each, Tensor)]
+    return [bits(t).fill_(-1) for t in tensors if t.untyped_storage().data_ptr() not in ours]
+
+
+def _on(device: torch.device, thing: Any, moved: dict[int, Any]) -> Any:
+    """The same structure with its tensors on the device. What was one tensor stays one."""
+    if isinstance(thing, Tensor):
+        if id(thing) not in moved:
+            moved[id(thing)] = thing.to(device)
+        return moved[id(thing)]
+    if isinstance(thing, dict):
+        return {name: _on(device, each, moved) for name, each in thing.items()}
+    if isinstance(thing, list):
+        return [_on(device, each, moved) for each in thing]
+    if hasattr(thing, "_asdict"):
+        return type(thing)(**_on(device, thing._asdict(), moved))
+    if dataclasses.is_dataclass(thing) and not isinstance(thing, type | Case):
+        return dataclasses.replace(thing, **_on(device, vars(thing), moved))
+    return thing

@@ -1,0 +1,127 @@
+"""What was asked for, and the tasks that it comes to."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from oracle import declare
+from oracle.declare import DTYPES, QUANTISED, UsageError, choose, dtype_name
+from oracle.tools.bench import models, works
+from oracle.tools.bench.models import Model
+from oracle.tools.bench.works import WORKS, Size, Task, Work
+
+_PAGE_SIZE = 16
+_LIMITS = {
+    "head_size": declare.MAX_HEAD_SIZE,
+    "hidden_size": 16 * declare.MAX_HEAD_SIZE,
+    "page_size": declare.MAX_PAGE_SIZE,
+    "window": works.MAX_TOKENS,
+    "softcap": 10_000,
+}
+
+
+class Declared(NamedTuple):
+    """What a target's kernel says that it takes. No page sizes means any."""
+
+    op: str
+    dtypes: Sequence[str]
+    cache_dtypes: Sequence[str]
+    page_sizes: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Request:
+    """The flags of `oracle bench` that choose the work, under the same names."""
+
+    shapes: Sequence[str] = ()
+    models: Sequence[str] = ()
+    op: str | None = None
+    heads: str | None = None
+    head_size: int | None = None
+    hidden_size: int | None = None
+    window: int | None = None
+    softcap: float | None = None
+    page_size: int | None = None
+    dtype: str | None = None
+    cache_dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        """Every mistake shows here, before a worker starts."""
+        for name, most in _LIMITS.items():
+            if (value := getattr(self, name)) is not None and not 0 < value <= most:
+                flag = name.replace("_", "-")
+                raise UsageError(f"--{flag} is {value}; it must be above 0 and at most {most:,}")
+        if self.op is not None:
+            ops = (op for work in WORKS.values() for op in (*work.ops, *work.latent_ops))
+            choose("op to time", self.op, dict.fromkeys(ops))
+        choose("dtype", dtype_name(self.dtype or DTYPES[0]), DTYPES)
+        choose("cache dtype", dtype_name(self.cache_dtype or "auto"), ("auto", *QUANTISED))
+        self._shapes()
+        self._models(())
+
+    def tasks(self, kernels: Sequence[Declared], on_cpu: bool) -> list[Task]:
+        """Each shape of each model that one of these kernels has the op for."""
+        found = [
+            self._task(work, model, size, able)
+            for model in self._models([kernel.op for kernel in kernels])
+            for work, size in self._sizes(model, on_cpu)
+            if (able := [kernel for kernel in kernels if kernel.op in work.ops_of(model)])
+        ]
+        return list(dict.fromkeys(found))
+
+    def _task(self, work: Work, model: Model, size: Size, able: Sequence[Declared]) -> Task:
+        """What is not given is the usual value, unless more of the kernels declare another."""
+        dtype = max(DTYPES, key=lambda each: sum(each in kernel.dtypes for kernel in able))
+        dtype = dtype_name(self.dtype or dtype)
+        cache = max(
+            ("auto", *QUANTISED),
+            key=lambda each: sum(
+                bool({each, dtype if each == "auto" else each} & set(kernel.cache_dtypes))
+                for kernel in able
+            ),
+        )
+        page = max(
+            (_PAGE_SIZE, *(each for kernel in able for each in kernel.page_sizes)),
+            key=lambda each: sum(each in (kernel.page_sizes or [each]) for kernel in able),
+        )
+        cache = dtype_name(self.cache_dtype or cache)
+        return Task(work, model, size, dtype, cache, self.page_size or page)
+
+    def _shapes(self) -> list[tuple[Work, Size | None]]:
+        return [works.parse(shape) for shape in self.shapes]
+
+    def _sizes(self, model: Model, on_cpu: bool) -> Iterator[tuple[Work, Size]]:
+        """Engines do not prefill whole prompts on a latent cache, so that has to be asked for."""
+        usual = [work for work in WORKS.values() if work.name != "prefill" or not model.value_size]
+        for work, given in self._shapes() or [(work, None) for work in usual]:
+            for size in [given] if given else work.cpu_sizes if on_cpu else work.sizes:
+                yield work, size
+
+    def _models(self, ops: Sequence[str]) -> list[Model]:
+        """By default Llama 3, and DeepSeek if only latent attention is to be timed."""
+        usual = "deepseek" if set(ops) == {"mla_attention"} else "llama3"
+        fields = ("head_size", "hidden_size", "window", "softcap")
+        given = {name: value for name in fields if (value := getattr(self, name)) is not None}
+        if self.heads is not None:
+            given["heads"] = _heads(self.heads)
+        chosen = [models.named(name) for name in self.models or [usual]]
+        return [_changed(model, given, bool(self.models)) for model in chosen]
+
+
+def _changed(model: Model, given: dict, named: bool) -> Model:
+    if not given:
+        return model
+    changed = replace(model, **given, name=f"{model.name}, changed" if named else "given")
+    if changed.value_size and "head_size" in given:  # the op's own default
+        return replace(changed, value_size=1 << (changed.head_size - 1).bit_length() >> 1)
+    return changed
+
+
+def _heads(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"\s*(\d{1,9})\s*(?:[/,:x]\s*(\d{1,9})\s*)?", text)
+    if not found:
+        raise UsageError(f"--heads is {text!r}; give the query and KV heads, as in 32/8")
+    return declare.parse_options({"heads": [(int(found[1]), int(found[2] or found[1]))]}).heads[0]

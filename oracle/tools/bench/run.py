@@ -1,0 +1,155 @@
+"""One benchmark, from the survey to the means. Kernels are checked together and timed alone."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+from oracle.declare import UsageError
+from oracle.engine.run import session
+from oracle.engine.settings import Settings
+from oracle.engine.survey import Survey
+from oracle.report.files import Folder
+from oracle.report.timings import Benchmark, Ceilings, Shape
+from oracle.scenarios.player import Player
+from oracle.tools.bench import figures
+from oracle.tools.bench.entrant import SERVICE, Entrant, Entry
+from oracle.tools.bench.request import Request
+from oracle.tools.bench.works import Task
+
+Entries = dict[Task, dict[Entrant, Entry]]
+_AT_ONCE = 12  # tasks whose inputs the workers hold between the check and the timing
+
+
+def bench(
+    targets: Sequence[str],
+    peers: Sequence[str],
+    request: Request,
+    settings: Settings,
+    folder: Folder,
+    on_shape: Callable[[Shape], None],
+) -> Benchmark:
+    """Ctrl-C gives what was measured by then."""
+    benchmark = Benchmark()
+    with (  # the session ends first, and its workers with it, which frees the threads
+        contextlib.ExitStack() as workers,
+        ThreadPoolExecutor(settings.workers) as threads,
+        session(settings) as (report, survey),
+    ):
+        run = _Run(benchmark, survey, threads, workers)
+        entries = run.enter(run.entrants(targets, peers, request.op, folder), request)
+        run.measure_ceilings(entries)
+        tasks = iter(entries.items())
+        while some := dict(itertools.islice(tasks, _AT_ONCE)):
+            run.check(some)
+            for task, row in some.items():
+                on_shape(run.time(task, row))
+    shared = ("oracle", "started", "environment", "interrupted", "errors", "seconds")
+    facts = {name: getattr(report, name) for name in shared}
+    return replace(benchmark, means=figures.means(benchmark.shapes), **facts)
+
+
+class _Run:
+    def __init__(
+        self,
+        benchmark: Benchmark,
+        survey: Survey,
+        threads: ThreadPoolExecutor,
+        workers: contextlib.ExitStack,
+    ) -> None:
+        self.benchmark = benchmark
+        self.survey = survey
+        self.threads = threads
+        self.workers = workers
+
+    def entrants(
+        self, targets: Sequence[str], peers: Sequence[str], op: str | None, folder: Folder
+    ) -> list[Entrant]:
+        """The kernels that load. No target means our own."""
+        self.survey.environment  # noqa: B018 (asked once, and not by every thread)
+        specs: list[tuple[list[str], str | None]]
+        specs = [([each], None) for each in targets] or [([], None)]
+        specs += [([each], each) for each in peers]
+        found: dict[tuple[str, str, str | None], Entrant] = {}
+        surveyed = self.threads.map(self.survey.candidates, [each for each, _ in specs])
+        for candidates, (_, peer) in zip(surveyed, specs, strict=True):
+            for candidate in candidates:
+                report = candidate.report
+                if report.verdict == "load_error" or not report.op:
+                    label = ":".join(filter(None, (report.target, report.name)))
+                    self.benchmark.not_loaded[label] = report.reason or "its op is not timed"
+                elif op in (None, report.op):
+                    found[report.target, report.name, peer] = Entrant(candidate, peer, folder)
+        for player in filter(None, (each.player for each in found.values())):
+            self.workers.callback(player.reset)
+        return list(found.values())
+
+    def enter(self, entrants: list[Entrant], request: Request) -> Entries:
+        """The tasks that a target takes, each with every kernel that has its op."""
+        ours = [each for each in entrants if not each.peer]
+        on_cpu = all(each.device == "cpu" for each in ours if each.player)
+        declared = dict(zip(entrants, self.threads.map(Entrant.declared, entrants), strict=True))
+        tasks = request.tasks([declared[each] for each in ours], on_cpu)
+        if not tasks and not self.benchmark.not_loaded:
+            ops = ", ".join(sorted({str(each.report.op) for each in ours})) or "none"
+            raise UsageError(
+                f"the targets have no kernel for these shapes and models. Their ops: {ops}."
+                " docs/bench.md lists the ops of each work; only deepseek takes mla_attention"
+            )
+        entries = {
+            task: {each: each.enter(task) for each in entrants if each.report.op in task.ops}
+            for task in tasks
+        }
+        taken = {task: row for task, row in entries.items() if not _refused(row)}
+        entries = taken if taken and not request.shapes else entries
+        for each in ours:
+            if not any(each in row for row in entries.values()):
+                self.benchmark.left_out[f"{each.report.target}:{each.name}"] = str(each.report.op)
+        return entries
+
+    def measure_ceilings(self, entries: Entries) -> None:
+        dtypes = sorted({task.dtype for task in entries})
+        entered = [each for row in entries.values() for each, entry in row.items() if entry.open]
+        for name, device in {each.report.device: each.device for each in entered}.items():
+            player = Player(self.survey.subject, SERVICE)
+            self.workers.callback(player.reset)
+            if rates := player.ask("ceilings", device=device, dtypes=dtypes):
+                self.benchmark.ceilings.append(Ceilings(str(name), **rates))
+            player.reset()
+
+    def check(self, entries: Entries) -> None:
+        """Every kernel at once, each through its shapes in turn."""
+
+        def check(entrant: Entrant) -> None:
+            for row in entries.values():
+                if entrant in row and row[entrant].open:
+                    entrant.check(row[entrant])
+
+        list(self.threads.map(check, dict.fromkeys(itertools.chain(*entries.values()))))
+
+    def time(self, task: Task, row: dict[Entrant, Entry]) -> Shape:
+        layout = task.lay_out()
+        shape = Shape(
+            *(task.work.name, task.model.name, task.size_in_words, layout.description),
+            *(layout.bytes, layout.flops, _without_lengths(layout.cases[-1])),
+            [entry.timing for entry in row.values()],
+        )
+        self.benchmark.shapes.append(shape)
+        for entrant, entry in row.items():
+            if entry.open:
+                entrant.time(entry)
+        figures.compare(shape, self.benchmark.ceilings)
+        return shape
+
+
+def _refused(row: dict[Entrant, Entry]) -> bool:
+    return all(entry.timing.status == "refused" for each, entry in row.items() if not each.peer)
+
+
+def _without_lengths(case: dict[str, Any]) -> dict[str, Any]:
+    """The size says them."""
+    return {name: value for name, value in case.items() if not name.endswith("_lens")}
