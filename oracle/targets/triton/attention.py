@@ -1,116 +1,190 @@
-"""Paged attention for a ragged batch: prefill and decode, in any mixture."""
+"""Paged attention for a ragged batch: prefill and decode, in any mixture.
+
+Every form fills `out` and `lse`, and reads nothing back from the device, so a CUDA graph can hold
+it. `max_seq_len` and `max_query_len` only choose the tiling: any lengths give the right answer.
+"""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
-from oracle.declare import kernel
-from oracle.targets.triton.attention_kernels import attend, merge_splits
-from oracle.targets.triton.common import CACHE_DTYPES, DTYPES, is_aligned, lanes_for
+from oracle.declare import UsageError, kernel
+from oracle.targets.triton.attention_kernels import attend
+from oracle.targets.triton.common import (
+    CACHE_DTYPES,
+    DTYPES,
+    PROMISES,
+    is_aligned,
+    lanes_for,
+    overlapping,
+    require_shapes,
+    tiles_of,
+)
+from oracle.targets.triton.softmax import merge_splits
+from oracle.targets.triton.tiling import Tiling, choose_tiling
+
+__all__ = [
+    "Tiling",
+    "choose_tiling",
+    "invariant_attention",
+    "mla_attention",
+    "paged_attention",
+    "quantised_attention",
+]
 
 NO_WINDOW = 2**30
-PROGRAMS_TO_FILL_A_GPU = 256
-MAX_SPLITS = 32
-MIN_KEYS_PER_SPLIT = 128
+PAGED = (*PROMISES, "page_invariant")
+Scratch = Callable[..., Tensor]
 
 
-class Tiling(NamedTuple):
-    """How the work is cut up. It changes the speed and the rounding, and nothing else."""
-
-    rows: int  # pairs of a query and a head in one program
-    keys: int  # keys in one step of its loop
-    splits: int  # programs that share the keys of the same rows
-    warps: int = 4
-    stages: int = 3
-
-
-def choose_tiling(q: Tensor, kv_heads: int, max_query_len: int, max_keys: int) -> Tiling:
-    """Split the context only for a decode batch that is too small to fill the GPU."""
-    tokens, _, head_size = q.shape
-    splits = 1
-    if max_query_len == 1:
-        wanted = triton.cdiv(PROGRAMS_TO_FILL_A_GPU, tokens * kv_heads)
-        splits = max(1, min(wanted, triton.cdiv(max_keys, MIN_KEYS_PER_SPLIT), MAX_SPLITS))
-    if q.dtype == torch.float32:  # exact products use no tensor core, and unroll into long code
-        return Tiling(16, 32 if head_size <= 128 else 16, splits, warps=8, stages=2)
-    return Tiling(16 if splits > 1 else 64, 64 if head_size <= 128 else 32, splits)
-
-
-@kernel("paged_attention", dtypes=DTYPES, cache_dtypes=CACHE_DTYPES, promises=["deterministic"])
+@kernel("paged_attention", dtypes=DTYPES, cache_dtypes=CACHE_DTYPES, promises=PAGED)
 def paged_attention(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    block_table: Tensor,
-    seq_lens: Tensor,
-    query_start: Tensor,
+    q: Tensor, k_cache: Tensor, v_cache: Tensor,
+    block_table: Tensor, seq_lens: Tensor, query_start: Tensor,
     *,
-    out: Tensor,
-    lse: Tensor,
-    scratch: Callable[..., Tensor],
-    max_seq_len: int,
-    max_query_len: int,
-    scale: float,
-    causal: bool = True,
-    window: int | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    k_scale: float = 1.0,
-    v_scale: float = 1.0,
-) -> None:
-    """Fill `out` and `lse`. Nothing is read back from the device, so a CUDA graph can hold this.
+    out: Tensor, lse: Tensor, scratch: Scratch, max_seq_len: int, max_query_len: int,
+    scale: float, causal: bool = True, window: int | None = None, softcap: float | None = None,
+    alibi_slopes: Tensor | None = None, sinks: Tensor | None = None,
+    k_scale: float = 1.0, v_scale: float = 1.0, num_seqs: int | None = None,
+) -> None:  # fmt: skip
+    """Attention in the tiling that is fastest for the batch."""
+    launch(
+        q, k_cache, v_cache, block_table, seq_lens[:num_seqs], query_start, out, lse,
+        scale * k_scale, v_scale, causal, window, softcap, alibi_slopes, sinks,
+        scratch, max_seq_len, max_query_len,
+    )  # fmt: skip
 
-    `max_seq_len` and `max_query_len` only choose the tiling: any lengths give the right answer.
-    """
-    (tokens, q_heads, head_size), (_, page_size, kv_heads, _) = q.shape, k_cache.shape
-    if tokens == 0:
+
+@kernel(
+    "paged_attention",
+    dtypes=DTYPES,
+    cache_dtypes=CACHE_DTYPES,
+    promises=[*PAGED, "batch_invariant"],
+)
+def invariant_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor,
+    block_table: Tensor, seq_lens: Tensor, query_start: Tensor,
+    *,
+    out: Tensor, lse: Tensor,
+    scale: float, causal: bool = True, window: int | None = None, softcap: float | None = None,
+    alibi_slopes: Tensor | None = None, sinks: Tensor | None = None,
+    k_scale: float = 1.0, v_scale: float = 1.0, num_seqs: int | None = None,
+) -> None:  # fmt: skip
+    """A query gets the same bits in any batch, and in any chunk of a prefill or as a decode."""
+    launch(
+        q, k_cache, v_cache, block_table, seq_lens[:num_seqs], query_start, out, lse,
+        scale * k_scale, v_scale, causal, window, softcap, alibi_slopes, sinks,
+    )  # fmt: skip
+
+
+@kernel("paged_attention", cache_dtypes=CACHE_DTYPES[1:], promises=PAGED)
+def quantised_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor,
+    block_table: Tensor, seq_lens: Tensor, query_start: Tensor,
+    *,
+    out: Tensor, lse: Tensor, scratch: Scratch, max_seq_len: int, max_query_len: int,
+    scale: float, causal: bool = True, window: int | None = None, softcap: float | None = None,
+    alibi_slopes: Tensor | None = None, sinks: Tensor | None = None,
+    q_scale: float = 1.0, k_scale: float = 1.0, v_scale: float = 1.0, num_seqs: int | None = None,
+) -> None:  # fmt: skip
+    """`paged_attention` for queries that have 8 bits, as the cache has."""
+    launch(
+        q, k_cache, v_cache, block_table, seq_lens[:num_seqs], query_start, out, lse,
+        scale * q_scale * k_scale, v_scale, causal, window, softcap, alibi_slopes, sinks,
+        scratch, max_seq_len, max_query_len,
+    )  # fmt: skip
+
+
+@kernel("mla_attention", dtypes=DTYPES, cache_dtypes=CACHE_DTYPES, promises=PAGED)
+def mla_attention(
+    q: Tensor, kv_cache: Tensor, block_table: Tensor, seq_lens: Tensor, query_start: Tensor,
+    *,
+    out: Tensor, lse: Tensor, scratch: Scratch, max_seq_len: int, max_query_len: int,
+    scale: float, causal: bool = True, window: int | None = None, softcap: float | None = None,
+    alibi_slopes: Tensor | None = None, sinks: Tensor | None = None,
+    k_scale: float = 1.0, num_seqs: int | None = None,
+) -> None:  # fmt: skip
+    """A row of the cache is a key, and its first `out.shape[2]` lanes are the value."""
+    require_shapes(kv_cache=(kv_cache, (-1, -1, -1)))
+    launch(
+        q, kv_cache[:, :, None], None, block_table, seq_lens[:num_seqs], query_start, out, lse,
+        scale * k_scale, k_scale, causal, window, softcap, alibi_slopes, sinks,
+        scratch, max_seq_len, max_query_len,
+    )  # fmt: skip
+
+
+def launch(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor | None,
+    block_table: Tensor, seq_lens: Tensor, query_start: Tensor, out: Tensor, lse: Tensor,
+    scale: float, v_scale: float, causal: bool, window: int | None, softcap: float | None,
+    alibi_slopes: Tensor | None, sinks: Tensor | None,
+    scratch: Scratch | None = None, max_seq_len: int = 0, max_query_len: int = 0,
+) -> None:  # fmt: skip
+    """Without `v_cache` this is MLA. Without `scratch` every batch gets the same tiling."""
+    if v_cache is None:
+        v_cache = k_cache[..., : out.shape[-1]]
+    else:
+        require_shapes(v_cache=(v_cache, (-1, *k_cache.shape[1:])))
+    require_heads(q, k_cache, v_cache.shape[-1], out, lse, alibi_slopes=alibi_slopes, sinks=sinks)
+    require_batch(block_table, seq_lens, query_start)
+    (tokens, q_heads, head_size), (_, page_size, kv_heads, _) = out.shape, k_cache.shape
+    if tokens == 0 or len(seq_lens) == 0:
         return
-    group, lanes, window = (
-        q_heads // kv_heads,
-        lanes_for(head_size),
-        min(window or NO_WINDOW, NO_WINDOW),
-    )
-    tiling = choose_tiling(q, kv_heads, max_query_len, min(max_seq_len, window))
-    states: list[Tensor | None] = [None] * 3
-    if tiling.splits > 1:
+    group, lanes, tail = q_heads // kv_heads, lanes_for(head_size), q.shape[2] - head_size
+    window = min(window or NO_WINDOW, NO_WINDOW)
+    # float32 gains little from wide loads, so it is spared a second compilation.
+    aligned = out.itemsize == 2 and is_aligned(q, k_cache, k_cache[..., -tail:], v_cache, out)
+    tiling = choose_tiling(
+        q, kv_heads, max_query_len, min(max_seq_len, window),
+        tail=tail, aligned=aligned, invariant=scratch is None,
+    )  # fmt: skip
+    states = [lse] * 3  # stand-ins that are never written
+    if scratch and tiling.splits > 1:
         shape = tokens, q_heads, tiling.splits
         shapes = {"totals": (*shape, lanes), "peaks": shape, "masses": shape}
         states = [scratch(name, size, torch.float32) for name, size in shapes.items()]
-    results = out, *out.stride()[:2], lse, *lse.stride(), sinks, float(v_scale)
-    aligned = is_aligned(q, k_cache, v_cache, out, *(x for x in states[:1] if x is not None))
-    sizes = {"HEAD": head_size, "LANES": lanes, "ALIGNED": aligned}
-
-    # Each sequence may end in a tile that is not full, which is at most one more for each.
-    tiles = tokens * group // tiling.rows + len(seq_lens)
-    attend[tiles, kv_heads, tiling.splits](
-        *(q, *q.stride()[:2]),
-        *(k_cache, *k_cache.stride()[:3]),
-        *(v_cache, *v_cache.stride()[:3]),
-        *(block_table, block_table.stride(0), seq_lens, query_start, len(seq_lens)),
-        *(float(scale * k_scale), int(causal), window, softcap and float(softcap), alibi_slopes),
-        *states,
-        *results,
-        **sizes,
-        PAGE=page_size,
-        GROUP=group,
-        ROWS=tiling.rows,
-        KEYS=tiling.keys,
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        aligned &= is_aligned(states[0])
+    results = (
+        *(*states, tiling.splits, query_start, len(seq_lens)),
+        *(out, *out.stride()[:2], lse, *lse.stride(), sinks, float(v_scale)),
     )
+    both = {"HEAD": head_size, "LANES": lanes, "ALIGNED": aligned, **overlapping(q.device)}
+    attend[tiling.tiles(tokens, len(seq_lens), group) * kv_heads, tiling.splits](
+        q, *q.stride()[:2], k_cache, *k_cache.stride()[:3], v_cache, *v_cache.stride()[:3],
+        block_table, block_table.stride(0), seq_lens, kv_heads,
+        float(scale), int(causal), window, float(softcap) if softcap else None, alibi_slopes,
+        *results, **both, TAIL=tail, TAIL_LANES=lanes_for(tail),
+        PAGE=page_size, GROUP=group, ROWS=tiling.rows, SLACK=tiling.slack(group), KEYS=tiling.keys,
+        SCALE_LATE=bool(scale > 0 and not softcap and alibi_slopes is None),
+        num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
     if tiling.splits > 1:
-        rows = max(1, 512 // lanes)
-        merge_splits[tokens, triton.cdiv(q_heads, rows)](
-            *states,
-            q_heads,
-            tiling.splits,
-            *results,
-            **sizes,
-            ROWS=rows,
-            SPLITS=MAX_SPLITS,
-            num_warps=8,
+        rows, splits = tiling.merge_tile()
+        merge_splits[(tiles_of(q, rows),)](
+            *results, tokens, q_heads, **both, ROWS=rows, SPLITS=splits
         )
+
+
+def require_heads(
+    q: Tensor, k_cache: Tensor, value_size: int, out: Tensor, lse: Tensor, **per_head: Tensor | None
+) -> None:
+    require_shapes(
+        q=(q, (-1, -1, -1)),
+        k_cache=(k_cache, (-1, -1, -1, q.shape[-1])),
+        out=(out, (*q.shape[:2], value_size)),
+        **{name: (x, q.shape[1:2]) for name, x in per_head.items()},
+    )
+    if lse.shape != q.shape[:2]:
+        raise UsageError(f"lse must have shape {list(q.shape[:2])}, not {list(lse.shape)}")
+    if k_cache.shape[2] == 0 or q.shape[1] % k_cache.shape[2]:
+        raise UsageError(f"{k_cache.shape[2]} KV heads do not divide {q.shape[1]} query heads")
+
+
+def require_batch(block_table: Tensor, seq_lens: Tensor, query_start: Tensor) -> None:
+    seqs = len(seq_lens)
+    require_shapes(
+        seq_lens=(seq_lens, (-1,)),
+        block_table=(block_table[:seqs], (seqs, -1)),
+        query_start=(query_start[: seqs + 1], (seqs + 1,)),
+    )

@@ -9,17 +9,22 @@ from oracle.declare import kernel
 from oracle.targets.triton.common import (
     CACHE_DTYPES,
     DTYPES,
-    is_aligned,
-    lanes_for,
+    ROW_PROMISES,
     load_rows,
+    overlapping,
+    require_shapes,
+    row_sizes,
+    rows_of,
     store_rows,
+    take_turn,
+    tiles_of,
     unspecialised_jit,
 )
 
 TILE_ELEMENTS = 2048
 
 
-@kernel("cache_write", dtypes=DTYPES, cache_dtypes=CACHE_DTYPES, promises=["deterministic"])
+@kernel("cache_write", dtypes=DTYPES, cache_dtypes=CACHE_DTYPES, promises=ROW_PROMISES)
 def cache_write(
     key: Tensor,
     value: Tensor,
@@ -31,23 +36,26 @@ def cache_write(
     v_scale: float = 1.0,
 ) -> None:
     """cache[slot // page_size, slot % page_size] = x / scale, in place. Negative slots skip."""
-    tokens, heads, head_size = key.shape
-    if tokens == 0:
-        return
-    lanes = lanes_for(head_size)
-    rows = max(1, TILE_ELEMENTS // lanes)
-    write[(triton.cdiv(tokens * heads, rows),)](
-        *(key, *key.stride()[:2]),
-        *(value, *value.stride()[:2]),
-        *(k_cache, *k_cache.stride()[:3]),
-        *(v_cache, *v_cache.stride()[:3]),
-        *(slots, tokens, float(k_scale), float(v_scale)),
-        HEADS=heads,
-        PAGE=k_cache.shape[1],
-        ROWS=rows,
-        HEAD=head_size,
-        LANES=lanes,
-        ALIGNED=is_aligned(key, value, k_cache, v_cache),
+    require_shapes(key=(key, (-1, -1, -1)))
+    require_cache(key, value, k_cache, v_cache, slots)
+    sizes = row_sizes(TILE_ELEMENTS, key, value, k_cache, v_cache)
+    write[(tiles_of(key, sizes["ROWS"]),)](
+        key, *key.stride()[:2], value, *value.stride()[:2],
+        k_cache, *k_cache.stride()[:3], float(k_scale),
+        v_cache, *v_cache.stride()[:3], float(v_scale),
+        slots, len(key),
+        HEADS=key.shape[1], PAGE=k_cache.shape[1], **sizes, **overlapping(key.device),
+    )  # fmt: skip
+
+
+def require_cache(
+    key: Tensor, value: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor
+) -> None:
+    require_shapes(
+        value=(value, key.shape),
+        k_cache=(k_cache, (-1, -1, *key.shape[1:])),
+        v_cache=(v_cache, (-1, *k_cache.shape[1:])),
+        slots=(slots[: len(key)], key.shape[:1]),
     )
 
 
@@ -56,25 +64,35 @@ def write(
     key: tl.tensor, key_token_stride: tl.int64, key_head_stride: tl.int64,
     value: tl.tensor, value_token_stride: tl.int64, value_head_stride: tl.int64,
     k_cache: tl.tensor, k_page_stride: tl.int64, k_row_stride: tl.int64, k_head_stride: tl.int64,
+    k_scale: tl.float32,
     v_cache: tl.tensor, v_page_stride: tl.int64, v_row_stride: tl.int64, v_head_stride: tl.int64,
-    slots: tl.tensor, tokens: tl.int32, k_scale: tl.float32, v_scale: tl.float32,
+    v_scale: tl.float32,
+    slots: tl.tensor, tokens: tl.int32,
     HEADS: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
-    HEAD: tl.constexpr, LANES: tl.constexpr, ALIGNED: tl.constexpr,
+    HEAD: tl.constexpr, LANES: tl.constexpr, ALIGNED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program moves a tile of rows, each one head of one token, of both K and V."""
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    token, head = row // HEADS, row % HEADS
-    slot = tl.load(slots + token, token < tokens, other=-1)
-    live, page, offset = slot >= 0, slot // PAGE, slot % PAGE
-
+    """One program moves a tile of rows of both K and V. No load waits for another."""
+    take_turn(OVERLAP)
+    token, head, live = rows_of(tl.program_id(0), tokens, HEADS, ROWS)
+    slot = tl.load(slots + token, live, other=-1)
     key += token * key_token_stride + head * key_head_stride
     value += token * value_token_stride + head * value_head_stride
-    k = stored(load_rows(key, live, HEAD, LANES, ALIGNED), k_scale, k_cache.dtype.element_ty)
-    v = stored(load_rows(value, live, HEAD, LANES, ALIGNED), v_scale, v_cache.dtype.element_ty)
-    k_cache += page * k_page_stride + offset * k_row_stride + head * k_head_stride
-    v_cache += page * v_page_stride + offset * v_row_stride + head * v_head_stride
-    store_rows(k_cache, live, k, HEAD, ALIGNED)
-    store_rows(v_cache, live, v, HEAD, ALIGNED)
+    k, v = load_rows(key, live, HEAD, LANES, ALIGNED), load_rows(value, live, HEAD, LANES, ALIGNED)
+    k_cache += head * k_head_stride
+    v_cache += head * v_head_stride
+    store_slots(k_cache, k_page_stride, k_row_stride, slot, k, k_scale, PAGE, HEAD, ALIGNED)
+    store_slots(v_cache, v_page_stride, v_row_stride, slot, v, v_scale, PAGE, HEAD, ALIGNED)
+
+
+@triton.jit
+def store_slots(
+    cache: tl.tensor, page_stride: tl.tensor, row_stride: tl.tensor, slot: tl.tensor,
+    rows: tl.tensor, scale: tl.tensor,
+    PAGE: tl.constexpr, HEAD: tl.constexpr, ALIGNED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Put each row whose slot is not negative there. `cache` points at each row's head."""
+    starts = cache + slot // PAGE * page_stride + slot % PAGE * row_stride
+    store_rows(starts, slot >= 0, stored(rows, scale, cache.dtype.element_ty), HEAD, ALIGNED)
 
 
 @triton.jit

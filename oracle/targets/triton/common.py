@@ -1,15 +1,40 @@
 """What the kernels share: their formats, how they are compiled, and how they address rows."""
 
+import functools
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from oracle.declare import UsageError
 
 DTYPES = ("bfloat16", "float16", "float32")
 CACHE_DTYPES = ("auto", "float8_e4m3fn", "float8_e5m2", "int8")
+PROMISES = ("deterministic", "graph_safe")
+ROW_PROMISES = (*PROMISES, "batch_invariant")  # of kernels that take each row alone
+
+
+class Chip(NamedTuple):
+    """What the tuning needs to know of a GPU."""
+
+    processors: int
+    shared_bytes: int  # that one program may use
+    overlaps_launches: bool  # programmatic dependent launch, from Hopper on
+
+
+INTERPRETER = Chip(132, 227 * 1024, overlaps_launches=False)  # which cuts work as an H100 does
+
+
+@functools.cache
+def chip_of(device: torch.device) -> Chip:
+    if device.type != "cuda" or triton.knobs.runtime.interpret:
+        return INTERPRETER
+    card = torch.cuda.get_device_properties(device)
+    return Chip(card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)
 
 
 def unspecialised_jit(function: Callable[..., None]) -> Any:
@@ -23,6 +48,24 @@ def unspecialised_jit(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=run_time)
 
 
+def overlapping(device: torch.device) -> dict[str, bool]:
+    """Launch options that let a kernel be scheduled while the one before it still runs."""
+    return dict.fromkeys(("OVERLAP", "launch_pdl"), chip_of(device).overlaps_launches)
+
+
+def require_shapes(**expected: tuple[torch.Tensor | None, Sequence[int]]) -> None:
+    """Each tensor has its shape, and stride 1 on its last axis. -1 stands for any size."""
+    for name, (x, shape) in expected.items():
+        if x is None:
+            continue
+        sizes = zip(shape, x.shape, strict=False)
+        if x.dim() != len(shape) or any(wanted not in (-1, size) for wanted, size in sizes):
+            wanted = ", ".join("any" if size == -1 else str(size) for size in shape)
+            raise UsageError(f"{name} must have shape [{wanted}], not {list(x.shape)}")
+        if x.stride(-1) != 1 and x.shape[-1] > 1 and x.numel():
+            raise UsageError(f"the last axis of {name} must have stride 1, not {x.stride(-1)}")
+
+
 def is_aligned(*tensors: torch.Tensor) -> bool:
     """Whether each row (the last axis) of these tensors starts at a multiple of 16 bytes."""
     return all(
@@ -34,6 +77,36 @@ def is_aligned(*tensors: torch.Tensor) -> bool:
 def lanes_for(head_size: int) -> int:
     """The width of a tile that holds one head: a power of two, and enough for a tensor core."""
     return max(16, triton.next_power_of_2(head_size))
+
+
+def row_sizes(elements: int, *tensors: torch.Tensor) -> dict[str, int]:
+    """The constants of a kernel that takes the rows of these tensors in tiles of `elements`."""
+    head_size = tensors[0].shape[-1]
+    lanes = lanes_for(head_size)
+    rows = max(1, elements // lanes)
+    return {"ROWS": rows, "HEAD": head_size, "LANES": lanes, "ALIGNED": is_aligned(*tensors)}
+
+
+def tiles_of(x: torch.Tensor, rows: int) -> int:
+    """How many tiles cover the heads of all tokens."""
+    return -(-x.shape[0] * x.shape[1] // rows)
+
+
+@triton.jit
+def take_turn(OVERLAP: tl.constexpr) -> None:
+    """Begin an `overlapping` kernel: wait for the one before, and let the next be scheduled."""
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def rows_of(
+    tile: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The token and the head of each row of a tile, and whether it is live."""
+    row = tile * ROWS + tl.arange(0, ROWS)
+    return row // HEADS, row % HEADS, row < tokens * HEADS
 
 
 @triton.jit

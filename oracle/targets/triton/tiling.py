@@ -1,0 +1,90 @@
+"""How attention is cut into programs. All of its tuning is here."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from oracle.targets.triton.common import INTERPRETER, chip_of, lanes_for
+
+MAX_SPLITS = 64
+MIN_KEYS_PER_SPLIT = 128  # for each query up to 8: every one leaves a state to merge
+SPARE_BYTES = 3 * 1024  # of shared memory, for reductions
+
+
+class Tiling(NamedTuple):
+    """How the work is cut up. It changes the speed and the rounding, and nothing else."""
+
+    rows: int  # pairs of a query and a head in one program
+    keys: int  # keys in one step of its loop
+    splits: int  # programs that share the keys of the same rows
+    warps: int = 4
+    stages: int = 3
+
+    def slack(self, group: int) -> int:
+        """The most rows that a sequence can leave unused in its last tile."""
+        return self.rows - math.gcd(self.rows, group)
+
+    def tiles(self, tokens: int, seqs: int, group: int) -> int:
+        """Enough tiles for any division of the tokens among the sequences."""
+        return (tokens * group + seqs * self.slack(group)) // self.rows
+
+    def merge_tile(self) -> tuple[int, int]:
+        """The rows and the splits that one program of the merge loads, all at once."""
+        return (MAX_SPLITS // 8, 8) if self.splits <= 8 else (1, MAX_SPLITS)
+
+
+# By the most lanes that a value may have.
+FEW_ROWS = {128: Tiling(16, 64, 1), 512: Tiling(16, 32, 1)}
+MANY_ROWS = {
+    128: Tiling(128, 64, 1, warps=8),
+    256: Tiling(128, 32, 1, warps=8),
+    512: Tiling(64, 32, 1, warps=8, stages=2),
+}
+# For float32 and for rows that are not aligned, which unroll element by element.
+PLAIN = Tiling(16, 16, 1, warps=8, stages=1)
+
+
+def choose_tiling(
+    q: Tensor,
+    kv_heads: int,
+    max_query_len: int,
+    max_keys: int,
+    *,
+    tail: int = 0,
+    aligned: bool = True,
+    invariant: bool = False,
+) -> Tiling:
+    """An `invariant` tiling depends on no length. `tail` is MLA's: the lanes past the value."""
+    (tokens, q_heads, head_size), chip = q.shape, chip_of(q.device)
+    group, lanes = q_heads // kv_heads, lanes_for(head_size - tail)
+    tuned = FEW_ROWS if max_query_len * group <= 32 and not invariant else MANY_ROWS
+    tiling = next((each for most, each in tuned.items() if lanes <= most), PLAIN)
+    if (not aligned or q.dtype == torch.float32) and chip is not INTERPRETER:
+        tiling = PLAIN
+    q_lanes = lanes + lanes_for(tail) if tail else lanes
+    tiling = fitted(tiling, q_lanes, q_lanes if tail else 2 * lanes, chip.shared_bytes)
+    if invariant:
+        return tiling
+    queries = max(max_query_len, 1)
+    programs = kv_heads * tiling.tiles(tokens, -(-tokens // queries), group)
+    wanted = 2 * chip.processors // max(programs, 1)
+    worthwhile = -(-max_keys // (MIN_KEYS_PER_SPLIT * min(queries, 8)))
+    return tiling._replace(splits=max(1, min(wanted, worthwhile, MAX_SPLITS)))
+
+
+def fitted(tiling: Tiling, q_lanes: int, kv_lanes: int, shared_bytes: int) -> Tiling:
+    """The tiling, cut down until its queries and its stages of K and V fit in shared memory."""
+    rows, keys, _, _, stages = tiling
+    if 2 * (rows * q_lanes + stages * keys * kv_lanes) + SPARE_BYTES <= shared_bytes:
+        return tiling
+    if keys > 32 or (keys > 16 and stages <= 2):
+        tiling = tiling._replace(keys=keys // 2)
+    elif stages > 2:
+        tiling = tiling._replace(stages=stages - 1)
+    elif rows > 16:
+        tiling = tiling._replace(rows=rows // 2)
+    else:
+        return PLAIN
+    return fitted(tiling, q_lanes, kv_lanes, shared_bytes)
