@@ -42,7 +42,7 @@ def cache_write(
     k_scale: float = 1.0,
     v_scale: float = 1.0,
 ) -> None:
-    """cache[slot // page_size, slot % page_size] = x, or x / scale in 8 bits. A slot of -1 skips."""
+    """cache[slot // page_size, slot % page_size] = x, or x / scale in 8 bits. Slot -1 skips."""
     _write(key, value, k_cache, v_cache, slots, k_scale, v_scale, x_packed=False)
 
 

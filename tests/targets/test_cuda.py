@@ -1,0 +1,80 @@
+"""The `cuda` target's launchers, which need no GPU to compile and to refuse."""
+
+import pytest
+import torch
+
+import oracle
+from oracle.declare import UsageError
+
+pytest.importorskip("cuda.bindings")
+cuda = pytest.importorskip("oracle.targets.cuda")
+
+
+def zeros(*shape, dtype=torch.bfloat16):
+    return torch.zeros(shape, dtype=dtype)
+
+
+DECODE = {
+    "q": zeros(2, 4, 64),
+    "k_cache": zeros(3, 16, 2, 64),
+    "v_cache": zeros(3, 16, 2, 64),
+    "block_table": zeros(2, 1, dtype=torch.int32),
+    "seq_lens": zeros(2, dtype=torch.int32),
+    "out": zeros(2, 4, 64),
+    "scale": 1.0,
+}
+PACKED = {"k_cache": zeros(3, 2, 8, 16, 8), "v_cache": zeros(3, 2, 64, 16)}
+SUMS = zeros(2, 4, 1, dtype=torch.float32)
+WRITE = {"key": zeros(2, 2, 64), "value": zeros(2, 2, 64), "slots": torch.arange(2)}
+NORM = {"q": DECODE["q"], "k": WRITE["key"], "q_weight": zeros(64), "k_weight": zeros(64)}
+CALLS = {
+    "paged_attention": DECODE | {"max_seq_len": 16},
+    "paged_attention_v1": DECODE | PACKED,
+    "paged_attention_v2": {
+        **DECODE,
+        **PACKED,
+        **{"exp_sums": SUMS, "max_logits": SUMS, "tmp_output": zeros(2, 4, 1, 64)},
+    },
+    "cache_write": WRITE | dict.fromkeys(PACKED, DECODE["k_cache"]),
+    "cache_write_x_packed": WRITE | PACKED,
+    "copy_pages": {"source": zeros(3, 8), "target": zeros(5, 8), "pairs": torch.tensor([[0, 1]])},
+    "qk_norm": NORM | {"eps": 1e-6, "k_eps": 1e-6},
+}
+
+
+@pytest.mark.parametrize("name", cuda.__all__)
+def test_each_kernel_compiles_and_fits_its_launcher(name):
+    with pytest.warns(UserWarning, match="compiled, and not run"):
+        getattr(cuda, name)(**CALLS[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "complaint"),
+    [
+        ("paged_attention", {"q": zeros(2, 4, 64).float()}, "q must be bfloat16 or float16"),
+        ("paged_attention", {"q": zeros(2, 3, 64)}, "2 KV heads do not divide 3"),
+        ("paged_attention", {"q": zeros(2, 4, 128)[..., ::2]}, "last axis of q"),
+        ("paged_attention", {"seq_lens": torch.arange(2)}, "seq_lens must be int32, not int64"),
+        ("paged_attention", {"window": 0}, "window must be None or at least 1"),
+        ("paged_attention", {"sinks": torch.zeros(2)}, r"sinks must have the shape \[4\]"),
+        ("paged_attention", {"lse": torch.zeros(2, 8)[:, :4]}, "lse must be contiguous"),
+        ("paged_attention", PACKED, "v_cache must have the shape"),
+        ("paged_attention_v1", {"k_cache": DECODE["k_cache"]}, r"\[3, 2, 8, 16, 8\]"),
+        ("paged_attention_v2", {"partition_size": 24}, "whole pages of 16"),
+        ("paged_attention_v2", {"tmp_output": zeros(2, 4, 2, 64)}, "tmp_output must have"),
+        ("cache_write", {"value": zeros(1, 2, 64)}, "value must have the shape"),
+        ("cache_write", {"slots": torch.arange(2).int()}, "slots must be int64"),
+        ("copy_pages", {"target": zeros(5, 4)}, "pages of one shape and dtype"),
+        ("qk_norm", {"k_weight": zeros(32)}, "k_weight must have the shape"),
+    ],
+)
+def test_a_tensor_that_would_be_misread_is_refused(name, change, complaint):
+    with pytest.raises(UsageError, match=complaint):
+        getattr(cuda, name)(**CALLS[name] | change)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would run it")
+def test_without_a_gpu_the_check_says_compiled_only():
+    (kernel,) = oracle.check("cuda:copy_pages", effort="quick", jobs=1).kernels
+    assert (kernel.mode, kernel.compiled_for) == ("compiled only", ["sm_80", "sm_90"])
+    assert not kernel.findings
