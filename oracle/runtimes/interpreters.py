@@ -11,14 +11,15 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from oracle.declare import UsageError
-from oracle.runtimes import bounds, pallas_interpreter
+from oracle.runtimes import bounds, pallas_checks, pallas_interpreter
 from oracle.runtimes.bounds import OutOfBounds
 from oracle.runtimes.hooks import after_import
+from oracle.runtimes.pallas_checks import Fault
 
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["OutOfBounds", "prepare", "watch"]
+__all__ = ["Fault", "OutOfBounds", "prepare", "watch"]
 
 TRITON_TESTED = ("3.6.0", "3.9.0")
 
@@ -26,6 +27,7 @@ TRITON_TESTED = ("3.6.0", "3.9.0")
 _ALWAYS = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "TPU_SKIP_MDS_QUERY": "1",
+    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -53,12 +55,14 @@ def watch(buffers: Mapping[str, torch.Tensor]) -> Iterator[None]:
     """Raise `OutOfBounds` if an interpreted Triton kernel is about to leave these tensors.
 
     The mapping is read at each launch, so it may grow. Tensors that the adapter made by itself
-    are allowed too, where they are arguments of the launch.
+    are allowed too, where they are arguments of the launch. Raise `Fault` for what Pallas's TPU
+    interpreter finds.
     """
     pallas_interpreter.reset()
     token = bounds.watched.set(buffers)
     try:
-        yield
+        with pallas_checks.checked():
+            yield
     finally:
         bounds.watched.reset(token)
 

@@ -1,14 +1,21 @@
 """Put Pallas calls into the interpreter that suits them. Importing this imports no JAX."""
 
+import contextlib
+import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from oracle.runtimes.pallas_checks import DETECT_RACES
+
 TPU = "jax.experimental.pallas.tpu"
+
+_suspended = ContextVar("suspended", default=False)
 
 
 def adopt(pallas: ModuleType, interpret: bool, on_launch: Callable[[], None]) -> None:
@@ -24,6 +31,16 @@ def reset() -> None:
         clear()
 
 
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Calls that are built inside are left as they are, to be compiled for a chip."""
+    token = _suspended.set(True)
+    try:
+        yield
+    finally:
+        _suspended.reset(token)
+
+
 def _interpreting(
     build: Callable[..., Any], interpret: bool, on_launch: Callable[[], None]
 ) -> Callable[..., Any]:
@@ -31,18 +48,23 @@ def _interpreting(
 
     @functools.wraps(build)
     def build_call(*args: Any, **options: Any) -> Any:
-        if interpret and not options.get("interpret"):
+        mode = _forced() or options.get("interpret")
+        if interpret and not mode:
             for_tpu = any(map(_is_for_tpu, jax.tree.leaves((args, options))))
-            options["interpret"] = import_module(TPU).InterpretParams() if for_tpu else True
-        call = build(*args, **options)
-        if not (options.get("interpret") or _forced()):
-            return call
+            mode = import_module(TPU).InterpretParams() if for_tpu else True
+        if not mode or _suspended.get():
+            return build(*args, **options)
+        if hasattr(mode, "dma_execution_mode"):  # the TPU's interpreter
+            mode = dataclasses.replace(mode, detect_races=DETECT_RACES)
+        with _unforced():
+            call = build(*args, **options | {"interpret": mode})
 
         def announced(*operands: Any, **keywords: Any) -> Any:
             on_launch()
             if any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(operands)):
                 jax.debug.callback(on_launch)  # under jit, later calls do not come through here
-            return call(*operands, **keywords)
+            with _unforced():
+                return call(*operands, **keywords)
 
         return announced
 
@@ -60,8 +82,15 @@ def _is_for_tpu(part: Any) -> bool:
     return any(kind.__module__.startswith("jax._src.pallas.mosaic.") for kind in kinds)
 
 
-def _forced() -> bool:
-    """Whether the caller is inside `force_tpu_interpret_mode`."""
+def _forced() -> Any:
+    """The parameters of the `force_tpu_interpret_mode` that the caller is in, if any."""
     config = sys.modules["jax._src.config"]
     setting = getattr(config, "pallas_tpu_interpret_mode_context_manager", None)
-    return setting is not None and bool(setting.value)
+    return setting and setting.value
+
+
+def _unforced() -> contextlib.AbstractContextManager[None]:
+    """Lets a call's own parameters count, which are the forced ones with the race check on."""
+    return (
+        sys.modules[TPU].force_tpu_interpret_mode(None) if _forced() else contextlib.nullcontext()
+    )

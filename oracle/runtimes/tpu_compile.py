@@ -1,0 +1,69 @@
+"""Compile for TPUs that are not here, with libtpu's compiler. Importing this imports no JAX."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from oracle.runtimes import compiled, pallas_interpreter
+from oracle.runtimes.pallas_checks import Fault
+
+__all__ = ["CHIPS", "for_chips"]
+
+CHIPS = ("v5e", "v6e")
+
+# libtpu must ask no metadata server, keep no logs and let each worker load it.
+_SETTINGS = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_LOG_DIR": "disabled",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
+
+
+def for_chips(function: Callable[..., Any], *arrays: Any) -> None:
+    """Compile `function(*arrays)` for each chip, if libtpu is installed. Nothing is run.
+
+    Only the arrays' shapes count, so under `jax.jit` this happens once for each. A function that
+    does not fit a chip's memory, or that its compiler rejects, raises `Fault`.
+    """
+    if importlib.util.find_spec("libtpu") is None:
+        return
+    import jax
+
+    for chip in CHIPS:
+        device = _device(chip)
+        placed = jax.sharding.SingleDeviceSharding(device)
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed) for x in arrays]
+        with _compiling_for(chip, device):
+            jax.jit(function).lower(*shapes).compile()
+        compiled.for_chip(chip)
+
+
+@functools.cache
+def _device(chip: str) -> Any:
+    from jax.experimental import topologies
+
+    os.environ.update(_SETTINGS | dict(os.environ))
+    return topologies.get_topology_desc(f"{chip}:2x2", "tpu").devices[0]
+
+
+@contextlib.contextmanager
+def _compiling_for(chip: str, device: Any) -> Iterator[None]:
+    from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+
+    mesh = AbstractMesh((), (), abstract_device=AbstractDevice(device.device_kind, 1, "tpu"))
+    try:
+        with use_abstract_mesh(mesh), pallas_interpreter.suspended():
+            yield
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0][:400]
+        if "RESOURCE_EXHAUSTED" in reason:
+            facts = f"The kernel does not fit in the memory of a TPU {chip}: {reason}"
+            raise Fault("exception", "tpu-memory", facts) from error
+        facts = f"The kernel does not compile for a TPU {chip}: {reason}"
+        raise Fault("exception", "tpu-compile", facts) from error

@@ -1,0 +1,53 @@
+"""How the TPU's kernels are declared and launched, with a TPU or without one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from oracle.runtimes import tpu_compile
+from oracle.targets.pallas.buckets import Array, bucketed
+
+ON_TPU = jax.default_backend() == "tpu"
+# A TPU has no float16. Beside a GPU, the interpreter still runs on the CPU.
+OPTIONS = {
+    "framework": "jax",
+    "device": "tpu" if ON_TPU else "cpu",
+    "dtypes": ("bfloat16", "float32"),
+}
+VMEM_BYTES = 96 * 2**20  # of the 128 MiB in a v5e or a v6e
+IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
+CHECKS = pltpu.InterpretParams(
+    detect_races=True, out_of_bounds_reads="raise", uninitialized_memory="nan"
+)
+
+
+def tpu_call(body: Callable[..., None], *operands: Array, **options: Any) -> Any:
+    """`pl.pallas_call`. Without a TPU it is interpreted, and compiled too if libtpu is here."""
+
+    def call(*arrays: Array, interpret: Any = False) -> Any:
+        parameters = pltpu.CompilerParams(vmem_limit_bytes=VMEM_BYTES)
+        built = pl.pallas_call(body, compiler_params=parameters, interpret=interpret, **options)
+        return built(*arrays)
+
+    if ON_TPU:
+        return call(*operands)
+    tpu_compile.for_chips(call, *operands)
+    return call(*operands, interpret=CHECKS)
+
+
+def as_slots(kv_cache: Array) -> Array:
+    """The cache as [slots, 2 kv_heads, lanes], so that the page size is a run-time value."""
+    _, _, heads, lanes = kv_cache.shape
+    return kv_cache.reshape(-1, heads, lanes)
+
+
+def bucketed_rows(x: Array) -> Array:
+    return bucketed(x, 2**20 // (x.shape[1] * x.shape[2]))
+
+
+def widened(x: Array, lanes: int) -> Array:
+    """x with zeros after its last axis, up to the cache's lanes."""
+    return x.__array_namespace__().pad(x, [(0, 0)] * (x.ndim - 1) + [(0, lanes - x.shape[-1])])
