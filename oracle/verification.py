@@ -11,7 +11,7 @@ from oracle.core import registry
 from oracle.core.op import Op
 from oracle.core.violation import Violation
 from oracle.declare import choose, parse_options
-from oracle.runtimes.frameworks import NumPy
+from oracle.traffic.arrays import as_tensor
 
 _OPTIONS = ("layout", "numerics", "lse_base", "weight_offset", "cp_mode")
 _HINTS = ("kv_heads", "dtype")
@@ -41,10 +41,12 @@ def verify(op: str, result: Any, /, **arguments: Any) -> Verified:
     judge = registry.unbound(op, options)
     for name in arguments:
         choose(f"{op} argument", name, (*judge.arguments, *_HINTS, *_OPTIONS))
-    given = {name: _tensor(value) for name, value in arguments.items() if value is not None}
+    given = {name: as_tensor(value) for name, value in arguments.items() if value is not None}
     devices = {value.device.type for value in given.values() if isinstance(value, torch.Tensor)}
     judge.device = "cuda" if "cuda" in devices else "cpu"
-    returned = list(map(_tensor, result)) if isinstance(result, tuple | list) else _tensor(result)
+    returned = (
+        list(map(as_tensor, result)) if isinstance(result, tuple | list) else as_tensor(result)
+    )
     evidence: dict[str, Any] = {}
     try:
         evidence["inputs"], evidence["outputs"] = judge.adopt(given, returned)
@@ -62,11 +64,3 @@ def _diagnosis(op: Op, violation: Violation) -> str:
     if explanation and explanation.remedy:
         lines.append(f"If that is by design, pass {explanation.remedy}")
     return "\n".join([f"{op.name} does not match the reference.", *lines])
-
-
-def _tensor(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.detach()
-    if hasattr(value, "__array__") and len(getattr(value, "shape", ())):
-        return NumPy("cpu").receive(value.__array__())
-    return value

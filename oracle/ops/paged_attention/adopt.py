@@ -1,4 +1,4 @@
-"""Reads a caller's own attention call as a batch, for `oracle.verify`."""
+"""Reads a caller's own attention call as a batch, for `oracle.verify` and `oracle.capture`."""
 
 from __future__ import annotations
 
@@ -21,6 +21,19 @@ def adopt(
     q: Tensor, k: Tensor, v: Tensor, table: Tensor, seq_lens: Tensor, given: Mapping[str, Any]
 ) -> Batch:
     """`k` and `v` view the cache as [pages, page_size, kv_heads, lanes...]."""
+    case, placement = outline(q, k, table, seq_lens, given)
+    firsts = case.forgotten
+    slots = placement.slots(firsts, case.seq_lens)
+    counts = [total - first for total, first in zip(case.seq_lens, firsts, strict=True)]
+    keys, values = (_gathered(view, slots, counts, firsts) for view in (k, v))
+    queries = q[: sum(case.query_lens)].cpu().split(list(case.query_lens))
+    return Batch(case, list(map(Tokens, queries, keys, values)), placement)
+
+
+def outline(
+    q: Tensor, k: Tensor, table: Tensor, seq_lens: Tensor, given: Mapping[str, Any]
+) -> tuple[AttentionCase, Placement]:
+    """The call's sizes, features and pages. No value of `q` or `k` is read."""
     count = int(given.get("num_seqs", len(seq_lens)))
     require(count <= min(len(seq_lens), len(table)), "block_table needs a row for each sequence")
     edges = [int(each) for each in given.get("query_start", range(count + 1))][: count + 1]
@@ -55,14 +68,11 @@ def adopt(
         case.pages(case.max_seq_len) <= table.shape[1], "block_table is too narrow for seq_lens"
     )
     placement = Placement(table[:count].long().cpu(), case.page_size, len(k))
-    firsts = case.forgotten  # the pages before these may have been given back
-    slots = placement.slots(firsts, case.seq_lens)
+    # The pages left of the window may have been given back.
+    slots = placement.slots(case.forgotten, case.seq_lens)
     inside = (slots >= 0) & (slots < len(k) * case.page_size)
     require(inside.all(), f"block_table names a page outside the cache's {len(k)}")
-    counts = [total - first for total, first in zip(case.seq_lens, firsts, strict=True)]
-    keys, values = (_gathered(view, slots, counts, firsts) for view in (k, v))
-    queries = q[: edges[-1]].cpu().split(list(case.query_lens))
-    return Batch(case, list(map(Tokens, queries, keys, values)), placement)
+    return case, placement
 
 
 def _per_head(values: Any) -> tuple[float, ...] | None:

@@ -1,0 +1,256 @@
+"""Recorded attention. A file holds q, each distinct key and value once, and each token's row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from random import Random
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from oracle.core.case import require
+from oracle.core.formats import as_float32, bits, torch_dtype
+from oracle.core.op import Condition, Config
+from oracle.core.paged.forms import starts, table_form
+from oracle.core.paged.op import CACHES
+from oracle.core.paged.placement import Placement, place, positions
+from oracle.core.sizes import Size, chance, edgy
+from oracle.declare import dtype_name
+from oracle.ops.paged_attention import adopt, generate
+from oracle.ops.paged_attention.arguments import joined
+from oracle.ops.paged_attention.batch import Batch, Tokens
+from oracle.ops.paged_attention.op import PagedAttention
+from oracle.traffic.recorded.call import Cache, Call
+from oracle.traffic.recorded.excerpt import Excerpt, Tensors, converted, pick
+from oracle.traffic.recorded.paged import (
+    RecordedPaged,
+    Span,
+    entries,
+    pool_fields,
+    spans,
+    with_spans,
+)
+
+_USUAL_PAGE = 16  # for a call that had no pages
+_PART_ELEMENTS = 2**22  # of K, in a batch that is drawn from a recording
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionExcerpt(Excerpt):
+    shared: bool = False  # full pages of the same recorded keys are one page
+
+    def with_heads(self, q_heads: Sequence[int], kv_heads: Sequence[int]) -> Self:
+        per_head = {name: vars(self)[name] for name in ("alibi_slopes", "sinks")}
+        kept = {name: x and tuple(x[head] for head in q_heads) for name, x in per_head.items()}
+        return super().with_heads(q_heads, kv_heads).but(**kept)
+
+
+class RecordedAttention(RecordedPaged, PagedAttention[Any]):
+    excerpt_type = AttentionExcerpt
+    holds: ClassVar[Mapping[str, int]] = {"q": 3, "k": 3, "v": 3, "key_rows": 1}
+    scaled = ("k", "v")
+
+    def read(self, call: Call) -> tuple[Mapping[str, Any], Tensors]:
+        q = self.given(call.given, "q", 3)
+        reader = self._paged if self.kernel.names(*CACHES) else self._unpaged
+        case, slots, pool, k, v = reader(call, q)
+        mapping, group = call.given.get("kv_head_mapping"), case.q_heads // case.kv_heads
+        usual = mapping is None or mapping.tolist() == [h // group for h in range(case.q_heads)]
+        require(usual, "its kv_head_mapping does not give adjacent query heads one KV head")
+        # One more row, of zeros, stands for the tokens that have left every window.
+        key_rows = torch.full((sum(case.seq_lens),), len(k))
+        sequence, position = positions([0] * case.num_seqs, case.seq_lens)
+        key_rows[position >= torch.tensor(case.forgotten)[sequence]] = slots
+        keyless = torch.tensor(case.seq_lens).repeat_interleave(torch.tensor(case.query_lens)) == 0
+        tensors = {
+            "q": bits(q)[: len(keyless)].masked_fill(keyless[:, None, None], 0).view(q.dtype),
+            "k": joined([k, k.new_zeros(1, *k.shape[1:])]),
+            "v": joined([v, v.new_zeros(1, *v.shape[1:])]),
+            "key_rows": key_rows,
+        }
+        plain = math.isclose(case.softmax_scale, case.head_size**-0.5, rel_tol=1e-7)
+        fields = {"scale": None if plain else as_float32(case.softmax_scale), **pool}
+        if "partition_size" in call.given:
+            fields["partition_size"] = int(call.given["partition_size"])
+        return vars(case) | fields | {"shared": len(k) < len(slots)}, tensors
+
+    def _outline(self, q: Tensor, k: Tensor, given: Mapping[str, Any]) -> tuple[Any, Placement]:
+        dtype = dtype_name(given["out"].dtype) if "out" in given else self.options.dtypes[0]
+        given = {"dtype": dtype, **table_form(given, k.shape[1])}
+        table, seq_lens = self.given(given, "block_table", 2), self.given(given, "seq_lens", 1)
+        case, placement = adopt.outline(q, k, table, seq_lens, given)
+        return case.but(padding_seqs=len(seq_lens) - case.num_seqs), placement
+
+    def _paged(self, call: Call, q: Tensor) -> tuple[Any, Tensor, dict[str, Any], Tensor, Tensor]:
+        """The case, each visible token's row of K and V, the pool's fields, and K and V."""
+        cache = Cache(self, call, q.shape[2], self._hints(call, q))
+        case, placement = self._outline(q, cache.k, call.given)
+        firsts, size = case.forgotten, case.page_size
+        slots = placement.slots(firsts, case.seq_lens)
+        used, rows = slots.unique(return_inverse=True)
+
+        def fill(starts: Sequence[int], stops: Sequence[int]) -> str:
+            """Only the kind of what no query sees is kept: it may be another request's."""
+            stale = cache.rows(placement.slots(starts, stops))
+            return "large" if all(each.float().isfinite().all() for each in stale) else "nan"
+
+        pool = pool_fields(slots // size, case.page_elements)
+        pool["unused"] = fill(case.seq_lens, [case.pages(total) * size for total in case.seq_lens])
+        if any(firsts):
+            pool["outside_window"] = fill([first - first % size for first in firsts], firsts)
+        k, v = cache.rows(used)
+        return case, rows, pool, k, v
+
+    def _hints(self, call: Call, q: Tensor) -> dict[str, Any]:
+        """Some layouts do not tell their page size, or pad their heads."""
+        hints = {"page_size": int(call.given["page_size"])} if "page_size" in call.given else {}
+        counts = {kv_heads for q_heads, kv_heads in self.options.heads if q_heads == q.shape[1]}
+        if "key" in call.given:
+            counts = {call.given["key"].shape[1]}
+        elif "kv_head_mapping" in call.given:
+            counts = {int(call.given["kv_head_mapping"].max()) + 1}
+        padded = self.options.layout == "tpu_packed" and len(counts) == 1
+        return hints | ({"kv_heads": counts.pop()} if padded else {})
+
+    def _unpaged(self, call: Call, q: Tensor) -> tuple[Any, Tensor, dict[str, Any], Tensor, Tensor]:
+        """As `_paged`, with K and V taken for a pool of pages of one token."""
+        given = {name: x for name, x in call.given.items() if name != "block_table"}
+        k, v = (self.given(given, name, 3) for name in "kv")
+        begins = given.get("key_start")
+        begins = starts(self.given(given, "seq_lens", 1).tolist()) if begins is None else begins
+        table = {"kv_indptr": begins, "kv_indices": torch.arange(len(k)), "seq_lens": begins.diff()}
+        case, placement = self._outline(q, k[:, None], given | table)
+        used, rows = placement.slots(case.forgotten, case.seq_lens).unique(return_inverse=True)
+        pool = {"page_size": _USUAL_PAGE, "outside_window": "large" if case.window else None}
+        return case, rows, pool, pick(k, used), pick(v, used)
+
+    def select(self, case: Any, tensors: Tensors) -> Tensors:
+        rows, keys = entries(case)
+        used, key_rows = pick(tensors["key_rows"], keys).unique(return_inverse=True)
+        q = pick(tensors["q"], rows, case.head_ids(0), case.head_size)
+        q_dtype = case.stored if case.q_scale else torch_dtype(case.dtype)
+        selected = {"q": converted(q, q_dtype, case.q_scale or 1.0), "key_rows": key_rows.int()}
+        for name, scale in zip(self.scaled, (case.k_scale, case.v_scale), strict=True):
+            values = pick(tensors[name], used, case.head_ids(1), case.head_size)
+            selected[name] = converted(values, case.stored, scale)
+        return selected
+
+    def assemble(self, case: Any, tensors: Tensors) -> Batch:
+        k_name, v_name = self.scaled
+        queries, key_rows = tensors["q"].split(list(case.query_lens)), tensors["key_rows"]
+        sequences = [
+            Tokens(q, pick(tensors[k_name], rows), pick(tensors[v_name], rows)[..., : case.v_lanes])
+            for q, rows in zip(queries, key_rows.split(list(case.seq_lens)), strict=True)
+        ]
+        placement = place(case.but(shared_pages=0))
+        if case.shared:
+            placement = _shared(placement, case, key_rows, self.shareable(case))
+        return Batch(case, sequences, placement)
+
+    def shareable(self, case: Any) -> Sequence[int]:
+        """How many of each sequence's first tokens may lie in another's pages."""
+        return case.seq_lens
+
+    def conditions(self, case: Any) -> Iterator[Condition[Any]]:
+        yield from super().conditions(case)
+        if case.shared and case.recorded:
+            phrase = "pages that sequences share"
+            yield Condition("shared_pages", phrase, case.but(shared=False), "no_prefix")
+
+    def plainer(self, case: Any) -> Iterator[Any]:
+        for other in PagedAttention.plainer(self, case):
+            if not case.recorded or other.but(outside_window=case.outside_window) == case:
+                yield other
+
+    def adapted(self, case: Any) -> Any:
+        case, named = super().adapted(case), self.named_features()
+        if "num_seqs" not in named:
+            case = case.but(padding_seqs=0, padding_rows=0)
+        elif not self.ragged:
+            case = case.but(padding_rows=case.padding_seqs)
+        if "window" not in named and (case.window or 0) >= case.max_seq_len:
+            case = case.but(window=None)
+        batch = spans(case)
+        if not self.ragged or "no_empty_sequences" in self.waived:
+            batch = [each for each in batch if each.new]
+        if not self.takes_keyless_rows(case.lengths) or "no_empty_sequences" in self.waived:
+            batch = [each for each in batch if each.total or not each.new]
+        if self.kernel.names("num_decodes"):
+            batch.sort(key=lambda each: each.new != 1)
+        return with_spans(case, batch)
+
+    def part(self, rng: Random, case: Any, size: Size | None) -> Any:
+        """Prefills and decodes that the engine could have run on the way to this call."""
+        batch = spans(case)
+        if size:
+            live, page = [each for each in batch if each.new and each.total], [_USUAL_PAGE]
+            room = _PART_ELEMENTS // (case.max_seq_len * case.kv_heads * case.head_size)
+            count = rng.randint(1, max(min(3 if size.interpreted else 8, room), 1))
+            batch = [x.ending(edgy(rng, x.new, 1, page)) for x in rng.choices(live, k=count)]
+            most = 40 if size.interpreted else 160
+            news = [rng.choice((1, edgy(rng, min(each.new, most), 1, page))) for each in batch]
+            batch = list(map(Span.last_new, batch, news))
+            case = case.but(shared=chance(rng, 0.5))
+        if not self.ragged:
+            batch = [each.last_new(min(each.new, 1)) for each in batch]
+        elif "no_prefix" in self.waived:
+            batch = [each.last_keys(min(each.new, each.total)) for each in batch]
+        return with_spans(case, batch)
+
+    def arranged(self, rng: Random, case: Any, config: Config) -> Any:
+        case, named = super().arranged(rng, case, config), self.named_features()
+        if case.quantised and "q_scale" in named and not case.q_scale:
+            case = case.but(q_scale=self.calibrated(rng, case, "q_scale", "q"))
+        if case.window:
+            case = case.but(outside_window=rng.choice(("large", "nan", "nan", "inf")))
+        if "num_seqs" in named and chance(rng, 0.6):
+            case = generate.with_padding(rng, case, ragged=self.ragged)
+        return case
+
+
+class RecordedWriteAttention(RecordedAttention):
+    """It is kept as the attention after the write."""
+
+    def read(self, call: Call) -> tuple[Mapping[str, Any], Tensors]:
+        fields, tensors = super().read(call)
+        case = self.opened(self.case_type(**fields))
+        keys = torch.tensor([x.key + x.total - n for x in spans(case) for n in range(x.new, 0, -1)])
+        require(min(case.past_lens) >= 0, "a new token has no slot")
+        for name, given, scale in (("k", "key", case.k_scale), ("v", "value", case.v_scale)):
+            new = converted(self.given(call.given, given, 3)[: len(keys)], case.stored, scale)
+            bits(tensors[name])[tensors["key_rows"][keys]] = bits(new)
+        return fields, tensors
+
+    def shareable(self, case: Any) -> Sequence[int]:
+        return [max(past, 0) for past in case.past_lens]
+
+
+class RecordedMla(RecordedAttention):
+    """The values are the first lanes of the keys."""
+
+    holds: ClassVar[Mapping[str, int]] = {"q": 3, "k": 3, "key_rows": 1}
+    scaled = ("k", "k")
+
+    def read(self, call: Call) -> tuple[Mapping[str, Any], Tensors]:
+        fields, tensors = super().read(call)
+        scale = fields["v_scale"] if fields["k_scale"] == 1 else fields["k_scale"]
+        case = self.case_type(**{**fields, "k_scale": scale})
+        lanes = int(call.given.get("value_size", case.v_lanes))
+        return vars(case) | {"value_size": None if lanes == case.v_lanes else lanes}, tensors
+
+
+def _shared(placement: Placement, case: Any, key_rows: Tensor, stops: Sequence[int]) -> Placement:
+    """The placement, with one page for all the full pages that hold the same recorded keys."""
+    size = case.page_size
+    sequence, column = positions([0] * len(stops), [stop // size for stop in stops])
+    if not len(sequence):
+        return placement
+    first = starts(case.seq_lens)[sequence] + column * size
+    _, kind = key_rows[first[:, None] + torch.arange(size)].unique(dim=0, return_inverse=True)
+    table = placement.table.clone()
+    pages = table[sequence, column]
+    table[sequence, column] = pages.scatter_reduce(0, kind, pages, "amax", include_self=False)[kind]
+    return replace(placement, table=table)

@@ -1,0 +1,117 @@
+"""What a case says of recorded values: their file, and which part of them it takes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from oracle.core.case import Case, require, require_range
+from oracle.core.formats import bits, limits, saturate
+from oracle.declare import UsageError
+from oracle.traffic.files import sha256
+from oracle.traffic.tensors import decode
+
+RECORDED = "recorded"
+Tensors = dict[str, Tensor]
+_PART = ("starts", "q_head_ids", "kv_head_ids")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Excerpt(Case):
+    """Every index wraps around, so a case of any size can be built from any recording."""
+
+    probe: str = RECORDED
+    tensors: str = ""  # the file
+    sha256: str = ""
+    note: str = ""  # on where the call came from
+    starts: tuple[tuple[int, int], ...] = ()  # each sequence's first row, and its first key
+    q_head_ids: tuple[int, ...] = ()  # by default, the first ones
+    kv_head_ids: tuple[int, ...] = ()
+
+    @property
+    def recorded(self) -> bool:
+        """An explanation also tries the same sizes with the op's own probes."""
+        return self.probe == RECORDED
+
+    @property
+    def source(self) -> str:
+        return Path(self.tensors).name.partition(".")[0] + (f" ({self.note})" if self.note else "")
+
+    def validate(self) -> None:
+        super(Excerpt, self.but(probe="normal") if self.recorded else self).validate()
+        for index in (*self.q_head_ids, *self.kv_head_ids, *(x for y in self.starts for x in y)):
+            require_range("an index into the recording", index, 0, 2**40)
+
+    def whole(self) -> dict[str, Any]:
+        """The JSON of this case, for a file that holds only its own values."""
+        return {key: value for key, value in self.to_json().items() if key not in _PART}
+
+    def head_ids(self, side: int) -> list[int]:
+        """The recorded head behind each query head (side 0) or KV head (side 1)."""
+        count, ids = vars(self)["heads"][side], (self.q_head_ids, self.kv_head_ids)[side]
+        return list(ids if len(ids) == count else range(count))
+
+    def with_heads(self, q_heads: Sequence[int], kv_heads: Sequence[int]) -> Self:
+        """Only these of its heads."""
+        q_ids, kv_ids = self.head_ids(0), self.head_ids(1)
+        return self.but(
+            heads=(len(q_heads), len(kv_heads)),
+            q_head_ids=tuple(q_ids[head] for head in q_heads),
+            kv_head_ids=tuple(kv_ids[head] for head in kv_heads),
+        )
+
+
+class Recording:
+    """The tensors of a file."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self.tensors = tensors
+
+    @functools.cached_property
+    def flaw(self) -> str | None:
+        """A tensor for which the reference has no answer. An LSE of -inf marks an empty side."""
+        for name, tensor in self.tensors.items():
+            values = tensor.float().clamp(min=0) if name.startswith("lse") else tensor.float()
+            if not values.isfinite().all():
+                return name
+        return None
+
+    def peak(self, name: str) -> float:
+        return float(self.tensors[name].float().abs().max())
+
+
+@functools.lru_cache(maxsize=4)
+def load(file: str, digest: str) -> Recording:
+    name = Path(file).name
+    try:
+        data = Path(file).read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {name} ({error.strerror})") from None
+    require(sha256(data) == digest, f"{name} is damaged: it is cut short or altered (see sha256)")
+    try:
+        return Recording(decode(data))
+    except ValueError as error:
+        raise UsageError(f"{name} is not a safetensors file of a capture: {error}") from None
+
+
+def pick(x: Tensor, *indices: Tensor | Sequence[int] | int) -> Tensor:
+    """These entries of each leading axis. A number stands for the first so many."""
+    for axis, index in enumerate(indices):
+        if not isinstance(index, int) or index != x.shape[axis]:
+            wanted = torch.arange(index) if isinstance(index, int) else torch.as_tensor(index)
+            x = bits(x).index_select(axis, wanted.long() % x.shape[axis]).view(x.dtype)
+    return x
+
+
+def converted(x: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
+    """The same bits or, in another dtype, x / scale. A right kernel must not overflow on it."""
+    if x.dtype == dtype:
+        return x
+    most = limits(dtype)[1] / (1 if dtype.itemsize == 1 else 4)
+    return saturate((x.float() / scale).clamp(-most, most), dtype)

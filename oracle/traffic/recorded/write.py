@@ -1,0 +1,125 @@
+"""Recorded cache writes. A file holds the keys and values, and the case their runs of slots."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from random import Random
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from oracle.core.case import require
+from oracle.core.formats import torch_dtype
+from oracle.core.paged.forms import table_form
+from oracle.core.paged.placement import positions
+from oracle.core.sizes import Size, edgy
+from oracle.declare import dtype_name
+from oracle.ops.cache_write.case import Write, build
+from oracle.ops.cache_write.op import CacheWrite
+from oracle.traffic.recorded.call import Cache, Call
+from oracle.traffic.recorded.excerpt import Tensors, converted, pick
+from oracle.traffic.recorded.paged import (
+    RecordedPaged,
+    cache_dtype,
+    entries,
+    pool_fields,
+    spans,
+    with_spans,
+)
+
+
+class RecordedWrite(RecordedPaged, CacheWrite):
+    holds: ClassVar[Mapping[str, int]] = {"key": 3, "value": 3}
+    scaled = ("key", "value")
+
+    def read(self, call: Call) -> tuple[Mapping[str, Any], Tensors]:
+        key, value = (self.given(call.given, name, 3) for name in self.scaled)
+        _, kv_heads, head_size = key.shape
+        cache = Cache(self, call, head_size, {**call.given, "kv_heads": kv_heads})
+        size = cache.shape.page_size
+        given = table_form(call.given, size)
+        slots, position = self._slots(given, len(key), size)
+        require(len(slots) <= len(value) == len(key), "key, value and slots must match")
+        real = torch.nonzero(slots >= 0)[:, 0]
+        require(len(real), "it has no tokens")
+        padding = (slots >= 0).cumsum(0)[slots < 0].tolist()
+        query_lens, seq_lens = _runs(slots[real], position[real], size)
+        fields = {
+            "dtype": dtype_name(key.dtype),
+            "cache_dtype": cache_dtype(dtype_name(key.dtype), cache.k),
+            "heads": (kv_heads, kv_heads),
+            "head_size": head_size,
+            "page_size": size,
+            "query_lens": query_lens,
+            "seq_lens": seq_lens,
+            "padding": tuple(padding),
+            **{name: float(given.get(name, 1)) for name in ("k_scale", "v_scale")},
+            **pool_fields(slots[real] // size, size * kv_heads * head_size),
+        }
+        return fields, {"key": key[real], "value": value[real]}
+
+    def _slots(self, given: Mapping[str, Any], rows: int, page_size: int) -> tuple[Tensor, Tensor]:
+        """Each row's slot, and its position: in its sequence if that is told, else in its page."""
+        if "slots" in given:
+            slots = self.given(given, "slots", 1).long()
+        elif "slices" in given:
+            count = given.get("num_slices", given.get("num_slices_tensor"))
+            slots = torch.full((rows,), -1)
+            for slot, row, length in given["slices"].T[: count and int(count)].tolist():
+                slots[row : row + length] = torch.arange(slot, slot + length)
+        else:
+            sequence, position = self._places(given, rows)
+            pages = self.given(given, "block_table", 2)[sequence, position // page_size].long()
+            slots = pages * page_size + position % page_size
+            return slots.masked_fill((sequence < 0) | (position < 0), -1), position
+        return slots, slots % page_size
+
+    def _places(self, given: Mapping[str, Any], rows: int) -> tuple[Tensor, Tensor]:
+        """Each row's sequence, and its position there."""
+        if "batch_indices" in given:
+            sequence = given["batch_indices"].long()
+        else:
+            counts = given["query_start"].diff() if "query_start" in given else torch.ones(rows)
+            sequence = torch.repeat_interleave(counts.long())
+        if "positions" in given:
+            return sequence, given["positions"].long()[: len(sequence)]
+        stops = self.given(given, "seq_lens", 1).long()
+        begins = stops - sequence.bincount(minlength=len(stops))
+        return sequence, positions(begins.tolist(), stops.tolist())[1]
+
+    def select(self, case: Any, tensors: Tensors) -> Tensors:
+        index = entries(case)[0], case.head_ids(1), case.head_size
+        dtype = torch_dtype(case.dtype)
+        return {name: converted(pick(tensors[name], *index), dtype) for name in self.scaled}
+
+    def assemble(self, case: Any, tensors: Tensors) -> Write:
+        write = build(case.but(probe="normal"))  # which fills the padding rows and the old tokens
+        for name in self.scaled:
+            getattr(write, name)[write.slots >= 0] = tensors[name]
+        return replace(write, case=case)
+
+    def adapted(self, case: Any) -> Any:
+        trailing = min(case.padding, default=0) >= sum(case.query_lens)
+        padded = self.by_slot or (trailing and self.kernel.names("slices"))
+        kept = padded and "no_padding_slots" not in self.waived
+        return super().adapted(case if kept else case.but(padding=()))
+
+    def part(self, rng: Random, case: Any, size: Size | None) -> Any:
+        if not size:
+            return case
+        chosen = rng.choices(spans(case), k=rng.randint(1, 8))
+        batch = [each.ending(edgy(rng, each.new)) for each in chosen]
+        case = with_spans(case, [each.last_new(edgy(rng, min(each.new, 300))) for each in batch])
+        return case.but(padding=case.padding[:8])
+
+
+def _runs(slots: Tensor, position: Tensor, size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Tokens in adjacent slots, or across the end of a page, count as one sequence."""
+    turning = (slots[:-1] % size == size - 1) & (slots[1:] % size == 0)
+    following = (position.diff() == 1) | (position < size).all()
+    goes_on = ((slots.diff() == 1) | turning) & following
+    first = torch.nonzero(torch.cat([torch.tensor([True]), ~goes_on]))[:, 0]
+    counts = first.diff(append=torch.tensor([len(slots)]))
+    return tuple(counts.tolist()), tuple((position[first] + counts).tolist())

@@ -1,0 +1,143 @@
+"""Runs captures on any target, and shrinks those that fail. No torch."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from oracle.core.results import MATCHES, SANITIZED, KernelReport, Outcome, Report, SavedCase, Trial
+from oracle.declare import UsageError
+from oracle.engine.listener import Listener
+from oracle.engine.replay import examine_trial
+from oracle.engine.run import each_kernel, session
+from oracle.engine.sanitize import Unavailable, sanitized
+from oracle.engine.search import NO_HARDWARE, tally
+from oracle.engine.settings import Settings
+from oracle.engine.shrink import Failure
+from oracle.engine.subject import Worker, hired
+from oracle.engine.survey import Candidate
+from oracle.engine.triage import MAX_FINDINGS, TooSlow, Triage
+
+WORKER = "oracle.traffic.worker"
+_FAR_PAGES = ["big_pool", "high_pages"]
+
+
+def replay_captures(
+    calls: Sequence[SavedCase], specs: list[Any], settings: Settings, listener: Listener
+) -> Report:
+    """Without targets, each capture runs on the kernel that it was recorded from."""
+    if not specs and (nameless := [each.source for each in calls if not each.target]):
+        raise UsageError(f"{nameless[0]} names no target; give one with --target")
+    ops = {each.op for each in calls}
+    settings = replace(settings, op=ops.pop() if len(ops) == 1 else None)
+    with session(settings, "a replay") as (report, survey):
+        candidates = survey.candidates(specs or dict.fromkeys(each.target for each in calls))
+        shares = {id(each): _share(each, candidates, calls, bool(specs)) for each in candidates}
+        chosen = [each for each in candidates if shares[id(each)] or not each.report.op]
+        if not chosen:
+            recorded = ", ".join(dict.fromkeys(each.op for each in calls))
+            raise UsageError(f"no kernel of these targets computes {recorded}")
+        each_kernel(chosen, report, listener, lambda x: _examine(x, shares[id(x)], listener))
+    return report
+
+
+def _share(
+    candidate: Candidate, candidates: list[Candidate], calls: Sequence[SavedCase], anywhere: bool
+) -> list[SavedCase]:
+    """The calls for one kernel. In a target that has the recorded name, only that one runs."""
+    kernel, label = candidate.report, candidate.target.label
+    names = {(x.report.name, x.report.op) for x in candidates if x.target.label == label}
+
+    def claims(call: SavedCase) -> bool:
+        place, _, name = (call.target or "").rpartition(":")
+        named = name == kernel.name or (name, call.op) not in names
+        return call.op == kernel.op and named and (anywhere or place == label)
+
+    return list(filter(claims, calls))
+
+
+def _examine(candidate: Candidate, calls: list[SavedCase], listener: Listener) -> None:
+    assert candidate.subject
+    report, started = candidate.report, time.monotonic()
+    report.verdict, report.reason = "incomplete", "the replay was cut short"
+    listener.planned(report, len(calls))
+    hire = sanitized if any(each.trial.law == SANITIZED for each in calls) else hired
+    try:
+        with hire(candidate.subject) as worker:
+            _Replay(worker, report, listener).run(calls)
+    except Unavailable as error:
+        report.verdict, report.reason = "not_run", str(error)
+    except TooSlow:
+        report.reason = "it is too slow to finish a call in time; raise --timeout"
+    finally:
+        if report.unexpected:
+            report.verdict, report.reason = "fail", None
+        report.seconds = round(time.monotonic() - started, 2)
+
+
+class _Replay:
+    """One kernel's calls, in the order in which they were made."""
+
+    def __init__(self, worker: Worker, report: KernelReport, listener: Listener) -> None:
+        self.worker = worker
+        self.report = report
+        self.listener = listener
+        self._known = worker.subject.known.reasons(report)
+        self._triage: Triage | None = None
+        self._unjudged: list[str] = []
+
+    def run(self, calls: list[SavedCase]) -> None:
+        report = self.report
+        for call in calls:
+            cases = [call.trial.case, *call.trial.before]
+            case, *before = self.worker.ask("extend", module=WORKER, function="fitted", cases=cases)
+            trial = replace(call.trial, case=case, before=before)
+            plain = trial == Trial(MATCHES, case)
+            if reason := self._search(trial) if plain else self._repeat(trial):
+                self._unjudged.append(f"{call.source}: {reason}")
+            self.listener.advanced(report)
+            if len(report.unexpected) >= MAX_FINDINGS or reason == NO_HARDWARE:
+                break
+        report.verdict, report.reason = "pass", None
+        if self._unjudged:
+            count = f"{len(self._unjudged)} of {len(calls)} calls were not judged, such as "
+            report.verdict = "incomplete" if report.cases else "not_run"
+            report.reason = count * (len(calls) > 1) + self._unjudged[0]
+
+    def _search(self, trial: Trial) -> str | None:
+        """Run a call, and shrink it if it fails. Gives the reason if it was not judged."""
+        history, outcome = self.worker.history[:], self._outcome(trial)
+        if outcome.status == "out of memory":  # the recorded pool need not fit here
+            case = self.worker.ask("strip", case=trial.case, unwanted=_FAR_PAGES)
+            outcome = self._outcome(trial := replace(trial, case=case))
+        tally(self.report, trial, outcome)
+        if outcome.status == "failed":
+            if not self._triage:  # its budget depends on the mode, which is known by now
+                self._triage = Triage(self.worker, self.report.findings, self._known)
+                self.listener.failing(self.report, outcome.message)
+            if finding := self._triage.consider(Failure(trial, outcome), history):
+                self.listener.found(self.report, finding)
+        elif outcome.status != "passed":
+            return NO_HARDWARE if outcome.other_mode else f"{outcome.status}: {outcome.message}"
+        return None
+
+    def _outcome(self, trial: Trial) -> Outcome:
+        outcome = self.worker.run(trial)
+        if outcome.other_mode:
+            self.report.mode = outcome.other_mode
+            if not self.worker.subject.settings.require_hardware:
+                self.worker.subject = self.worker.subject.in_mode(outcome.status)
+                return self.worker.run(trial)
+        return outcome
+
+    def _repeat(self, trial: Trial) -> str | None:
+        """A case that a check saved under another law, or with earlier calls, is small already."""
+        report, count = self.report, len(self.report.findings)
+        examine_trial(self.worker, trial, report)
+        for finding in report.findings[count:]:
+            finding.known = self._known.get(finding.cause)
+            self.worker.subject.settings.focus.keep(self.worker, finding)
+            self.listener.found(report, finding)
+        return report.reason

@@ -1,0 +1,111 @@
+"""`--model`, `--inputs` and `oracle replay`, in the process that runs them. No torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from oracle.core.results import Finding, Report, SavedCase
+from oracle.declare import UsageError
+from oracle.engine.focus import Focus
+from oracle.engine.listener import Listener
+from oracle.engine.settings import Settings
+from oracle.engine.subject import Worker, hired
+from oracle.engine.survey import Candidate, Survey
+from oracle.report.files import read_case
+from oracle.scenarios import run as scenarios
+from oracle.traffic.files import is_capture, read_captures
+from oracle.traffic.hub import config_of
+from oracle.traffic.model_config import Attention, read_attention
+from oracle.traffic.replaying import WORKER, replay_captures
+
+PathLike = str | os.PathLike[str]
+_ONE_FAMILY = ("paged_attention", "write_attention", "partitioned_decode")
+
+
+def focus(model: PathLike | None = None, inputs: PathLike | None = None) -> Focus:
+    """What `--model` or `--inputs` narrows a check to."""
+    if model is not None and inputs is not None:
+        raise UsageError("give --model or --inputs, not both: recorded inputs have their own sizes")
+    if "" in (model, inputs):
+        raise UsageError("--model needs a name or a path, and --inputs a folder")
+    if model is not None:
+        name = os.fspath(model)
+        facts = read_attention(config_of(name))
+        arguments = {"name": name, "model": vars(facts)}
+        return OnModel(f"the model {name}", "oracle.traffic.narrowing", arguments, facts)
+    if inputs is not None:
+        calls = read_captures(Path(inputs).expanduser())
+        return OnCaptures(f"the inputs in {inputs}", WORKER, {"files": _by_op(calls)}, calls)
+    return Focus()
+
+
+def replay(path: Path, specs: list[Any], settings: Settings, listener: Listener) -> Report:
+    """Run a saved case, a capture or a folder of captures again."""
+    if not path.is_dir() and not is_capture(saved := read_case(path)):
+        return scenarios.replay(saved, specs, settings, listener)
+    calls = read_captures(path)
+    on_captures = OnCaptures(None, WORKER, {"files": {}}, calls)
+    return replay_captures(calls, specs, replace(settings, focus=on_captures), listener)
+
+
+def default_out(path: Path) -> Path | None:
+    """Where a replay saves what it shrinks. A case that a check saved is shrunk already."""
+    unshrunk = path.is_dir() or (is_capture(saved := read_case(path)) and not saved.digest)
+    return Path("reports/replay") if unshrunk else None
+
+
+@dataclass(frozen=True)
+class OnModel(Focus):
+    model: Attention | None = None
+
+    def choose(self, candidates: list[Candidate], survey: Survey) -> list[Candidate]:
+        assert self.model
+        unused = self.model.unused
+        return _concerned(candidates, [unused(each.report.op or "") for each in candidates])
+
+
+@dataclass(frozen=True)
+class OnCaptures(Focus):
+    calls: Sequence[SavedCase] = ()
+
+    def choose(self, candidates: list[Candidate], survey: Survey) -> list[Candidate]:
+        with hired(survey.subject) as worker:
+            files = [str(Path(each.source).absolute()) for each in self.calls]
+            worker.ask("extend", module=WORKER, function="verify", files=files)
+        served = _by_op(self.calls)
+        ops = ", ".join(dict.fromkeys(each.op for each in self.calls))
+        reason = f"no call of its op was recorded, only of {ops}"
+        return _concerned(
+            candidates, [None if x.report.op in served else reason for x in candidates]
+        )
+
+    def keep(self, worker: Worker, finding: Finding) -> None:
+        """The saved case gets a file with its own few values, and so outlives the capture."""
+        cases = [finding.trial.case, *finding.trial.before]
+        if kept := worker.ask_extra("extend", module=WORKER, function="portable", cases=cases):
+            case, *before = kept["cases"]
+            finding.trial = replace(finding.trial, case=case, before=before)
+            finding.files = kept["files"]
+
+
+def _by_op(calls: Sequence[SavedCase]) -> dict[str, list[str]]:
+    """The captures whose values each op can be checked on."""
+    files: dict[str, list[str]] = {}
+    for call in calls:
+        for op in _ONE_FAMILY if call.op in _ONE_FAMILY else [call.op]:
+            files.setdefault(op, []).append(str(Path(call.source).absolute()))
+    return files
+
+
+def _concerned(candidates: list[Candidate], reasons: list[str | None]) -> list[Candidate]:
+    """The kernels with no reason to be left out. If there is none, each is reported as not run."""
+    pairs = list(zip(candidates, reasons, strict=True))
+    if kept := [each for each, reason in pairs if not reason or each.report.op is None]:
+        return kept
+    for each, reason in pairs:
+        each.subject, each.report.verdict, each.report.reason = None, "not_run", reason
+    return candidates
