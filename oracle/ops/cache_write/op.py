@@ -24,9 +24,9 @@ from oracle.ops.cache_write.explain import explain
 from oracle.ops.cache_write.judge import STORED, judge_stored
 from oracle.ops.cache_write.probes import PROBES
 from oracle.ops.cache_write.slices import padded_slices, slices
+from oracle.ops.rowwise.op import goals_past
 
 _KV_HEADS = (1, 1, 2, 2, 3, 4, 4, 5, 8, 8, 10, 16, 32, 40)
-_GOALS = {"over 1,024 tokens": 1024, "over 2^16 tokens": 2**16}
 
 
 class CacheWrite(PagedOp[WriteCase, Write]):
@@ -40,7 +40,7 @@ class CacheWrite(PagedOp[WriteCase, Write]):
 
     @property
     def goals(self) -> Sequence[str]:
-        return [*_GOALS, *POOL_GOALS]
+        return [*goals_past("tokens"), *POOL_GOALS]
 
     @property
     def by_slot(self) -> bool:
@@ -94,7 +94,7 @@ class CacheWrite(PagedOp[WriteCase, Write]):
         return (tokens,) * count if self.by_slot or self.kernel.names("slices") else ()
 
     def reached(self, case: WriteCase) -> set[str]:
-        return super().reached(case) | {goal for goal, n in _GOALS.items() if case.rows > n}
+        return super().reached(case) | set(goals_past("tokens", case.rows))
 
     def conditions(self, case: WriteCase) -> Iterator[Condition[WriteCase]]:
         only_padding = self.by_slot and case.padding and len(case.seq_lens) == 1

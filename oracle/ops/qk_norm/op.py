@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -11,34 +10,31 @@ from oracle.core.bench import Bench, match_results
 from oracle.core.case import require
 from oracle.core.compare import Score
 from oracle.core.formats import as_float32
-from oracle.core.laws import identical
 from oracle.core.memory import Memory
-from oracle.core.op import Condition, Config, Explanation, Law, Op, Outputs, Result
+from oracle.core.op import Condition, Config, Explanation, Outputs, Result
 from oracle.core.paged.op import TOKEN_VIEWS, heads_in_words
-from oracle.core.sizes import HEAD_SIZES, HEADS, Size, chance, counted, fewer, token_count
+from oracle.core.sizes import HEAD_SIZES, HEADS, Size, chance, counted, token_count
 from oracle.core.violation import Violation
 from oracle.declare import dtype_name
 from oracle.ops.qk_norm.bound import judge_norm
-from oracle.ops.qk_norm.case import Norm, NormCase, build, draw_exponents
+from oracle.ops.qk_norm.case import Norm, NormCase, build
 from oracle.ops.qk_norm.explain import explain
-from oracle.ops.qk_norm.probes import PROBES
+from oracle.ops.rowwise.op import RowOp, draw_exponents, sizes_in_words
+from oracle.ops.rowwise.probes import PROBES
 
 _EPS = (1e-6, 1e-5, 1e-5, 1e-8, 1e-12, 1e-4, 1e-3, 0.01)
-_GOALS = {"over 1,024 tokens": 1024, "over 2^16 tokens": 2**16}
 
 
-class QkNorm(Op[NormCase, Norm]):
+class QkNorm(RowOp[NormCase, Norm]):
     name = "qk_norm"
     case_type = NormCase
     features: tuple[str, ...] = ("eps", "k_eps")
     arguments: tuple[str, ...] = ("q", "k", "q_weight", "k_weight", *features)
-
-    @property
-    def goals(self) -> Sequence[str]:
-        return list(_GOALS)
+    extremes: tuple[str, ...] = ("tokens",)
+    per_token = ("q", "k")
 
     def facts(self) -> tuple[str, ...]:
-        return ("q_heads", "kv_heads", "head_size", "tokens", *super().facts())
+        return ("q_heads", "kv_heads", *super().facts())
 
     def axes(self) -> Mapping[str, Sequence[Any]]:
         options = self.options
@@ -69,12 +65,7 @@ class QkNorm(Op[NormCase, Norm]):
             ),
         )
 
-    def reached(self, case: NormCase) -> set[str]:
-        return {goal for goal, tokens in _GOALS.items() if case.tokens > tokens}
-
     def conditions(self, case: NormCase) -> Iterator[Condition[NormCase]]:
-        if not case.tokens:
-            yield Condition("no_tokens", "no tokens", case.but(tokens=1), "no_empty_sequences")
         yield from super().conditions(case)
         if case.k_eps is not None:
             yield Condition("k_eps", "a k_eps other than eps", case.but(k_eps=None))
@@ -82,31 +73,12 @@ class QkNorm(Op[NormCase, Norm]):
             usual = case.but(eps=self.options.eps)
             yield Condition("eps", f"an eps other than {self.options.eps:g}", usual)
 
-    def plainer(self, case: NormCase) -> Iterator[NormCase]:
-        if case.probe != "normal":
-            yield case.but(probe="normal")
-        low, high = case.exponents
-        middle = (low + high) // 2
-        for exponents in ((0, 0), (middle + 1, high), (low, middle)):
-            if exponents != case.exponents != (0, 0) and exponents[0] <= exponents[1]:
-                yield case.but(exponents=exponents)
-
-    def smaller(self, case: NormCase) -> Iterator[tuple[str, NormCase]]:
-        return (("tokens", case.but(tokens=tokens)) for tokens in fewer(case.tokens))
-
-    def nearby(self, case: NormCase) -> Iterator[tuple[str, NormCase]]:
-        for tokens in (case.tokens - 1, case.tokens + 1):
-            if tokens > 0:
-                yield counted(tokens, "token"), case.but(tokens=tokens)
-
     def describe(self, case: NormCase) -> str:
         heads = f"{heads_in_words(*case.heads)} of {case.head_size}"
         parts = [counted(case.tokens, "token"), heads, case.dtype, f"eps {case.eps:.3g}"]
         if case.k_eps is not None:
             parts.append(f"k_eps {case.k_eps:.3g}")
-        if case.exponents != (0, 0):
-            parts.append("values near 2^" + " to 2^".join(map(str, dict.fromkeys(case.exponents))))
-        return ", ".join([*parts, f"{case.probe} probe"])
+        return ", ".join([*parts, *sizes_in_words(case.exponents), f"{case.probe} probe"])
 
     def build(self, case: NormCase) -> Norm:
         return build(case)
@@ -133,9 +105,6 @@ class QkNorm(Op[NormCase, Norm]):
                 precision=self.precision(case.dtype),
             )
         return score
-
-    def laws(self) -> Sequence[Law]:
-        return [Law("alone against batched", _alone, self.weight_of("batch_invariant"))]
 
     def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
         return explain(self, violation, bench)
@@ -166,14 +135,3 @@ class QkNorm(Op[NormCase, Norm]):
 
 def _k_eps(case: NormCase) -> float:
     return case.eps if case.k_eps is None else case.k_eps
-
-
-def _alone(bench: Bench, case: NormCase) -> None:
-    """The last token alone gives the rows that it gives in the batch."""
-    norm = build(case)
-    together = bench.call(norm)
-    one = case.but(tokens=1)
-    if case.tokens > 1 and not bench.op.refusal(one):
-        alone = bench.call(replace(norm, case=one, q=norm.q[-1:], k=norm.k[-1:]))
-        with bench.trait("batch_invariant"):
-            identical(alone, {name: rows[-1:] for name, rows in together.items()})

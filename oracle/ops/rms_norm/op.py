@@ -20,9 +20,9 @@ from oracle.core.sizes import Size, fewer
 from oracle.core.stream import Stream
 from oracle.core.violation import Violation
 from oracle.declare import dtype_name
-from oracle.ops.qk_norm import probes
 from oracle.ops.qk_norm.bound import judge_norm
 from oracle.ops.rms_norm.explain import wrong_norm
+from oracle.ops.rowwise import probes
 from oracle.ops.rowwise.case import RowCase
 from oracle.ops.rowwise.op import RowOp
 

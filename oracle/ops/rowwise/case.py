@@ -12,7 +12,7 @@ from oracle.core.formats import bits, torch_dtype
 from oracle.core.paged.pool import garbage
 from oracle.core.stream import Stream
 from oracle.declare import MAX_HEAD_SIZE, MAX_HEADS, choose
-from oracle.ops.qk_norm import probes
+from oracle.ops.rowwise import probes
 
 HALF_EXPONENT = 13  # float16 holds a probe's rows up to this size, turned by any angle
 

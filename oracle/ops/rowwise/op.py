@@ -13,9 +13,8 @@ from oracle.core.formats import Precision
 from oracle.core.laws import identical
 from oracle.core.op import Condition, Config, Inputs, Law, Op
 from oracle.core.sizes import Size, chance, counted, fewer, token_count
-from oracle.ops.qk_norm.case import draw_exponents
-from oracle.ops.qk_norm.probes import PROBES
 from oracle.ops.rowwise.case import RowCase
+from oracle.ops.rowwise.probes import PROBES
 
 R = TypeVar("R", bound=RowCase)
 
@@ -33,6 +32,22 @@ def draw_count(rng: Random, size: Size, cost: float) -> int:
     if size.edge is None and not size.extreme and chance(rng, 0.02):
         return 0
     return token_count(rng, size, max(int(cost), 1) * (8 if size.interpreted else 1))
+
+
+def draw_exponents(rng: Random, precision: Precision, eps: float) -> tuple[int, int]:
+    """Ordinary sizes, sizes at which eps matters, or the ends of what the arithmetic can hold."""
+    # The sum of up to 2^16 squares of 4.5 x 2^high must fit, and so must one such value.
+    high = min(
+        int(math.log2(precision.largest)) - 2, (int(math.log2(precision.sums.largest)) - 21) // 2
+    )
+    high = max(high, 0)
+    low = round(math.log2(precision.tiny)) - (1 if precision.tiny > 2**-100 else 8)
+    if eps < 2.0**-100 or precision.rounds_inputs or precision.sums.tiny > 2**-100:
+        low = -3  # nothing would hide a square that underflows
+    root = max(round(math.log2(eps or 1) / 2), low)
+    ranges = [(0, 0), (-3, 5), (root - 2, root + 2), (root - 2, root + 2), (low, high), (7, 13)]
+    first, last = rng.choice([*ranges, (low, low + 12), (high - 3, high)])
+    return min(max(first, low), high), min(max(last, low), high)
 
 
 def draw_sizes(rng: Random, precision: Precision, eps: float) -> tuple[int, int]:
