@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from oracle.cli.check import CompileTimeout, Python, RequireHardware, Targets, Timeout
+from oracle.cli.terminal import say
 from oracle.engine.settings import HELP, Settings
 from oracle.report.files import Folder
 from oracle.report.text import printable
@@ -73,14 +74,14 @@ def bench(
     folder = Folder(out)
 
     def show(done: Shape) -> None:
-        typer.echo(printable(text.shape_text(done, out, python)) + "\n")
+        say(printable(text.shape_text(done, out, python)) + "\n")
 
     benchmark = run.bench(target or [], against or [], request, settings, folder, show)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a second Ctrl-C must not lose the figures
-    folder._write("bench.json", json.dumps(benchmark.to_json(), indent=1, allow_nan=False) + "\n")
+    folder.put("bench.json", json.dumps(benchmark.to_json(), indent=1, allow_nan=False) + "\n")
     for error in benchmark.errors:
         print(f"oracle: an error of our own:\n{printable(error)}", file=sys.stderr)
-    typer.echo(printable(f"{text.summary_text(benchmark)}. Figures: {out / 'bench.json'}"))
+    say(printable(f"{text.summary_text(benchmark)}. Figures: {out / 'bench.json'}"))
     raise typer.Exit(benchmark.exit_code)
 
 
