@@ -27,6 +27,11 @@ def draw(rng: Random, kernel: Kernel, choices: Mapping[str, Sequence[str]]) -> V
 
 def hazards(views: Views, kernel: Kernel) -> Iterator[tuple[str, str, Views, str]]:
     """Each hazard's name and phrase, the views without it, and its waiver."""
+    if "packed_heads" in kernel.options.assumes:  # for other kernels it is one more kind of stride
+        for name, view in views.items():
+            if view in ("padded", "permuted") and not name.endswith("_cache"):
+                phrase = f"gaps between the heads of {name}"
+                yield f"head_gaps_{name}", phrase, views | {name: "fused"}, "packed_heads"
     groups = [[name] for name in views]
     for k, v in _PAIRS:
         if kernel.names(k) and kernel.names(v) and views.get(k) != views.get(v):

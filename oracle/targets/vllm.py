@@ -1,101 +1,59 @@
-"""vLLM's Triton kernels, called as its `TRITON_ATTN` backend calls them.
+"""vLLM's Triton kernels and its FlashAttention 3, called as its attention backends call them.
 
-The contract declared here is that backend's, in `vllm/v1/attention/backends/triton_attn.py`.
+docs/engines/vllm.md gives the reason for each declaration.
 """
 
-import contextlib
-import enum
 import functools
 import inspect
-import math
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
-from oracle.declare import Unsupported, kernel
+from oracle.declare import kernel
 from oracle.runtimes import releases
-
-FP8 = torch.float8_e4m3fn  # the backend views every 8-bit float cache as this
-HOPPER = (9, 0)  # the device that the interpreter stands in for
-QuantMode = enum.IntEnum(
-    "QuantMode",
-    "NONE FP8_PER_TENSOR INT8_PER_TOKEN_HEAD FP8_PER_TOKEN_HEAD INT4_PER_TOKEN_HEAD",
-    start=0,
-)
-
-
-class Platform:
-    """What the kernel files ask of `current_platform`, answered for the GPU that is present."""
-
-    def capability(self) -> int:
-        major, minor = torch.cuda.get_device_capability() if torch.cuda.is_available() else HOPPER
-        return 10 * major + minor
-
-    def has_device_capability(self, capability: int) -> bool:
-        return self.capability() >= capability
-
-    def is_device_capability_family(self, capability: int) -> bool:
-        return self.capability() // 10 == capability // 10
-
-    def is_rocm(self) -> bool:
-        return torch.version.hip is not None
-
-    def is_xpu(self) -> bool:
-        return False
-
-    def fp8_dtype(self) -> torch.dtype:
-        return FP8
-
-
-def is_quantised(cache_dtype: str) -> bool:
-    return cache_dtype.startswith("fp8")
-
-
-STUBS: releases.Stubs = {
-    "vllm.envs": {"VLLM_BATCH_INVARIANT": False},
-    "vllm.logger": {"init_logger": lambda name: mock.Mock()},
-    "vllm.platforms": {"current_platform": Platform()},
-    "vllm.triton_utils": {"tl": tl, "triton": triton},
-    "vllm.utils.torch_utils": {"is_quantized_kv_cache": is_quantised},
-    "vllm.v1.kv_cache_interface": {"KVQuantMode": QuantMode, "is_quantized_kv_cache": is_quantised},
-    "vllm.model_executor.layers.quantization.utils.quant_utils": {
-        "FP8_DTYPE": FP8,
-        "get_fp8_min_max": lambda: (torch.finfo(FP8).min, torch.finfo(FP8).max),
-    },
-}
-OPS = ("vllm.v1.attention.ops", "vllm.attention.ops")  # newest first
-ATTENTION = [f"{ops}.triton_unified_attention" for ops in OPS]
-WRITE = [f"{ops}.triton_reshape_and_cache_flash" for ops in OPS]
-MERGE = [f"{ops}.triton_merge_attn_states" for ops in OPS]
+from oracle.runtimes.forms import token_rows
+from oracle.runtimes.stand_ins import gpu
+from oracle.runtimes.stand_ins.vllm import FP8, STUBS, answering_for_cuda
 
 release = releases.load("vllm", STUBS)
 VERSION = release.version
-unified_attention = release.function("unified_attention", *ATTENTION)
+
+
+def homes(file: str) -> list[str]:
+    return [f"vllm.v1.attention.ops.{file}", f"vllm.attention.ops.{file}"]
+
+
+def launcher(name: str, *modules: str, since: str = "") -> Any:
+    """None in an old release that lacks the function, or lacks the argument `since`."""
+    return None if release.predates(since or name, *modules) else release.entry(name, *modules)
+
+
+ATTENTION, WRITE = homes("triton_unified_attention"), homes("triton_reshape_and_cache_flash")
+DECODE, PREFILL = homes("triton_decode_attention"), homes("triton_prefill_attention")
+CHUNKED, MERGE = homes("chunked_prefill_paged_decode"), homes("triton_merge_attn_states")
+LAYERS = "vllm.model_executor.layers"
+unified_attention = release.entry("unified_attention", *ATTENTION)
 ACCEPTS = inspect.signature(unified_attention).parameters
 NON_CAUSAL = release.mentions("USE_CAUSAL", *ATTENTION)
 SCALES_Q = not release.mentions("Q scales not supported", *ATTENTION)
-PAGE_IS_TILE = not release.mentions("TILE_SIZE", *ATTENTION)
+PAGE_IS_TILE = release.predates("TILE_SIZE", *ATTENTION)
 ALIGNS_TABLE = release.mentions("get_block_table_width", "vllm.v1.kv_cache_interface")
+TABLE = ["padded_table"] if ALIGNS_TABLE else []
 
-# The backend takes pages that are multiples of 16 and heads of 32 or more. Its dots leave
-# Triton's precision at the default, which for float32 is tf32.
-CONTRACT: dict[str, Any] = {
-    "dtypes": ["bfloat16", "float16", "float32"],
-    "cache_dtypes": ["auto", FP8],
-    "page_sizes": [16, 32, 48, 64, 128, 256],
-}
+HALVES = ["bfloat16", "float16"]
+DTYPES = [*HALVES, "float32"]
+PAGES = [16, 32, 48, 64, 128, 256]
+HEAD_SIZES = [32, 64, 96, 128, 160, 192, 224, 256]
+TF32 = {"operands": "tf32"}  # the default precision of Triton's dot
+CONTRACT: dict[str, Any] = {"dtypes": DTYPES, "cache_dtypes": ["auto", FP8], "page_sizes": PAGES}
 if PAGE_IS_TILE:
-    # While a tile was a page, the backend listed its dtypes and heads, and `CacheConfig` its pages.
-    CONTRACT |= {
-        "dtypes": ["bfloat16", "float16"],
-        "head_sizes": [32, 64, 96, 128, 160, 192, 224, 256],
-        "page_sizes": [16, 32, 64, 128],
-    }
+    CONTRACT |= {"dtypes": HALVES, "head_sizes": HEAD_SIZES, "page_sizes": [16, 32, 64, 128]}
+FP8_CONTRACT = CONTRACT | {"dtypes": HALVES, "cache_dtypes": [FP8], "numerics": {"weights": FP8}}
+if PAGE_IS_TILE:  # the launcher demands it: an fp8 dot needs 32 keys
+    FP8_CONTRACT["page_sizes"] = [32, 64, 128]
 
 
 def is_served(head_size: int, causal: bool, window: int | None) -> bool:
@@ -103,72 +61,32 @@ def is_served(head_size: int, causal: bool, window: int | None) -> bool:
     return head_size >= 32 and (causal or (NON_CAUSAL and window is None))
 
 
+# The launchers take dozens of arguments, so they are not set one to a line.
+# fmt: off
 def attend(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    block_table: Tensor,
-    seq_lens: Tensor,
-    query_start: Tensor,
-    out: Tensor,
-    scratch: Callable[..., Tensor],
-    max_seq_len: int,
-    max_query_len: int,
-    scale: float,
-    causal: bool,
-    window: int | None,
-    softcap: float | None,
-    alibi_slopes: Tensor | None,
-    sinks: Tensor | None,
-    k_scale_tensor: Tensor,
-    v_scale_tensor: Tensor,
-    q_scale: float,
-    q_scale_tensor: Tensor | None,
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, seq_lens: Tensor,
+    query_start: Tensor, out: Tensor, scratch: Callable[..., Tensor] | None, max_seq_len: int,
+    max_query_len: int, scale: float, causal: bool, window: int | None, softcap: float | None,
+    alibi_slopes: Tensor | None, sinks: Tensor | None, k_scale_tensor: Tensor,
+    v_scale_tensor: Tensor, q_scale: float, q_scale_tensor: Tensor | None,
 ) -> None:
-    """`unified_attention`, which splits the context of a small decode batch."""
-    _, page_size, kv_heads, _ = k_cache.shape
+    """`unified_attention`. With a workspace, it splits the context of a small decode batch."""
+    kv_heads = k_cache.shape[2]
     if not SCALES_Q:  # the same logits, from a model whose q_scale is 1
         scale, q_scale_tensor = scale * q_scale, None
     extras: dict[str, Any] = {}
-    if "seq_threshold_3D" in ACCEPTS:
+    if scratch and "seq_threshold_3D" in ACCEPTS:
         extras |= split_buffers(q, kv_heads, max_query_len, scratch)
     if "kv_quant_mode" in ACCEPTS:
         modes = type(ACCEPTS["kv_quant_mode"].default)
         extras["kv_quant_mode"] = modes["FP8_PER_TENSOR" if k_cache.dtype == FP8 else "NONE"]
     unified_attention(
-        q=q,
-        k=k_cache,
-        v=v_cache,
-        out=out,
-        cu_seqlens_q=query_start,
-        max_seqlen_q=max_query_len,
-        seqused_k=seq_lens,
-        max_seqlen_k=max_seq_len,
-        softmax_scale=scale,
-        causal=causal,
-        window_size=(-1, -1) if window is None else (window - 1, 0),
-        block_table=engine_table(block_table, page_size, max_seq_len),
-        softcap=softcap or 0,
-        q_descale=q_scale_tensor,
-        k_descale=k_scale_tensor.expand(len(seq_lens), kv_heads),
-        v_descale=v_scale_tensor.expand(len(seq_lens), kv_heads),
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        **extras,
+        q, k_cache, v_cache, out, query_start, max_query_len, seq_lens, max_seq_len, scale, causal,
+        (window - 1, 0) if window else (-1, -1), block_table, softcap or 0, q_scale_tensor,
+        k_scale_tensor.expand(len(seq_lens), kv_heads),
+        v_scale_tensor.expand(len(seq_lens), kv_heads),
+        alibi_slopes=alibi_slopes, sinks=sinks, **extras,
     )
-
-
-paged_attention = kernel(
-    "paged_attention", **CONTRACT, supports=is_served, numerics={"operands": "tf32"}
-)(functools.partial(attend, q_scale=1.0, q_scale_tensor=None))
-
-# With an fp8 cache the backend quantises q too, and the kernel then rounds its weights to fp8.
-FP8_CONTRACT = CONTRACT | {"dtypes": ["bfloat16", "float16"], "cache_dtypes": [FP8]}
-if PAGE_IS_TILE:  # the launcher demands it: an fp8 dot needs 32 keys
-    FP8_CONTRACT["page_sizes"] = [32, 64, 128]
-fp8_attention = kernel(
-    "paged_attention", **FP8_CONTRACT, supports=is_served, numerics={"weights": FP8}
-)(attend)
 
 
 def split_buffers(
@@ -188,53 +106,193 @@ def split_buffers(
     }
 
 
-def engine_table(table: Tensor, page_size: int, max_seq_len: int) -> Tensor:
-    """The table, widened if it ends before the engine's own could.
-
-    The kernel reads the entries of a whole tile, without a mask. That is in bounds only because
-    `get_block_table_width` rounds every table up to a multiple of 128 tokens.
-    """
-    unit = math.lcm(128, page_size)
-    missing = triton.cdiv(max_seq_len, unit) * unit // page_size - table.shape[1]
-    return torch.nn.functional.pad(table, (0, missing)) if ALIGNS_TABLE and missing > 0 else table
+unified = functools.partial(kernel, "paged_attention", supports=is_served, assumes=TABLE)
+plain_q = functools.partial(attend, q_scale=1.0, q_scale_tensor=None)
+paged_attention = unified(**CONTRACT, numerics=TF32)(plain_q)
+fp8_attention = unified(**FP8_CONTRACT)(attend)
+if not release.predates("seq_threshold_3D", *ATTENTION):
+    unsplit = functools.partial(plain_q, scratch=None)
+    unsplit_attention = unified(**CONTRACT, numerics=TF32)(unsplit)
 
 
-if any(map(release.has, WRITE)):
-    reshape_and_cache = release.function("triton_reshape_and_cache_flash", *WRITE)
+if reshape_and_cache := launcher("triton_reshape_and_cache_flash", *WRITE):
 
-    # The backend splits one tensor into K and V, and the kernel takes one set of strides for both.
-    @kernel("cache_write", **CONTRACT, assumes=["same_kv_strides"])
+    @kernel("cache_write", **CONTRACT, assumes=["same_kv_strides", "packed_heads"])
     def cache_write(
-        key: Tensor,
-        value: Tensor,
-        k_cache: Tensor,
-        v_cache: Tensor,
-        slots: Tensor,
-        k_scale_tensor: Tensor,
-        v_scale_tensor: Tensor,
+        key: Tensor, value: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor,
+        k_scale_tensor: Tensor, v_scale_tensor: Tensor,
     ) -> None:
-        """`triton_reshape_and_cache_flash`."""
-        if not (key[:1].is_contiguous() and value[:1].is_contiguous()):
-            raise Unsupported("vLLM passes slices of a fused QKV, and takes only a token's stride")
-        # The launcher asks CUDA about the tensors' device, even under the interpreter.
-        as_hopper = mock.patch.object(torch.cuda, "get_device_capability", lambda device: HOPPER)
-        with as_hopper if key.is_cpu else contextlib.nullcontext():
-            kind = "fp8" if k_cache.dtype == FP8 else "auto"
+        with answering_for_cuda(key):
             reshape_and_cache(
-                key, value, k_cache, v_cache, slots, kind, k_scale_tensor, v_scale_tensor
+                key, value, k_cache, v_cache, slots, kind(k_cache), k_scale_tensor, v_scale_tensor
             )
 
 
-if any(map(release.has, MERGE)):
-    merge_attn_states = release.function("merge_attn_states", *MERGE)
+def kind(cache: Tensor) -> str:
+    return "fp8" if cache.dtype == FP8 else "auto"
 
-    # The kernel works a token's stride out from a head's, and its LSEs are [heads, tokens].
-    @kernel("merge_states", dtypes=CONTRACT["dtypes"], assumes=["dense_inputs"])
+
+if chunked_prefill := launcher("chunked_prefill_paged_decode", *CHUNKED, since="use_interleaved"):
+
+    @kernel(
+        "write_attention", **CONTRACT, layout="x_packed", head_sizes=[*HEAD_SIZES, 80],
+        assumes=["same_kv_strides", "packed_heads", "finite_outside_window", *TABLE],
+        supports=lambda alibi_slopes, sinks: not (alibi_slopes and sinks), numerics=TF32,
+    )
+    def prefix_prefill(
+        q: Tensor, key: Tensor, value: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor,
+        block_table: Tensor, seq_lens: Tensor, query_start: Tensor, out: Tensor, max_seq_len: int,
+        max_query_len: int, scale: float, window: int | None, alibi_slopes: Tensor | None,
+        sinks: Tensor | None, k_scale_tensor: Tensor, v_scale_tensor: Tensor,
+    ) -> None:
+        """The `ROCM_ATTN` backend's Triton path: a write, a prefill and a decode kernel."""
+        cache_write(key, value, k_cache, v_cache, slots, k_scale_tensor, v_scale_tensor)
+        chunked_prefill(
+            q, key, value, out, kind(k_cache), k_cache, v_cache, block_table, query_start, seq_lens,
+            max_seq_len, max_query_len, k_scale_tensor, v_scale_tensor, alibi_slopes, window, scale,
+            sinks=sinks,
+        )
+
+
+if context_attention := launcher("context_attention_fwd", *PREFILL, since="sinks_bias_key0"):
+
+    @kernel("paged_attention", dtypes=DTYPES, assumes=["no_prefix"], numerics=TF32)
+    def prefill(
+        q: Tensor, k: Tensor, v: Tensor, query_start: Tensor, seq_lens: Tensor, out: Tensor,
+        max_query_len: int, scale: float, causal: bool, window: int | None, sinks: Tensor | None,
+    ) -> None:
+        """`context_attention_fwd`, which takes no cache."""
+        left = window - 1 if window else None
+        context_attention(
+            q, k, v, out, query_start, seq_lens, max_query_len, causal, scale, left, sinks=sinks
+        )
+
+
+if decode_attention := launcher("decode_attention_fwd", *DECODE, since="sliding_window"):
+
+    def split_decode(
+        q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, seq_lens: Tensor,
+        out: Tensor, lse: Tensor, scratch: Callable[..., Tensor], max_seq_len: int, scale: float,
+        window: int | None, softcap: float | None, k_scale_tensor: Tensor, v_scale_tensor: Tensor,
+        is_mla: bool,
+    ) -> None:
+        """`decode_attention_fwd`, with the splits that the `TRITON_MLA` backend chooses."""
+        splits = min(triton.next_power_of_2(max(max_seq_len // 512, 1)), 2 * gpu().multiprocessors)
+        parts = scratch("parts", (*q.shape[:2], splits, v_cache.shape[3] + 1), torch.float32)
+        decode_attention(
+            q, k_cache, v_cache, out, lse, block_table, seq_lens, parts, splits, scale,
+            k_cache.shape[1], softcap or 0.0, k_scale_tensor, v_scale_tensor, is_mla, window,
+        )
+
+    # The launcher has one kernel for groups of query heads, and another for single ones.
+    GROUPS = [(2, 1), (8, 2), (16, 1), (28, 4), (32, 8), (40, 2), (64, 2), (71, 1)]
+    DECODES: dict[str, Any] = {"cache_dtypes": ["auto", FP8], "page_sizes": [1, *PAGES]}
+    paged_decode = functools.partial(split_decode, is_mla=False)
+    decode = kernel("paged_attention", **DECODES, heads=GROUPS)(paged_decode)
+    mha_decode = kernel("paged_attention", **DECODES, heads=[(1, 1), (3, 3), (8, 8)])(paged_decode)
+
+    @kernel("mla_attention", **DECODES, heads=GROUPS, head_sizes=[288, 320, 576])
+    def mla_decode(
+        q: Tensor, kv_cache: Tensor, value_size: int, block_table: Tensor, seq_lens: Tensor,
+        out: Tensor, lse: Tensor, scratch: Callable[..., Tensor], max_seq_len: int, scale: float,
+        window: int | None, k_scale_tensor: Tensor,
+    ) -> None:
+        keys = kv_cache[:, :, None]
+        split_decode(
+            q, keys, keys[..., :value_size], block_table, seq_lens, out, lse, scratch, max_seq_len,
+            scale, window, None, k_scale_tensor, k_scale_tensor, is_mla=True,
+        )
+
+
+FLASH = "vllm.vllm_flash_attn.flash_attn_interface"
+ON_HOPPER = torch.cuda.is_available() and gpu().capability[0] == 9
+if ON_HOPPER and (flash := launcher("flash_attn_varlen_func", FLASH, since="dynamic_causal")):
+
+    def flash_takes(q_heads: int, sinks: tuple[float, ...] | None) -> bool:
+        exact = all(torch.tensor(each).bfloat16().item() == each for each in sinks or ())
+        return not sinks or (exact and q_heads <= 64)
+
+    @kernel("paged_attention", page_sizes=PAGES, supports=flash_takes)
+    def flash_attention(
+        q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, seq_lens: Tensor,
+        query_start: Tensor, out: Tensor, max_seq_len: int, max_query_len: int, scale: float,
+        causal: bool, window: int | None, softcap: float | None, sinks: Tensor | None,
+    ) -> Callable[[], tuple[Tensor, Tensor]]:
+        """FlashAttention 3, which only Hopper GPUs run. Its LSE is [heads, tokens]."""
+        load_flash()
+        run = functools.partial(
+            flash, q, k_cache, v_cache, max_query_len, query_start, max_seq_len, seqused_k=seq_lens,
+            softmax_scale=scale, causal=causal, window_size=(window - 1, 0) if window else None,
+            softcap=softcap or 0.0, block_table=block_table, return_softmax_lse=True, out=out,
+            fa_version=3, s_aux=None if sinks is None else sinks.bfloat16(),
+        )
+        return lambda: (out, run()[1].T)
+
+    @functools.cache
+    def load_flash() -> None:
+        torch.ops.load_library(release.library("vllm_flash_attn/_vllm_fa3_C.abi3.so"))
+
+
+if merge_attn_states := launcher("merge_attn_states", *MERGE):
+    DENSE_LSE = release.predates("prefix_lse_head_stride", *MERGE)
+
+    @kernel("merge_states", dtypes=DTYPES, assumes=["dense_inputs", "finite_unused_slots"])
     def merge_states(
         out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, out: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The Triton `merge_attn_states`."""
-        lse_a, lse_b = lse_a.T.contiguous(), lse_b.T.contiguous()
+        """The Triton `merge_attn_states`, whose LSEs are [heads, tokens]."""
+        lse_a, lse_b = (x.T.contiguous() if DENSE_LSE else x.T for x in (lse_a, lse_b))
         lse = torch.empty_like(lse_a)
         merge_attn_states(out, out_a, lse_a, out_b, lse_b, lse)
         return out, lse.T
+
+
+if norm_rope := launcher("fused_qk_rmsnorm_rope_gate", f"{LAYERS}.fused_qk_norm_rope"):
+
+    @kernel("qk_norm", assumes=["packed_heads"])
+    def qk_norm(
+        q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float
+    ) -> list[Tensor]:
+        """The fused norm and RoPE. It turns each pair by a right angle, which is undone exactly."""
+        (tokens, q_heads, head_size), pairs = q.shape, q.shape[2] // 8
+        cos_sin = torch.eye(2, device=q.device).repeat_interleave(pairs, 1)
+        positions = torch.ones(tokens, dtype=torch.int64, device=q.device)
+        q_out, k_out, _ = norm_rope(
+            torch.cat([q, -q], 2).flatten(1), token_rows(k), q_weight, k_weight, cos_sin, positions,
+            eps, q_heads, k.shape[1], head_size, 2 * pairs,
+        )
+        turned = q_out.view(q.shape), k_out.view(k.shape)
+        parts = (x.tensor_split([pairs, 2 * pairs], 2) for x in turned)
+        return [torch.cat([second, -first, rest], 2) for first, second, rest in parts]
+
+
+if mrope := launcher("triton_mrope", f"{LAYERS}.rotary_embedding.mrope", since="q_token_stride"):
+
+    @kernel("rope", dtypes=DTYPES, assumes=["packed_heads"])
+    def rope(q: Tensor, k: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
+        """Multimodal RoPE on text, whose three positions are the same."""
+        cos, sin = cos_sin.to(q.dtype)[positions.expand(3, -1)].chunk(2, -1)
+        pairs = cos.shape[2]
+        sections = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
+        rows = token_rows(q), token_rows(k)
+        mrope(*rows, cos, sin, sections, q.shape[2], 2 * pairs, True, not interleaved)
+
+
+if norm := launcher("rms_norm_batch_invariant", "vllm.model_executor.determinism.batch_invariant"):
+
+    @kernel("rms_norm", dtypes=DTYPES, promises=["batch_invariant"])
+    def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return norm(x, weight, eps)
+
+
+if swap_blocks := launcher("_swap_blocks_kernel", "vllm.v1.kv_offload.cpu.swap_blocks_triton"):
+
+    @kernel("copy_pages", **CONTRACT, assumes=["dense_inputs"])
+    def copy_pages(source: Tensor, target: Tensor, pairs: Tensor) -> None:
+        """The kernel of KV offloading, which is given each page's address."""
+        sources, targets = (
+            pool.data_ptr() + ids * pool.stride(0) * pool.itemsize
+            for pool, ids in zip((source, target), pairs.T, strict=True)
+        )
+        sizes = torch.full_like(sources, source[0].nbytes)
+        swap_blocks[(min(len(pairs), 12),)](sources, targets, sizes, len(pairs), 8192)

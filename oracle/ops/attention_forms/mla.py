@@ -123,7 +123,7 @@ class MlaAttention(PagedAttention[MlaCase]):
     def offer(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
         case = inputs.case
         fill(Pool(memory, latent_layout(case.v_lanes), case, inputs.placement), inputs)
-        return arguments(inputs) | {"value_size": case.v_lanes}
+        return arguments(inputs, self.waived) | {"value_size": case.v_lanes}
 
 
 def _latent(probe: Probe) -> Probe:

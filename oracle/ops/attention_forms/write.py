@@ -42,7 +42,7 @@ class WriteAttention(PagedAttention):
         if "scratch_page_tail" in self.waived:
             pool.spare_tails(case, placement)
         key, value = _new_tokens(inputs)
-        return arguments(inputs) | {
+        return arguments(inputs, self.waived) | {
             "key": padded_rows(inputs, [key]),
             "value": padded_rows(inputs, [value]),
             "slots": torch.cat([slots, torch.full((case.padding_rows,), -1)]),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +14,8 @@ from oracle.core.formats import bits
 from oracle.core.paged.forms import forms, int32, scalar, starts
 from oracle.core.paged.pool import Pool, cache_garbage, garbage
 from oracle.ops.paged_attention.batch import Batch
+
+_TABLE_TOKENS = 128  # a padded table covers a multiple of this
 
 
 def fill(pool: Pool, batch: Batch, stops: list[int] | None = None) -> None:
@@ -27,9 +31,14 @@ def fill(pool: Pool, batch: Batch, stops: list[int] | None = None) -> None:
     pool.store(placement.slots(firsts, stops), k, v)
 
 
-def arguments(batch: Batch) -> dict[str, Any]:
-    """Everything but the cache."""
+def arguments(batch: Batch, waived: Collection[str] = ()) -> dict[str, Any]:
+    """Everything but the cache, for a kernel that has `waived` these hazards."""
     case = batch.case
+    if "padded_table" in waived:
+        table = batch.placement.table
+        unit = math.lcm(_TABLE_TOKENS, case.page_size) // case.page_size
+        table = torch.nn.functional.pad(table, (0, -table.shape[1] % unit))
+        batch = replace(batch, placement=replace(batch.placement, table=table))
     group = case.q_heads // case.kv_heads
     return _padded_forms(batch) | {
         "q": lambda: padded_rows(batch, [tokens.q for tokens in batch.sequences]),
@@ -60,7 +69,7 @@ def padded_rows(batch: Batch, parts: list[Tensor]) -> Tensor:
     """The sequences' rows end to end, and then the padding rows, which hold garbage."""
     case, first = batch.case, parts[0]
     padding = garbage(case.unused, first.dtype).expand(case.padding_rows, *first.shape[1:])
-    return joined([*parts, padding])
+    return joined([*parts, padding.to(first.device)])
 
 
 def _padded_forms(batch: Batch) -> dict[str, Any]:

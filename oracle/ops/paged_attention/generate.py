@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from random import Random
 
+import torch
+
 from oracle.core.formats import Precision, as_float32, limits
 from oracle.core.op import Config
 from oracle.core.paged.case import Lengths
@@ -98,7 +100,9 @@ def with_sinks(rng: Random, case: A) -> A:
         centre = rng.choice((0, crowd, crowd, crowd, peak, peak, -peak, -8, 100))
         return -math.inf if chance(rng, 0.02) else round(64 * (centre + rng.uniform(-2, 2))) / 64
 
-    return case.but(sinks=tuple(sink() for _ in range(case.q_heads)))
+    sinks = torch.tensor([sink() for _ in range(case.q_heads)], dtype=torch.float64)
+    # Models keep their sinks in bfloat16, and some kernels take no others.
+    return case.but(sinks=tuple((sinks.bfloat16() if case.seed % 2 else sinks).tolist()))
 
 
 def with_quantised_q(rng: Random, case: A) -> A:

@@ -216,7 +216,7 @@ class PagedAttention(PagedOp[A, Batch]):
     def offer(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
         if self.kernel.names(*CACHES):
             fill(Pool(memory, self.layout, inputs.case, inputs.placement), inputs)
-        return arguments(inputs)
+        return arguments(inputs, self.waived)
 
     def results(self, inputs: Batch) -> Sequence[Result]:
         case = inputs.case

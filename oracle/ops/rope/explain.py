@@ -13,6 +13,19 @@ from oracle.core.explain import Account, Call, Inquiry, agreed, survivors
 from oracle.core.op import Explanation
 
 
+def overread(inquiry: Inquiry) -> Explanation | None:
+    """A load leaves the table, and the same case is right in a longer one."""
+    access, case = inquiry.violation.evidence.get("access"), inquiry.case
+    if (
+        access
+        and access.buffer == "cos_sin"
+        and inquiry.passes(case.but(spare_rows=case.head_size))
+    ):
+        headline = "Loads run past their row of cos_sin, and from the last rows they leave it."
+        return Explanation("out-of-bounds-load-cos-sin", headline)
+    return None
+
+
 def wrong_rotation(inquiry: Inquiry, longer: Any) -> Explanation | None:
     """`longer` is the failing case with several tokens."""
     if not inquiry.first or inquiry.violation.evidence["result"] not in ("q", "k"):

@@ -20,7 +20,7 @@ from oracle.core.violation import Violation
 from oracle.declare import dtype_name
 from oracle.ops.rope.bound import judge_rope
 from oracle.ops.rope.case import RopeCase, Rotation, Table, build
-from oracle.ops.rope.explain import wrong_rotation
+from oracle.ops.rope.explain import overread, wrong_rotation
 from oracle.ops.rope.rotary import ARGUMENTS, RotaryOp, rotary_in_words
 from oracle.ops.rowwise.op import RowOp
 
@@ -74,7 +74,7 @@ class Rope(RotaryOp[RopeCase, Rotation], RowOp[RopeCase, Rotation]):
         def rotation(inquiry: Inquiry) -> Explanation | None:
             return wrong_rotation(inquiry, inquiry.case.but(tokens=7))
 
-        return investigate(self, violation, bench, stray_write, rotation, unwritten)
+        return investigate(self, violation, bench, stray_write, overread, rotation, unwritten)
 
     def adopt(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Rotation, Outputs]:
         """q and k among the arguments are copies from before an in-place call."""

@@ -131,7 +131,7 @@ class Session:
         sequences = [Tokens(fresh.q, *self.history[name]) for (name, _, _), fresh in pairs]
         batch = Batch(self._case(taken), sequences, self._placement(taken))
         with self._blamed(part, taken):
-            _, self.score = self.memory.call(part.bench, batch, lambda: arguments(batch))
+            _, self.score = self.memory.call(part.bench, batch, lambda: arguments(batch, op.waived))
 
     def _copy(self, source: str, target: str, pairs: Tensor, rehearsed: bool) -> set[str]:
         """Copy pages of one tensor: with the target's kernel, if it has one that takes the case."""

@@ -53,6 +53,11 @@ def overflow(study: Study) -> Explanation | None:
             detail = f"Here {phrase}. The same pattern passes at a size near 1."
             headline = "An intermediate value overflows or underflows."
             return Explanation("overflow", headline, (detail,))
+    if case.sinks and passes(case.but(sinks=(0.0,) * case.q_heads, peak=1.0)):
+        detail = (
+            f"Here the sink is {terms.sink:.5g}, and {sizes['peak']}. It passes with both near 0."
+        )
+        return Explanation("overflow", "The exponential of the sink overflows.", (detail,))
     return None
 
 
