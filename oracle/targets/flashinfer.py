@@ -192,21 +192,19 @@ def attend_latent(
 decode = kernel("paged_attention", **ATTENTION, cache_dtypes=FP8, supports=takes("fa2"))(
     functools.partial(attend_one, sinks=None, options={"use_tensor_cores": True, "backend": "fa2"})
 )
-# It walks the whole context, and gives a key left of the window the weight 0: 0 x NaN is NaN.
-decode_cuda_cores = kernel(
-    "paged_attention",
-    **ATTENTION,
-    cache_dtypes=FP8,
-    supports=takes("cuda cores"),
-    assumes=["finite_outside_window"],
-)(functools.partial(attend_one, options={}))
 prefill = kernel("paged_attention", **ATTENTION, cache_dtypes=FP8, supports=takes("fa2"))(
     functools.partial(attend, backend="fa2")
 )
-# It loads whole tiles at the window's edge.
-prefill_hopper = kernel(
-    "paged_attention", **ATTENTION, supports=takes("fa3"), assumes=["finite_outside_window"]
-)(functools.partial(attend, k_scale=None, v_scale=None, backend="fa3"))
+
+# These two check that K and V have the same strides. They load keys left of the window and give
+# them the weight 0, and 0 x NaN is NaN.
+STRICT = ATTENTION | {"assumes": ["same_kv_strides", "finite_outside_window"]}
+decode_cuda_cores = kernel(
+    "paged_attention", **STRICT, cache_dtypes=FP8, supports=takes("cuda cores")
+)(functools.partial(attend_one, options={}))
+prefill_hopper = kernel("paged_attention", **STRICT, supports=takes("fa3"))(
+    functools.partial(attend, k_scale=None, v_scale=None, backend="fa3")
+)
 
 # DeepSeek's sizes are the only ones that its docs name.
 MLA = GPU | {"head_sizes": [576], "supports": lambda value_size: value_size == 512, "lse_base": 2}

@@ -1,0 +1,101 @@
+"""The adapter, on a stand-in that keeps FlashInfer's documented conventions. Its kernels need a
+GPU, and reports/h100 has their checks."""
+
+import importlib
+import math
+import sys
+
+import pytest
+import torch
+
+from oracle.core import registry
+from oracle.declare import Unsupported, declaration
+from tests import support
+
+
+class MissingJITCacheError(RuntimeError):
+    pass
+
+
+class Prefill:
+    def __init__(self, workspace, **options):
+        assert not workspace.any()
+
+    def plan(self, query_start, indptr, indices, last_page_len, *sizes, **options):
+        rows = indices.split(indptr.diff().tolist())
+        self.table = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        self.lens = (indptr.diff() - 1).clamp(min=0) * sizes[3] + last_page_len
+        self.query_start, self.options = query_start, options
+
+    def run(self, q, cache, *, out, lse, return_lse, k_scale, v_scale):
+        options = self.options
+        if options["logits_soft_cap"]:
+            raise MissingJITCacheError
+        out[:], natural = support.paged(
+            *(q, *cache, self.table, self.lens, self.query_start),
+            k_scale=k_scale,
+            v_scale=v_scale,
+            scale=options["sm_scale"],
+            window=options["window_left"] + 1,
+            causal=options.get("causal", True),
+        )
+        lse[:] = natural / math.log(2)
+        return out, lse
+
+
+class Decode(Prefill):
+    def plan(self, *table, **options):
+        super().plan(None, *table, **options)
+
+    def run(self, q, cache, *, sinks, **given):
+        assert sinks is None
+        return super().run(q, cache, **given)
+
+
+def append(key, value, batch_indices, positions, cache, indices, indptr, last_page_len):
+    page_size = cache[0].shape[1]
+    pages = indices[indptr[batch_indices] + positions // page_size].long()
+    support.write(key, value, *cache, pages * page_size + positions % page_size)
+
+
+API = {
+    "BatchPrefillWithPagedKVCacheWrapper": Prefill,
+    "BatchDecodeWithPagedKVCacheWrapper": Decode,
+    "append_paged_kv_cache": append,
+    "get_batch_prefill_uri": lambda backend, *config: f"{backend} capped={config[8]}",
+    "get_aot_artifacts": lambda name: name == "fa2 capped=False_kv_stride_equal",
+}
+
+
+@pytest.fixture
+def target(tmp_path, monkeypatch):
+    (tmp_path / "flashinfer").mkdir()
+    (tmp_path / "flashinfer" / "__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("FLASHINFER_NO_DOWNLOAD", "1")
+    monkeypatch.setenv("FLASHINFER_DISABLE_JIT", "1")
+    module = importlib.import_module("oracle.targets.flashinfer")
+    module.api, module.WORKSPACE = lambda name, home: API[name], 64
+    yield module
+    del sys.modules[module.__name__]
+
+
+@pytest.mark.parametrize("name", ["decode", "prefill", "append"])
+def test_the_adapter_keeps_the_conventions(target, name):
+    plan = support.plan_of(getattr(target, name))
+    runner = support.Runner(support.FRAMEWORKS["torch"]("cpu"), lambda case: None)
+    cases = [case for case in map(plan.case, range(40)) if not plan.op.refusal(case)]
+    assert len(cases) > 15
+    for case in cases:
+        assert support.Bench(plan.op, runner).call(plan.op.build(case))
+
+
+def test_without_its_compiler_only_what_is_built_is_taken(target, monkeypatch):
+    op = registry.bind(declaration(target.decode))
+    case = support.plan_of(target.decode).case(0)
+    assert op.refusal(case.but(softcap=30.0)) and not op.refusal(case.but(softcap=None))
+    monkeypatch.delenv("FLASHINFER_DISABLE_JIT")
+    assert not op.refusal(case.but(softcap=30.0))
+    runner = support.Runner(support.FRAMEWORKS["torch"]("cpu"), lambda case: None)
+    with pytest.raises(Unsupported, match="not built"):
+        support.Bench(op, runner).call(op.build(case.but(softcap=30.0)))

@@ -1,0 +1,216 @@
+"""`oracle bench`: who gets a time, and what is made of the times."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from oracle.core import registry
+from oracle.declare import UsageError
+from oracle.report.timings import FASTEST_PEER, Ceilings, Shape, Timing, read_benchmark
+from oracle.tools.bench import figures, models
+from oracle.tools.bench.request import Declared, Request
+from oracle.tools.bench.works import WORKS
+
+ROOT = Path(__file__).parents[1]
+KERNELS = "tests/bench_kernels.py"
+PEER = f"{KERNELS}:plans"
+SMALL = ("--heads", "4/2", "--head-size", "32")
+USUAL = (["bfloat16", "float16"], ["auto"], [])
+
+
+def oracle(*arguments):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    command = [sys.executable, "-m", "oracle", *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """One run of every kind of kernel: the command's result, its folder and its figures."""
+    out = tmp_path_factory.mktemp("bench")
+    shapes = ("decode:3x40", "decode:1x4096", "cache_write:40", "rms_norm:2")
+    done = oracle(
+        *("bench", "--target", KERNELS, "--against", PEER, "--out", out, *SMALL),
+        *(f"--shape={shape}" for shape in shapes),
+        *("--timeout", 5, "--compile-timeout", 30),
+    )
+    return done, out, read_benchmark(out)
+
+
+def timings(benchmark, name):
+    found = (timing for shape in benchmark.shapes for timing in shape.timings)
+    return [timing for timing in found if timing.name == name and not timing.peer]
+
+
+@pytest.mark.parametrize("name", ["right", "plans", "numpy_write"])
+def test_a_right_kernel_is_timed_on_each_of_its_shapes(run, name):
+    done, _, benchmark = run
+    found = timings(benchmark, name)
+    assert len(found) == (1 if name == "numpy_write" else 2)
+    for timing in found:
+        assert timing.status == "timed" and timing.worst_share <= 1
+        assert min(timing.samples) <= timing.microseconds <= max(timing.samples)
+        assert timing.ceiling_share > 0 and f"{timing.microseconds:,.1f}" in done.stdout
+
+
+def test_a_ratio_is_the_peers_time_over_the_kernels(run):
+    for shape in run[2].shapes[:2]:
+        ours, theirs = (next(t for t in shape.timings if t.peer == p) for p in (None, PEER))
+        expected = pytest.approx(theirs.microseconds / ours.microseconds, rel=1e-3)
+        assert ours.speed_over == {PEER: expected, FASTEST_PEER: expected}
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("loses_a_key_when_long", "4,096 keys"),
+        ("reads_whole_pages", "1 on 17"),
+        ("wears_out", "After many calls"),
+        ("crashes", "SIGABRT"),
+        ("hangs", "did not return"),
+    ],
+)
+def test_a_wrong_kernel_gets_no_time_on_any_shape(run, name, words):
+    done, out, benchmark = run
+    found = timings(benchmark, name)
+    (wrong,) = [timing for timing in found if timing.status == "wrong"]
+    assert words in wrong.reason and (out / wrong.case_file).is_file()
+    assert all(timing.microseconds is None and not timing.samples for timing in found)
+    assert done.returncode == 1 and not benchmark.errors
+
+
+def test_the_case_of_a_wrong_kernel_replays(run):
+    _, out, benchmark = run
+    case = timings(benchmark, "loses_a_key_when_long")[1].case_file
+    assert oracle("replay", out / case).returncode == 1
+
+
+def test_work_that_is_not_done_on_hardware_gets_no_time(run):
+    assert {(t.status, t.mode) for t in timings(run[2], "only_compiles")} == {
+        ("not_timed", "compiled only")
+    }
+    assert {timing.status for timing in timings(run[2], "works_in_its_plan")} == {"refused"}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is interpreted only without a GPU")
+def test_an_interpreted_kernel_gets_no_time(tmp_path):
+    pytest.importorskip("triton")
+    done = oracle("bench", "--target", "triton:qk_norm", "--out", tmp_path)
+    (timing,) = timings(read_benchmark(tmp_path), "qk_norm")
+    assert (done.returncode, timing.mode, timing.microseconds) == (3, "interpreted", None)
+
+
+def test_jax_kernels_that_donate_are_timed_in_a_chain_if_they_can_be_traced(tmp_path):
+    pytest.importorskip("jax")
+    target = "tests/bench_kernels_jax.py"
+    done = oracle("bench", "-t", target, "--shape", "cache_write:20", "--out", tmp_path, *SMALL)
+    assert done.returncode == 0, done.stdout + done.stderr
+    methods = {
+        t.name: t.method.partition(",")[0] for t in read_benchmark(tmp_path).shapes[0].timings
+    }
+    assert methods == {"plans": "jitted chain", "untraceable": "plain calls"}
+
+
+@pytest.mark.parametrize("cache_dtype", ["auto", "int8"])
+@pytest.mark.parametrize("model", [model.name for model in models.MODELS])
+def test_every_work_of_every_model_is_a_valid_case(model, cache_dtype):
+    ops = {op for work in WORKS.values() for op in (*work.ops, *work.latent_ops)}
+    request = Request(models=[model], cache_dtype=cache_dtype)
+    tasks = request.tasks([Declared(op, *USUAL) for op in ops], on_cpu=False)
+    assert len(tasks) >= 6
+    for task in tasks:
+        for op in map(registry.unbound, task.ops):
+            for case in task.lay_out().cases + task.lay_out(uneven=True).cases:
+                assert op.parse(case).dtype == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags", "megabytes", "gigaflops"),
+    [
+        ("decode:8x8192", {}, 268.57, 1.0737),
+        ("decode:8x8192", {"cache_dtype": "fp8", "window": 4096}, 67.24, 0.5369),
+        ("prefill:4x4096", {}, 335.54, 549.89),
+        ("prefill:1x2+3", {"window": 4}, 0.053248, 8 * 4 * 32 * 128e-9),
+        ("cache_write:16384", {}, 134.22, 0),
+        ("qk_norm:16384", {}, 335.54, 0),
+    ],
+)
+def test_the_cost_of_a_shape(shape, flags, megabytes, gigaflops):
+    kernels = [Declared(op, *USUAL) for op in ("paged_attention", "cache_write", "qk_norm")]
+    (task,) = Request([shape], **flags).tasks(kernels, on_cpu=False)
+    layout = task.lay_out()
+    assert (layout.bytes / 1e6, layout.flops / 1e9) == pytest.approx((megabytes, gigaflops), 1e-4)
+
+
+def test_shares_ratios_and_means():
+    def shape(flops, *times):
+        kernels = (("mine", None), ("slow", "theirs"), ("fast", "theirs"), ("other", "others"))
+        found = [Timing("t", name, peer, device="card") for name, peer in kernels]
+        for timing, time in zip(found, times, strict=True):
+            figures.record(timing, [time * 1e-6 * x for x in (1, 0.9, 1.1, 5, 0.5)], "")
+        made = Shape("decode", "m", "", "", 10**8, flops, {"dtype": "float16"}, found)
+        figures.compare(made, [Ceilings("card", 2000, {"float16": 100})])
+        return made
+
+    first, second = shape(0, 100, 900, 200, 400), shape(15 * 10**9, 200, 900, 800, 100)
+    assert [(s.timings[0].ceiling_share, s.timings[0].limit) for s in (first, second)] == [
+        (0.5, "bandwidth"),
+        (0.75, "flops"),
+    ]
+    assert first.timings[0].spread == 0.2
+    means = {mean.peer: mean.speed_over for mean in figures.means([first, second])}
+    expected = {"theirs": math.sqrt(8), "others": math.sqrt(2), FASTEST_PEER: 1}
+    assert means == pytest.approx(expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [("Llama 3", "llama3-8b"), ("QWEN3_32B", "qwen3-32b"), ("gemma", "gemma3-12b")],
+)
+def test_a_model_is_found_however_it_is_spelt(name, model):
+    assert models.named(name).name == model
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"shapes": ["decod"]}, "Did you mean 'decode'"),
+        ({"shapes": ["8x8192"]}, "decode:8x8192"),
+        ({"shapes": ["decode:8x"]}, "cannot read"),
+        ({"shapes": ["decode:0x5"]}, "limits"),
+        ({"shapes": ["decode:8x5+3"]}, "cannot read"),
+        ({"models": ["lama3"]}, "llama3-8b"),
+        ({"heads": "32/5"}, "do not divide"),
+        ({"heads": "many"}, "32/8"),
+        ({"page_size": 0}, "--page-size"),
+        ({"softcap": math.nan}, "--softcap"),
+        ({"dtype": "int4"}, "bfloat16"),
+        ({"op": "tpu_page_size"}, "paged_attention"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_runs(flags, words):
+    with pytest.raises(UsageError, match=words):
+        Request(**flags)
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda fields: fields.update(format=2), "upgrade"),
+        (lambda fields: fields.pop("kind"), "not a bench.json"),
+        (lambda fields: fields["shapes"][0].update(bytes="many"), "bytes"),
+        (lambda fields: fields["shapes"][0]["timings"][0].update(status="wrong"), "contradicts"),
+    ],
+)
+def test_a_damaged_file_is_refused(run, tmp_path, damage, words):
+    fields = json.loads((run[1] / "bench.json").read_text())
+    damage(fields)
+    (tmp_path / "bench.json").write_text(json.dumps(fields))
+    with pytest.raises(UsageError, match=words):
+        read_benchmark(tmp_path)
