@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from oracle import reference, strategies
     from oracle.api import check, check_ranks, check_serving, replay
     from oracle.harness import Harness
+    from oracle.traffic.capturing import capture
     from oracle.verification import verify
 
 __version__ = "0.1.0"
@@ -16,6 +17,7 @@ __all__ = [
     "Harness",
     "Unsupported",
     "UsageError",
+    "capture",
     "check",
     "check_ranks",
     "check_serving",
@@ -29,6 +31,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("check", "check_ranks", "check_serving", "replay"), "api"),
     "Harness": "harness",
+    "capture": "traffic.capturing",
     "verify": "verification",
 }
 

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from oracle.core.results import Finding, KernelReport, Report
+from oracle.core.results import Finding, KernelReport, Report, Trial
 from oracle.declare import choose
 from oracle.engine import run
 from oracle.engine.listener import Listener
 from oracle.engine.settings import Settings
-from oracle.report.files import Folder, read_case
+from oracle.report.files import Folder
 from oracle.scenarios import run as scenarios
+from oracle.traffic import run as traffic
 
 PathLike = str | os.PathLike[str]
 
@@ -25,6 +26,9 @@ class Recorder(Listener):
     def __init__(self, out: PathLike | None) -> None:
         self.out = None if out is None else Path(out)
         self._folder = None if self.out is None else Folder(self.out)
+
+    def earlier(self, kernel: KernelReport) -> list[Trial]:
+        return self._folder.earlier(kernel) if self._folder else []
 
     def found(self, kernel: KernelReport, finding: Finding) -> None:
         if self._folder:
@@ -46,16 +50,16 @@ def check(target: Any = None, *, out: PathLike | None = None, **flags: Any) -> R
     `out` names a folder. Nothing is raised for a finding: see `report.passed`.
     """
     recorder = Recorder(out)
-    return _concluded(run.check(_listed(target), _settings(flags), recorder), recorder)
+    return _concluded(run.check(_listed(target), settings_of(**flags), recorder), recorder)
 
 
 def replay(
     case: PathLike, target: Any = None, *, out: PathLike | None = None, **flags: Any
 ) -> Report:
-    """Run a saved case again: on the kernel that failed it, or on `target`."""
-    saved, recorder = read_case(Path(case)), Recorder(out)
+    """Run a saved case or a capture again: on the kernel that failed it, or on `target`."""
+    recorder = Recorder(out)
     return _concluded(
-        scenarios.replay(saved, _listed(target), _settings(flags), recorder), recorder
+        traffic.replay(Path(case), _listed(target), settings_of(**flags), recorder), recorder
     )
 
 
@@ -66,7 +70,7 @@ def check_serving(target: Any = None, *, out: PathLike | None = None, **flags: A
     `[write, attend]`. Nothing is raised for a finding: see `report.passed`.
     """
     recorder = Recorder(out)
-    return _concluded(scenarios.serving(_listed(target), _settings(flags), recorder), recorder)
+    return _concluded(scenarios.serving(_listed(target), settings_of(**flags), recorder), recorder)
 
 
 def check_ranks(
@@ -82,7 +86,7 @@ def check_ranks(
     for `oracle.check`. Nothing is raised for a finding: see `report.passed`.
     """
     recorder = Recorder(out)
-    report = scenarios.ranks(_listed(target), _settings(flags), recorder, _listed(ranks))
+    report = scenarios.ranks(_listed(target), settings_of(**flags), recorder, _listed(ranks))
     return _concluded(report, recorder)
 
 
@@ -90,9 +94,14 @@ def _listed(target: Any) -> list[Any]:
     return [] if target is None else list(target) if isinstance(target, list | tuple) else [target]
 
 
-def _settings(flags: dict[str, Any]) -> Settings:
-    known = [field.name for field in dataclasses.fields(Settings)]
-    return Settings(**{choose("flag", name, known): value for name, value in flags.items()})
+def settings_of(
+    *, model: PathLike | None = None, inputs: PathLike | None = None, **flags: Any
+) -> Settings:
+    """The flags of a check, by name."""
+    known = [field.name for field in dataclasses.fields(Settings) if field.name != "focus"]
+    for name in flags:
+        choose("flag", name, [*known, "model", "inputs"])
+    return Settings(**flags, focus=traffic.focus(model, inputs))
 
 
 def _concluded(report: Report, recorder: Recorder) -> Report:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 import oracle
-from oracle.cli import audit, check, pages, scenarios, targets
+from oracle.cli import audit, bench, capture, check, gate, pages, report, scenarios, targets
 from oracle.core.results import Exit
 from oracle.declare import UsageError
 from oracle.report.text import printable
@@ -21,10 +22,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (
+_COMMANDS: tuple[Callable[..., None], ...] = (
     *(check.check, check.replay, targets.targets, scenarios.serving, scenarios.ranks),
+    *(*bench.COMMANDS, *report.COMMANDS, *gate.COMMANDS, *capture.COMMANDS),
     *(audit.audit, pages.pages),
-):
+)
+for command in _COMMANDS:
     app.command()(command)
 
 

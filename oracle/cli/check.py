@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
+from oracle.api import settings_of
 from oracle.cli.terminal import Terminal
 from oracle.engine import run
 from oracle.engine.settings import HELP, Settings
-from oracle.report.files import read_case
-from oracle.scenarios.run import replay as replay_case
+from oracle.traffic.run import replay as replay_case
 
 Targets = Annotated[
     list[str] | None, typer.Option("--target", "-t", metavar="T", help=HELP["target"])
@@ -17,6 +17,7 @@ Targets = Annotated[
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", help=HELP["timeout"])]
 CompileTimeout = Annotated[float, typer.Option(metavar="SECONDS", help=HELP["compile_timeout"])]
 RequireHardware = Annotated[bool, typer.Option("--require-hardware", help=HELP["require_hardware"])]
+Python = Annotated[str | None, typer.Option(metavar="PATH", help=HELP["python"])]
 
 
 def check(
@@ -31,9 +32,15 @@ def check(
     require_hardware: RequireHardware = False,
     sanitize: Annotated[bool, typer.Option("--sanitize", help=HELP["sanitize"])] = False,
     out: Annotated[Path, typer.Option(metavar="DIR", help=HELP["out"])] = Path("reports/latest"),
+    time: Annotated[str | None, typer.Option(metavar="DURATION", help=HELP["time"])] = None,
+    shard: Annotated[str | None, typer.Option(metavar="I/N", help=HELP["shard"])] = None,
+    known: Annotated[Path | None, typer.Option(metavar="FILE", help=HELP["known"])] = None,
+    python: Python = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME_OR_CONFIG", help=HELP["model"])] = None,
+    inputs: Annotated[str | None, typer.Option(metavar="DIR", help=HELP["inputs"])] = None,
 ) -> None:
     """Search kernels for a wrong answer."""
-    settings = Settings(
+    settings = settings_of(
         effort=effort,
         seed=seed,
         op=op,
@@ -43,6 +50,12 @@ def check(
         compile_timeout=compile_timeout,
         require_hardware=require_hardware,
         sanitize=sanitize,
+        time=time,
+        shard=shard,
+        known=known,
+        model=model,
+        inputs=inputs,
+        python=python,
     )
     with Terminal(out) as terminal:
         report = run.check(target or [], settings, terminal)
@@ -50,18 +63,23 @@ def check(
 
 
 def replay(
-    case: Annotated[Path, typer.Argument(metavar="CASE.json", help="A case that a check saved.")],
+    case: Annotated[
+        Path, typer.Argument(metavar="CASE", help="A saved case, a capture, or a folder of them.")
+    ],
     target: Targets = None,
     timeout: Timeout = Settings.timeout,
     compile_timeout: CompileTimeout = Settings.compile_timeout,
     require_hardware: RequireHardware = False,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help=HELP["out"])] = None,
+    python: Python = None,
 ) -> None:
-    """Run one saved case again: on the kernel that failed it, or on any target."""
+    """Run a saved case or a capture again: on the kernel that failed it, or on any target."""
     settings = Settings(
-        timeout=timeout, compile_timeout=compile_timeout, require_hardware=require_hardware
+        timeout=timeout,
+        compile_timeout=compile_timeout,
+        require_hardware=require_hardware,
+        python=python,
     )
-    saved = read_case(case)
     with Terminal(out) as terminal:
-        report = replay_case(saved, target or [], settings, terminal)
+        report = replay_case(case, target or [], settings, terminal)
     raise typer.Exit(terminal.conclude(report))

@@ -1,5 +1,6 @@
 """`oracle targets`."""
 
+from oracle.core.results import COMPILES
 from oracle.engine.run import session
 from oracle.engine.settings import Settings
 from oracle.engine.survey import Candidate, preview
@@ -15,7 +16,9 @@ def targets() -> None:
             version = candidates[0].report.version
             print(name, *([version] if version else []))
             for candidate in candidates:
-                print(printable(f"  {candidate.report.op or 'not available':<17}{_how(candidate)}"))
+                kernel = candidate.report
+                what = f"{kernel.name:<25} {kernel.op:<19}" if kernel.op else "not available:"
+                print(printable(f"  {what} {_how(candidate)}"))
     if report.errors:
         raise RuntimeError(report.errors[0])
     if report.interrupted:
@@ -25,7 +28,7 @@ def targets() -> None:
 def _how(candidate: Candidate) -> str:
     if not candidate.subject:
         return str(candidate.report.reason)
-    interpreted, _ = preview(candidate.subject)
-    if interpreted:
-        return f"interpreted: {candidate.report.device}. A GPU would run it on hardware"
-    return f"hardware: {candidate.report.device}"
+    interpreted, laws = preview(candidate.subject)
+    mode = "interpreted" if interpreted else "compiled only" if laws == [COMPILES] else "hardware"
+    better = "" if mode == "hardware" else ". An accelerator would run it on hardware"
+    return f"{mode}: {candidate.report.device}{better}"

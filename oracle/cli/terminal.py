@@ -15,21 +15,25 @@ from rich.text import Text
 
 from oracle.api import Recorder
 from oracle.core.results import Exit, Finding, KernelReport, Report
-from oracle.report.text import finding_text, printable, summary_text, verdict_text
+from oracle.report.text import finding_text, gone_text, printable, summary_text, verdict_text
 
-_COLOURS = {"PASS": "green", "FAIL|ERROR": "red", "HAZARD|NOT RUN|INCOMPLETE": "yellow"}
+_COLOURS = {
+    "PASS": "green",
+    "FAIL|ERROR|WRONG": "red",
+    "HAZARD|KNOWN|GONE|NOT RUN|NOT TIMED|REFUSED|INCOMPLETE": "yellow",
+}
+_console = Console(soft_wrap=True)
 
 
 class Terminal(Recorder):
     def __init__(self, out: Path | None) -> None:
         super().__init__(out)
-        self._console = Console(soft_wrap=True)
         self._progress = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(),
             MofNCompleteColumn(),
             TimeElapsedColumn(),
-            console=self._console,
+            console=_console,
             transient=True,
             disable=not sys.stdout.isatty(),
         )
@@ -50,15 +54,15 @@ class Terminal(Recorder):
         self._progress.update(self._task, advance=1, description=printable(kernel.name))
 
     def failing(self, kernel: KernelReport, facts: str) -> None:
-        self._say(printable(f"{kernel.name} fails; shrinking. {facts}") + "\n")
+        say(printable(f"{kernel.name} fails; shrinking. {facts}") + "\n")
 
     def found(self, kernel: KernelReport, finding: Finding) -> None:
         super().found(kernel, finding)
-        self._say(finding_text(kernel, finding, self.out) + "\n")
+        say(finding_text(kernel, finding, self.out) + "\n")
 
     def finished(self, kernel: KernelReport, report: Report) -> None:
         super().finished(kernel, report)
-        self._say(verdict_text(kernel) + "\n")
+        say(verdict_text(kernel) + "\n")
 
     def conclude(self, report: Report) -> Exit:
         """Write the report, which a second Ctrl-C must not tear, and say where it is."""
@@ -66,20 +70,24 @@ class Terminal(Recorder):
         self.write(report)
         for error in report.errors:
             print(f"oracle: an error of our own:\n{printable(error)}", file=sys.stderr)
+        if gone := gone_text(report):
+            say(gone + "\n")
         where = f". Report: {self.out / 'report.json'}" if self.out else ""
-        self._say(printable(summary_text(report) + where))
+        say(printable(summary_text(report) + where))
         return report.exit_code
 
-    def _say(self, words: str) -> None:
-        if sys.stdout.isatty():
-            text = Text(words)
-            for status, colour in _COLOURS.items():
-                text.highlight_regex(f"^({status})", f"bold {colour}")
-            self._console.print(text)
-            return
-        encoding = sys.stdout.encoding or "utf-8"
-        try:
-            print(words.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-        except BrokenPipeError:  # the reader has left; the report and the exit code still count
-            with contextlib.suppress(OSError):
-                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+def say(words: str) -> None:
+    """Print at once, with the status in colour on a terminal."""
+    if sys.stdout.isatty():
+        text = Text(words)
+        for status, colour in _COLOURS.items():
+            text.highlight_regex(f"^({status})", f"bold {colour}")
+        _console.print(text)
+        return
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(words.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # the reader has left; the report and the exit code still count
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -6,7 +6,7 @@ import functools
 import hashlib
 from pathlib import Path
 
-PACKAGE = Path(__file__).resolve().parent.parent
+PACKAGE = Path(__file__).absolute().parent.parent
 OURS = "oracle:"  # starts the name of a source file that ships with the oracle
 # All that decides which cases are drawn, and how they are judged.
 _CHECKS = (

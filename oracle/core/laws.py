@@ -8,11 +8,11 @@ from torch import Tensor
 from oracle.core.bench import Bench, Launch, flattened
 from oracle.core.buffer import BareBuffer
 from oracle.core.case import Case
-from oracle.core.compare import same_bits
+from oracle.core.compare import Score, same_bits
 from oracle.core.formats import as_float32, bits
 from oracle.core.memory import Memory
 from oracle.core.op import Law, Op, Outputs
-from oracle.core.results import MATCHES, REPEATED, SANITIZED, SECOND_CALL
+from oracle.core.results import COMPILES, MATCHES, REPEATED, SANITIZED, SECOND_CALL
 from oracle.core.violation import Violation
 
 _DELAY_CYCLES = 20_000_000  # about 10 ms: longer than a host needs to queue a kernel
@@ -106,6 +106,17 @@ def unguarded(bench: Bench, case: Case) -> None:
     """Each tensor is an allocation of its own, so that a sanitizer sees a step outside it."""
     memory = Memory(bench.runner.device, {}, kind=BareBuffer)
     Launch(bench, bench.op.build(case), memory).run()
+
+
+def compiles(bench: Bench, case: Case) -> None:
+    """The launcher takes the case and its kernels compile. Nothing runs, so nothing is judged."""
+    launch = Launch(bench, bench.op.build(case))
+    with launch.guard():
+        launch.fire()
+    bench.score = Score(width=0)
+
+
+ONLY_COMPILED = {COMPILES: Law(COMPILES, compiles, 100)}
 
 
 def identical(got: Outputs, expected: Outputs) -> None:

@@ -44,8 +44,8 @@ class Record:
 
 
 def _without_scripts(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A script is a file of its own."""
-    return {name: value for name, value in fields if name != "script"}
+    """A script is a file of its own, and so are a case's tensors."""
+    return {name: value for name, value in fields if name not in ("script", "files")}
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,13 @@ class Outcome(Record):
     compiled_for: list[str] = field(default_factory=list)
     sources: dict[str, str] = field(default_factory=dict)  # those that were new to the worker
 
+    @property
+    def other_mode(self) -> Mode | None:
+        """How the kernel turned out to run, if the trial was planned for hardware in vain."""
+        return (
+            self.status if self.status == "interpreted" or self.status == "compiled only" else None
+        )
+
 
 @dataclass
 class Finding(Record):
@@ -115,11 +122,14 @@ class Finding(Record):
     known: str | None = None  # why it is accepted, from the file of known failures
     picture: dict[str, Any] | None = None  # what `oracle report` draws
     index: int = 0  # in the plan, of its first failure
+    files: dict[str, str] = field(default_factory=dict)  # that its case reads: base64, by name
 
     def covers(self, new: Finding) -> bool:
         """Short of two explanations that differ, a further feature only helps one fault show."""
         if self.cause == new.cause:
             return True
+        if new.known not in (None, self.known):
+            return False
         if self.symptom != new.symptom or (self.explained and new.explained):
             return False
         old_needs, new_needs = set(self.needs), set(new.needs)
@@ -160,6 +170,7 @@ class KernelReport(Record):
     no_longer_failing: list[str] = field(default_factory=list)  # known causes that did not occur
     sources: dict[str, str] = field(default_factory=dict)  # a digest of each of its files
     python: str | None = None  # as `--python` gave it
+    siblings: dict[str, str] = field(default_factory=dict)  # the op of each kernel of its target
 
     @property
     def unexpected(self) -> list[Finding]:
@@ -184,6 +195,13 @@ class Report(Record):
     checks: str = ""  # a digest of the code that draws and judges cases
     shard: str | None = None  # "I/N"
     scope: str | None = None  # what was run, if not the whole plan: a replay, one law, one model
+
+    def settle_known(self) -> None:
+        """A known failure of a target still occurs if any of its kernels has it."""
+        seen = {(each.target, finding.cause) for each in self.kernels for finding in each.findings}
+        for each in self.kernels:
+            gone = each.no_longer_failing
+            each.no_longer_failing = [cause for cause in gone if (each.target, cause) not in seen]
 
     @property
     def exit_code(self) -> Exit:

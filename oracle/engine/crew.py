@@ -4,55 +4,78 @@ from __future__ import annotations
 
 import collections
 import itertools
+import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from queue import SimpleQueue
-from typing import Any, TypeVar
+from queue import LifoQueue, SimpleQueue
+from typing import Any, Self, TypeVar
 
 from oracle.engine.subject import Subject, Worker
 
 Result = TypeVar("Result")
 Block = Callable[[Worker], Iterable[Result]]
 _END = object()
+# Frameworks keep all that they have compiled, so a long search renews its processes.
+_CASES_PER_PROCESS = 3000
 
 
-def in_order(
-    subject: Subject, blocks: Iterator[Block[Result]], ahead: int
-) -> Generator[Result, None, None]:
-    """Each block's results as they arrive. Closing the generator ends the workers.
+class Crew:
+    """A subject's workers, dealt out over its GPUs. Each starts when it is first needed."""
 
-    A block is taken from `blocks` only when the one `ahead` places before it has been consumed,
-    so what it may know of earlier results does not depend on timing or on the number of workers.
-    """
-    workers = [Worker(subject) for _ in range(min(subject.settings.workers, ahead))]
-    idle: SimpleQueue[Worker] = SimpleQueue()
-    for worker in workers:
-        idle.put(worker)
+    def __init__(self, subject: Subject) -> None:
+        gpus = subject.gpus or [None]
+        first = os.getpid()  # so that the processes of pytest-xdist do not all begin on one
+        self._workers = [
+            Worker(subject, gpus[(first + number) % len(gpus)])
+            for number in range(subject.settings.workers)
+        ]
+        self._idle: LifoQueue[Worker] = LifoQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
+        self._threads = ThreadPoolExecutor(len(self._workers))
 
-    def work(block: Block[Result], results: SimpleQueue[Any]) -> None:
-        worker = idle.get()
-        try:
-            for result in block(worker):
-                results.put(result)
-        finally:
-            idle.put(worker)
-            results.put(_END)
+    def in_order(self, blocks: Iterator[Block[Result]], ahead: int) -> Iterator[Result]:
+        """Each block's results as they arrive.
 
-    pending: collections.deque[tuple[Future[None], SimpleQueue[Any]]] = collections.deque()
-    threads = ThreadPoolExecutor(len(workers))
-    try:
+        A block is taken from `blocks` only when the one `ahead` places before it has been consumed,
+        so what it may know of earlier results does not depend on timing.
+        """
+        pending: collections.deque[tuple[Future[None], SimpleQueue[Any]]] = collections.deque()
         while True:
             for block in itertools.islice(blocks, ahead - len(pending)):
                 results: SimpleQueue[Any] = SimpleQueue()
-                pending.append((threads.submit(work, block, results), results))
+                pending.append((self._threads.submit(self._work, block, results), results))
             if not pending:
                 return
             future, results = pending.popleft()
             yield from iter(results.get, _END)
             future.result()
-    finally:
-        for worker in workers:
+
+    def _work(self, block: Block[Result], results: SimpleQueue[Any]) -> None:
+        worker = self._idle.get()
+        try:
+            if len(worker.history) >= _CASES_PER_PROCESS:
+                worker.reset()
+            for result in block(worker):
+                results.put(result)
+        finally:
+            self._idle.put(worker)
+            results.put(_END)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for worker in self._workers:
             worker.dismiss()
-        threads.shutdown(cancel_futures=True)
-        for worker in workers:
+        self._threads.shutdown(cancel_futures=True)
+        for worker in self._workers:
             worker.reset()
+
+
+def in_order(
+    subject: Subject, blocks: Iterator[Block[Result]], ahead: int
+) -> Generator[Result, None, None]:
+    """`Crew.in_order`, by a crew of its own. Closing the generator ends the workers."""
+    with Crew(subject) as crew:
+        yield from crew.in_order(blocks, ahead)

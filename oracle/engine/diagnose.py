@@ -46,6 +46,10 @@ def diagnose(shrinker: Shrinker) -> Finding:
         finding.cause, finding.remedy = _slug(account["cause"]), account.get("remedy")
         finding.details = [*account.get("details", ()), finding.headline]
         finding.headline = account["headline"]
+    if finding.kind not in ("crash", "hang", "exception"):
+        if shrinker.fresh:
+            worker.reset()
+        finding.picture = worker.ask_extra("picture", trial=vars(failure.trial))
     if needs:
         sentence = f"It fails only with {_listed([each['phrase'] for each in needs], 'and')}."
         if finding.explained or finding.kind != "wrong value":

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from oracle.core.results import Finding, KernelReport, Report
+from oracle.core.results import Finding, KernelReport, Report, Trial
 
 
 class Listener:
+    def earlier(self, kernel: KernelReport) -> list[Trial]:
+        """The failures that earlier runs saved for this kernel. They run first."""
+        return []
+
     def planned(self, kernel: KernelReport, cases: int) -> None:
         """A search of this many cases begins."""
 

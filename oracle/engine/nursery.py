@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 import oracle
+from oracle.declare import UsageError
 from oracle.engine.targets import IN_WORKER, StopLoading
 
 # Loads this very copy of the package, wherever it is, and puts nothing else on the path.
@@ -25,6 +27,11 @@ sys.modules["oracle"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["oracle"])
 from oracle.engine.worker.zygote import main
 main()
+"""
+_PROBE = """
+import importlib.util, sys
+missing = [name for name in ("torch", "numpy") if not importlib.util.find_spec(name)]
+print("it has no " + " and no ".join(missing) if missing else "ready")
 """
 _LOG_TAIL = 4000
 
@@ -90,10 +97,20 @@ class Nursery:
         self,
         launcher: Sequence[str] = (),
         environment: Mapping[str, str] | None = None,
+        python: str | os.PathLike[str] | None = None,
     ) -> None:
-        """`launcher` is a command that runs the interpreter, such as a sanitizer."""
+        """`launcher` is a command that runs the interpreter, such as a sanitizer.
+
+        Workers of another `python` see this package, and nothing else that is installed here.
+        """
         if IN_WORKER in os.environ:
             raise StopLoading
+        interpreter, inherited = sys.executable, dict(os.environ)
+        if python is not None:
+            interpreter = _interpreter(os.fspath(python))
+            inherited["PATH"] = os.pathsep.join(
+                [str(Path(interpreter).parent), *os.get_exec_path()]
+            )
         self._control, theirs = socket.socketpair()
         self._lock = threading.Lock()
         self._log = _log_file()
@@ -103,7 +120,7 @@ class Nursery:
             self._zygote = subprocess.Popen(
                 [
                     *launcher,
-                    sys.executable,
+                    interpreter,
                     "-P",
                     "-u",
                     "-c",
@@ -111,12 +128,12 @@ class Nursery:
                     oracle.__file__,
                     str(theirs.fileno()),
                 ],
-                env={**pools, **os.environ, **(environment or {})},
+                env={**pools, **inherited, **(environment or {})},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the engine alone
+                process_group=0,  # Ctrl-C is for the engine alone
             )
 
     def spawn(self) -> Channel:
@@ -142,6 +159,23 @@ class Nursery:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _interpreter(given: str) -> str:
+    """An interpreter, by its path, its name or its environment's folder, that can run a worker."""
+    path = Path(given).expanduser()
+    if not (found := shutil.which(path / "bin" / "python" if path.is_dir() else path)):
+        raise UsageError(f"--python {given}: there is no such interpreter; check the path")
+    try:
+        command = [found, "-P", "-c", _PROBE]  # -P came with Python 3.11
+        probe = subprocess.run(command, capture_output=True, timeout=60, stdin=subprocess.DEVNULL)
+        answer = probe.stdout.decode(errors="replace").strip().rpartition("\n")[2]
+    except (OSError, subprocess.TimeoutExpired):
+        answer = ""
+    if answer != "ready":
+        cause = answer if answer.startswith("it has no") else "it is not Python 3.11 or newer"
+        raise UsageError(f"--python {given}: {cause}. A worker needs torch and NumPy")
+    return str(Path(found).absolute())  # not resolved: a virtual environment's is a link
 
 
 def oom_kills() -> str:

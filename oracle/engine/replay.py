@@ -5,7 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from oracle.core.results import SANITIZED, SECOND_CALL, KernelReport, Report, SavedCase, Trial
+from oracle.core.results import (
+    COMPILES,
+    MATCHES,
+    SANITIZED,
+    SECOND_CALL,
+    KernelReport,
+    Report,
+    SavedCase,
+    Trial,
+)
 from oracle.declare import UsageError
 from oracle.engine.diagnose import bare_finding, diagnose
 from oracle.engine.listener import Listener
@@ -20,7 +29,7 @@ from oracle.engine.survey import Candidate
 
 def replay(saved: SavedCase, specs: list[Any], settings: Settings, listener: Listener) -> Report:
     """Without targets, the case runs on the kernel that it was found on."""
-    with session(replace(settings, op=saved.op)) as (report, survey):
+    with session(replace(settings, op=saved.op), "a replay") as (report, survey):
         with hired(survey.subject) as worker:
             _validate(worker, saved)
         if not specs and not saved.target:
@@ -52,13 +61,17 @@ def _namesakes(candidates: list[Candidate], saved: SavedCase) -> list[Candidate]
 
 def examine_trial(worker: Worker, trial: Trial, report: KernelReport) -> None:
     """Give the report the verdict of this one trial."""
+    compiles = trial.law == COMPILES  # a kernel that can be run is judged on such a case
+    trial = replace(trial, law=MATCHES) if compiles else trial
     outcome = run_watched(worker, trial) if trial.law == SANITIZED else worker.run(trial)
-    if outcome.status == "interpreted":
-        report.mode = "interpreted"
+    if outcome.other_mode:
+        report.mode = outcome.other_mode
         if worker.subject.settings.require_hardware:
             report.reason = NO_HARDWARE
             return
-        worker.subject = replace(worker.subject, interpreted=True)
+        worker.subject = worker.subject.in_mode(outcome.status)
+        if compiles and worker.subject.compiled_only:
+            trial = replace(trial, law=COMPILES)
         outcome = worker.run(trial)
     tally(report, trial, outcome)
     if outcome.status == "passed":

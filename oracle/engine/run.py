@@ -10,7 +10,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 import oracle
-from oracle.core.results import MATCHES, Report
+from oracle.core import digests
+from oracle.core.results import MATCHES, ONE_LAW, Report
 from oracle.declare import UsageError
 from oracle.engine.listener import Listener
 from oracle.engine.nursery import Nursery, OurError
@@ -22,32 +23,51 @@ from oracle.engine.survey import Candidate, Survey
 
 def check(specs: Iterable[Any], settings: Settings, listener: Listener) -> Report:
     """Search every kernel of these targets. Ctrl-C gives a report of what was done by then."""
-    with session(settings) as (report, survey):
+    deadline = time.monotonic() + settings.seconds
+    with session(settings, scope=ONE_LAW if settings.law else None) as (report, survey):
         candidates = survey.candidates(specs)
-        each_kernel(candidates, report, listener, lambda each: search(each, listener))
+        waiting = sum(bool(each.subject) for each in candidates)
+
+        def examine(candidate: Candidate) -> None:
+            nonlocal waiting
+            seconds, waiting = (deadline - time.monotonic()) / waiting, waiting - 1
+            search(candidate, listener, seconds)
+
+        each_kernel(candidates, report, listener, examine)
+    report.settle_known()
     return report
 
 
-def search(candidate: Candidate, listener: Listener) -> None:
+def search(candidate: Candidate, listener: Listener, seconds: float = 0) -> None:
+    """After its plan, the search goes on until `seconds` have passed."""
     assert candidate.subject
-    Search(candidate.subject, candidate.report, listener).run()
+    Search(candidate.subject, candidate.report, listener, seconds).run()
     settings = candidate.subject.settings
-    if settings.sanitize and settings.law in (None, MATCHES) and candidate.report.cases:
+    first_part = settings.law in (None, MATCHES) and settings.part[0] == 1
+    if settings.sanitize and first_part and candidate.report.cases:
         sanitize(candidate.subject, candidate.report, listener)
 
 
-def new_report(settings: Settings) -> Report:
-    now = datetime.now(UTC).isoformat(timespec="seconds")
+def new_report(settings: Settings, scope: str | None = None) -> Report:
+    number, shards = settings.part
     return Report(
-        oracle=oracle.__version__, started=now, effort=settings.effort, seed=settings.seed
+        oracle=oracle.__version__,
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        effort=settings.effort,
+        seed=settings.seed,
+        checks=digests.of_checks(),
+        shard=f"{number}/{shards}" if shards > 1 else None,
+        scope=scope or settings.focus.scope,
     )
 
 
 @contextlib.contextmanager
-def session(settings: Settings) -> Iterator[tuple[Report, Survey]]:
+def session(
+    settings: Settings, scope: str | None = "not a check"
+) -> Iterator[tuple[Report, Survey]]:
     """A report to fill, and workers to fill it with. The report records how the run ended."""
-    started, report = time.monotonic(), new_report(settings)
-    with Nursery() as nursery, _recorded(report):
+    started, report = time.monotonic(), new_report(settings, scope)
+    with Nursery(python=settings.python) as nursery, _recorded(report):
         survey = Survey(nursery, settings)
         yield report, survey
         report.environment = survey.environment["versions"]
@@ -66,7 +86,7 @@ def each_kernel(
         kernel = candidate.report
         if candidate.subject and not report.interrupted:
             if candidate.subject.settings.fail_fast and any(
-                each.findings for each in report.kernels
+                each.unexpected for each in report.kernels
             ):
                 kernel.reason = "the run stopped at the first finding"
             else:
@@ -97,4 +117,4 @@ def _unloadable(candidate: Candidate) -> Iterator[None]:
         yield
     except UsageError as error:
         kernel = candidate.report
-        kernel.verdict, kernel.reason = "fail" if kernel.findings else "load_error", str(error)
+        kernel.verdict, kernel.reason = "fail" if kernel.unexpected else "load_error", str(error)

@@ -39,14 +39,16 @@ def sanitize(subject: Subject, report: KernelReport, listener: Listener) -> None
                         Failure(trial, outcome), worker.ask("describe", case=trial.case)
                     )
                     finding.digest = worker.ask("digest", case=trial.case)
+                    finding.known = subject.known.reasons(report).get(finding.cause)
                     report.findings.append(finding)
-                    report.verdict, report.reason = "fail", None
+                    if report.unexpected:
+                        report.verdict, report.reason = "fail", None
                     listener.found(report, finding)
                     return
         if not report.laws.get(SANITIZED):
             raise Unavailable("the kernel refused every boundary case")
     except Unavailable as error:
-        report.verdict = "fail" if report.findings else "incomplete"
+        report.verdict = "fail" if report.unexpected else "incomplete"
         report.reason = f"not sanitized: {error}"
 
 
@@ -61,7 +63,7 @@ def sanitized(subject: Subject) -> Iterator[Worker]:
     if not (tool := shutil.which("compute-sanitizer", path=folders)):
         raise Unavailable("compute-sanitizer is not on PATH; it comes with the CUDA toolkit")
     environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    with Nursery(launcher=[tool, *_OPTIONS], environment=environment) as nursery:
+    with Nursery([tool, *_OPTIONS], environment, subject.settings.python) as nursery:
         slow = replace(subject.settings, timeout=subject.settings.compile_timeout)
         with hired(Subject(nursery, slow, on_cpu=False)) as worker, contextlib.suppress(Lost):
             worker.ask("read_out_of_bounds")

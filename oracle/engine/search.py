@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import itertools
 import time
-from collections.abc import Generator, Iterable, Iterator
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
-from oracle.core.results import MATCHES, KernelReport, Outcome, Recipe, Trial
-from oracle.engine.crew import Block, in_order
+from oracle.core.results import MATCHES, NO_SHARE, KernelReport, Outcome, Recipe, Trial
+from oracle.declare import UsageError
+from oracle.engine.crew import Block, Crew
 from oracle.engine.listener import Listener
 from oracle.engine.shrink import HANG_PATIENCE, Failure
 from oracle.engine.subject import Subject, Worker, hired
+from oracle.engine.tolerance import tolerance
 from oracle.engine.triage import MAX_FINDINGS, TooSlow, Triage
 
 NO_HARDWARE = "hardware is required, and it would run in an interpreter or on the CPU"
@@ -26,142 +27,206 @@ _MAX_REASONS = 20
 
 
 class Step(NamedTuple):
-    """One index of the plan: the refusals that it met, and its last trial."""
+    """One index of the plan: the refusals that it met, and its last trial.
+
+    A step that is `extra` to the plan counts only if it brings a finding, so that shards add up.
+    """
 
     refusals: list[str]
     trial: Trial
     outcome: Outcome
     history: list[Recipe]
+    at: int = 0  # the index
+    extra: bool = False
+    goal: str | None = None
 
 
 class Search:
     """Runs the plan, and keeps the kernel's report up to date at every step."""
 
-    def __init__(self, subject: Subject, report: KernelReport, listener: Listener) -> None:
+    def __init__(
+        self, subject: Subject, report: KernelReport, listener: Listener, seconds: float = 0
+    ) -> None:
+        """After the plan, the search goes on until `seconds` have passed."""
         self.subject = subject
         self.report = report
         self.listener = listener
         self._started = time.monotonic()
+        self._deadline = self._started + seconds
         self._reached: set[str] = set()
         self._steps = self._first_refused = 0
         self._losses = dict.fromkeys(_MAX_LOSSES, 0)
 
     def run(self) -> None:
-        self.report.verdict, self.report.reason = "incomplete", "the search was cut short"
+        report = self.report
+        report.verdict, report.reason = "incomplete", "the search was cut short"
         try:
-            if not self._run_plan():
+            while not self._run_plan():
                 if self.subject.settings.require_hardware:
-                    self.report.verdict, self.report.reason = "not_run", NO_HARDWARE
+                    report.verdict, report.reason = "not_run", NO_HARDWARE
                     return
-                self.subject = replace(self.subject, interpreted=True)
-                self._run_plan()
+                self.subject = self.subject.in_mode(str(report.mode))
         except TooSlow:
-            self.report.reason = "it is too slow to finish a large case in time; raise --timeout"
+            report.reason = "it is too slow to finish a large case in time; raise --timeout"
         finally:
-            if self.report.findings:
-                self.report.verdict = "fail"
-            self.report.seconds = round(time.monotonic() - self._started, 2)
+            if report.unexpected:
+                report.verdict = "fail"
+            report.seconds = round(time.monotonic() - self._started, 2)
 
     def _run_plan(self) -> bool:
-        """False if the kernel turns out to be interpreted, which calls for another plan."""
-        report = self.report
-        with hired(self.subject) as scout:
+        """False if the kernel turns out not to run on hardware, which calls for another plan."""
+        report, settings = self.report, self.subject.settings
+        with hired(self.subject) as scout, Crew(self.subject) as crew:
             outline = scout.ask("outline")
             report.waived, report.untested = outline["waived"], outline["untested"]
             report.not_applicable = outline["not_applicable"]
-            self._triage = Triage(scout, report.findings)
+            known = self.subject.known.reasons(report)
+            self._triage = Triage(scout, report.findings, known)
             self._goals = outline["goals"]
-            self.listener.planned(report, outline["total"])
-            # The first case goes alone: it is the quickest to show a gross fault or an interpreter.
-            indices, block = range(outline["total"]), outline["block"]
-            later = [indices[max(i, 1) : i + block] for i in indices[::block]]
-            rounds: list[tuple[list[range], str | None]] = [([indices[:1]], None), (later, None)]
-            rounds += [([range(_TOP_UP)], goal) for goal in self._required(outline)]
-            for blocks, goal in rounds:
-                if goal in self._reached or (goal and report.findings):
-                    continue
-                with contextlib.closing(self._steps_of(blocks, goal)) as steps:
-                    for step in steps:
-                        if step.outcome.status == "interpreted":
-                            report.mode = "interpreted"
-                            return False
-                        self._record(step)
-                        if reason := self._reason_to_stop():
-                            report.verdict = "incomplete" if report.cases else "not_run"
-                            report.reason = reason
-                            return True
-                        if goal in self._reached:
-                            break
-        self._conclude([goal for goal in self._required(outline) if goal not in self._reached])
+            self._required = outline["required"] if settings.law in (None, outline["first"]) else []
+            for blocks in self._rounds(outline):
+                for step in crew.in_order(iter(blocks), max(_BLOCKS_AHEAD, settings.workers)):
+                    if step.outcome.other_mode:
+                        report.mode = step.outcome.other_mode
+                        return False
+                    self._record(step)
+                    if reason := self._reason_to_stop():
+                        report.verdict = "incomplete" if report.cases else "not_run"
+                        report.reason = reason
+                        return True
+            if report.cases and settings.law in (None, MATCHES) and settings.part[0] == 1:
+                self._measure_waivers(crew)
+        report.no_longer_failing = sorted(known.keys() - {each.cause for each in report.findings})
+        self._conclude()
         return True
 
-    def _required(self, outline: dict[str, list[str]]) -> list[str]:
-        return outline["required"] if self.subject.settings.law in (None, MATCHES) else []
+    def _rounds(self, outline: dict[str, Any]) -> Iterator[Iterable[Block[Step]]]:
+        """Each round begins when the one before it has been recorded."""
+        total, size = outline["total"], outline["block"]
+        share = list(self._share(range(total), size))
+        self.listener.planned(self.report, sum(map(len, share)))
+        yield (functools.partial(self._saved, each) for each in self.listener.earlier(self.report))
+        if not share:  # then one case shows the mode, in which the plan may have more blocks
+            yield [self._block(range(1), extra=True)]
+        elif self.subject.on_cpu:
+            # The first case goes alone: it is the quickest to show a gross fault or an interpreter.
+            yield [self._block(share[0][:1])]
+            share[0] = share[0][1:]
+        yield map(self._block, share)
+        if not self.report.unexpected:
+            yield (self._block(range(_TOP_UP), goal, extra=True) for goal in self._unmet())
+        laps = (self._share(range(at, at + total), size) for at in itertools.count(total, total))
+        if share and self.report.cases:
+            blocks = itertools.takewhile(self._in_time, itertools.chain.from_iterable(laps))
+            yield (self._block(itertools.takewhile(self._in_time, each)) for each in blocks)
 
-    def _steps_of(self, blocks: Iterable[range], goal: str | None) -> Generator[Step, None, None]:
-        def work() -> Iterator[Block[Step]]:
-            for indices in blocks:
-                yield functools.partial(self._block, indices, goal, self._triage.avoid())
+    def _share(self, indices: range, size: int) -> Iterator[range]:
+        """This shard's blocks. They are dealt out whole, because each is compiled once."""
+        number, shards = self.subject.settings.part
+        starts = range(0, len(indices), size)[number - 1 :: shards]
+        return (indices[start : start + size] for start in starts)
 
-        return in_order(self.subject, work(), _BLOCKS_AHEAD)
+    def _in_time(self, _: object) -> bool:
+        return time.monotonic() < self._deadline
+
+    def _unmet(self) -> list[str]:
+        return [goal for goal in self._required if goal not in self._reached]
 
     def _block(
-        self, indices: range, goal: str | None, avoid: list[str], worker: Worker
-    ) -> Iterator[Step]:
+        self, indices: Iterable[int], goal: str | None = None, extra: bool = False
+    ) -> Block[Step]:
+        avoid = self._triage.avoid()
+
+        def steps(worker: Worker) -> Iterator[Step]:
+            for index in indices:
+                if step := self._step(worker, index, goal, avoid):
+                    yield step._replace(extra=extra, goal=goal)
+                    if goal in step.outcome.reached:
+                        return
+
+        return steps
+
+    def _step(self, worker: Worker, index: int, goal: str | None, avoid: list[str]) -> Step | None:
         """Runs in a thread. Once a hang is known, later ones are not waited out."""
-        settings = self.subject.settings
-        for index in indices:
-            refusals = []
-            for attempt in range(_ATTEMPTS):
-                drawn = worker.ask(
-                    "draw", index=index, attempt=attempt, goal=goal, law=settings.law, avoid=avoid
-                )
-                if drawn is None:
-                    break
-                trial, history = Trial(**drawn), worker.history[:]
-                impatient = self._losses["hang"]
-                outcome = worker.run(
-                    trial, min(2 * HANG_PATIENCE, settings.timeout) if impatient else None
-                )
-                if outcome.status == "refused":
-                    refusals.append(outcome.message)
-                if outcome.status != "refused" or attempt == _ATTEMPTS - 1:
-                    yield Step(refusals, trial, outcome, history)
-                    break
+        settings, refusals = self.subject.settings, []
+        for attempt in range(_ATTEMPTS):
+            drawn = worker.ask(
+                "draw", index=index, attempt=attempt, goal=goal, law=settings.law, avoid=avoid
+            )
+            if drawn is None:
+                return None
+            trial, history = Trial(**drawn), worker.history[:]
+            patience = min(2 * HANG_PATIENCE, settings.timeout) if self._losses["hang"] else None
+            outcome = worker.run(trial, patience)
+            if outcome.status != "refused":
+                break
+            refusals.append(outcome.message)
+        return Step(refusals, trial, outcome, history, index)
+
+    def _saved(self, trial: Trial, worker: Worker) -> Iterator[Step]:
+        """A case that has been edited into something invalid is left out: `replay` says why."""
+        try:
+            for case in (*trial.before, trial.case):
+                worker.ask("validate", op=self.report.op, case=case)
+        except UsageError:
+            return
+        if self.subject.settings.law in (None, trial.law):
+            history = worker.history[:]
+            yield Step([], trial, worker.run(trial), history, extra=True)
+
+    def _measure_waivers(self, crew: Crew) -> None:
+        report = self.report
+        if not self.subject.compiled_only and not report.unexpected:
+            avoid = [name for each in report.findings for name in each.needs[:1]]
+            blocks = (functools.partial(tolerance, waiver, avoid) for waiver in report.waived)
+            report.tolerates = dict(crew.in_order(blocks, _BLOCKS_AHEAD))
 
     def _record(self, step: Step) -> None:
         report, outcome = self.report, step.outcome
-        self._steps += 1
-        self._first_refused += bool(step.refusals)
-        report.refused_share = round(self._first_refused / self._steps, 4)
-        for reason in step.refusals:
-            reason = (
-                reason
-                if reason in report.refused or len(report.refused) < _MAX_REASONS
-                else "other"
-            )
-            report.refused[reason] = report.refused.get(reason, 0) + 1
-        tally(report, step.trial, outcome)
-        self._reached.update(outcome.reached)
+        report.sources |= {
+            name: each for name, each in outcome.sources.items() if name not in report.sources
+        }
+        report.compiled_for = sorted({*report.compiled_for, *outcome.compiled_for})
+        self._reached.update(
+            each for each in outcome.reached if not step.extra or each == step.goal
+        )
         report.reached = [goal for goal in self._goals if goal in self._reached]
         report.not_reached = [goal for goal in self._goals if goal not in self._reached]
-        self.listener.advanced(report)
-        if outcome.status != "failed":
-            return
+        if not step.extra:
+            self._count_refusals(step.refusals)
+            tally(report, step.trial, outcome)
+            self.listener.advanced(report)
+        if outcome.status == "failed":
+            self._investigate(step)
+
+    def _count_refusals(self, reasons: list[str]) -> None:
+        refused = self.report.refused
+        self._steps += 1
+        self._first_refused += bool(reasons)
+        self.report.refused_share = round(self._first_refused / self._steps, 4)
+        for reason in reasons:
+            reason = reason if reason in refused or len(refused) < _MAX_REASONS else "other"
+            refused[reason] = refused.get(reason, 0) + 1
+
+    def _investigate(self, step: Step) -> None:
+        report, outcome = self.report, step.outcome
         if outcome.kind in self._losses:
             self._losses[outcome.kind] += 1
         seconds = round(time.monotonic() - self._started, 2)
         if not report.findings:
             self.listener.failing(report, outcome.message)
         if finding := self._triage.consider(Failure(step.trial, outcome), step.history):
+            if step.extra:
+                tally(report, step.trial, outcome)
             finding.after_cases, finding.after_seconds = report.cases, seconds
+            finding.index = step.at
             self.listener.found(report, finding)
 
     def _reason_to_stop(self) -> str | None:
         report = self.report
-        if report.findings and self.subject.settings.fail_fast:
+        if report.unexpected and self.subject.settings.fail_fast:
             return "stopped at the first finding"
-        if len(report.findings) >= MAX_FINDINGS:
+        if len(report.unexpected) >= MAX_FINDINGS:
             return f"stopped at {MAX_FINDINGS} findings"
         for kind, most in _MAX_LOSSES.items():
             if self._losses[kind] >= most:
@@ -170,14 +235,17 @@ class Search:
             return why_unjudged(report)
         return None
 
-    def _conclude(self, unmet: list[str]) -> None:
+    def _conclude(self) -> None:
         report = self.report
         if not report.cases:
-            report.verdict, report.reason = "not_run", why_unjudged(report)
+            report.verdict, report.reason = (
+                "not_run",
+                why_unjudged(report) if self._steps else NO_SHARE,
+            )
         elif report.vacuous == report.cases:
             report.reason = "under these `numerics` every bound was too wide to tell anything"
-        elif unmet and not report.findings:
-            report.reason = f"no case was judged with {', '.join(unmet)}"
+        elif self._unmet() and not report.unexpected:
+            report.reason = f"no case was judged with {', '.join(self._unmet())}"
         else:
             report.verdict, report.reason = "pass", None
 

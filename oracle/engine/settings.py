@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from oracle.declare import UsageError, choose
+from oracle.engine.focus import Focus
 
 MAX_JOBS = 256
+MAX_SHARDS = 1024
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class Effort(NamedTuple):
@@ -39,6 +43,12 @@ HELP = {
     "compile_timeout": "The same, for a configuration's first call on an accelerator.",
     "require_hardware": "Do not fall back to an interpreter or to the CPU.",
     "sanitize": "Also run the boundary cases under compute-sanitizer.",
+    "time": "After the effort's cases, go on searching until this has passed: 90s, 10m, 1h30m.",
+    "shard": "Run part I of N. The parts add up to the whole run.",
+    "known": "A TOML file of accepted findings, which do not fail the run.",
+    "python": "Run the targets in the environment of this interpreter.",
+    "model": "Only this model's heads, window, cap and dtype: a config, its folder or a hub name.",
+    "inputs": "Check on the values that were captured in this folder.",
     "out": "Where the report and the failing cases go.",
 }
 
@@ -57,6 +67,11 @@ class Settings:
     require_hardware: bool = False
     sanitize: bool = False
     law: str | None = None  # only the cases of this law
+    time: str | float | None = None
+    shard: str | None = None
+    known: str | os.PathLike[str] | None = None
+    python: str | os.PathLike[str] | None = None
+    focus: Focus = field(default_factory=Focus)  # made from `--model` or `--inputs`
 
     def __post_init__(self) -> None:
         choose("effort", self.effort, EFFORTS)
@@ -65,6 +80,30 @@ class Settings:
         for name in ("timeout", "compile_timeout"):
             if not 0 < getattr(self, name) < math.inf:
                 raise UsageError(f"{name} must be a positive number of seconds")
+        _ = self.seconds, self.part
+
+    @property
+    def seconds(self) -> float:
+        """`time` as a number, and 0 without one."""
+        if self.time is None:
+            return 0
+        text = str(self.time).lower().replace(" ", "")
+        terms = re.findall(r"(\d+(?:\.\d+)?)([smhd]|$)", text)
+        seconds = sum(float(number) * _SECONDS[unit] for number, unit in terms)
+        if "".join(map("".join, terms)) != text or not 0 < seconds < math.inf:
+            raise UsageError(f"time must be a duration such as 90s, 10m or 1h; got {self.time!r}")
+        return seconds
+
+    @property
+    def part(self) -> tuple[int, int]:
+        """`shard` as (I, N), counting from 1."""
+        text = "1/1" if self.shard is None else str(self.shard)
+        found = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
+        if not found or not 1 <= int(found[1]) <= int(found[2]) <= MAX_SHARDS:
+            raise UsageError(
+                f"shard must be I/N, with I from 1 to N and N at most {MAX_SHARDS}; got {text!r}"
+            )
+        return int(found[1]), int(found[2])
 
     @property
     def workers(self) -> int:

@@ -6,12 +6,13 @@ import contextlib
 import signal
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from oracle.core.results import Outcome, Recipe, Trial
 from oracle.declare import UsageError
+from oracle.engine.known import Known
 from oracle.engine.nursery import Channel, Lost, Nursery, OurError, oom_kills
 from oracle.engine.settings import Settings
 from oracle.engine.targets import Target
@@ -29,13 +30,23 @@ class Subject:
     on_cpu: bool = True
     name: str | None = None
     interpreted: bool = False
+    compiled_only: bool = False
+    gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them, if there are several
+    known: Known = field(default_factory=Known)
+
+    def in_mode(self, mode: str) -> Subject:
+        """The subject, now that a trial has shown that it does not run on hardware."""
+        return replace(
+            self, interpreted=mode == "interpreted", compiled_only=mode == "compiled only"
+        )
 
 
 class Worker:
     """Starts its process on the first request, and again after it was lost."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: Subject, gpu: str | None = None) -> None:
         self.subject = subject
+        self.gpu = gpu
         self.history: list[Recipe] = []  # the cases that this process has run
         self.errors: list[str] = []  # our own, in extras that a finding can do without
         self._channel: Channel | None = None
@@ -63,19 +74,21 @@ class Worker:
             pass
         return None
 
-    def run(self, trial: Trial, patience: float | None = None) -> Outcome:
-        """A crash or a hang is an outcome like any other."""
+    def run(
+        self, trial: Trial, patience: float | None = None, lifted: str | None = None
+    ) -> Outcome:
+        """A crash or a hang is an outcome like any other. `lifted` is a waiver to disregard."""
         used, kills = bool(self.history), oom_kills()
         self._called = False
         try:
-            outcome = Outcome(**self.ask("run", patience, trial=vars(trial)))
+            outcome = Outcome(**self.ask("run", patience, trial=vars(trial), lifted=lifted))
         except Lost as lost:
             if lost.status == -signal.SIGKILL and oom_kills() != kills:
                 return Outcome("out of memory", "the system killed the worker")
             if self._calling or (self._called and lost.status is not None):
                 return _failure(lost, patience or self.subject.settings.timeout)
             if used:  # an earlier call may have damaged the process
-                return self.run(trial, patience)
+                return self.run(trial, patience, lifted)
             raise OurError(str(lost)) from None
         self.history += [*trial.before, trial.case]
         if outcome.spoiled:
@@ -101,8 +114,9 @@ class Worker:
             raise OurError("the worker was dismissed")
         try:
             if subject.target:
-                path = [*filter(None, sys.path), str(Path.cwd())]
+                path = [*filter(None, [] if settings.python else sys.path), str(Path.cwd())]
                 loading = {"target": vars(subject.target), "path": path, "on_cpu": subject.on_cpu}
+                loading["gpu"] = self.gpu
                 self._exchange("load", None, loading, settings.compile_timeout)
         except Lost as lost:
             self.reset()
@@ -114,7 +128,9 @@ class Worker:
             raise UsageError(f"importing it {how}. {_own_lines(lost.log)}".strip()) from None
         if subject.name:
             plan: dict[str, Any] = {"effort": settings.effort, "seed": settings.seed}
-            self.ask("select", name=subject.name, interpreted=subject.interpreted, **plan)
+            plan |= {"interpreted": subject.interpreted, "compiled_only": subject.compiled_only}
+            plan |= {"planner": settings.focus.planner, "arguments": settings.focus.arguments}
+            self.ask("select", name=subject.name, **plan)
 
     def _exchange(
         self,

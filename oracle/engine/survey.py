@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from oracle.core.results import KernelReport, Trial
+from oracle.core.results import COMPILES, KernelReport, Trial
 from oracle.declare import UsageError, choose
 from oracle.engine import targets
+from oracle.engine.known import Known
 from oracle.engine.nursery import Nursery
 from oracle.engine.search import NO_HARDWARE
 from oracle.engine.settings import Settings
@@ -31,7 +33,7 @@ class Candidate:
 
 class Survey:
     def __init__(self, nursery: Nursery, settings: Settings) -> None:
-        self.subject = Subject(nursery, settings)
+        self.subject = Subject(nursery, settings, known=Known(settings.known))
         self.settings = settings
 
     @cached_property
@@ -56,7 +58,7 @@ class Survey:
         if not chosen:
             present = ", ".join(sorted({str(each.report.op) for each in found}))
             raise UsageError(f"no kernel of these targets computes {op}; they have: {present}")
-        return chosen
+        return self.settings.focus.choose(chosen, self)
 
     def _of_group(self, group: list[Target]) -> list[Candidate]:
         found = [candidate for target in group for candidate in self._of(target)]
@@ -82,6 +84,8 @@ class Survey:
 
     def _candidate(self, subject: Subject, target: Target, kernel: dict[str, Any]) -> Candidate:
         report = KernelReport(target.label, kernel["name"], version=kernel["version"])
+        report.siblings, report.sources = kernel["siblings"], kernel["sources"]
+        report.python = os.fspath(self.settings.python or "") or None
         report.op = kernel["op"] if kernel["op"] in self.environment["ops"] else None
         if "invalid" in kernel:
             report.verdict, report.reason = "load_error", kernel["invalid"]
@@ -94,7 +98,9 @@ class Survey:
             return Candidate(report, target, device=kernel["device"])
         report.mode, report.device = "hardware", kernel["device_name"]
         report.reason = "the run ended before its turn"
-        ready = replace(subject, name=kernel["name"], on_cpu=on_cpu)
+        gpus = self.environment["gpus"]
+        spread = tuple(gpus) if kernel["device"] == "cuda" and len(gpus) > 1 else ()
+        ready = replace(subject, name=kernel["name"], on_cpu=on_cpu, gpus=spread)
         return Candidate(report, target, ready, kernel["device"])
 
 
@@ -107,6 +113,8 @@ def preview(subject: Subject) -> tuple[bool, list[str]]:
                 "draw", index=index, attempt=index % 2, goal=None, law=None, avoid=[]
             )
             outcome = worker.run(Trial(**drawn), min(subject.settings.timeout, 10))
+            if outcome.status == "compiled only":
+                return False, [COMPILES]
             if outcome.status in ("interpreted", "passed") or outcome.kind == "hang":
                 return outcome.status == "interpreted", laws
     return False, laws

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from oracle.core.results import Finding, Recipe, Trial
@@ -25,7 +25,11 @@ class TooSlow(Exception):
 class Triage:
     """Failures with the same symptom that need the same conditions are taken to be one."""
 
-    def __init__(self, worker: Worker, findings: list[Finding]) -> None:
+    def __init__(
+        self, worker: Worker, findings: list[Finding], known: Mapping[str, str] | None = None
+    ) -> None:
+        """`known` has the reason for each cause that is accepted."""
+        self._reasons = known or {}
         self.worker = worker
         self.findings = findings
         interpreted = worker.subject.interpreted
@@ -55,7 +59,7 @@ class Triage:
             if same and same.failures not in _SECOND_LOOKS:
                 same.failures += 1
                 return None
-        if not self._spend("shrink") and known:
+        if not self._spend("shrink") and known and not known.known:
             known.failures += 1
             return None
         finding = self._investigate(shrinker.best, history, needs)
@@ -69,7 +73,7 @@ class Triage:
         alike = [each for each in self.findings if each.symptom == failure.outcome.symptom]
         covering = [each for each in alike if conditions >= set(each.needs)]
         if not covering and self._left["shrink"] <= 0:
-            covering = alike
+            covering = [each for each in alike if not each.known]
         return max(covering, key=lambda each: len(each.needs), default=None)
 
     def _worth_a_look(self, known: Finding, failure: Failure) -> bool:
@@ -102,6 +106,7 @@ class Triage:
             ]
         finding.digest = self.worker.ask("digest", case=finding.trial.case)
         finding.script = _script(self.worker, finding)
+        self.worker.subject.settings.focus.keep(self.worker, finding)
         self.findings.pop()
         return finding
 
@@ -126,6 +131,7 @@ class Triage:
         return self._smallest(failure, True, needs)
 
     def _file(self, finding: Finding, needs: frozenset[str]) -> Finding | None:
+        finding.known = self._reasons.get(finding.cause)
         twin = next((each for each in self.findings if each.covers(finding)), None)
         for key in {needs or frozenset(finding.needs), frozenset(finding.needs)}:
             self._by_needs.setdefault((finding.symptom, key), twin or finding)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import base64
+import contextlib
 import json
 import os
 import re
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from oracle.core import typed
 from oracle.core.results import FORMAT, MATCHES, Finding, KernelReport, Report, SavedCase, Trial
@@ -32,6 +33,10 @@ class Folder:
             raise UsageError(
                 f"cannot write to {path} ({error.strerror}); choose another --out"
             ) from None
+        self._earlier: list[SavedCase] = []
+        for file in sorted(path.glob("cases/*.json")):
+            with contextlib.suppress(UsageError):  # `oracle replay` says what is wrong with it
+                self._earlier.append(read_case(file))
 
     def save(self, kernel: KernelReport, finding: Finding) -> None:
         """Write a finding's case and script, and note in the finding where they are."""
@@ -53,24 +58,31 @@ class Folder:
         repeats = {"repeats": trial.repeats} if trial.repeats > 1 else {}
         fields = envelope | trial.case | state | repeats
         lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items()]
-        finding.case_file = self._write(f"cases/{name}.json", "{\n" + ",\n".join(lines) + "\n}\n")
+        for file, encoded in finding.files.items():
+            self.put(f"cases/{Path(file).name}", base64.b64decode(encoded))
+        finding.case_file = self.put(f"cases/{name}.json", "{\n" + ",\n".join(lines) + "\n}\n")
         if finding.script:
-            finding.script_file = self._write(f"scripts/{name}.py", finding.script)
+            finding.script_file = self.put(f"scripts/{name}.py", finding.script)
+
+    def earlier(self, kernel: KernelReport) -> list[Trial]:
+        """The cases that runs before this one saved here for the kernel."""
+        spec = f"{kernel.target}:{kernel.name}"
+        return [each.trial for each in self._earlier if (each.target, each.op) == (spec, kernel.op)]
 
     def write(self, report: Report) -> None:
         for kernel in report.kernels:
             for finding in kernel.findings:
                 if not finding.case_file:
                     self.save(kernel, finding)
-        self._write("report.json", json.dumps(report.to_json(), indent=2, allow_nan=False) + "\n")
+        self.put("report.json", json.dumps(report.to_json(), indent=2, allow_nan=False) + "\n")
 
-    def _write(self, name: str, text: str) -> str:
+    def put(self, name: str, contents: str | bytes) -> str:
         """All of the file, or none of it."""
         path = self.path / name
         draft = path.with_name(f".{path.name}.{os.getpid()}")
         try:
             path.parent.mkdir(exist_ok=True)
-            draft.write_text(text, encoding="utf-8")
+            draft.write_bytes(contents.encode() if isinstance(contents, str) else contents)
             draft.replace(path)
         except OSError as error:
             raise UsageError(

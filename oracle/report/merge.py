@@ -70,8 +70,7 @@ def _findings(found: list[Finding]) -> list[Finding]:
     """Of each cause the one that comes first in the plan, as a whole run would have it."""
     kept: list[Finding] = []
     for finding in sorted(found, key=lambda each: each.index):
-        alike = (each for each in kept if each.known == finding.known)
-        if twin := next((each for each in alike if each.covers(finding)), None):
+        if twin := next((each for each in kept if each.covers(finding)), None):
             twin.failures += finding.failures
         else:
             kept.append(copy.copy(finding))

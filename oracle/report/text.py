@@ -16,12 +16,13 @@ STATUS = {
     "not_run": "NOT RUN",
     "incomplete": "INCOMPLETE",
 }
+_NEED = {True: " (no case needed it)", False: " (needed)", None: ""}
 _TRACE_LINES = 24
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def finding_text(kernel: KernelReport, finding: Finding, out: Path | None = None) -> str:
-    status = "HAZARD" if finding.kind == "hazard" else "FAIL"
+    status = "KNOWN" if finding.known else "HAZARD" if finding.kind == "hazard" else "FAIL"
     lines = [
         finding.headline,
         *([f"Smallest case: {finding.smallest}"] if finding.smallest else []),
@@ -30,11 +31,17 @@ def finding_text(kernel: KernelReport, finding: Finding, out: Path | None = None
     lines += [f"| {line}" for line in finding.traceback.splitlines()[-_TRACE_LINES:]]
     if finding.remedy:
         lines.append(f"If that is by design, declare it: {finding.remedy}")
+    lines.append(f"Cause: {finding.cause}" + (f". Known: {finding.known}" if finding.known else ""))
     if out and finding.case_file:
-        lines.append(f"Replay: oracle replay {shlex.quote(str(out / finding.case_file))}")
+        lines.append(f"Replay: {replay_command(kernel, out / finding.case_file)}")
     if out and finding.script_file:
         lines.append(f"Script: {out / finding.script_file}")
     return _block(f"{status}  {kernel.name}  {kernel.op}  {finding.law}  {_where(kernel)}", lines)
+
+
+def replay_command(kernel: KernelReport, case: Path) -> str:
+    python = ["--python", kernel.python] if kernel.python else []
+    return shlex.join(["oracle", "replay", str(case), *python])
 
 
 def verdict_text(kernel: KernelReport) -> str:
@@ -45,7 +52,12 @@ def verdict_text(kernel: KernelReport) -> str:
     if kernel.cases:
         result = f"worst error {kernel.worst_share:.0%} of its bound"
         if kernel.findings:
-            result = _count(len(kernel.findings), "finding")
+            known = len(kernel.findings) - len(kernel.unexpected)
+            result = _count(len(kernel.findings), "finding") + (
+                f" ({known} known)" if known else ""
+            )
+        elif kernel.mode == "compiled only":
+            result = "none of them run: no value was checked"
         seconds = f" in {kernel.seconds:.0f} s" if kernel.seconds else ""
         lines.insert(0, f"{_count(kernel.cases, 'case')}{seconds}, {result}")
     traits = [name if held else f"not {name}" for name, held in sorted(kernel.traits.items())]
@@ -63,7 +75,8 @@ def verdict_text(kernel: KernelReport) -> str:
     ]
     notes = {
         "Traits": traits,
-        "Waived": kernel.waived,
+        "Waived": [name + _NEED[kernel.tolerates.get(name)] for name in kernel.waived],
+        "Compiled for": kernel.compiled_for,
         "Not checked": unchecked,
         "Not applicable": kernel.not_applicable,
         "Untested": kernel.untested,
@@ -74,6 +87,13 @@ def verdict_text(kernel: KernelReport) -> str:
     return _block(title, lines)
 
 
+def gone_text(report: Report) -> str:
+    """The known failures that did not occur. One shard cannot tell."""
+    gone = {f"{k.target} {cause}": None for k in report.kernels for cause in k.no_longer_failing}
+    title = f"GONE  known failures that no longer occur at {report.effort} effort"
+    return _block(title, list(gone)) if gone and not report.shard and not report.scope else ""
+
+
 def summary_text(report: Report) -> str:
     verdicts = [kernel.verdict for kernel in report.kernels]
     counts = [
@@ -81,6 +101,7 @@ def summary_text(report: Report) -> str:
     ]
     interrupted = "Interrupted. " if report.interrupted else ""
     kernels = f"{_count(len(verdicts), 'kernel')} in {report.seconds:.0f} s"
+    kernels += f" (shard {report.shard})" if report.shard else ""
     return f"{interrupted}{kernels}: {', '.join(counts) or 'none ran'}"
 
 

@@ -8,11 +8,6 @@ import psutil
 import pytest
 
 import oracle
-from oracle.api import Recorder
-from oracle.engine import run
-from oracle.engine.nursery import Nursery
-from oracle.engine.settings import Settings
-from oracle.engine.survey import Survey
 
 KERNELS = Path(__file__).with_name("kernels.py")
 
@@ -23,20 +18,9 @@ def out(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def checked(out):
-    """The report of one kernel, by name. One nursery serves all of them."""
-    recorder = Recorder(out)
-
-    def check(name, **flags):
-        settings = Settings(**{"effort": "quick", "jobs": 2} | flags)
-        report = run.new_report(settings)
-        candidates = Survey(nursery, settings).candidates([f"{KERNELS}:{name}"])
-        run.each_kernel(candidates, report, recorder, lambda each: run.search(each, recorder))
-        assert not report.errors
-        return report.kernels[0]
-
-    with Nursery() as nursery:
-        yield cache(check)
+def checked(search, out):
+    """The report of one kernel, by name."""
+    return cache(lambda name, **flags: search(f"{KERNELS}:{name}", out, **flags).kernels[0])
 
 
 def only_finding(kernel):

@@ -78,8 +78,9 @@ def capped() -> Iterator[None]:
 
 @contextlib.contextmanager
 def gpu_turn() -> Iterator[None]:
-    """One process of this user at a time, which then gives its GPU memory back."""
-    with Path(tempfile.gettempdir(), f"kernel-oracle-{os.getuid()}.lock").open("a") as lock:
+    """One process of this user at a time on a GPU, which then gives its memory back."""
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device()).uuid
+    with Path(tempfile.gettempdir(), f"kernel-oracle-{os.getuid()}-{gpu}.lock").open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
             yield

@@ -10,6 +10,7 @@ import importlib.util
 import pickle
 import sys
 import traceback
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
@@ -30,17 +31,25 @@ _PLUMBING = (
 
 def load(target: Target) -> tuple[dict[str, Kernel], str | None]:
     """The target's kernels by name, and the version of the engine that it wraps."""
+    kernels, version, _ = load_with_siblings(target)
+    return kernels, version
+
+
+def load_with_siblings(target: Target) -> tuple[dict[str, Kernel], str | None, dict[str, Kernel]]:
+    """Also the kernels that the target would have if it named none."""
     try:
         if target.pickled:
             found = declaration(pickle.loads(base64.b64decode(target.pickled)))
             assert found and target.name
-            return {target.name: found}, None
+            return {target.name: found}, None, {target.name: found}
         if target.release:
             releases.request(target.label.partition("@")[0], target.release)
         module = _import_file(Path(target.file)) if target.file else _import(target.module or "")
     except (Exception, SystemExit) as error:
         raise UsageError(describe_failure(error)) from None
-    return _kernels(module, target), getattr(module, "VERSION", None) if target.module else None
+    kernels, version = _kernels(module, target), vars(module).get("VERSION")
+    siblings = _kernels(module, replace(target, name=None))
+    return kernels, version if isinstance(version, str) else None, siblings | kernels
 
 
 def describe_failure(error: BaseException) -> str:

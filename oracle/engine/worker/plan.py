@@ -10,7 +10,7 @@ from random import Random
 from typing import Any
 
 from oracle.core.case import Case
-from oracle.core.laws import laws_of
+from oracle.core.laws import ONLY_COMPILED, laws_of
 from oracle.core.op import OPTIONS, SWITCH, Config, Op
 from oracle.core.results import MATCHES, REPEATED
 from oracle.core.sizes import Size
@@ -20,6 +20,7 @@ from oracle.engine.worker.pairwise import pairwise, random_config
 
 BOUNDARY_CASES = 16
 LARGE_EVERY = 24
+_CASES_TO_COMPILE = 8  # of each configuration, where nothing can be run
 _WARM_UP = 0.06  # of the cases are tiny or small, before any other
 
 # The longest sequence, and the work, of a tiny, small, medium, large and giant case.
@@ -43,7 +44,9 @@ class Plan:
     On an accelerator the cases of a block share a configuration, so that it is compiled once.
     """
 
-    def __init__(self, op: Op, effort: str, seed: int, interpreted: bool) -> None:
+    def __init__(
+        self, op: Op, effort: str, seed: int, interpreted: bool, compiled_only: bool = False
+    ) -> None:
         self.op = op
         self.seed = seed
         self.effort = EFFORTS[effort]
@@ -53,11 +56,28 @@ class Plan:
         self.total = round(self.effort.cases * share)
         self.block = {"interpreted": 1, "cpu": 8, "accelerator": 16}[self.pace]
         self.laws = laws_of(op)
+        if compiled_only:
+            self.pace, self.block, self.laws = "accelerator", _CASES_TO_COMPILE, ONLY_COMPILED
+            self.total = self.block * len(self._compiled)
+        self.compiled_only = compiled_only
+        self.first_law = next(iter(self.laws))
+        self._later: tuple[int, Plan] = 0, self
+        self._like = functools.partial(
+            type(self), op, effort, interpreted=interpreted, compiled_only=compiled_only
+        )
+
+    def locate(self, index: int) -> tuple[Plan, int]:
+        """Past its end the plan starts again and again, each time under another seed."""
+        lap, index = divmod(index, self.total)
+        if lap != self._later[0]:
+            seed = Random(f"lap {self.seed} {lap}").getrandbits(63)
+            self._later = lap, self._like(seed) if lap else self
+        return self._later[1], index
 
     def law(self, index: int) -> str:
         rng = Random(f"law {self.seed} {index}")
-        if index < BOUNDARY_CASES:
-            return MATCHES
+        if index < BOUNDARY_CASES or self.compiled_only:
+            return self.first_law
         grade, extreme = self._grade(index)
         # A race needs a size that fills the card, or switches to another kernel.
         if extreme and (grade < LARGE or self.pace == "accelerator") and rng.random() < 0.3:
@@ -119,6 +139,8 @@ class Plan:
 
     def _grade(self, index: int) -> tuple[int, str | None]:
         """The size of a case. The op may have smaller ones, too, spend it all on one axis."""
+        if self.compiled_only:
+            return (TINY, SMALL, SMALL, MEDIUM)[index % 4], None
         if index in self._large:
             return self._large[index]
         rng = Random(f"size {self.seed} {index}")

@@ -13,6 +13,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from random import Random
@@ -25,16 +26,18 @@ from oracle.core import registry
 from oracle.core.bench import Bench
 from oracle.core.case import Case, digest
 from oracle.core.op import OPTIONS, Op
-from oracle.core.results import MATCHES, Outcome, Recipe, Trial
+from oracle.core.picture import picture
+from oracle.core.results import Outcome, Recipe, Trial
 from oracle.core.violation import Violation
 from oracle.declare import COLLECTIVES, Kernel, Unsupported, UsageError
 from oracle.engine.targets import IN_WORKER, Target
-from oracle.engine.worker import loading, neighbours, script, trials
+from oracle.engine.worker import loading, neighbours, script, trials, waivers
 from oracle.engine.worker.hygiene import Defaults
 from oracle.engine.worker.pairwise import random_config
 from oracle.engine.worker.plan import Plan
 from oracle.engine.worker.runner import Interpreted, Runner, out_of_memory
-from oracle.runtimes import interpreters
+from oracle.engine.worker.sources import Sources
+from oracle.runtimes import compiled, interpreters
 from oracle.runtimes.frameworks import FRAMEWORKS, Torch, has_accelerator
 
 Json = Any
@@ -70,6 +73,7 @@ class Service:
         self._send = send
         self.interpreted_launches = 0
         self._interpreted = False
+        self._lifted: dict[str, Plan] = {}
         self._compiled: set[str] = set()
 
     def environment(self) -> Json:
@@ -77,26 +81,47 @@ class Service:
         for name in _LIBRARIES:
             with contextlib.suppress(metadata.PackageNotFoundError):
                 versions[name] = metadata.version(name)
-        return {"accelerator": has_accelerator(), "ops": list(registry.ops()), "versions": versions}
+        found = {"accelerator": has_accelerator(), "gpus": _gpus()}
+        return found | {"ops": list(registry.ops()), "versions": versions}
 
-    def load(self, target: Json, path: list[str], on_cpu: bool) -> None:
+    def load(self, target: Json, path: list[str], on_cpu: bool, gpu: str | None = None) -> None:
+        if gpu is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = gpu
         sys.path += [entry for entry in path if entry not in sys.path]
         interpreters.prepare(on_cpu, self._on_interpreted_launch)
         self.target = Target(**target)
-        self.kernels, self.version = loading.load(self.target)
+        self._sources = Sources(self.target)
+        self.kernels, self.version, self._siblings = loading.load_with_siblings(self.target)
+        self._loaded = self._sources.news()
         self._defaults = Defaults()
 
     def survey(self) -> Json:
         """Each kernel's name and op, and where it runs or why it cannot."""
+        siblings = {name: kernel.op for name, kernel in self._siblings.items()}
+        shared = {"version": self.version, "siblings": siblings, "sources": self._loaded}
         return [
-            {"name": name, "op": kernel.op, "version": self.version, **self._inspect(kernel)}
+            {"name": name, "op": kernel.op, **shared, **self._inspect(kernel)}
             for name, kernel in self.kernels.items()
         ]
 
-    def select(self, name: str, effort: str, seed: int, interpreted: bool) -> None:
-        self.name = name
-        self.op, self.runner = self.runner_for(self.kernels[name])
-        self.plan = Plan(self.op, effort, seed, interpreted)
+    def select(
+        self,
+        name: str,
+        effort: str,
+        seed: int,
+        interpreted: bool,
+        compiled_only: bool = False,
+        planner: str | None = None,
+        arguments: Json = None,
+    ) -> None:
+        """`planner` and `arguments` are those of a `Focus`."""
+        make = importlib.import_module(planner).plan_for if planner else Plan
+        self._plan_for = lambda op: make(
+            op, effort, seed, interpreted, compiled_only, **arguments or {}
+        )
+        op, self.runner = self.runner_for(self.kernels[name])
+        self.plan: Plan = self._plan_for(op)
+        self.name, self.op = name, self.plan.op
         self._interpreted = interpreted
 
     def runner_for(self, kernel: Kernel) -> tuple[Op, Runner]:
@@ -122,6 +147,7 @@ class Service:
             "total": plan.total,
             "block": plan.block,
             "laws": [law.name for law in plan.laws.values() if law.weight],
+            "first": plan.first_law,
             "required": list(plan.required),
             "goals": plan.goals(),
             "waived": list(op.options.assumes),
@@ -133,16 +159,25 @@ class Service:
         self, index: int, attempt: int, goal: str | None, law: str | None, avoid: list[str]
     ) -> Json:
         """The trial at this index, if it is of this law, without the conditions to `avoid`."""
-        planned = MATCHES if goal else self.plan.law(index)
+        plan, index = (self.plan, index) if goal else self.plan.locate(index)
+        planned = plan.first_law if goal else plan.law(index)
         if law not in (None, planned):
             return None
-        case = neighbours.stripped(self.op, self.plan.case(index, attempt, goal), set(avoid))
+        case = neighbours.stripped(self.op, plan.case(index, attempt, goal), set(avoid))
         return {"law": planned, "case": case.to_json()}
 
-    def run(self, trial: Json) -> Json:
+    def exposing(self, waiver: str, avoid: list[str]) -> Json:
+        """Cases with a waived hazard, each with its control. `run` takes them as `lifted`."""
+        pairs = waivers.exposing(self.op, self._plan_without(waiver), waiver, set(avoid))
+        return [[case.to_json(), control and control.to_json()] for case, control in pairs]
+
+    def run(self, trial: Json, lifted: str | None = None) -> Json:
         with contextlib.suppress(OSError):  # the kernel may have closed it
             os.ftruncate(1, 0)  # keep only what this trial prints
-        return vars(self._attempt(Trial(**trial), lambda violation: None))
+        plan = self._plan_without(lifted) if lifted else self.plan
+        outcome = self._attempt(Trial(**trial), lambda violation: None, plan)
+        learnt = replace(outcome, compiled_for=sorted(compiled.chips), sources=self._sources.news())
+        return vars(learnt)
 
     def explain(self, trial: Json) -> Json:
         """Run a failing trial again, and ask the op why it failed."""
@@ -155,6 +190,17 @@ class Service:
 
         self._attempt(Trial(**trial), ask)
         return found[0]._asdict() if found and found[0] else None
+
+    def picture(self, trial: Json) -> Json:
+        """Run a failing trial again, and describe what went wrong for `oracle report` to draw."""
+        found = []
+
+        def draw(violation: Violation) -> None:
+            bench = None if self.runner.spoiled else Bench(self.op, self.runner)
+            found.append(picture(self.op, violation, bench))
+
+        self._attempt(Trial(**trial), draw)
+        return found[0] if found else None
 
     def script(self, trial: Json, headline: str, call: bool) -> str | None:
         """The failure as a standalone script. Without `call`, the kernel is not run for it."""
@@ -233,9 +279,19 @@ class Service:
     def _recipe(self, case: Case) -> Recipe | None:
         return case.to_json() if neighbours.takes(self.op, case) else None
 
-    def _attempt(self, trial: Trial, on_violation: trials.OnViolation) -> Outcome:
-        launches = self.interpreted_launches
-        outcome = trials.attempt(self.plan, self.runner, trial, on_violation)
+    def _plan_without(self, waiver: str) -> Plan:
+        if waiver not in self._lifted:
+            op, _ = self.runner_for(waivers.lifted(self.kernels[self.name], waiver))
+            self._lifted[waiver] = self._plan_for(op)
+        return self._lifted[waiver]
+
+    def _attempt(
+        self, trial: Trial, on_violation: trials.OnViolation, plan: Plan | None = None
+    ) -> Outcome:
+        launches, skipped = self.interpreted_launches, compiled.skipped
+        outcome = trials.attempt(plan or self.plan, self.runner, trial, on_violation)
+        if compiled.skipped > skipped and not self.plan.compiled_only:
+            return Outcome("compiled only", spoiled=True)
         if self.interpreted_launches > launches and not self._interpreted:
             return Outcome("interpreted", spoiled=True)  # a framework swallowed `Interpreted`
         return outcome
@@ -258,6 +314,14 @@ class Service:
 
 def _framework(kernel: Kernel) -> Torch:
     return FRAMEWORKS[kernel.options.framework](kernel.options.device)
+
+
+def _gpus() -> list[str]:
+    """The GPUs of the same model as the first, as CUDA_VISIBLE_DEVICES names them."""
+    models = [torch.cuda.get_device_name(each) for each in range(torch.cuda.device_count())]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else map(str, range(len(models)))
+    return [name for name, model in zip(names, models, strict=False) if model == models[0]]
 
 
 def _digest(op: Op, case: Case) -> str:

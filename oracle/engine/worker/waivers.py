@@ -1,0 +1,42 @@
+"""Cases with a hazard that the kernel waives, to measure whether it needs the waiver."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from oracle.core.case import Case
+from oracle.core.op import Op
+from oracle.declare import Kernel
+from oracle.engine.worker import neighbours
+from oracle.engine.worker.plan import Plan
+
+_DRAWS = 600
+_IN_EVERY_CASE = ("scratch_page_tail", "padded_table")  # they change no case, only its use
+
+
+def lifted(kernel: Kernel, waiver: str) -> Kernel:
+    """The kernel as if it did not assume this."""
+    rest = tuple(each for each in kernel.options.assumes if each != waiver)
+    return replace(kernel, options=replace(kernel.options, assumes=rest))
+
+
+def exposing(
+    declared: Op, plan: Plan, waiver: str, avoid: set[str]
+) -> list[tuple[Case, Case | None]]:
+    """Cases of the lifted `plan` that only the waiver keeps from the kernel.
+
+    Each comes with a control, if there is one: the same case without the hazard.
+    """
+
+    def pairs() -> Iterator[tuple[Case, Case | None]]:
+        for index in range(_DRAWS):
+            case = neighbours.stripped(
+                plan.op, plan.case(index % plan.total, index // plan.total), avoid
+            )
+            if not plan.op.refusal(case) and (waiver in _IN_EVERY_CASE or declared.mismatch(case)):
+                control = declared.settle(case)
+                yield case, None if declared.refusal(control) else control
+
+    return list(itertools.islice(pairs(), min(max(plan.total // 12, 6), 32)))
