@@ -21,13 +21,14 @@ from oracle.declare import Unsupported, UsageError
 from oracle.engine.worker.hygiene import Defaults, capped, gpu_turn, poisoned_heap
 from oracle.engine.worker.loading import user_frames
 from oracle.runtimes.frameworks import Torch
-from oracle.runtimes.interpreters import OutOfBounds, watch
+from oracle.runtimes.interpreters import Fault, OutOfBounds, watch
 
 _OUT_OF_MEMORY = re.compile(
     r"CUDA (error: )?out of memory|can't allocate memory|Cannot allocate memory|std::bad_alloc"
     r"|RESOURCE_EXHAUSTED: Out of memory|CUBLAS_STATUS_ALLOC_FAILED|CUDA_ERROR_OUT_OF_MEMORY"
 )
 _MESSAGE_LENGTH = 400
+_MOST_TO_COPY = 2**28
 
 
 class Interpreted(BaseException):
@@ -63,9 +64,13 @@ class Runner:
 
     @contextlib.contextmanager
     def guard(self, case: Case, memory: Memory) -> Iterator[None]:
+        lazy = case.huge and self.device.type == "cpu"
+        copied = lazy and self.framework.copies  # and XLA aborts if it is refused memory
+        if copied and sum(each.nbytes for each in memory.tensors.values()) > _MOST_TO_COPY:
+            raise MemoryError("the pool is too large to copy")
         self._announce(case)
         try:
-            cap = capped() if case.huge and self.device.type == "cpu" else contextlib.nullcontext()
+            cap = capped() if lazy and not copied else contextlib.nullcontext()
             with watch(memory.tensors), poisoned_heap(memory), cap, self._defaults.applied():
                 yield
                 self.framework.synchronize()
@@ -74,6 +79,10 @@ class Runner:
         except OutOfBounds as error:
             symptom = f"out-of-bounds-{error.access}"
             raise Violation("out of bounds", str(error), symptom=symptom, access=error) from None
+        except Fault as fault:
+            words = traceback.format_exception_only(fault.__cause__) if fault.__cause__ else []
+            trace = "".join(words)[-20_000:]
+            raise Violation(fault.kind, fault.facts, symptom=fault.symptom, trace=trace) from None
         except BaseException as error:
             self.spoiled = not self._healthy()
             if out_of_memory(error):
