@@ -14,12 +14,16 @@ from torch import Tensor
 
 from oracle.declare import UsageError, dtype_name
 
-# JAX keeps the code for every shape it has met, until the process can map no more.
-_CALLS_PER_CACHE = 50
+# JAX keeps the code for every shape it has met, until the process can map no more: Linux allows
+# 65,530 mappings. A kernel that buckets its shapes stays far below that, and keeps its programs.
+_MAX_MAPPINGS = 30_000
+_CALLS_PER_COUNT = 10
 
 
 class Torch:
     """Arguments are the oracle's own guarded tensors."""
+
+    copies = False  # whether `send` copies a tensor
 
     def __init__(self, device: str | None) -> None:
         self.device = device or self.best_device()
@@ -93,6 +97,8 @@ class NumPy(Torch):
 class Jax(NumPy):
     """Arguments are copies, so they may be donated, and only returned results count."""
 
+    copies = True
+
     def __init__(self, device: str | None) -> None:
         self.jax = importlib.import_module("jax")
         self._calls = itertools.count(1)
@@ -125,11 +131,16 @@ class Jax(NumPy):
 
     def synchronize(self) -> None:
         self.jax.effects_barrier()
-        if next(self._calls) % _CALLS_PER_CACHE == 0:
+        if next(self._calls) % _CALLS_PER_COUNT == 0 and _mappings() > _MAX_MAPPINGS:
             self.jax.clear_caches()
 
 
 FRAMEWORKS = {"torch": Torch, "numpy": NumPy, "jax": Jax}
+
+
+def _mappings() -> int:
+    maps = Path("/proc/self/maps")
+    return maps.read_bytes().count(b"\n") if maps.exists() else 0
 
 
 def has_accelerator() -> bool:

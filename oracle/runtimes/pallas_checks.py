@@ -1,4 +1,4 @@
-"""Makes errors of what JAX's TPU interpreter only prints. No part of the interpreter is replaced."""
+"""Makes errors of what JAX's TPU interpreter only prints. It replaces no part of it."""
 
 import contextlib
 import io

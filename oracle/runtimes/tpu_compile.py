@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import importlib.util
 import os
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 from oracle.runtimes import compiled, pallas_interpreter
 from oracle.runtimes.pallas_checks import Fault
+from oracle.runtimes.releases import cache_folder
 
 __all__ = ["CHIPS", "for_chips"]
 
@@ -40,8 +42,20 @@ def for_chips(function: Callable[..., Any], *arrays: Any) -> None:
         placed = jax.sharding.SingleDeviceSharding(device)
         shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed) for x in arrays]
         with _compiling_for(chip, device):
-            jax.jit(function).lower(*shapes).compile()
+            _compile_once(chip, jax.jit(function).lower(*shapes))
         compiled.for_chip(chip)
+
+
+def _compile_once(chip: str, lowered: Any) -> None:
+    """Workers, and later runs, learn from an empty file that this program has compiled."""
+    version = importlib.import_module("libtpu").__version__
+    digest = hashlib.sha256(f"{version} {chip} {lowered.as_text()}".encode()).hexdigest()
+    receipt = cache_folder() / "tpu" / digest
+    if not receipt.exists():
+        lowered.compile()
+        with contextlib.suppress(OSError):
+            receipt.parent.mkdir(parents=True, exist_ok=True)
+            receipt.touch()
 
 
 @functools.cache

@@ -5,6 +5,7 @@ is padded on the host. An engine buckets its own batches and has one large pool:
 call under `jax.jit`, are not padded and stay on the device.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,12 @@ Array = Any  # JAX's, or NumPy's while a small call is on the host
 
 SMALL_CALL_BYTES = 64 * 2**20
 GROWTH = 8  # from one bucket to the next
+_HASTE = {  # together they make an interpreted kernel compile five times as fast
+    "xla_backend_optimization_level": 0,
+    "xla_llvm_disable_expensive_passes": True,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
 
 
 def launcher(*donated: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -36,6 +43,18 @@ def launcher(*donated: str) -> Callable[[Callable[..., Any]], Callable[..., Any]
         return launch
 
     return wrap
+
+
+def program(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`jax.jit`. A small call on the CPU is interpreted, and its code is not worth optimising."""
+    usual = jax.jit(function, **options)
+    hasty = functools.cache(lambda: jax.jit(function, compiler_options=_haste(), **options))
+
+    def run(*args: Any) -> Any:
+        small = isinstance(jax.tree.leaves(args)[0], np.ndarray)
+        return (hasty() if small and jax.default_backend() == "cpu" else usual)(*args)
+
+    return run
 
 
 def bucketed(x: Array, *least: int, fill: int | None = None) -> Array:
@@ -71,3 +90,14 @@ def _bucket(size: int, least: int) -> int:
 def _small(arrays: list[Array]) -> bool:
     traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
     return not traced and sum(x.nbytes for x in arrays) <= SMALL_CALL_BYTES
+
+
+@functools.cache
+def _haste() -> dict[str, Any]:
+    """The options that this version of XLA knows."""
+    known = {}
+    for name, value in _HASTE.items():
+        with contextlib.suppress(RuntimeError):
+            jax.jit(lambda: 0).lower().compile({name: value})
+            known[name] = value
+    return known

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 
 from oracle.declare import kernel
-from oracle.targets.pallas.buckets import Array, bucketed, launcher, trimmed
+from oracle.targets.pallas.buckets import Array, bucketed, launcher, program, trimmed
 from oracle.targets.pallas.gpu.common import (
     DTYPES,
     Ref,
@@ -54,7 +54,7 @@ def gpu_cache_write(
     return trimmed(k, k_cache), trimmed(v, v_cache)
 
 
-@functools.partial(jax.jit, donate_argnames="caches")
+@functools.partial(program, donate_argnames="caches")
 def write(
     caches: tuple[Array, Array], new: tuple[Array, Array], scales: tuple[Array, Array], slots: Array
 ) -> tuple[Array, Array]:

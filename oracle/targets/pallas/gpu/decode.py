@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 
 from oracle.declare import kernel
-from oracle.targets.pallas.buckets import Array, bucketed, launcher, trimmed
+from oracle.targets.pallas.buckets import Array, bucketed, launcher, program, trimmed
 from oracle.targets.pallas.gpu.common import (
     Ref,
     column,
@@ -80,7 +80,7 @@ def gpu_decode(
     return trimmed(out, q)
 
 
-@functools.partial(jax.jit, static_argnames="tiling")
+@functools.partial(program, static_argnames="tiling")
 def decode(
     q: Array, k: Array, v: Array, table: Array, seq_lens: Array, scalars: Scalars, tiling: Tiling
 ) -> Array:

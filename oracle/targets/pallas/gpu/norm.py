@@ -6,7 +6,7 @@ import jax
 from jax.experimental import pallas as pl
 
 from oracle.declare import kernel
-from oracle.targets.pallas.buckets import Array, by_rows, launcher
+from oracle.targets.pallas.buckets import Array, by_rows, launcher, program
 from oracle.targets.pallas.gpu.common import (
     DTYPES,
     Ref,
@@ -30,7 +30,7 @@ def gpu_qk_norm(
     return by_rows(normalise, q, q_weight, eps), by_rows(normalise, k, k_weight, k_eps)
 
 
-@functools.partial(jax.jit, donate_argnames="x")
+@functools.partial(program, donate_argnames="x")
 def normalise(x: Array, weight: Array, eps: Array) -> Array:
     rows = max(1, TILE_ELEMENTS // lanes_for(x.shape[1]))
     return gpu_call(

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from oracle.declare import kernel
-from oracle.targets.pallas.buckets import Array, bucketed, launcher, trimmed
+from oracle.targets.pallas.buckets import Array, bucketed, launcher, program, trimmed
 from oracle.targets.pallas.maths import CACHE_DTYPES, NO_WINDOW, Softmax, product
 from oracle.targets.pallas.tpu.common import (
     IN_HBM,
@@ -67,7 +67,7 @@ def tpu_attention(
     k_scale: float = 1.0,
     v_scale: float = 1.0,
 ) -> Array:
-    """The output [tokens, q_heads, head]. Padding rows, and rows without keys, give 0."""
+    """The output [tokens, q_heads, head]. A row without keys gives 0, a padding row anything."""
     (tokens, q_heads, head_size), (_, page_size, both, lanes) = q.shape, kv_cache.shape
     if tokens == 0:
         return q
@@ -77,7 +77,7 @@ def tpu_attention(
     window = NO_WINDOW if window is None else window
     out = attend(
         bucketed(rows, 512),
-        bucketed_rows(as_slots(kv_cache)),
+        bucketed_rows(as_slots(kv_cache), 2**21),
         bucketed(block_table.reshape(-1), 2**14, fill=0),
         bucketed(seq_lens, 1024, fill=0),
         bucketed(query_start, 1024, fill=0),
@@ -88,7 +88,7 @@ def tpu_attention(
     return out.swapaxes(1, 2).reshape(q.shape)
 
 
-@jax.jit
+@program
 def attend(
     rows: Array, cache: Array, table: Array, seq_lens: Array, query_start: Array,
     sizes: Sizes, factors: tuple[Array, ...],

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from oracle.declare import kernel
-from oracle.targets.pallas.buckets import Array, bucketed, launcher, trimmed
+from oracle.targets.pallas.buckets import Array, bucketed, launcher, program, trimmed
 from oracle.targets.pallas.maths import CACHE_DTYPES, stored
 from oracle.targets.pallas.tpu.common import (
     IN_HBM,
@@ -42,13 +42,12 @@ def tpu_cache_write(
     pairs = key.__array_namespace__().stack([key, value], 2)
     new = widened(pairs.reshape(len(key), slots.shape[1], -1), slots.shape[2])
     runs = bucketed(slices.T.reshape(-1), 2**14, fill=0)
-    written = write(
-        bucketed_rows(slots), bucketed_rows(new), runs, num_slices_tensor, k_scale, v_scale
-    )
+    cache, new = bucketed_rows(slots, 2**22), bucketed_rows(new, 2**19)
+    written = write(cache, new, runs, num_slices_tensor, k_scale, v_scale)
     return trimmed(written, slots).reshape(kv_cache.shape)
 
 
-@functools.partial(jax.jit, donate_argnames="cache")
+@functools.partial(program, donate_argnames="cache")
 def write(
     cache: Array, new: Array, runs: Array, count: Array, k_scale: Array, v_scale: Array
 ) -> Array:

@@ -44,8 +44,8 @@ def as_slots(kv_cache: Array) -> Array:
     return kv_cache.reshape(-1, heads, lanes)
 
 
-def bucketed_rows(x: Array) -> Array:
-    return bucketed(x, 2**20 // (x.shape[1] * x.shape[2]))
+def bucketed_rows(x: Array, least_elements: int) -> Array:
+    return bucketed(x, least_elements // (x.shape[1] * x.shape[2]))
 
 
 def widened(x: Array, lanes: int) -> Array:

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from oracle.declare import kernel
-from oracle.targets.pallas.buckets import Array, by_rows, launcher
+from oracle.targets.pallas.buckets import Array, by_rows, launcher, program
 from oracle.targets.pallas.maths import normalised
 from oracle.targets.pallas.tpu.common import OPTIONS, tpu_call
 
@@ -27,7 +27,7 @@ def tpu_qk_norm(
     return by_rows(normalise, q, q_weight, eps), by_rows(normalise, k, k_weight, k_eps)
 
 
-@functools.partial(jax.jit, donate_argnames="x")
+@functools.partial(program, donate_argnames="x")
 def normalise(x: Array, weight: Array, eps: Array) -> Array:
     tile = pl.BlockSpec((ROWS, x.shape[1]), lambda index: (index, 0))
     return tpu_call(
