@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from oracle.cli.report import Folders, say, write
+from oracle.cli.report import Folders, write
+from oracle.cli.terminal import say
 from oracle.core.results import Exit
 from oracle.declare import UsageError
 from oracle.engine import targets
@@ -34,7 +35,7 @@ def gate(
     ] = False,
 ) -> None:
     """Exit 0 only if each required row of the matrix has passing evidence."""
-    rows = read_matrix(matrix).row
+    rows = read_matrix(matrix, targets.built_in()).row
     if cpu_rows and all(row.accelerated for row in rows):
         raise UsageError(f"every row of {matrix} needs an accelerator, so --cpu-rows leaves none")
     found = runs.find(folders)
@@ -55,7 +56,8 @@ def workflow(
     ] = None,
 ) -> None:
     """Write a GitHub Actions workflow that checks each row of the matrix, and then gates."""
-    text = workflow_text(read_matrix(matrix), Path(os.path.relpath(matrix)).as_posix())
+    path = Path(os.path.relpath(matrix)).as_posix()
+    text = workflow_text(read_matrix(matrix, targets.built_in()), path)
     if out:
         write(out, text)
     else:
@@ -63,14 +65,9 @@ def workflow(
 
 
 def _state(row: Row, matrix: Path, found: list[runs.Run]) -> State:
-    target = row.target.replace("\\", "/")
-    path = target.rpartition(":")[0] or target
-    root = _root(path, matrix)
-    engine = path.partition("@")[0]
-    if engine.lower() in targets.built_in() and not (root / path).exists():
-        target = engine.lower() + target.removeprefix(engine)
+    root = _root(row.target, matrix)
     with contextlib.chdir(root):
-        places = [Place(each, root) for each in targets.resolve(target)]
+        places = [Place(each, root) for each in targets.resolve(row.target)]
     known = Known(_root(row.known, matrix) / row.known) if row.known else None
     return judge(row, places, found, known.reasons if known else None)
 

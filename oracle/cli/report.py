@@ -1,15 +1,17 @@
 """`oracle report`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from oracle.cli.terminal import say
 from oracle.declare import UsageError
 from oracle.report import runs
 from oracle.report.conformance import conformance as conformance_table
 from oracle.report.junit import junit as junit_xml
+from oracle.report.page import page
+from oracle.report.text import printable
 
 Folders = Annotated[
     list[Path], typer.Argument(metavar="DIR...", help="Folders to search for reports, or files.")
@@ -32,8 +34,6 @@ def report(
     ] = None,
 ) -> None:
     """Merge runs and timings into one HTML page, and JUnit XML."""
-    from oracle.report.page import page
-
     found = runs.find(folders, benchmarks=True)
     if not found.reports and not found.benchmarks:
         where = ", ".join(map(str, folders))
@@ -45,7 +45,7 @@ def report(
         files[conformance] = conformance_table(found.whole_runs())
     for path, text in files.items():
         write(path, text)
-        say(f"Wrote {path}")
+        say(printable(f"Wrote {path}"))
     if found.unreadable:
         raise UsageError("\n".join(found.unreadable))
 
@@ -56,11 +56,6 @@ def write(path: Path, text: str) -> None:
         path.write_text(text, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise UsageError(f"cannot write {path} ({error.strerror}); choose another place") from None
-
-
-def say(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 COMMANDS = [report]

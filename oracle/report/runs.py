@@ -49,7 +49,7 @@ class Run:
         report, kernel = self.report, self.kernel
         code = report.checks, kernel.version, next(iter(kernel.sources.values()), None)
         work = report.effort, report.seed, report.scope, self.shard[1]
-        return kernel.name, kernel.op, self.mode, code, work
+        return kernel.name, kernel.op, frozenset(kernel.siblings), self.mode, code, work
 
 
 @dataclass
@@ -140,12 +140,20 @@ def _read(path: Path) -> Report:
 
 
 def _from_here(report: Report, folder: Path) -> Report:
+    def script(name: str | None) -> str | None:
+        """Scripts are large, and often left out of a report that is kept."""
+        return (
+            str(folder / name)
+            if name and name.isprintable() and os.access(folder / name, os.F_OK)
+            else None
+        )
+
     def moved(kernel: KernelReport) -> KernelReport:
         findings = [
             replace(
                 each,
                 case_file=each.case_file and str(folder / each.case_file),
-                script_file=each.script_file and str(folder / each.script_file),
+                script_file=script(each.script_file),
             )
             for each in kernel.findings
         ]

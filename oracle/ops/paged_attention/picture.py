@@ -19,8 +19,7 @@ if TYPE_CHECKING:
     from oracle.ops.paged_attention.op import PagedAttention
 
 _MOST_CELLS = 32  # of a page
-_MOST_PAGES = 24
-_CELLS_IN_ALL = 192
+_MOST_PAGES = 6
 
 
 def keys_seen(op: PagedAttention, violation: Violation, bench: Bench) -> Keys | None:
@@ -31,14 +30,13 @@ def keys_seen(op: PagedAttention, violation: Violation, bench: Bench) -> Keys | 
     ids, states = _states(query, found)
     step = -(-size // _MOST_CELLS)
     cells = torch.nn.functional.max_pool1d(states.float(), step, ceil_mode=True).long()
-    shown = _telling(cells, min(_CELLS_IN_ALL // cells.shape[1], _MOST_PAGES))
     pages = [
         Page(
             ids[column],
             column * size if column * size < query.keys else None,
             "".join(STATES[state] for state in cells[column].tolist()),
         )
-        for column in shown
+        for column in _telling(cells)
     ]
     return Keys(query.name.rstrip(","), query.keys, size, step, pages, len(ids) - len(pages))
 
@@ -64,10 +62,10 @@ def _states(query: Query, found: Census) -> tuple[list[int], Tensor]:
     return ids, states
 
 
-def _telling(cells: Tensor, most: int) -> list[int]:
-    """Both ends, where the pattern changes, then the pages that are wrong, then the first ones."""
+def _telling(cells: Tensor) -> list[int]:
+    """The first page that is wrong, both ends, where the pattern changes, then any others."""
     changes = (cells[1:] != cells[:-1]).any(1).nonzero()[:, 0].tolist()
     wrong = (cells > STATES.index(SEEN)).any(1).nonzero()[:, 0].tolist()
     edges = [column + side for column in changes for side in (0, 1)]
     ranked = dict.fromkeys([*wrong[:1], 0, len(cells) - 1, *edges, *wrong, *range(len(cells))])
-    return sorted(list(ranked)[:most])
+    return sorted(list(ranked)[:_MOST_PAGES])

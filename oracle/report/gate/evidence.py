@@ -71,8 +71,6 @@ def judge(
 ) -> State:
     """`places` are the files or the module that the row's target stands for."""
     state = State(row, row.required)
-    named = [places[0].target.name] if places[0].target.name else []
-    row = replace(row, kernels=row.kernels + named)
     newest_first = sorted(runs, key=lambda each: each.report.started, reverse=True)
     wanted: list[Kernel] = []
     for place in places:

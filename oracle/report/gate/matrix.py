@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import fnmatch
+import os
 import re
 import typing
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -69,7 +71,8 @@ class Matrix:
     workflow: Workflow = Workflow()
 
 
-def read_matrix(path: Path) -> Matrix:
+def read_matrix(path: Path, built_in: Collection[str]) -> Matrix:
+    """`built_in` has the names of the targets that may be written in any letter case."""
     fields = typed.read_toml(path)
     if isinstance(fields.get("row"), dict):
         raise UsageError(f"{path}: begin each row with [[row]], in two pairs of brackets")
@@ -85,8 +88,20 @@ def read_matrix(path: Path) -> Matrix:
         name = row.name or f"{row.target}, {row.demand}"
         if name in rows:
             raise UsageError(f"{where}: another row is named {name!r}; give each its own name")
-        rows[name] = replace(row, name=name, ops=[op.lower() for op in row.ops])
+        rows[name] = _plain(replace(row, name=name), built_in)
     return replace(matrix, row=list(rows.values()))
+
+
+def _plain(row: Row, built_in: Collection[str]) -> Row:
+    """The row as `oracle check` would have it, with a target's `:name` among the kernels."""
+    target, kernels = row.target.replace("\\", "/"), row.kernels
+    place, _, name = target.rpartition(":")
+    if place and name.isidentifier():
+        target, kernels = place, [name, *kernels]
+    engine = target.partition("@")[0]
+    if engine.lower() in built_in and not os.access(target, os.F_OK):
+        target = engine.lower() + target.removeprefix(engine)
+    return replace(row, target=target, kernels=kernels, ops=[op.lower() for op in row.ops])
 
 
 def _tidied(row: Any) -> Any:

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 
 import jinja2
 
+from oracle.declare import COLLECTIVES
 from oracle.report.gate.matrix import Matrix, Row
 
 REPORTS = "oracle-reports"
+_SCENARIOS = {"serving": "serving", **dict.fromkeys(COLLECTIVES, "ranks")}  # the command, by op
 
 
 @dataclass
@@ -62,8 +64,8 @@ def _job(name: str, row: Row) -> Job:
     environment: dict[str, str] = {}
     commands = []
     for number, op in enumerate(row.ops or [""], 1):
-        command = ["oracle", "serving" if op == "serving" else "check", *words]
-        command += ["--op", op] if op not in ("", "serving") else []
+        command = ["oracle", _SCENARIOS.get(op, "check"), *words]
+        command += ["--op", op] if op and op not in _SCENARIOS else []
         command += ["--out", f"{REPORTS}/{number}" if len(row.ops) > 1 else REPORTS]
         commands.append(" ".join(_word(each, environment) for each in command) + shard)
     return Job(name, row, _runner(row), commands, environment)

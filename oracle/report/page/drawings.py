@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from oracle.core import figures, typed
-from oracle.core.figures import Errors, Keys, Lanes, Picture, Stray
+from oracle.core.figures import Errors, Keys, Lanes, Page, Picture, Stray
 
 WIDTH, LEFT, TOP, BOTTOM = 400, 58, 22, 128  # of a plot, in its own units
 # The classes of a slot's two marks: whether it should be seen, and whether it is.
@@ -84,6 +84,13 @@ def drawing(stored: dict[str, Any] | None) -> Drawing:
     return Drawing(picture.keys, heat, profile, picture.stray)
 
 
+def keys_of(keys: Keys, page: Page) -> str:
+    if page.first is None:
+        return "not its own"
+    last = min(page.first + keys.page_size, keys.keys) - 1
+    return f"keys {page.first:,}..{last:,}" if last > page.first else f"key {last:,}"
+
+
 def stray_x(stray: Stray) -> int:
     """The buffer lies from 60 to 340. Outside it, the distance is not to scale."""
     if 0 <= stray.offset < stray.size:
@@ -149,4 +156,5 @@ def _profile(source: Lanes) -> Profile:
                 f"{source.first + index}: {value:.6g}, expected {right:.6g}{margin}",
             )
         )
-    return Profile(source, lanes, round(step, 2), f"{low:.3g}", f"{high:.3g}")
+    ends = (f"{0 if abs(end) < (high - low) / 1e4 else end:.3g}" for end in (low, high))
+    return Profile(source, lanes, round(step, 2), *ends)
