@@ -6,7 +6,7 @@ import jax
 
 import oracle
 
-WRITE = {"framework": "jax", "layout": "flat"}
+WRITE = {"framework": "jax", "layout": "flat", "dtypes": ["float32"]}
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -15,7 +15,7 @@ def scatter(cache, slots, rows):
 
 
 @oracle.kernel("cache_write", **WRITE)
-def plans(key, value, k_cache, v_cache, slots):
+def traceable(key, value, k_cache, v_cache, slots):
     return lambda: (scatter(k_cache, slots, key), scatter(v_cache, slots, value))
 
 

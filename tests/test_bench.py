@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ import torch
 
 from oracle.core import registry
 from oracle.declare import UsageError
-from oracle.report.timings import FASTEST_PEER, Ceilings, Shape, Timing, read_benchmark
+from oracle.report.timings import FASTEST_PEER, Benchmark, Ceilings, Shape, Timing, read_benchmark
 from oracle.tools.bench import figures, models
 from oracle.tools.bench.request import Declared, Request
 from oracle.tools.bench.works import WORKS
@@ -21,6 +22,8 @@ ROOT = Path(__file__).parents[1]
 KERNELS = "tests/bench_kernels.py"
 PEER = f"{KERNELS}:plans"
 SMALL = ("--heads", "4/2", "--head-size", "32")
+OTHERS = {"triton": "triton:rope", "jax": "tests/bench_kernels_jax.py"}
+OTHERS = {package: target for package, target in OTHERS.items() if find_spec(package)}
 USUAL = (["bfloat16", "float16"], ["auto"], [])
 
 
@@ -34,11 +37,11 @@ def oracle(*arguments):
 def run(tmp_path_factory):
     """One run of every kind of kernel: the command's result, its folder and its figures."""
     out = tmp_path_factory.mktemp("bench")
-    shapes = ("decode:3x40", "decode:1x4096", "cache_write:40", "rms_norm:2")
+    shapes = ("decode:3x40", "decode:1x4096", "cache_write:40", "rms_norm:2", "rope:2")
     done = oracle(
         *("bench", "--target", KERNELS, "--against", PEER, "--out", out, *SMALL),
         *(f"--shape={shape}" for shape in shapes),
-        *("--timeout", 5, "--compile-timeout", 30),
+        *("--timeout", 10, *(f"--target={each}" for each in OTHERS.values())),
     )
     return done, out, read_benchmark(out)
 
@@ -99,22 +102,31 @@ def test_work_that_is_not_done_on_hardware_gets_no_time(run):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton is interpreted only without a GPU")
-def test_an_interpreted_kernel_gets_no_time(tmp_path):
+def test_an_interpreted_kernel_gets_no_time(run):
     pytest.importorskip("triton")
-    done = oracle("bench", "--target", "triton:qk_norm", "--out", tmp_path)
-    (timing,) = timings(read_benchmark(tmp_path), "qk_norm")
-    assert (done.returncode, timing.mode, timing.microseconds) == (3, "interpreted", None)
+    (timing,) = timings(run[2], "rope")
+    assert (timing.status, timing.mode, timing.microseconds) == ("not_timed", "interpreted", None)
 
 
-def test_jax_kernels_that_donate_are_timed_in_a_chain_if_they_can_be_traced(tmp_path):
+def test_jax_kernels_that_donate_are_timed_in_a_chain_if_they_can_be_traced(run):
     pytest.importorskip("jax")
-    target = "tests/bench_kernels_jax.py"
-    done = oracle("bench", "-t", target, "--shape", "cache_write:20", "--out", tmp_path, *SMALL)
-    assert done.returncode == 0, done.stdout + done.stderr
-    methods = {
-        t.name: t.method.partition(",")[0] for t in read_benchmark(tmp_path).shapes[0].timings
-    }
-    assert methods == {"plans": "jitted chain", "untraceable": "plain calls"}
+    for name, method in (("traceable", "jitted chain"), ("untraceable", "plain calls")):
+        assert timings(run[2], name)[0].method.startswith(method)
+
+
+@pytest.mark.parametrize(
+    ("others", "code"),
+    [
+        ([Timing("a", "y", status="refused"), Timing("a", "z", mode="interpreted")], 0),
+        ([Timing("b", "y", status="refused")], 3),
+        ([Timing("b", "y", mode="interpreted")], 3),
+        ([Timing("a", "y", mode="hardware", reason="out of memory")], 3),
+        ([Timing("b", "y", peer="b", status="wrong")], 1),
+    ],
+)
+def test_a_missing_time_shows_in_the_exit_code(others, code):
+    shape = Shape("decode", "m", "", timings=[Timing("a", "x", status="timed"), *others])
+    assert Benchmark(shapes=[shape]).exit_code == code
 
 
 @pytest.mark.parametrize("cache_dtype", ["auto", "int8"])

@@ -203,7 +203,7 @@ decode_cuda_cores = kernel(
     "paged_attention", **STRICT, cache_dtypes=FP8, supports=takes("cuda cores")
 )(functools.partial(attend_one, options={}))
 prefill_hopper = kernel("paged_attention", **STRICT, supports=takes("fa3"))(
-    functools.partial(attend, k_scale=None, v_scale=None, backend="fa3")
+    functools.partial(attend, k_scale=1.0, v_scale=1.0, backend="fa3")
 )
 
 # DeepSeek's sizes are the only ones that its docs name.

@@ -43,7 +43,8 @@ def sample(
     seconds(1)  # to warm up, as is the next
     repeats = math.ceil(SAMPLE_SECONDS / seconds(1))
     repeats = math.ceil(SAMPLE_SECONDS / seconds(repeats)) if repeats > 1 else 1
-    deadline, samples = time.monotonic() + PATIENCE_SECONDS, []
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    samples: list[float] = []
     while len(samples) < (SAMPLES if time.monotonic() < deadline else FEWEST_SAMPLES):
         samples.append(seconds(repeats) / chain.calls)
     return samples

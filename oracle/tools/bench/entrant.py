@@ -37,7 +37,8 @@ class Entry:
 class Entrant:
     def __init__(self, candidate: Candidate, peer: str | None, folder: Folder) -> None:
         self.report, self.device, self.peer = candidate.report, candidate.device, peer
-        self.player = candidate.subject and Player(candidate.subject, SERVICE, kernel=self.name)
+        subject = candidate.subject
+        self.player = Player(subject, SERVICE, kernel=self.name) if subject else None
         self._folder = folder
         self._chains = False  # until a rehearsal shows that the calls can be chained
         self._rehearses = True

@@ -115,9 +115,10 @@ def _changed(model: Model, given: dict, named: bool) -> Model:
     if not given:
         return model
     changed = replace(model, **given, name=f"{model.name}, changed" if named else "given")
-    if changed.value_size and "head_size" in given:  # the op's own default
-        return replace(changed, value_size=1 << (changed.head_size - 1).bit_length() >> 1)
-    return changed
+    if not changed.value_size:
+        return changed
+    values = 1 << (changed.head_size - 1).bit_length() >> 1  # the op's own default
+    return replace(changed, heads=(changed.heads[0], 1), value_size=values)
 
 
 def _heads(text: str) -> tuple[int, int]:

@@ -182,7 +182,7 @@ class Desk:
         return judging.judge(first, first.unjudged())
 
     def _called(self, inputs: Any) -> Score:
-        memory, self.launch = self.launch and self.launch.memory, None
+        memory, self.launch = self.launch.memory if self.launch else None, None
         self.launch = Launch(self.bench, judging.staged(inputs, self.runner.device), memory)
         return judging.judge(self.launch, self.launch.unjudged())
 

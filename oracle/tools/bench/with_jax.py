@@ -78,7 +78,8 @@ def compile_chain(one: Traced, sets: int) -> Callable[..., Any]:
     """Takes each set's updated arrays, which it consumes, and each set's other arrays."""
 
     def chain(states: list[dict], rests: list[dict]) -> tuple[list[dict], list]:
-        states, kept, last = list(states), [], []
+        states, kept = list(states), []
+        last: list = []
         for turn in chains.turns(sets):
             # No call is merged with another, or starts before the one ahead of it.
             tied = (states[turn] | rests[turn], last)
