@@ -21,13 +21,13 @@ from oracle.targets.cuda.common import (
 )
 
 ATTEND = Kernel(SOURCES / "decode.cu", "attend")
-REDUCE = Kernel(SOURCES / "decode.cu", "reduce")
+REDUCE = Kernel(SOURCES / "reduce.cu", "reduce")
 
 DTYPES = ("bfloat16", "float16")
 MAX_HEAD_SIZE = 512
 NO_WINDOW = 2**31 - 1
 TGI_EPS = 1e-6
-TILE, TILE_HEADS = 16, 8  # as in tiles.cuh
+TILE, TILE_HEADS = 16, 8  # as in the kernel
 WARPS = 4  # of a block
 REDUCE_BLOCK = 256
 
@@ -37,7 +37,7 @@ MOST_SCRATCH = 2**25  # elements
 
 
 class Formula(NamedTuple):
-    """As in decode.cu."""
+    """As in decode.cuh."""
 
     alibi_slopes: Tensor | None
     sinks: Tensor | None
@@ -48,7 +48,7 @@ class Formula(NamedTuple):
 
 
 class Partitions(NamedTuple):
-    """As in decode.cu. The default is one partition, which needs no scratch."""
+    """As in decode.cuh. The default is one partition, which needs no scratch."""
 
     exp_sums: Tensor | None = None
     max_logits: Tensor | None = None
@@ -137,9 +137,12 @@ class Decode:
             early=True,
         )
         if partitions.outputs is not None:
-            grid = ceil_div(q.numel() << sharing, REDUCE_BLOCK)
             REDUCE(
-                *shared, sharing, grid=grid, block=REDUCE_BLOCK, defines=self.defines, early=True
+                *(*shared, q.shape[2], sharing),
+                grid=ceil_div(q.numel() << sharing, REDUCE_BLOCK),
+                block=REDUCE_BLOCK,
+                defines={name: self.defines[name] for name in ("DTYPE", "PART_DTYPE")},
+                early=True,
             )
 
 

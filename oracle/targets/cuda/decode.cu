@@ -6,62 +6,6 @@
 // Compiled for DTYPE, CACHE_DTYPE, PART_DTYPE, HEAD, PAGE, X_PACKED, ALIGNED and WARPS.
 #include "tiles.cuh"
 
-using Part = PART_DTYPE;
-
-#define MINUS_INFINITY __uint_as_float(0xff800000)
-
-struct Batch {
-  const int* block_table;
-  i64 table_stride;
-  const int* seq_lens;
-  i64 seqs, q_heads, kv_heads, window;
-};
-
-struct Formula {
-  const float *alibi_slopes, *sinks;  // null for none
-  float scale, softcap, v_scale;      // `scale` includes K's, and a softcap of 0 is none
-  float eps;                          // added to each denominator
-};
-
-// [seqs, q_heads, count] and, for `outputs`, lanes. Null if `attend` is to write the results.
-struct Partitions {
-  float *exp_sums, *max_logits;
-  Part* outputs;
-  i64 count, size;
-};
-
-struct Results {
-  Rows<Element> out;
-  float* lse;  // [seqs, q_heads], or null
-};
-
-// Some tokens' share of one output element: total = sum exp(z - peak) v, mass = sum exp(z - peak).
-struct Sum {
-  float peak = MINUS_INFINITY, mass = 0, total = 0;
-
-  void add(Sum other) {
-    const float top = fmaxf(peak, other.peak), shift = top == MINUS_INFINITY ? 0 : top;
-    const float mine = __expf(peak - shift), theirs = __expf(other.peak - shift);
-    *this = {top, mass * mine + other.mass * theirs, total * mine + other.total * theirs};
-  }
-  float average(float eps) const { return mass == 0 ? 0 : total / (mass + eps); }
-};
-
-// The tokens that a sequence's query sees, and how they fall into partitions. These have the size
-// that was asked for unless they would be too few, so the host needs to know no length.
-struct Context {
-  int length, start, origin, size;
-
-  Context(const Batch& batch, const Partitions& partitions, int seq) {
-    length = batch.seq_lens[seq];
-    start = max(length - int(batch.window), 0);
-    origin = start / TILE * TILE;
-    const int least = ceil_div(length - origin, partitions.count);
-    size = least <= partitions.size ? partitions.size : ceil_div(least, TILE) * TILE;
-  }
-  int partitions() const { return ceil_div(length - origin, size); }
-};
-
 struct Task {
   int seq, partition, kv_head, first_head, heads;
 
@@ -136,13 +80,6 @@ inline void to_logits(float (&z)[4], const Formula& formula, const float (&slope
   }
 }
 
-inline void finish(Sum sum, const Formula& formula, const Results& results, const Batch& batch,
-                   int seq, int head, int lane) {
-  if (formula.sinks) sum.add({formula.sinks[head], 1, 0});
-  results.out.at(seq, head)[lane] = from_float<Element>(sum.average(formula.eps));
-  if (results.lse && lane == 0) results.lse[seq * batch.q_heads + head] = sum.peak + logf(sum.mass);
-}
-
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
 attend(Rows<const Element> q, KCache k_cache, VCache v_cache, Batch batch, Formula formula,
        Partitions partitions, Results results, u32 team) {
@@ -206,29 +143,4 @@ attend(Rows<const Element> q, KCache k_cache, VCache v_cache, Batch batch, Formu
       finish(sum, formula, results, batch, task.seq, head, lane);
     }
   }
-}
-
-// One output element for every 2^sharing threads, which take its partitions in turn.
-extern "C" __global__ void reduce(Batch batch, Formula formula, Partitions partitions,
-                                  Results results, int sharing) {
-  const i64 element = thread_in_grid() >> sharing;
-  const int ways = 1 << sharing, rank = threadIdx.x & (ways - 1), lane = element % HEAD;
-  const u32 row = element / HEAD, seq = row / u32(batch.q_heads), head = row % u32(batch.q_heads);
-  wait_for_earlier_kernels();
-  admit_next_kernel();
-  const int used = seq < batch.seqs ? Context(batch, partitions, seq).partitions() : 0;
-  Sum sum;
-#pragma unroll 4
-  for (int partition = rank; partition < used; partition += ways) {
-    const i64 at = row * partitions.count + partition;
-    const float mass = partitions.exp_sums[at];
-    sum.add({partitions.max_logits[at], mass, mass * to_float(partitions.outputs[at * HEAD + lane])});
-  }
-#pragma unroll 1
-  for (int bit = 1; bit < ways; bit *= 2) {
-    const auto theirs = [&](float x) { return __shfl_xor_sync(WHOLE_WARP, x, bit); };
-    sum.add({theirs(sum.peak), theirs(sum.mass), theirs(sum.total)});
-  }
-  if (used == 1) formula.eps = 0;  // a lone partition is copied
-  if (seq < batch.seqs && rank == 0) finish(sum, formula, results, batch, seq, head, lane);
 }

@@ -7,15 +7,14 @@
 // from global memory straight to registers: a sum does not care about the order of its terms, so
 // tokens and lanes are numbered to suit wide loads, and nothing is staged in shared memory.
 #pragma once
-#include "memory.cuh"
+#include "decode.cuh"
 
-using Element = DTYPE;
 using Stored = CACHE_DTYPE;
 using KCache = KeyCache<const Stored, X_PACKED>;
 using VCache = ValueCache<const Stored, X_PACKED>;
 
 constexpr bool BFLOAT = same<Element, bfloat16>;
-constexpr int TILE = 16, TILE_HEADS = 8;
+constexpr int TILE_HEADS = 8;
 
 // The thread's place in an 8 x 8 matrix: its row, and its pair of columns.
 inline int my_row() { return threadIdx.x % 32 / 4; }

@@ -1,0 +1,69 @@
+// What `attend` and `reduce` share: their arguments, and how shares of a softmax are joined.
+#pragma once
+#include "memory.cuh"
+
+using Element = DTYPE;
+using Part = PART_DTYPE;
+
+constexpr int TILE = 16;  // tokens
+
+#define MINUS_INFINITY __uint_as_float(0xff800000)
+
+struct Batch {
+  const int* block_table;
+  i64 table_stride;
+  const int* seq_lens;
+  i64 seqs, q_heads, kv_heads, window;
+};
+
+struct Formula {
+  const float *alibi_slopes, *sinks;  // null for none
+  float scale, softcap, v_scale;      // `scale` includes K's, and a softcap of 0 is none
+  float eps;                          // added to each denominator
+};
+
+// [seqs, q_heads, count] and, for `outputs`, lanes. Null if `attend` is to write the results.
+struct Partitions {
+  float *exp_sums, *max_logits;
+  Part* outputs;
+  i64 count, size;
+};
+
+struct Results {
+  Rows<Element> out;
+  float* lse;  // [seqs, q_heads], or null
+};
+
+// Some tokens' share of one output element: total = sum exp(z - peak) v, mass = sum exp(z - peak).
+struct Sum {
+  float peak = MINUS_INFINITY, mass = 0, total = 0;
+
+  void add(Sum other) {
+    const float top = fmaxf(peak, other.peak), shift = top == MINUS_INFINITY ? 0 : top;
+    const float mine = __expf(peak - shift), theirs = __expf(other.peak - shift);
+    *this = {top, mass * mine + other.mass * theirs, total * mine + other.total * theirs};
+  }
+  float average(float eps) const { return mass == 0 ? 0 : __fdividef(total, mass + eps); }
+};
+
+// The tokens that a sequence's query sees, and how they fall into partitions. These have the size
+// that was asked for unless they would be too few, so the host needs to know no length.
+struct Context {
+  int length, start, origin, size;
+
+  Context(const Batch& batch, const Partitions& partitions, int seq) {
+    length = batch.seq_lens[seq];
+    start = max(length - int(batch.window), 0);
+    origin = start / TILE * TILE;
+    const int least = ceil_div(length - origin, partitions.count);
+    size = least <= partitions.size ? partitions.size : ceil_div(least, TILE) * TILE;
+  }
+  int partitions() const { return ceil_div(length - origin, size); }
+};
+
+inline void finish(Sum sum, const Formula& formula, const Results& results, const Batch& batch,
+                   int seq, int head, int lane) {
+  if (formula.sinks) sum.add({formula.sinks[head], 1, 0});
+  results.out.at(seq, head)[lane] = from_float<Element>(sum.average(formula.eps));
+  if (results.lse && lane == 0) results.lse[seq * batch.q_heads + head] = sum.peak + __logf(sum.mass);
+}
