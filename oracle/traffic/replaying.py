@@ -52,8 +52,10 @@ def _share(
 
     def claims(call: SavedCase) -> bool:
         place, _, name = (call.target or "").rpartition(":")
-        named = name == kernel.name or (name, call.op) not in names
-        return call.op == kernel.op and named and (anywhere or place == label)
+        if not anywhere:
+            return (place, name, call.op) == (label, kernel.name, kernel.op)
+        rival = name != kernel.name and (name, call.op) in names and not candidate.target.name
+        return call.op == kernel.op and not rival
 
     return list(filter(claims, calls))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,11 @@ from oracle.traffic.tensors import decode
 
 RECORDED = "recorded"
 Tensors = dict[str, Tensor]
+# An LSE of -inf marks an empty side, and a write stores or saturates an infinity.
+_MEANINGFUL = {
+    **dict.fromkeys(("lse_a", "lse_b"), (-math.inf,)),
+    **dict.fromkeys(("key", "value"), (-math.inf, math.inf)),
+}
 _PART = ("starts", "q_head_ids", "kv_head_ids")
 
 
@@ -75,10 +81,11 @@ class Recording:
 
     @functools.cached_property
     def flaw(self) -> str | None:
-        """A tensor for which the reference has no answer. An LSE of -inf marks an empty side."""
+        """A tensor for which the reference has no answer."""
         for name, tensor in self.tensors.items():
-            values = tensor.float().clamp(min=0) if name.startswith("lse") else tensor.float()
-            if not values.isfinite().all():
+            values = tensor.float()
+            odd = values[~values.isfinite()]
+            if not torch.isin(odd, torch.tensor(_MEANINGFUL.get(name, ()))).all():
                 return name
         return None
 

@@ -31,7 +31,7 @@ class Recorded(Op[Any, Any]):
 
     def record(self, call: Call) -> tuple[Excerpt, Tensors]:
         fields, tensors = self.read(call)
-        require(all(each.numel() for each in tensors.values()), "it has no tokens")
+        require(all(tensors[name].numel() for name in self.holds), "it has no tokens")
         case = self.case_type(**{**fields, "probe": RECORDED, "views": call.views})
         case.validate()
         return case, self.select(self.opened(case), tensors)
@@ -86,10 +86,13 @@ class Recorded(Op[Any, Any]):
     # On another kernel.
 
     def fitted(self, case: Any) -> Any:
-        """The same call in a form that this kernel takes, if there is one."""
-        forms = (self.settle(each) for each in self.forms(self.adapted(case)))
-        first = next(forms)
-        return first if takes(self, first) else next((x for x in forms if takes(self, x)), first)
+        """The same call in a form that this kernel takes, or else in the one that comes nearest."""
+        forms, axes = list(map(self.settle, self.forms(self.adapted(case)))), self.axes()
+
+        def undeclared(form: Any) -> int:
+            return sum(value not in axes[axis] for axis, value in self.config(form).items())
+
+        return next((each for each in forms if takes(self, each)), min(forms, key=undeclared))
 
     def adapted(self, case: Any) -> Any:
         """The case without what only the kernel that was recorded had a name for."""
