@@ -50,7 +50,7 @@ def paged_attention(
 ) -> None:  # fmt: skip
     """Attention in the tiling that is fastest for the batch."""
     launch(
-        q, k_cache, v_cache, block_table, seq_lens[:num_seqs], query_start, out, lse,
+        q, k_cache, v_cache, block_table, seq_lens, query_start, num_seqs, out, lse,
         scale * k_scale, v_scale, causal, window, softcap, alibi_slopes, sinks,
         scratch, max_seq_len, max_query_len,
     )  # fmt: skip
@@ -73,7 +73,7 @@ def invariant_attention(
 ) -> None:  # fmt: skip
     """A query gets the same bits in any batch, and in any chunk of a prefill or as a decode."""
     launch(
-        q, k_cache, v_cache, block_table, seq_lens[:num_seqs], query_start, out, lse,
+        q, k_cache, v_cache, block_table, seq_lens, query_start, num_seqs, out, lse,
         scale * k_scale, v_scale, causal, window, softcap, alibi_slopes, sinks,
     )  # fmt: skip
 
@@ -90,7 +90,7 @@ def quantised_attention(
 ) -> None:  # fmt: skip
     """`paged_attention` for queries that have 8 bits, as the cache has."""
     launch(
-        q, k_cache, v_cache, block_table, seq_lens[:num_seqs], query_start, out, lse,
+        q, k_cache, v_cache, block_table, seq_lens, query_start, num_seqs, out, lse,
         scale * q_scale * k_scale, v_scale, causal, window, softcap, alibi_slopes, sinks,
         scratch, max_seq_len, max_query_len,
     )  # fmt: skip
@@ -108,7 +108,7 @@ def mla_attention(
     """A row of the cache is a key, and its first `out.shape[2]` lanes are the value."""
     require_shapes(kv_cache=(kv_cache, (-1, -1, -1)))
     launch(
-        q, kv_cache[:, :, None], None, block_table, seq_lens[:num_seqs], query_start, out, lse,
+        q, kv_cache[:, :, None], None, block_table, seq_lens, query_start, num_seqs, out, lse,
         scale * k_scale, k_scale, causal, window, softcap, alibi_slopes, sinks,
         scratch, max_seq_len, max_query_len,
     )  # fmt: skip
@@ -116,7 +116,8 @@ def mla_attention(
 
 def launch(
     q: Tensor, k_cache: Tensor, v_cache: Tensor | None,
-    block_table: Tensor, seq_lens: Tensor, query_start: Tensor, out: Tensor, lse: Tensor,
+    block_table: Tensor, seq_lens: Tensor, query_start: Tensor, num_seqs: int | None,
+    out: Tensor, lse: Tensor,
     scale: float, v_scale: float, causal: bool, window: int | None, softcap: float | None,
     alibi_slopes: Tensor | None, sinks: Tensor | None,
     scratch: Scratch | None = None, max_seq_len: int = 0, max_query_len: int = 0,
@@ -127,9 +128,10 @@ def launch(
     else:
         require_shapes(v_cache=(v_cache, (-1, *k_cache.shape[1:])))
     require_heads(q, k_cache, v_cache.shape[-1], out, lse, alibi_slopes=alibi_slopes, sinks=sinks)
-    require_batch(block_table, seq_lens, query_start)
+    seqs = len(seq_lens) if num_seqs is None else num_seqs
+    require_batch(block_table, seq_lens, query_start, seqs, window)
     (tokens, q_heads, head_size), (_, page_size, kv_heads, _) = out.shape, k_cache.shape
-    if tokens == 0 or len(seq_lens) == 0:
+    if tokens == 0 or seqs == 0:
         return
     group, lanes, tail = q_heads // kv_heads, lanes_for(head_size), q.shape[2] - head_size
     window = min(window or NO_WINDOW, NO_WINDOW)
@@ -146,11 +148,11 @@ def launch(
         states = [scratch(name, size, torch.float32) for name, size in shapes.items()]
         aligned &= is_aligned(states[0])
     results = (
-        *(*states, tiling.splits, query_start, len(seq_lens)),
+        *(*states, tiling.splits, query_start, seqs),
         *(out, *out.stride()[:2], lse, *lse.stride(), sinks, float(v_scale)),
     )
     both = {"HEAD": head_size, "LANES": lanes, "ALIGNED": aligned, **overlapping(q.device)}
-    attend[tiling.tiles(tokens, len(seq_lens), group) * kv_heads, tiling.splits](
+    attend[tiling.tiles(tokens, seqs, group) * kv_heads, tiling.splits](
         q, *q.stride()[:2], k_cache, *k_cache.stride()[:3], v_cache, *v_cache.stride()[:3],
         block_table, block_table.stride(0), seq_lens, kv_heads,
         float(scale), int(causal), window, float(softcap) if softcap else None, alibi_slopes,
@@ -181,8 +183,13 @@ def require_heads(
         raise UsageError(f"{k_cache.shape[2]} KV heads do not divide {q.shape[1]} query heads")
 
 
-def require_batch(block_table: Tensor, seq_lens: Tensor, query_start: Tensor) -> None:
-    seqs = len(seq_lens)
+def require_batch(
+    block_table: Tensor, seq_lens: Tensor, query_start: Tensor, seqs: int, window: int | None
+) -> None:
+    if not 0 <= seqs <= len(seq_lens):
+        raise UsageError(f"num_seqs must be from 0 to {len(seq_lens)}, not {seqs}")
+    if (window or 0) < 0:
+        raise UsageError(f"window must be None or a count of keys, not {window}")
     require_shapes(
         seq_lens=(seq_lens, (-1,)),
         block_table=(block_table[:seqs], (seqs, -1)),

@@ -21,8 +21,6 @@ from oracle.targets.triton.common import (
     unspecialised_jit,
 )
 
-TILE_ELEMENTS = 2048
-
 
 @kernel("cache_write", dtypes=DTYPES, cache_dtypes=CACHE_DTYPES, promises=ROW_PROMISES)
 def cache_write(
@@ -38,7 +36,7 @@ def cache_write(
     """cache[slot // page_size, slot % page_size] = x / scale, in place. Negative slots skip."""
     require_shapes(key=(key, (-1, -1, -1)))
     require_cache(key, value, k_cache, v_cache, slots)
-    sizes = row_sizes(TILE_ELEMENTS, key, value, k_cache, v_cache)
+    sizes = row_sizes(key, value, k_cache, v_cache)
     write[(tiles_of(key, sizes["ROWS"]),)](
         key, *key.stride()[:2], value, *value.stride()[:2],
         k_cache, *k_cache.stride()[:3], float(k_scale),

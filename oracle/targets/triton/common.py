@@ -24,9 +24,11 @@ class Chip(NamedTuple):
     processors: int
     shared_bytes: int  # that one program may use
     overlaps_launches: bool  # programmatic dependent launch, from Hopper on
+    tile_elements: int = 2048  # for one program of a kernel that is bound by memory
 
 
-INTERPRETER = Chip(132, 227 * 1024, overlaps_launches=False)  # which cuts work as an H100 does
+# Every program is slow to interpret, so the interpreter gets few of them.
+INTERPRETER = Chip(16, 227 * 1024, overlaps_launches=False, tile_elements=8192)
 
 
 @functools.cache
@@ -79,11 +81,11 @@ def lanes_for(head_size: int) -> int:
     return max(16, triton.next_power_of_2(head_size))
 
 
-def row_sizes(elements: int, *tensors: torch.Tensor) -> dict[str, int]:
-    """The constants of a kernel that takes the rows of these tensors in tiles of `elements`."""
+def row_sizes(*tensors: torch.Tensor) -> dict[str, int]:
+    """The constants of a kernel that goes through the rows of these tensors in tiles."""
     head_size = tensors[0].shape[-1]
     lanes = lanes_for(head_size)
-    rows = max(1, elements // lanes)
+    rows = max(1, chip_of(tensors[0].device).tile_elements // lanes)
     return {"ROWS": rows, "HEAD": head_size, "LANES": lanes, "ALIGNED": is_aligned(*tensors)}
 
 

@@ -17,8 +17,6 @@ from oracle.targets.triton.common import (
 )
 from oracle.targets.triton.softmax import NOTHING, finite
 
-TILE_ELEMENTS = 2048
-
 
 @kernel("merge_states", dtypes=DTYPES, promises=ROW_PROMISES)
 def merge_states(
@@ -31,7 +29,7 @@ def merge_states(
         **{name: (x, out.shape) for name, x in outs.items()},
         **{name: (x, out.shape[:2]) for name, x in lses.items()},
     )
-    sizes = row_sizes(TILE_ELEMENTS, out, out_a, out_b)
+    sizes = row_sizes(out, out_a, out_b)
     merge_two[(tiles_of(out, sizes["ROWS"]),)](
         out_a, *out_a.stride()[:2], lse_a, lse_a.stride(0),
         out_b, *out_b.stride()[:2], lse_b, lse_b.stride(0),

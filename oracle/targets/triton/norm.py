@@ -19,8 +19,6 @@ from oracle.targets.triton.common import (
     unspecialised_jit,
 )
 
-TILE_ELEMENTS = 2048
-
 
 @kernel("qk_norm", dtypes=DTYPES, promises=ROW_PROMISES)
 def qk_norm(
@@ -33,7 +31,7 @@ def qk_norm(
         q_weight=(q_weight, q.shape[-1:]),
         k_weight=(k_weight, q.shape[-1:]),
     )
-    sizes = row_sizes(TILE_ELEMENTS, q, k, q_weight, k_weight)
+    sizes = row_sizes(q, k, q_weight, k_weight)
     q_tiles, k_tiles = tiles_of(q, sizes["ROWS"]), tiles_of(k, sizes["ROWS"])
     normalise_both[(q_tiles + k_tiles,)](
         q, *q.stride()[:2], q_weight, float(eps),

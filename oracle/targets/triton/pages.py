@@ -31,16 +31,17 @@ def copy_pages(source: Tensor, target: Tensor, pairs: Tensor) -> None:
 
 def copy_items(source: Tensor, target: Tensor, pairs: Tensor | None = None) -> None:
     """Without `pairs`, item i goes to item i."""
-    if source.dtype != target.dtype:
-        raise UsageError(f"cannot copy the bits of {source.dtype} to {target.dtype}")
+    origin, goal = (f"{list(x.shape[1:])} of {x.dtype}" for x in (source, target))
+    if origin != goal:
+        raise UsageError(f"cannot copy items that are {origin} to items that are {goal}")
     count = len(source if pairs is None else pairs)
-    shape = (count if pairs is None else -1, *source.shape[1:])
-    require_shapes(target=(target[..., None], (*shape, 1)))
     if count == 0 or source.numel() == 0:
         return
-    source, target = as_bytes(source), as_bytes(target)
+    if source[0].is_contiguous() and target[0].is_contiguous():
+        source, target = source.view(len(source), -1), target.view(len(target), -1)
+    itemsize, source, target = source.itemsize, as_bytes(source), as_bytes(target)
     wide = is_aligned(source, target) and source.shape[3] % WIDEST == 0
-    width = WIDEST if wide else 1
+    width = WIDEST if wide else itemsize
     sizes = (*source.shape[1:3], source.shape[3] // width)
     copy[(-(-count * math.prod(sizes) // PIECES),)](
         source, *source.stride()[:3], target, *target.stride()[:3],
@@ -51,7 +52,7 @@ def copy_items(source: Tensor, target: Tensor, pairs: Tensor | None = None) -> N
 
 def as_bytes(x: Tensor) -> Tensor:
     """A view [items, planes, rows, bytes]."""
-    if x.dim() == 1 or x.stride(-1) != 1:
+    if x.stride(-1) != 1:
         x = x[..., None]
     while x.dim() < 4:
         x = x[:, None]

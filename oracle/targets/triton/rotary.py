@@ -19,8 +19,6 @@ from oracle.targets.triton.common import (
     unspecialised_jit,
 )
 
-TILE_ELEMENTS = 2048
-
 
 @kernel("rope", dtypes=DTYPES, promises=ROW_PROMISES)
 def rope(
@@ -61,7 +59,7 @@ def launch(
     rotary = cos_sin.shape[1]
     if rotary % 2 or not 0 < rotary <= q.shape[2]:
         raise UsageError(f"cos_sin must have an even width from 2 to {q.shape[2]}, not {rotary}")
-    sizes = row_sizes(TILE_ELEMENTS, q, k, cos_sin, *written)
+    sizes = row_sizes(q, k, cos_sin, *written)
     q_tiles, k_tiles = tiles_of(q, sizes["ROWS"]), tiles_of(k, sizes["ROWS"])
     rotate_both[(q_tiles + k_tiles,)](
         q, *q.stride()[:2], k, *k.stride()[:2], positions, cos_sin, cos_sin.stride(0),
