@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from oracle.declare import UsageError
+from oracle.declare import Unsupported, UsageError
 from oracle.runtimes import releases
 
+(LIBRARY,) = releases.ENGINES["vllm"].libraries
 SOURCES = {
     "vllm/__init__.py": "import a_missing_dependency",
     "vllm/ops/__init__.py": "",
@@ -19,8 +20,7 @@ SOURCES = {
     ),
     "vllm/envs.py": "TEN = 20",
     "vllm/_C.so": "",
-    "vllm-0.0.1.dist-info/METADATA": "Metadata-Version: 2.1\nName: vllm\nVersion: 0.0.1\n",
-    "vllm-0.0.1.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    f"vllm/{LIBRARY}": "a library",
 }
 LOAD = """
 from oracle.runtimes import releases
@@ -31,13 +31,24 @@ print(release.version, release.function("run", "vllm.moved", "vllm.ops.kernel")(
 needs_pip = pytest.mark.skipif(importlib.util.find_spec("pip") is None, reason="needs pip")
 
 
+def build_wheel(folder, name, files):
+    folder.mkdir(exist_ok=True)
+    metadata = {
+        "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 0.0.1\n",
+        "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        "RECORD": "",
+    }
+    with zipfile.ZipFile(path := folder / f"{name}-0.0.1-py3-none-any.whl", "w") as archive:
+        for file, text in metadata.items():
+            archive.writestr(f"{name}-0.0.1.dist-info/{file}", text)
+        for file, text in files.items():
+            archive.writestr(file, text)
+    return path
+
+
 @pytest.fixture(autouse=True)
 def wheel(tmp_path, monkeypatch):
-    path = tmp_path / "wheels" / "vllm-0.0.1-py3-none-any.whl"
-    path.parent.mkdir()
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, text in SOURCES.items():
-            archive.writestr(name, text)
+    path = build_wheel(tmp_path / "wheels", "vllm", SOURCES)
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(path.parent))
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
@@ -60,8 +71,7 @@ def test_a_release_is_fetched_once_and_its_kernel_files_load_alone(python, wheel
         list(workers.map(lambda _: releases.request("vllm", "0.0.1"), range(3)))
     folder = releases.cache_folder() / "releases"
     assert sorted(each.name for each in folder.iterdir()) == ["vllm-0.0.1", "vllm.lock"]
-    kept = {each.suffix for each in (folder / "vllm-0.0.1").rglob("*") if each.is_file()}
-    assert kept == {".py"}
+    assert list(folder.rglob("*.so")) == [folder / "vllm-0.0.1" / "vllm" / LIBRARY]
     wheel.unlink()
     assert python(LOAD.format(first='releases.request("vllm", "0.0.1")')) == "0.0.1 11"
 
@@ -94,6 +104,51 @@ def test_a_moved_entry_point_names_the_tested_versions(installed):
     release = releases.Release("vllm", "0.0.1", installed, {}, alone=True)
     with pytest.raises(UsageError, match=r"run from vllm 0\.0\.1.*vllm\.moved.*tested version"):
         release.function("run", "vllm.moved")
+
+
+def test_a_moved_entry_point_refuses_its_own_calls_only(installed):
+    moved = releases.Release("vllm", "0.0.1", installed, {}, alone=True).entry("run", "vllm.moved")
+    with pytest.raises(Unsupported, match=r"vllm\.moved.*tested version"):
+        moved()
+
+
+@pytest.mark.parametrize(
+    ("version", "named", "left_out"),
+    [("0.9.2", True, True), ("0.100.0", True, False), ("0.1.dev7", False, False)],
+)
+def test_only_an_old_named_release_may_lack_a_kernel(installed, version, named, left_out):
+    releases._requested.update({"vllm": version} if named else {})
+    release = releases.Release("vllm", version, installed, {}, alone=True)
+    assert release.predates("walk", "vllm.ops.kernel") == left_out
+    assert not release.predates("run", "vllm.ops.kernel")
+
+
+@needs_pip
+def test_a_cache_of_python_files_alone_fetches_a_library_when_it_is_needed():
+    (releases.cache_folder() / "releases" / "vllm-0.0.1" / "vllm").mkdir(parents=True)
+    releases.request("vllm", "0.0.1")
+    assert not list(releases.cache_folder().rglob("*.so"))
+    assert releases.load("vllm").library(LIBRARY).read_text() == "a library"
+
+
+@needs_pip
+def test_an_engine_that_needs_its_whole_wheel_is_imported_as_usual(python, wheel):
+    files = {"openvino/__init__.py": "READY = True", "openvino/libs/plugin.so": "a plugin"}
+    build_wheel(wheel.parent, "openvino", files)
+    script = """
+        from oracle.runtimes import releases
+        releases.request("openvino", "0.0.1")
+        import openvino
+        release = releases.load("openvino")
+        print(openvino.READY, release.version, release.library("libs/plugin.so").read_text())
+    """
+    assert python(script) == "True 0.0.1 a plugin"
+
+
+@pytest.mark.parametrize("engine", ["torch", "ipex"])
+def test_an_engine_that_is_tied_to_torch_needs_its_own_environment(engine):
+    with pytest.raises(UsageError, match=r"cannot be named by version.*--python"):
+        releases.request(engine, "2.8.0")
 
 
 def test_only_engines_have_releases():

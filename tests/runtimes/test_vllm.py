@@ -18,7 +18,7 @@ SCRIPT = """
         q, out = torch.full((2, queries, 1, 64), logit / 64).half()
         cache, one = torch.ones(3, 16, 1, 64).half(), torch.ones(())
         cache[2, 8:] = tail
-        table, lengths = torch.arange(3).int()[None], torch.tensor([40]).int()
+        table, lengths = torch.arange(8).int()[None] % 3, torch.tensor([40]).int()
         with interpreters.watch(dict(q=q, out=out, cache=cache, table=table)):
             vllm.paged_attention(
                 q, cache, cache, table, lengths, torch.tensor([0, queries]).int(), out,

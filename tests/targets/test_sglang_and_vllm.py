@@ -1,0 +1,121 @@
+"""The adapters of two engines, and the hazards and accounts that those engines need."""
+
+import functools
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import oracle
+from oracle import reference, strategies
+from oracle.core.bench import Bench
+from oracle.core.violation import Violation
+from oracle.engine.worker.runner import Runner
+from oracle.runtimes import releases
+from oracle.runtimes.bounds import OutOfBounds
+from oracle.runtimes.forms import token_rows, token_slots
+from oracle.runtimes.frameworks import Torch
+from tests.support import first_violation, paged, plan_of, write
+
+FIRST_CASES = """
+import importlib, json, sys
+from oracle.runtimes import interpreters, releases
+
+interpreters.prepare(True, lambda: None)
+from oracle.core.bench import Bench
+from oracle.declare import Unsupported, declaration
+from oracle.engine.worker.runner import Runner
+from oracle.runtimes.frameworks import Torch
+from tests.support import plan_of
+
+outcomes = {}
+for engine in ("vllm", "sglang"):
+    releases.request(engine, releases.TESTED[engine][-1])
+    for name, kernel in vars(importlib.import_module(f"oracle.targets.{engine}")).items():
+        for index in range(16) if declaration(kernel) else ():
+            plan = plan_of(kernel)
+            try:
+                if not plan.op.refusal(case := plan.case(index)):
+                    Bench(plan.op, Runner(Torch("cpu"), print)).call(plan.op.build(case))
+                    outcomes[f"{engine}:{name}"] = "right"
+                    break
+            except (AssertionError, Unsupported) as error:
+                outcomes[f"{engine}:{name}"] = str(error)
+print(json.dumps(outcomes))
+"""
+
+
+def test_every_kernel_of_the_current_releases_gets_a_case_right():
+    names = [f"{engine}-{releases.TESTED[engine][-1]}" for engine in ("vllm", "sglang")]
+    cached = all((releases.cache_folder() / "releases" / name).is_dir() for name in names)
+    if not cached or importlib.util.find_spec("triton") is None:
+        pytest.skip(f"needs Triton, and {' and '.join(names)} in the cache")
+    printed = subprocess.check_output(
+        [sys.executable, "-c", FIRST_CASES],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+    )
+    outcomes = json.loads(printed.splitlines()[-1])
+    assert len(outcomes) == 30
+    assert {name: each for name, each in outcomes.items() if each != "right"} == {}
+
+
+def test_token_slots_follow_the_table_from_each_start():
+    table, starts, stops = torch.tensor([[5, 2], [9, 9], [0, 7]]), [3, 2, 0], [6, 2, 1]
+    offsets, slots = token_slots(table, 4, torch.tensor(stops), torch.tensor(starts))
+    assert (offsets.tolist(), slots.tolist()) == ([0, 3, 3, 4], [23, 8, 9, 0])
+
+
+def test_packed_heads_waives_gaps_between_heads_and_no_other_stride():
+    strides = set()
+
+    def by_rows(key, value, k_cache, v_cache, slots):
+        strides.add(token_rows(key).is_contiguous())
+        write(key, value, k_cache, v_cache, slots)
+
+    declare = functools.partial(oracle.kernel, "cache_write", heads=[(2, 2)], head_sizes=[32])
+    assert first_violation(declare(assumes=["packed_heads"])(by_rows), 40) is None
+    assert strides == {True, False}
+    assert "view" in first_violation(declare()(by_rows), 40).facts
+
+
+@pytest.mark.parametrize(("assumes", "width"), [([], 2), (["padded_table"], 8)])
+def test_a_padded_table_covers_a_multiple_of_128_tokens(assumes, width):
+    kernel = oracle.kernel("paged_attention", assumes=assumes)(lambda q, block_table: q)
+    sizes = {"heads": (1, 1), "head_size": 32, "page_size": 48, "dtype": "float16"}
+    case = plan_of(kernel).op.case_type(**sizes, query_lens=(1,), seq_lens=(49,))
+    assert strategies.arguments(kernel, case)["block_table"].shape == (1, width)
+
+
+def account(kernel, **fields):
+    op = plan_of(kernel).op
+    bench = Bench(op, Runner(Torch("cpu"), lambda case: None))
+    with pytest.raises(Violation) as caught:
+        bench.call(op.build(op.case_type(dtype="float16", heads=(1, 1), head_size=32, **fields)))
+    return op.explain(caught.value, bench)
+
+
+def test_a_sink_that_has_no_part_in_the_maximum_overflows():
+    @oracle.kernel("paged_attention")
+    def attend(q, k_cache, v_cache, block_table, seq_lens, sinks):
+        out, lse = paged(q, k_cache, v_cache, block_table, seq_lens)
+        total = 1 + (sinks - lse).exp()
+        return (out / total[..., None]).to(q.dtype), lse + total.log()
+
+    found = account(attend, page_size=16, query_lens=(1,), seq_lens=(1,), sinks=(100.0,))
+    assert found[:2] == ("overflow", "The exponential of the sink overflows.")
+
+
+def test_a_load_that_runs_past_its_row_of_the_table_is_named():
+    @oracle.kernel("rope")
+    def rope(q, k, positions, cos_sin):
+        if positions.max() == len(cos_sin) - 1:
+            raise OutOfBounds("load", "cos_sin", cos_sin.numel(), "kernel.py:1", "")
+        return [reference.rope(x, positions, cos_sin).to(x.dtype) for x in (q, k)]
+
+    assert account(rope, tokens=1).cause == "out-of-bounds-load-cos-sin"
