@@ -14,6 +14,7 @@ SUITES = Path(__file__).parent / "suites"
         ("language", "triton", True),
         ("bounds", "triton", True),
         ("kernels", "triton", True),
+        ("forms", "triton", True),
         ("compilation", "triton", False),
         ("pallas", "jax", True),
     ],

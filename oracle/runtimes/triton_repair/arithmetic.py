@@ -112,8 +112,10 @@ class Arithmetic:
 
     def create_dot(self, a: Handle, b: Handle, total: Handle, *precision: Any) -> Handle:
         start = _widened(total)
-        product = a.data.astype(start.dtype, copy=False) @ b.data.astype(start.dtype, copy=False)
-        return handle(product + start, total.dtype.scalar)
+        # In float32, BLAS rounds a row differently by its place in the tile. No GPU does.
+        exact = np.float64 if total.dtype.scalar.is_floating() else start.dtype
+        product = a.data.astype(exact, copy=False) @ b.data.astype(exact, copy=False)
+        return handle(product.astype(start.dtype, copy=False) + start, total.dtype.scalar)
 
 
 class Reductions:
