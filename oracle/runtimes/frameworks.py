@@ -145,6 +145,9 @@ def _mappings() -> int:
 
 def has_accelerator() -> bool:
     """Whether Triton or Pallas has hardware to run on. Asking starts neither."""
+    return has_tpu() or torch.accelerator.is_available()
+
+
+def has_tpu() -> bool:
     chips = [*Path("/dev").glob("accel[0-9]*"), *Path("/dev/vfio").glob("[0-9]*")]
-    has_tpu = bool(chips and importlib.util.find_spec("libtpu"))
-    return has_tpu or torch.accelerator.is_available()
+    return bool(chips and importlib.util.find_spec("libtpu"))

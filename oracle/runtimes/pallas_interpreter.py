@@ -16,10 +16,12 @@ from oracle.runtimes.pallas_checks import DETECT_RACES
 TPU = "jax.experimental.pallas.tpu"
 
 _suspended = ContextVar("suspended", default=False)
+_listeners: list[Callable[[], None]] = []
 
 
 def adopt(pallas: ModuleType, interpret: bool, on_launch: Callable[[], None]) -> None:
     """Wrap the functions of `pallas` that build a kernel call."""
+    _listeners.append(on_launch)
     for name in ("pallas_call", "kernel", "core_map"):
         if hasattr(pallas, name):
             setattr(pallas, name, _interpreting(getattr(pallas, name), interpret, on_launch))
@@ -39,6 +41,22 @@ def suspended() -> Iterator[None]:
         yield
     finally:
         _suspended.reset(token)
+
+
+@contextlib.contextmanager
+def plain() -> Iterator[None]:
+    """A launch in Pallas's plain interpreter, for a runtime that cannot call back into Python.
+
+    That interpreter checks nothing, and takes no copy whose size is a run-time value.
+    """
+    for on_launch in _listeners:
+        on_launch()
+    with suspended(), import_module(TPU).force_tpu_interpret_mode(True):
+        yield
+
+
+def is_plain() -> bool:
+    return _forced() is True
 
 
 def _interpreting(

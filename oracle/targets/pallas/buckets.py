@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 Array = Any  # JAX's, or NumPy's while a small call is on the host
+Ref = Any  # a kernel's view of an array
 
 SMALL_CALL_BYTES = 64 * 2**20
 GROWTH = 8  # from one bucket to the next

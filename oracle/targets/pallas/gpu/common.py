@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 
-Ref = Any
+from oracle.targets.pallas.buckets import Ref
 
 DTYPES = ("bfloat16", "float16", "float32")
 

@@ -10,9 +10,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 
 from oracle.declare import kernel
-from oracle.targets.pallas.buckets import Array, bucketed, launcher, program, trimmed
+from oracle.targets.pallas.buckets import Array, Ref, bucketed, launcher, program, trimmed
 from oracle.targets.pallas.gpu.common import (
-    Ref,
     column,
     gpu_call,
     least_rows,

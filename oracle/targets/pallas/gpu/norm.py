@@ -6,10 +6,9 @@ import jax
 from jax.experimental import pallas as pl
 
 from oracle.declare import kernel
-from oracle.targets.pallas.buckets import Array, by_rows, launcher, program
+from oracle.targets.pallas.buckets import Array, Ref, by_rows, launcher, program
 from oracle.targets.pallas.gpu.common import (
     DTYPES,
-    Ref,
     column,
     gpu_call,
     lanes_for,

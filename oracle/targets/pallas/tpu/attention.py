@@ -9,18 +9,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from oracle.declare import kernel
-from oracle.targets.pallas.buckets import Array, bucketed, launcher, program, trimmed
+from oracle.targets.pallas.buckets import Array, Ref, bucketed, launcher, program, trimmed
 from oracle.targets.pallas.maths import CACHE_DTYPES, NO_WINDOW, Softmax, product
 from oracle.targets.pallas.tpu.common import (
     IN_HBM,
     OPTIONS,
     as_slots,
+    await_copies,
     bucketed_rows,
+    start_copy,
     tpu_call,
     widened,
 )
-
-Ref = Any
 
 ROWS = 64  # pairs of a query and a head of its group in one program
 KEYS = 128  # keys in one of the two buffers
@@ -147,8 +147,7 @@ def _attend(
         _fetch(following, sizes, table, cache, buffers.at[1 - side], arrived.at[1 - side])
 
         def absorb() -> Softmax:
-            filled = buffers.at[side, pl.ds(0, block.count)]
-            pltpu.make_async_copy(filled, filled, arrived.at[side]).wait()  # for all of its pages
+            await_copies(buffers.at[side], block.count, arrived.at[side])
             k, v = _keys_and_values(buffers[side], block.count, q.dtype)
             logits = product(q, k, -1) * scale
             logits = lax.cond(cap > 0, lambda: cap * jnp.tanh(logits / cap), lambda: logits)
@@ -170,8 +169,7 @@ def _fetch(block: Block, sizes: Sizes, table: Ref, cache: Ref, buffer: Ref, arri
         entry, row = lax.div(key, sizes.page_size), lax.rem(key, sizes.page_size)
         slot = table[block.seq * sizes.table_width + entry] * sizes.page_size + row
         run = jnp.minimum(sizes.page_size - row, block.count - done)
-        source, target = cache.at[pl.ds(slot, run)], buffer.at[pl.ds(done, run)]
-        pltpu.make_async_copy(source, target, arrived).start()
+        start_copy(cache, slot, buffer, done, run, arrived)
         return done + run
 
     lax.while_loop(lambda done: done < block.count, copy, jnp.int32(0))

@@ -1,7 +1,6 @@
 """The sliced cache update: one copy for each run of a sequence's new tokens within a page."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +8,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from oracle.declare import kernel
-from oracle.targets.pallas.buckets import Array, bucketed, launcher, program, trimmed
+from oracle.targets.pallas.buckets import Array, Ref, bucketed, launcher, program, trimmed
 from oracle.targets.pallas.maths import CACHE_DTYPES, stored
 from oracle.targets.pallas.tpu.common import (
     IN_HBM,
     OPTIONS,
     as_slots,
+    await_copies,
     bucketed_rows,
+    start_copy,
     tpu_call,
     widened,
 )
-
-Ref = Any
 
 
 @kernel("cache_write", layout="tpu", cache_dtypes=CACHE_DTYPES, **OPTIONS)
@@ -68,14 +67,12 @@ def write(
 
 
 def _write(runs: Ref, count: Ref, new: Ref, _: Ref, cache: Ref, arrived: Ref) -> None:
-    """All the copies are in flight at once. A semaphore counts bytes, so one wait covers them."""
+    """All the copies are in flight at once."""
 
     def copy(index: Array, rows: Array) -> Array:
         slot, row, length = (runs[3 * index + field] for field in range(3))
-        source, target = new.at[pl.ds(row, length)], cache.at[pl.ds(slot, length)]
-        pl.when(length > 0)(pltpu.make_async_copy(source, target, arrived).start)
+        pl.when(length > 0)(lambda: start_copy(new, row, cache, slot, length, arrived))
         return rows + length
 
     rows = jax.lax.fori_loop(0, count[0], copy, jnp.int32(0))
-    moved = new.at[pl.ds(0, rows)]
-    pl.when(rows > 0)(pltpu.make_async_copy(moved, moved, arrived).wait)
+    pl.when(rows > 0)(lambda: await_copies(new, rows, arrived))

@@ -7,8 +7,8 @@ import jax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from oracle.runtimes import tpu_compile
-from oracle.targets.pallas.buckets import Array, bucketed
+from oracle.runtimes import pallas_interpreter, tpu_compile
+from oracle.targets.pallas.buckets import Array, Ref, bucketed
 
 ON_TPU = jax.default_backend() == "tpu"
 # A TPU has no float16. Beside a GPU, the interpreter still runs on the CPU.
@@ -32,10 +32,30 @@ def tpu_call(body: Callable[..., None], *operands: Array, **options: Any) -> Any
         built = pl.pallas_call(body, compiler_params=parameters, interpret=interpret, **options)
         return built(*arrays)
 
-    if ON_TPU:
+    if ON_TPU or pallas_interpreter.is_plain():
         return call(*operands)
     tpu_compile.for_chips(call, *operands)
     return call(*operands, interpret=CHECKS)
+
+
+def start_copy(source: Ref, row: Array, target: Ref, slot: Array, rows: Array, done: Ref) -> None:
+    """Start a DMA of `source[row:row + rows]` to `target[slot:]`. `rows` must not be 0."""
+
+    def start(offset: Array, size: Array) -> None:
+        ends = source.at[pl.ds(row + offset, size)], target.at[pl.ds(slot + offset, size)]
+        pltpu.make_async_copy(*ends, done).start()
+
+    if pallas_interpreter.is_plain():
+        pl.loop(0, rows)(lambda offset: start(offset, 1))
+    else:
+        start(0, rows)
+
+
+def await_copies(like: Ref, rows: Array, done: Ref) -> None:
+    """Wait for this many rows, from however many copies: a semaphore counts bytes."""
+    if not pallas_interpreter.is_plain():  # in which a copy is done when it starts
+        moved = like.at[pl.ds(0, rows)]
+        pltpu.make_async_copy(moved, moved, done).wait()
 
 
 def as_slots(kv_cache: Array) -> Array:

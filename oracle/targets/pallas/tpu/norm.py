@@ -1,7 +1,6 @@
 """RMS norm of each head of the queries and keys."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +8,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from oracle.declare import kernel
-from oracle.targets.pallas.buckets import Array, by_rows, launcher, program
+from oracle.targets.pallas.buckets import Array, Ref, by_rows, launcher, program
 from oracle.targets.pallas.maths import normalised
 from oracle.targets.pallas.tpu.common import OPTIONS, tpu_call
-
-Ref = Any
 
 ROWS = 512
 
