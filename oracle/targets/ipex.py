@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oracle.declare import kernel
+from oracle.declare import Unsupported, kernel
 from oracle.runtimes import releases
 
 release = releases.load("ipex")
@@ -18,19 +18,41 @@ PagedAttention = release.function("PagedAttention", MODULES)
 RotaryEmbedding = release.function("RotaryEmbedding", MODULES)
 RMSNorm = release.function("RMSNorm", MODULES)
 
-CONTRACT: dict[str, Any] = {
+FP8 = torch.float8_e5m2
+DTYPES = ["bfloat16", "float16", "float32"]
+CACHE: dict[str, Any] = {
     "device": "cpu",
     "layout": "hnd",
-    "dtypes": ["bfloat16", "float16", "float32"],
-    "cache_dtypes": ["auto", "float8_e5m2"],
+    "dtypes": DTYPES,
+    "cache_dtypes": ["auto", FP8],
 }
+# The kernels take K's strides for V too. Keys left of the window weigh 0, and 0 x NaN is NaN.
+ATTENTION = CACHE | {"assumes": ["same_kv_strides", "finite_outside_window"]}
+
+
+def has_kernel(dtype: str, cache_dtype: str) -> bool:
+    return dtype != "float16" or cache_dtype == dtype
+
+
+def decodes(dtype: str, cache_dtype: str, window: int | None, softcap: float | None) -> bool:
+    """It raises for the others."""
+    return dtype in ("bfloat16", cache_dtype) and not (window and softcap)
 
 
 def cache_kind(cache: Tensor) -> str:
-    return "fp8" if cache.dtype == torch.float8_e5m2 else "auto"
+    return "fp8" if cache.dtype == FP8 else "auto"
 
 
-@kernel("cache_write", **CONTRACT)
+def whole(table: Tensor) -> Tensor:
+    if not table.is_contiguous():
+        raise Unsupported("it takes the table's width for its stride")
+    return table
+
+
+# Every slot is written: -1 is not set aside for padding.
+@kernel(
+    "cache_write", **CACHE, supports=has_kernel, assumes=["same_kv_strides", "no_padding_slots"]
+)
 def reshape_and_cache(
     key: Tensor,
     value: Tensor,
@@ -40,12 +62,16 @@ def reshape_and_cache(
     k_scale: float,
     v_scale: float,
 ) -> None:
+    largest = torch.finfo(FP8).max
+    if k_cache.dtype == FP8 and any((x.abs() > largest).any() for x in (key, value)):
+        raise Unsupported("it casts to fp8 without saturating")
     PagedAttention.reshape_and_cache(
         key, value, k_cache, v_cache, slots, cache_kind(k_cache), k_scale, v_scale
     )
 
 
-@kernel("paged_attention", **CONTRACT)
+# It cuts a context into partitions of 128 keys, and takes each to begin with a page.
+@kernel("paged_attention", **ATTENTION, page_sizes=[1, 8, 16, 32, 64, 128], supports=decodes)
 def single_query_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -65,12 +91,12 @@ def single_query_attention(
 ) -> None:
     """`single_query_cached_kv_attention`."""
     PagedAttention.single_query_cached_kv_attention(
-        *(out, q, k_cache, v_cache, kv_head_mapping, scale, block_table, seq_lens, page_size),
-        *(max_seq_len, alibi_slopes, window or -1, k_scale, v_scale, softcap or -1.0),
+        *(out, q, k_cache, v_cache, kv_head_mapping, scale, whole(block_table), seq_lens),
+        *(page_size, max_seq_len, alibi_slopes, window or -1, k_scale, v_scale, softcap or -1.0),
     )
 
 
-@kernel("paged_attention", **CONTRACT)
+@kernel("paged_attention", **ATTENTION, supports=has_kernel)
 def varlen_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -84,21 +110,22 @@ def varlen_attention(
     scale: float,
     window: int | None,
     softcap: float | None,
-    alibi_slopes: Tensor | None,
     k_scale: float,
     v_scale: float,
 ) -> None:
-    """`flash_attn_varlen_func`, TGI's prefill."""
+    """`flash_attn_varlen_func`, TGI's prefill. It raises for ALiBi."""
+    if not k_cache[0, 0].is_contiguous():
+        raise Unsupported("it takes the head size for the stride of a page's rows")
     key_start = torch.nn.functional.pad(seq_lens.cumsum(0), (1, 0)).int()
     sides = (-1, -1) if window is None else (window - 1, 0)
     PagedAttention.flash_attn_varlen_func(
         *(out, q, k_cache, v_cache, query_start, key_start, max_query_len, max_seq_len, scale),
-        *(True, block_table, alibi_slopes, *sides, cache_kind(k_cache), k_scale, v_scale),
+        *(True, whole(block_table), None, *sides, cache_kind(k_cache), k_scale, v_scale),
         softcap or -1.0,
     )
 
 
-@kernel("rms_norm", device="cpu", dtypes=CONTRACT["dtypes"])
+@kernel("rms_norm", device="cpu", dtypes=DTYPES)
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return RMSNorm.apply_function(x, weight, eps)
 
@@ -107,7 +134,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 @kernel(
     "rope",
     device="cpu",
-    dtypes=CONTRACT["dtypes"],
+    dtypes=DTYPES,
     supports=lambda head_size, rotary_size: head_size == rotary_size,
 )
 def rope(q: Tensor, k: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
