@@ -282,9 +282,11 @@ jobs:
           python-version: "3.12"
       - name: Install the oracle
         run: "pip install ."
+      - name: Install what the row needs
+        run: "ci/xla-env.sh .venv/xla"
       - name: Check
         run: |
-          oracle check --target xla --effort quick --out oracle-reports
+          oracle check --target xla --effort quick --python .venv/xla/bin/python --out oracle-reports
       - uses: actions/upload-artifact@v4
         if: always()
         with:

@@ -59,7 +59,7 @@ def _lanes(name: str, comparison: Comparison, worst: tuple[int, ...]) -> Lanes:
     got, expected, bound = comparison
     *row, lane = worst
     first = max(0, min(lane - _MOST_LANES // 2, got.shape[-1] - _MOST_LANES))
-    at = (*row, slice(first, first + _MOST_LANES))
+    at: tuple[int | slice, ...] = (*row, slice(first, first + _MOST_LANES))
     return Lanes(
         f"{name}[{', '.join([*map(str, row), ':'])}]",
         first,

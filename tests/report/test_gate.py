@@ -153,14 +153,19 @@ def test_shards_add_up_and_a_copy_stands_for_no_other(gate):
 @pytest.mark.parametrize(
     ("of_kernels", "of_report", "reason"),
     [
-        ({}, {"seed": 1}, "missing shard"),
+        ({}, {"seed": 1}, "of another seed"),
         ({}, {"effort": "deep"}, "missing shard"),
-        ({}, {"checks": "old"}, "missing shard"),
+        ({}, {"checks": "old"}, "shard 2/2: stale"),
         ({}, {"shard": "2/3"}, "missing shard"),
         ({"mode": "interpreted"}, {}, "missing shard"),
         ({"version": "2"}, {}, "missing shard"),
         ({"verdict": "incomplete"}, {}, "shard 2/2: incomplete"),
         ({}, {"interrupted": True}, "shard 2/2: an interrupted run"),
+        (
+            {"verdict": "not_run", "mode": None},
+            {"interrupted": True},
+            "shard 2/2: an interrupted run",
+        ),
     ],
 )
 def test_shards_of_different_runs_do_not_add_up(gate, of_kernels, of_report, reason):
@@ -260,6 +265,8 @@ def test_a_kernel_that_exists_only_beside_a_gpu_is_demanded_only_there(gate):
 
 
 def test_a_scenario_stands_for_no_kernel_and_its_finding_counts(gate):
+    save("out/serving", [kernel("norm+attend", op="serving", siblings={})])
+    assert unmet(gate(), "no report")
     save("out/serving", [kernel("norm+attend", op="serving"), kernel(op="cp_attention")])
     assert unmet(gate(), "no report (attend, norm)")
     assert met(gate(ops=["serving"]))
@@ -308,7 +315,7 @@ def test_rows_that_are_not_demanded_are_still_shown(capsys):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_matrix_works_as_people_save_it(encoding):
     save("out", both())
-    text = """[[row]]\r\nname = "Zoë's"\r\ntarget = " mine.py"\r\nmode = "Hardware"\r
+    text = """[[row]]\r\nname = "Zoë's\xa0row"\r\ntarget = " mine.py"\r\nmode = "Hardware"\r
 ops = "Paged_Attention"\r\neffort = "STANDARD"\r\ndevice = "h100"\r\nrequired = "True"\r\n"""
     Path("matrix.toml").write_bytes(text.encode(encoding))
     assert command("gate", "--matrix", "matrix.toml", "out") == 0

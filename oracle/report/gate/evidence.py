@@ -120,9 +120,9 @@ def _closest(row: Row, weighed: list[_Weighed]) -> dict[Kernel, _Weighed | None]
     them, and it is enough to cover the list of one good run. A scenario counts only if it is named.
     """
 
-    def for_list_of(lister: KernelReport) -> dict[Kernel, _Weighed | None]:
-        peers = [each for each in weighed if each.run.kernel.version == lister.version]
-        listed = lister.siblings.items() or [(lister.name, lister.op)]
+    def for_list_of(lister: _Weighed) -> dict[Kernel, _Weighed | None]:
+        peers = [each for each in weighed if each.run.kernel.version == lister.run.kernel.version]
+        listed = lister.run.kernel.siblings.items() or ([lister.kernel] if lister.reasons else [])
         named = [x.kernel for x in peers if x.kernel[0] in row.kernels or x.kernel[1] in row.ops]
         return {
             kernel: next((each for each in peers if each.kernel == kernel), None)
@@ -131,8 +131,7 @@ def _closest(row: Row, weighed: list[_Weighed]) -> dict[Kernel, _Weighed | None]
         }
 
     good = [each for each in weighed if not each.reasons] or weighed[:1]
-    choices = [for_list_of(each.run.kernel) for each in good]
-    return min(choices, key=_gaps, default={})
+    return min(map(for_list_of, good), key=_gaps, default={})
 
 
 def _gaps(found: dict[Kernel, _Weighed | None]) -> tuple[bool, int]:
@@ -140,26 +139,27 @@ def _gaps(found: dict[Kernel, _Weighed | None]) -> tuple[bool, int]:
 
 
 def _with_shards(weighed: list[_Weighed]) -> Iterator[_Weighed]:
-    """Each run stands with the best of the other shards of its plan, and has their reasons too."""
+    """One run for each plan, which has the reasons of the plan's best other shards too."""
+    weighed = sorted(weighed, key=lambda each: each.distance)
     plans: dict[object, dict[int, _Weighed]] = {}
-    for each in sorted(weighed, key=lambda x: x.distance):
+    for each in weighed:
         plans.setdefault(each.run.plan, {}).setdefault(each.run.shard[0], each)
     for shards in plans.values():
         first = min(shards.values(), key=lambda each: (each.run.idle, each.distance))
         flaws, count = first.flaws[:], first.run.shard[1]
-        for other in shards.values():
-            new = [reason for reason in other.reasons if reason not in first.reasons]
-            flaws += [f"shard {other.run.report.shard}: {reason}" for reason in new]
         if missing := [index for index in range(1, count + 1) if index not in shards]:
-            alien = any(
-                each.kernel == first.kernel and each.run.shard == (index, count)
-                for each in weighed
-                for index in missing
-            )
-            note = " (another run has it, but with another seed, effort, mode or code)"
-            flaws.append(missing_shards(missing, count) + note * alien)
+            flaws.append(missing_shards(missing, count))
         elif first.run.idle:
             flaws.append("not run: no shard had a case of it")
+        for index in range(1, count + 1):
+            strangers = (
+                x for x in weighed if (x.kernel, x.run.shard) == (first.kernel, (index, count))
+            )
+            if other := shards.get(index) or next(strangers, None):
+                new = [reason for reason in other.reasons if reason not in first.reasons]
+                if index in missing and not new:
+                    new = ["of another seed, effort, mode or code"]
+                flaws += [f"shard {index}/{count}: {reason}" for reason in new]
         yield first._replace(flaws=flaws)
 
 

@@ -21,6 +21,7 @@ MAX_SHARDS = 256  # GitHub's limit on the jobs of one matrix
 
 _LISTS = ("ops", "kernels", "runner")
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False}
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 _REGULAR = re.compile(r"\.[*+]|[\\^$|]")  # what marks a pattern as a regular expression
 
 
@@ -123,9 +124,9 @@ def _tidied(row: Any) -> Any:
 def _validate(row: Row, given: dict[str, Any], where: str) -> None:
     for key, value in given.items():
         values = value if isinstance(value, list) else [value]
-        if not values or "" in values:
+        if key != "name" and (not values or "" in values):
             raise UsageError(f"{where}: {key} is empty; fill it in or leave it out")
-        if key != "install" and not all(str(each).isprintable() for each in values):
+        if key != "install" and any(_CONTROL.search(str(each)) for each in values):
             hint = "write a path with / between its parts"
             raise UsageError(f"{where}: {key} has a control character: {value!r:.60}; {hint}")
     if not 1 <= row.shards <= MAX_SHARDS:
