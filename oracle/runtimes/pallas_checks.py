@@ -51,31 +51,32 @@ class _Detection:
 DETECT_RACES = _Detection()
 
 
-class _Tee(io.StringIO):
+class _Tee:
+    """A stream that also keeps what is written to it."""
+
     def __init__(self, stream: TextIO) -> None:
-        super().__init__()
-        self.stream = stream
+        self.stream, self.kept = stream, io.StringIO()
 
     def write(self, text: str) -> int:
-        self.stream.write(text)
-        return super().write(text)
+        self.kept.write(text)
+        return self.stream.write(text)
 
-    def flush(self) -> None:
-        self.stream.flush()
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
 
 
 @contextlib.contextmanager
 def checked() -> Iterator[None]:
     """Raise `Fault` for a race, a stray access or an unfinished copy in a launch made inside."""
-    if "jax" not in sys.modules:
-        yield
-        return
     try:
-        with contextlib.redirect_stdout(_Tee(sys.stdout)) as printed:
+        with contextlib.redirect_stdout(_Tee(sys.stdout)) as tee:
             yield
-        if fault := _race(printed.getvalue()) or _left_over(printed.getvalue()):
+        printed = tee.kept.getvalue()
+        if DETECT_RACES.launches and (fault := _race(printed) or _left_over(printed)):
             raise fault
     except RuntimeError as error:  # how JAX passes on an error of its interpreter
+        if not DETECT_RACES.launches:
+            raise
         if stray := _STRAY.search(str(error)):
             raise _out_of_bounds(stray[1]) from error
         if "MemoryError" in str(error):

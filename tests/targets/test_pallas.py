@@ -1,0 +1,92 @@
+"""What `oracle check --target pallas` does not reach here: jit, buckets and the GPU's kernels."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import oracle
+from oracle.runtimes import pallas_interpreter
+from tests.support import first_violation
+
+jax = pytest.importorskip("jax")
+gpu = pytest.importorskip("oracle.targets.pallas.gpu")
+tpu = pytest.importorskip("oracle.targets.pallas.tpu")
+pytestmark = [
+    pytest.mark.interpreted,
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="for a machine without a card"),
+]
+
+
+def normal(*shape, seed=0):
+    return jax.device_put(np.random.default_rng(seed).normal(size=shape).astype("bfloat16"))
+
+
+def int32(values):
+    return jax.device_put(np.array(values, np.int32))
+
+
+def ragged(news, totals, page_size=24, heads=(6, 2)):
+    width = -(-max(totals) // page_size)
+    pages = np.random.default_rng(0).permutation(len(totals) * width)
+    return {
+        "q": normal(sum(news), heads[0], 80),
+        "kv_cache": normal(len(pages), page_size, 2 * heads[1], 128, seed=1),
+        "block_table": int32(pages.reshape(-1, width)),
+        "seq_lens": int32(totals),
+        "query_start": int32(np.cumsum([0, *news])),
+        "scale": 0.2,
+    }
+
+
+def attend(**batch):
+    return tpu.tpu_attention(**batch, num_seqs_tensor=int32([len(batch["seq_lens"])]))
+
+
+@pytest.mark.parametrize("name", gpu.__all__)
+def test_a_gpu_kernel_passes_its_first_cases_interpreted(name):
+    assert first_violation(getattr(gpu, name), cases=3) is None
+
+
+@pytest.mark.parametrize("name", gpu.__all__)
+def test_a_gpu_kernel_lowers_for_a_card(name, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    q, k, cache = normal(3, 6, 80), normal(3, 2, 80), normal(5, 24, 2, 80).astype("int8")
+    arrays, scalars = {
+        "gpu_decode": ((q, cache, cache, int32([[0]] * 3), int32([1] * 3)), {"scale": 1.0}),
+        "gpu_cache_write": ((k, k, cache, cache, int32([0, 1, 2])), {}),
+        "gpu_qk_norm": ((q, k, normal(80), normal(80)), {"eps": 1e-6, "k_eps": 1e-6}),
+    }[name]
+    card = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 1, "cuda")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
+        traced = jax.jit(functools.partial(getattr(gpu, name), **scalars)).trace(*arrays)
+        assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_gpu_decode_under_jit_takes_shapes_that_are_no_buckets():
+    batch = ragged([1, 1, 1], [200, 1, 49])
+    cache = batch.pop("kv_cache")[..., :80]
+    del batch["query_start"]
+    batch |= {"k_cache": cache[:, :, ::2], "v_cache": cache[:, :, 1::2], "window": 150}
+    oracle.verify("paged_attention", jax.jit(gpu.gpu_decode)(**batch), **batch)
+
+
+def test_tpu_attention_under_jit_takes_shapes_that_are_no_buckets():
+    batch = ragged([1, 0, 30, 2], [300, 0, 140, 2]) | {"window": 135, "softcap": 2.0}
+    oracle.verify("paged_attention", jax.jit(attend)(**batch), layout="tpu", **batch)
+
+
+def test_tpu_attention_runs_in_the_plain_interpreter_as_under_torch_xla():
+    batch = ragged([1, 3], [150, 20])
+    with pallas_interpreter.plain():
+        lowered = jax.jit(attend).lower(**batch)
+    assert "python_cpu_callback" not in lowered.as_text()
+    oracle.verify("paged_attention", lowered.compile()(**batch), layout="tpu", **batch)
+
+
+def test_other_lengths_pages_groups_and_features_compile_nothing(monkeypatch):
+    attend(**ragged([1], [5]))
+    batch = ragged([7, 1, 2], [9, 130, 40], page_size=16, heads=(8, 2))
+    batch |= {"window": 33, "softcap": 5.0}
+    monkeypatch.delattr(tpu.attention, "tpu_call")  # which a new trace would need
+    oracle.verify("paged_attention", attend(**batch), layout="tpu", **batch)
