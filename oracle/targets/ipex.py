@@ -27,7 +27,7 @@ CACHE: dict[str, Any] = {
     "cache_dtypes": ["auto", FP8],
 }
 # The kernels take K's strides for V too. Keys left of the window weigh 0, and 0 x NaN is NaN.
-ATTENTION = CACHE | {"assumes": ["same_kv_strides", "finite_outside_window"]}
+ASSUMES = ["same_kv_strides", "finite_outside_window"]
 
 
 def has_kernel(dtype: str, cache_dtype: str) -> bool:
@@ -70,8 +70,15 @@ def reshape_and_cache(
     )
 
 
-# It cuts a context into partitions of 128 keys, and takes each to begin with a page.
-@kernel("paged_attention", **ATTENTION, page_sizes=[1, 8, 16, 32, 64, 128], supports=decodes)
+# It cuts a context into partitions of 128 keys, and takes each to begin with a page. It takes
+# the head size for the stride of a group's queries.
+@kernel(
+    "paged_attention",
+    **CACHE,
+    assumes=[*ASSUMES, "packed_heads"],
+    page_sizes=[1, 8, 16, 32, 64, 128],
+    supports=decodes,
+)
 def single_query_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -96,7 +103,7 @@ def single_query_attention(
     )
 
 
-@kernel("paged_attention", **ATTENTION, supports=has_kernel)
+@kernel("paged_attention", **CACHE, assumes=ASSUMES, supports=has_kernel)
 def varlen_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -130,12 +137,13 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return RMSNorm.apply_function(x, weight, eps)
 
 
-# It asserts that the sines are for a whole head.
+# It asserts that the sines are for a whole head, and cannot tell the shape of no tokens.
 @kernel(
     "rope",
     device="cpu",
     dtypes=DTYPES,
     supports=lambda head_size, rotary_size: head_size == rotary_size,
+    assumes=["no_empty_sequences"],
 )
 def rope(q: Tensor, k: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
     cos, sin = cos_sin[positions].chunk(2, 1)
