@@ -43,8 +43,12 @@ class Memory:
         self._views = views
         self._spare, self.buffers = self.buffers, {}
         self.regions: dict[str, Region] = {}
-        self._atlas: list[tuple[str, Tensor, Sequence[str]]] = []
+        self.labels: list[tuple[str, Tensor, Sequence[str]]] = []
         self.tensors.clear()
+
+    def reuse(self, buffers: Mapping[str, Buffer]) -> None:
+        """In this call, arguments may also take the addresses of these earlier ones."""
+        self._spare |= buffers
 
     def empty(
         self, name: str, shape: Sequence[int], dtype: torch.dtype, *, sparse: bool = False
@@ -86,7 +90,7 @@ class Memory:
 
     def label(self, name: str, view: Tensor, axes: Sequence[str]) -> None:
         """Name the leading axes of a view, to say in those terms where a stray write landed."""
-        self._atlas.append((name, view, axes))
+        self.labels.append((name, view, axes))
 
     def seal(self) -> None:
         """The arguments are complete: remember every byte."""
@@ -131,7 +135,7 @@ class Memory:
         )
 
     def _in_other_words(self, tensor: Tensor, offset: int) -> str:
-        for name, view, axes in self._atlas:
+        for name, view, axes in self.labels:
             shift = (view.data_ptr() - tensor.data_ptr()) // tensor.itemsize
             if (index := _locate(view, offset - shift)) is not None:
                 place = ", ".join(f"{axis} {i}" for axis, i in zip(axes, index, strict=False))

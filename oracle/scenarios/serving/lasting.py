@@ -25,14 +25,14 @@ class LastingMemory(Memory):
     def __init__(self, device: torch.device, kept: dict[str, Buffer]) -> None:
         self._lasting: dict[str, Buffer] = {}
         self._earlier: dict[str, Buffer] = {}
-        self._labels: list[Any] = []
+        self._lasting_labels: list[Any] = []
         super().__init__(device, kept)
 
     def keep(self, prefix: str = "") -> None:
         """What was laid out since `begin` lasts, with `prefix` before each of its names."""
         new = {name: each for name, each in self.buffers.items() if name not in self._lasting}
         self._lasting |= {prefix + name: each for name, each in new.items()}
-        self._labels, self.buffers = list(self._atlas), {}
+        self._lasting_labels, self.buffers = list(self.labels), {}
 
     def alias(self, argument: str, name: str) -> Tensor:
         """For this call, offer a lasting tensor under another name too."""
@@ -42,9 +42,9 @@ class LastingMemory(Memory):
     def begin(self, views: Mapping[str, str]) -> None:
         self._earlier |= self.buffers
         super().begin(views)
-        self._spare = dict(self._earlier)
+        self.reuse(self._earlier)
         self.buffers |= self._lasting
-        self._atlas += self._labels
+        self.labels += self._lasting_labels
         self.tensors |= {name: buffer.tensor for name, buffer in self._lasting.items()}
 
     def harvest(self) -> dict[str, Tensor]:
