@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from oracle.core.buffer import view_strides
+from oracle.core.case import require
 from oracle.core.formats import bits, torch_dtype
 from oracle.declare import dtype_name
 from oracle.runtimes.frameworks import NumPy
@@ -35,7 +36,9 @@ def hollow(array: Any) -> Tensor:
 
 def gathered(array: Any, axis: int, index: Tensor) -> Tensor:
     """Some entries of an axis, on the CPU. The rest of the array is neither copied nor read."""
-    before = (slice(None),) * axis
+    inside = (index >= 0) & (index < array.shape[axis])
+    require(inside.all(), "an index lies outside its tensor")  # which would bring a GPU down
+    before: Any = (slice(None),) * axis
     if not isinstance(array, Tensor):
         return as_tensor(array[(*before, index.numpy())])
     return bits(array.detach())[(*before, index.to(array.device))].cpu().view(array.dtype)
@@ -65,5 +68,7 @@ def why_unreadable(values: Iterable[Any]) -> str | None:
         return "a CUDA graph is being captured"
     tracers = sys.modules["jax"].core.Tracer if "jax" in sys.modules else ()
     traced = torch.jit.is_tracing() or any(isinstance(each, tracers) for each in values)
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    traced = traced or bool(proxies and proxies.get_proxy_mode())
     fake = any(each.is_meta or isinstance(each, torch._subclasses.FakeTensor) for each in tensors)
     return "it is being traced, so its arguments have no values" if traced or fake else None

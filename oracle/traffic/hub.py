@@ -16,6 +16,7 @@ _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 def library(name: str) -> ModuleType:
     """`transformers` or `huggingface_hub`. Both read their switches when they are imported."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"  # or it asks the hub to convert a model
     try:
         return importlib.import_module(name)
     except ImportError as error:

@@ -17,6 +17,7 @@ from oracle.traffic.capturing import Capture
 from oracle.traffic.hub import first_line, library
 
 _INTERFACE = "kernel_oracle"
+_MOST_LOGITS = 2**26  # that a model's eager attention is left to hold at once
 _NORMS = (
     ("q_norm", "k_norm"),
     ("q_layernorm", "k_layernorm"),
@@ -114,7 +115,9 @@ class _Tap:
             self._record_norms(module, q, k, note)
             self._record_attention(module, (q, k, v), mask, options, note)
         own = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
-        own = own or library("transformers").AttentionInterface()["sdpa"]
+        plain = options.get("softcap") is None and options.get("s_aux") is None
+        if not own or (plain and q.shape[1] * q.shape[2] * k.shape[2] > _MOST_LOGITS):
+            own = library("transformers").AttentionInterface()["sdpa"]
         return own(module, *tensors, **options)
 
     def _record_attention(
@@ -137,7 +140,8 @@ class _Tap:
         self.capture.record(_kernel("paged_attention"), arguments | sight, note)
 
     def _record_norms(self, module: Any, q: Tensor, k: Tensor, note: str) -> None:
-        norms, arguments = _norms(module), {}
+        norms = _norms(module)
+        arguments: dict[str, Any] = {}
         if not norms or not all(norm in self._normed for norm in norms):
             return
         for name, norm, like in zip("qk", norms, (q, k), strict=True):
@@ -176,11 +180,12 @@ def _sight(
     if mask is None:
         return {"causal": queries == 1 or getattr(module, "is_causal", True), "window": window}
     mask = mask[0, :, :, :keys].cpu()
-    seen, behind = mask == 0, torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+    position = torch.arange(keys, dtype=torch.int32)
+    seen, behind = mask == 0, position[keys - queries :, None] - position
     reach = int(seen[0, -1].sum())
     for causal, size in ((True, window), (True, None), (True, reach), (False, None)):
         fits = (seen == visible_keys(behind, causal=causal, window=size)).all()
-        if fits and (mask[~seen] < -1e4).all():
+        if fits and (seen | (mask < -1e4)).all():
             return {"causal": causal, "window": size}
     return None
 

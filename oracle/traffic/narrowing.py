@@ -10,7 +10,8 @@ from typing import Any
 from oracle.core.formats import as_float32
 from oracle.core.op import OPTIONS, Config, Op
 from oracle.core.sizes import Size, chance, edgy
-from oracle.declare import UsageError
+from oracle.core.typed import structure
+from oracle.declare import Options, UsageError
 from oracle.engine.worker.pairwise import random_config
 from oracle.engine.worker.plan import Plan
 from oracle.ops.paged_attention.op import PagedAttention
@@ -23,7 +24,7 @@ _LONGEST_STRETCH = 2**17
 
 
 def plan_for(op: Op, *plan: Any, name: str, model: dict[str, Any]) -> Plan:
-    facts = Attention(**{key: tuple(x) if isinstance(x, list) else x for key, x in model.items()})
+    facts = structure(Attention, model, name)
     sizes = _sizes(op, facts)
     lack = facts.unused(op.name) or _lacks_sizes(op, sizes) or _lacks_feature(op, facts)
     kernel = op.kernel if lack else replace(op.kernel, options=_narrowed(op, sizes))
@@ -34,15 +35,16 @@ def plan_for(op: Op, *plan: Any, name: str, model: dict[str, Any]) -> Plan:
 
 def _sizes(op: Op, model: Attention) -> dict[str, Any]:
     """The model's value on each of the op's axes that it decides."""
-    sizes = {"dtype": model.dtype, "head_size": model.head_size}
-    sizes["heads"] = declared_heads(op, model.heads)  # type: ignore[assignment]
-    if op.name == "rms_norm":
-        return {"dtype": model.dtype, "head_size": model.width} if model.width else {}
-    return {axis: value for axis, value in sizes.items() if value and axis in op.axes()}
+    heads = declared_heads(op, model.heads)
+    sizes = {"dtype": model.dtype, "head_size": model.head_size, "heads": heads}
+    sizes = {axis: value for axis, value in sizes.items() if axis in op.axes()}
+    if op.name == "rms_norm":  # whose `head_sizes` are widths
+        sizes["head_size"] = model.width
+    return {axis: value for axis, value in sizes.items() if value}
 
 
-def _narrowed(op: Op, sizes: dict[str, Any]) -> Any:
-    declared = {OPTIONS[axis]: (value,) for axis, value in sizes.items() if value}
+def _narrowed(op: Op, sizes: dict[str, Any]) -> Options:
+    declared: dict[str, Any] = {OPTIONS[axis]: (value,) for axis, value in sizes.items()}
     others = set(op.options.dtypes) - set(declared.get("dtypes", op.options.dtypes))
     if others & set(op.options.cache_dtypes):  # each stands for "not quantised" in its own dtype
         declared["cache_dtypes"] = tuple(x for x in op.options.cache_dtypes if x not in others)
@@ -51,11 +53,11 @@ def _narrowed(op: Op, sizes: dict[str, Any]) -> Any:
 
 def _lacks_sizes(op: Op, sizes: dict[str, Any]) -> str | None:
     for axis, value in sizes.items():
-        if value and getattr(op.options, OPTIONS[axis]) and value not in op.axes()[axis]:
+        if getattr(op.options, OPTIONS[axis]) and value not in op.axes()[axis]:
             return f"the model has {axis} {value}, which `{OPTIONS[axis]}` does not list"
-    axes = type(op)(replace(op.kernel, options=_narrowed(op, sizes)), op.device)
+    narrowed = type(op)(replace(op.kernel, options=_narrowed(op, sizes)), op.device)
     try:
-        random_config(Random(0), axes)
+        random_config(Random(0), narrowed)
     except (UsageError, IndexError):
         return "its layout and cache dtypes cannot hold the model's heads"
     return None

@@ -64,8 +64,10 @@ class OnModel(Focus):
 
     def choose(self, candidates: list[Candidate], survey: Survey) -> list[Candidate]:
         assert self.model
-        unused = self.model.unused
-        return _concerned(candidates, [unused(each.report.op or "") for each in candidates])
+        reasons = [self.model.unused(each.report.op or "") for each in candidates]
+        # Attention of the wrong kind is passed over only if the right kind is there too.
+        attending = [x for x, each in zip(reasons, candidates, strict=True) if _attends(each)]
+        return _concerned(candidates, reasons, served=not attending or None in attending)
 
 
 @dataclass(frozen=True)
@@ -101,11 +103,22 @@ def _by_op(calls: Sequence[SavedCase]) -> dict[str, list[str]]:
     return files
 
 
-def _concerned(candidates: list[Candidate], reasons: list[str | None]) -> list[Candidate]:
-    """The kernels with no reason to be left out. If there is none, each is reported as not run."""
-    pairs = list(zip(candidates, reasons, strict=True))
-    if kept := [each for each, reason in pairs if not reason or each.report.op is None]:
-        return kept
-    for each, reason in pairs:
-        each.subject, each.report.verdict, each.report.reason = None, "not_run", reason
-    return candidates
+def _attends(candidate: Candidate) -> bool:
+    return candidate.report.op in (*_ONE_FAMILY, "mla_attention", "sparse_attention")
+
+
+def _concerned(
+    candidates: list[Candidate], reasons: list[str | None], *, served: bool = True
+) -> list[Candidate]:
+    """Leave out the kernels that have a reason, provided that the others give a verdict.
+
+    If they do not, or if such a kernel was asked for by name, it is reported as not run.
+    """
+    served, kept = served and None in reasons, []
+    for each, reason in zip(candidates, reasons, strict=True):
+        if reason and each.report.verdict != "load_error":
+            if served and not each.target.name:
+                continue
+            each.subject, each.report.reason = None, reason
+        kept.append(each)
+    return kept

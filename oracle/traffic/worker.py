@@ -9,6 +9,7 @@ from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING, Any
 
+from oracle.core import registry
 from oracle.core.case import Case, require
 from oracle.core.op import Config, Op
 from oracle.core.results import Recipe, SavedCase
@@ -52,15 +53,19 @@ def fitted(service: Service, cases: list[Recipe]) -> list[Recipe]:
 
 def portable(service: Service, cases: list[Recipe]) -> dict[str, Any]:
     """Each case with a file of just its own values, and those files in base64."""
-    op, files, recipes = _recorded(service), {}, []
-    for recipe in cases:
-        case, tensors = op.alone(op.parse(recipe))
-        data = encode(tensors)
-        fields = sealed(op.name, case.whole(), data)
+    op, files = _recorded(service), {}
+
+    def with_its_file(case: Any) -> Recipe:
+        if not case.recorded:  # an earlier run saved it
+            usual = {each.name for each in dataclasses.fields(registry.find(op.name).case_type)}
+            return {key: value for key, value in case.to_json().items() if key in usual}
+        case, tensors = op.alone(case)
+        fields = sealed(op.name, case.whole(), data := encode(tensors))
         name = f"{Path(case.tensors).name.partition('.')[0]}.{fields['sha256'][:12]}{SUFFIX}"
         files[name] = base64.b64encode(data).decode()
-        recipes.append(fields | {"tensors": name})
-    return {"cases": recipes, "files": files}
+        return fields | {"tensors": name}
+
+    return {"cases": [with_its_file(op.parse(each)) for each in cases], "files": files}
 
 
 def plan_for(op: Op, *plan: Any, files: dict[str, list[str]]) -> Plan:

@@ -134,11 +134,10 @@ def test_a_planted_fault_shows_on_real_activations(name, smol):
 
 
 def test_a_check_on_inputs_shrinks_and_leaves_other_ops_out(smol, tmp_path):
-    flags = {"effort": "quick", "jobs": 1, "shard": "1/2", "out": tmp_path}
-    report = oracle.check(
-        [kernels.attend, kernels.write, kernels.loses_a_key], inputs=smol, **flags
-    )
-    assert {x.name: x.verdict for x in report.kernels} == {"attend": "pass", "loses_a_key": "fail"}
+    flags = {"effort": "quick", "jobs": 1, "shard": "1/4", "out": tmp_path}
+    report = oracle.check(kernels.__file__, inputs=smol, **flags)
+    verdicts = {"attend": "pass", "loses_a_key": "fail", "elsewhere": "pass"}
+    assert {each.name: each.verdict for each in report.kernels} == verdicts
     finding = report.kernels[1].findings[0]
     assert "1 head of 64" in finding.smallest and "(layer " in finding.smallest
     assert (tmp_path / "cases" / finding.trial.case["tensors"]).stat().st_size < 10_000

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from typing import Any
 
 from oracle.core import registry
 from oracle.declare import Kernel, UsageError
@@ -16,7 +17,7 @@ from oracle.traffic.recorded.op import Recorded
 from oracle.traffic.recorded.rows import RecordedMerge, RecordedNorm, RecordedRms, RecordedRope
 from oracle.traffic.recorded.write import RecordedWrite
 
-MIXINS: dict[str, type[Recorded]] = {
+MIXINS: dict[str, Any] = {
     "paged_attention": RecordedAttention,
     "partitioned_decode": RecordedAttention,
     "write_attention": RecordedWriteAttention,

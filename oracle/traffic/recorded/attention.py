@@ -35,6 +35,7 @@ from oracle.traffic.recorded.paged import (
 )
 
 _USUAL_PAGE = 16  # for a call that had no pages
+_SPARE_COLUMNS = 16  # of a table that is wider than the call needs, at most
 _PART_ELEMENTS = 2**22  # of K, in a batch that is drawn from a recording
 
 
@@ -99,6 +100,8 @@ class RecordedAttention(RecordedPaged, PagedAttention[Any]):
 
         pool = pool_fields(slots // size, case.page_elements)
         pool["unused"] = fill(case.seq_lens, [case.pages(total) * size for total in case.seq_lens])
+        spare = placement.table.shape[1] - case.pages(case.max_seq_len)
+        pool["spare_columns"] = min(spare, _SPARE_COLUMNS) if "block_table" in call.given else 0
         if any(firsts):
             pool["outside_window"] = fill([first - first % size for first in firsts], firsts)
         k, v = cache.rows(used)
