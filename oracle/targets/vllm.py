@@ -135,9 +135,10 @@ def kind(cache: Tensor) -> str:
 if chunked_prefill := launcher("chunked_prefill_paged_decode", *CHUNKED, since="use_interleaved"):
 
     @kernel(
-        "write_attention", **CONTRACT, layout="x_packed", head_sizes=[*HEAD_SIZES, 80],
+        "write_attention", cache_dtypes=["auto", FP8], layout="x_packed",
+        head_sizes=[*HEAD_SIZES, 80], page_sizes=[16, 32, 48, 544],
         assumes=["same_kv_strides", "packed_heads", "finite_outside_window", *TABLE],
-        supports=lambda alibi_slopes, sinks: not (alibi_slopes and sinks), numerics=TF32,
+        supports=lambda alibi_slopes, sinks: not (alibi_slopes and sinks),
     )
     def prefix_prefill(
         q: Tensor, key: Tensor, value: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor,
@@ -212,7 +213,10 @@ if ON_HOPPER and (flash := launcher("flash_attn_varlen_func", FLASH, since="dyna
         exact = all(torch.tensor(each).bfloat16().item() == each for each in sinks or ())
         return not sinks or (exact and q_heads <= 64)
 
-    @kernel("paged_attention", page_sizes=PAGES, supports=flash_takes)
+    @kernel(
+        "paged_attention", page_sizes=PAGES, supports=flash_takes,
+        assumes=["finite_unused_slots", "finite_outside_window"],
+    )
     def flash_attention(
         q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, seq_lens: Tensor,
         query_start: Tensor, out: Tensor, max_seq_len: int, max_query_len: int, scale: float,

@@ -3,11 +3,13 @@
 It loads half a head of each, where a row has half the rotary size. The values are not used, but at
 the last positions the load leaves the table. Here heads of 256 turn 64 lanes, and the table ends
 where its allocation does: on a GPU that is an illegal access, and on a CPU a segmentation fault.
+Upstream: https://github.com/sgl-project/sglang/pull/30123
 """
 
 import ctypes
 import mmap
 import os
+import re
 import subprocess
 import sys
 
@@ -29,6 +31,10 @@ def fails_at(position):
     """In a new process, in which each tensor has an allocation of its own."""
     variables = os.environ | {"POSITION": str(position), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     child = subprocess.run([sys.executable, *sys.argv], env=variables, capture_output=True)
+    print(
+        f"position {position}: status {child.returncode}",
+        *re.findall(b"CUDA error.*", child.stderr)[:1],
+    )
     return child.returncode != 0
 
 

@@ -2,6 +2,7 @@
 
 Past position L, decode and the usual extend multiply the logits by log2(position) / log2(L). The
 unified kernel multiplies them by L / (position + 1). Here both get the same 17 tokens, with L = 4.
+Upstream: https://github.com/sgl-project/sglang/issues/32942
 """
 
 import torch

@@ -80,6 +80,10 @@ def with_values(rng: Random, case: A, precision: Precision, size: Size) -> A:
     dense = probe in ("weights", "normal", "level", "outliers")  # whose logits reach 6 peaks
     peak = min(peak, (MAX_LOGIT / 8 if dense else 0.9 * MAX_LOGIT))
     k_gain, v_gain = _gain(rng, case, precision, 2.0**6), _gain(rng, case, precision, 2.0**13)
+    # Equal values add up, so large ones overflow a sum that is kept in float16.
+    adds_up = probe in ("constant", "cancel", "level", "plateau") and not case.quantised
+    if adds_up and case.dtype == "float16" and precision.sums.largest > 2**16 and case.seed % 4:
+        v_gain = min(2.0**13, precision.largest / 8)
     if case.alibi_slopes:  # which takes up to half of the range of logits
         peak = min(peak, MAX_LOGIT / (16 if dense else 2))
     # What q can carry of a logit. K must carry the rest.

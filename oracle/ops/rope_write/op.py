@@ -62,7 +62,8 @@ class RopeWrite(RotaryOp[Any, Any], CacheWrite):
 
     def generate(self, rng: Random, config: Config, size: Size) -> RopeWriteCase:
         q_heads, kv_heads = config["heads"]
-        work = size.work if size.interpreted else size.work * kv_heads // (q_heads + kv_heads)
+        # An interpreted kernel may run a program for each head of each token.
+        work = size.work * (2 if size.interpreted else kv_heads) // (q_heads + kv_heads)
         work //= 1 if size.extreme else 2
         case: Any = super().generate(rng, config, size._replace(work=work))
         case = case.but(
