@@ -101,7 +101,12 @@ def _left_over(printed: str) -> Fault | None:
 
     semaphores = [each for memory in DETECT_RACES.launches.values() for each in memory.sem.values()]
     for copy in (task.__self__ for each in semaphores for tasks in each.tasks for task in tasks):
-        if copy.state.name != "COMPLETED":
+        sizes = (
+            getattr(i, "size", 1)
+            for each in copy.src_transforms
+            for i in getattr(each, "indices", ())
+        )
+        if copy.state.name != "COMPLETED" and all(sizes):  # a copy of nothing needs no wait
             where = _at(":".join(summarize(copy.source_info).split(":")[:2]))
             facts = f"The copy that starts{where} is never waited for, so the kernel exits with"
             return Fault("race", "unawaited-copy", f"{facts} a semaphore that is not zero.")

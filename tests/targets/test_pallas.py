@@ -90,3 +90,10 @@ def test_other_lengths_pages_groups_and_features_compile_nothing(monkeypatch):
     batch |= {"window": 33, "softcap": 5.0}
     monkeypatch.delattr(tpu.attention, "tpu_call")  # which a new trace would need
     oracle.verify("paged_attention", attend(**batch), layout="tpu", **batch)
+
+
+def test_a_pool_that_pallas_cannot_address_is_refused():
+    cache = jax.ShapeDtypeStruct((2**17 + 1, 16, 8, 128), "int8")
+    with pytest.raises(oracle.Unsupported, match="2 to 4 GiB"):
+        key = normal(1, 8, 128)
+        jax.eval_shape(gpu.gpu_cache_write, key, key, cache, cache, int32([0]))

@@ -91,6 +91,15 @@ def test_what_the_interpreter_only_prints_is_a_fault(body, symptom, words):
     assert caught.value.symptom == symptom
 
 
+def test_a_copy_of_nothing_needs_no_wait():
+    def body(source, target, done, flag):
+        right(source, target, done, flag)
+        nothing = pl.ds(0, pl.program_id(0))
+        pltpu.make_async_copy(source.at[nothing], target.at[nothing], done).start()
+
+    assert (copy_page(body) == -X).all()
+
+
 def test_a_kernel_that_names_the_interpreter_is_checked_for_races_too():
     with pytest.raises(Fault, match="races with the write"):
         copy_page(early_write, interpret=pltpu.InterpretParams())

@@ -17,6 +17,7 @@ from oracle.targets.pallas.gpu.common import (
     lanes_for,
     least_rows,
     load_rows,
+    require_addressable,
     store_rows,
 )
 from oracle.targets.pallas.maths import CACHE_DTYPES, stored
@@ -43,6 +44,7 @@ def gpu_cache_write(
     v_scale: float = 1.0,
 ) -> tuple[Array, Array]:
     """The caches with x / scale in each token's slot. They are donated. Negative slots skip."""
+    require_addressable(k_cache)
     least_tokens, least_pages = least_rows(key) // 4, least_rows(k_cache)
     k, v = write(
         (bucketed(k_cache, least_pages), bucketed(v_cache, least_pages)),

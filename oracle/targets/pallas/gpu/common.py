@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 
+from oracle.declare import Unsupported
 from oracle.targets.pallas.buckets import Ref
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -19,6 +20,12 @@ def gpu_call(body: Callable[..., None], warps: int, stages: int = 1, **options: 
     """`pl.pallas_call`, in which every program sees the whole of each array."""
     parameters = plgpu.CompilerParams(num_warps=warps, num_stages=stages)
     return pl.pallas_call(body, compiler_params=parameters, interpret=not _on_gpu(), **options)
+
+
+def require_addressable(cache: Array) -> None:
+    """Pallas gives an array of up to 4 GiB signed 32-bit offsets, which wrap in an 8-bit one."""
+    if cache.size > 2**31 and cache.size * cache.dtype.itemsize <= 2**32:
+        raise Unsupported("Pallas cannot address an 8-bit K or V of 2 to 4 GiB; resize the pool")
 
 
 def least_rows(x: Array) -> int:

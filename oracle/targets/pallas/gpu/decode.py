@@ -16,6 +16,7 @@ from oracle.targets.pallas.gpu.common import (
     gpu_call,
     least_rows,
     load_rows,
+    require_addressable,
     store_rows,
 )
 from oracle.targets.pallas.maths import CACHE_DTYPES, NO_WINDOW, Softmax, finite, product
@@ -31,7 +32,7 @@ class Tiling(NamedTuple):
     splits: int  # programs that share the keys of the same heads
     keys: int  # keys in one step of a program's loop
     warps: int
-    stages: int
+    stages: int  # of the pipeline: with 5, two steps' keys are in flight behind their pages
 
 
 class Scalars(NamedTuple):
@@ -46,7 +47,7 @@ class Scalars(NamedTuple):
 
 def choose_tiling(seqs: int, kv_heads: int, head_size: int) -> Tiling:
     splits = min(pl.cdiv(PROGRAMS_TO_FILL_A_GPU, seqs * kv_heads), MAX_SPLITS)
-    return Tiling(splits, 64 if head_size <= 128 else 32, warps=4, stages=3)
+    return Tiling(splits, keys=32, warps=2 if head_size <= 128 else 4, stages=5)
 
 
 @kernel("paged_attention", framework="jax", cache_dtypes=CACHE_DTYPES, promises=["deterministic"])
@@ -65,6 +66,7 @@ def gpu_decode(
     v_scale: float = 1.0,
 ) -> Array:
     """The output [seqs, q_heads, head]. A sequence without keys gives 0."""
+    require_addressable(k_cache)
     least_pages = least_rows(k_cache)
     rows = bucketed(q, 8)
     out = decode(

@@ -21,15 +21,15 @@ TILE_ELEMENTS = 4096
 
 
 @kernel("qk_norm", framework="jax", dtypes=DTYPES, promises=["deterministic"])
-@launcher("q", "k")
+@launcher()
 def gpu_qk_norm(
     q: Array, k: Array, q_weight: Array, k_weight: Array, *, eps: float, k_eps: float
 ) -> tuple[Array, Array]:
-    """x / sqrt(mean(x^2) + eps) * weight for q and k, which are donated."""
+    """x / sqrt(mean(x^2) + eps) * weight for q and k, computed in float32 and rounded once."""
     return by_rows(normalise, q, q_weight, eps), by_rows(normalise, k, k_weight, k_eps)
 
 
-@functools.partial(program, donate_argnames="x")
+@program
 def normalise(x: Array, weight: Array, eps: Array) -> Array:
     rows = max(1, TILE_ELEMENTS // lanes_for(x.shape[1]))
     return gpu_call(
@@ -37,7 +37,6 @@ def normalise(x: Array, weight: Array, eps: Array) -> Array:
         warps=4,
         grid=(pl.cdiv(len(x), rows),),
         out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype),
-        input_output_aliases={0: 0},
     )(x, weight, eps)
 
 

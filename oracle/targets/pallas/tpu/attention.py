@@ -13,6 +13,7 @@ from oracle.targets.pallas.buckets import Array, Ref, bucketed, launcher, progra
 from oracle.targets.pallas.maths import CACHE_DTYPES, NO_WINDOW, Softmax, product
 from oracle.targets.pallas.tpu.common import (
     IN_HBM,
+    ON_TPU,
     OPTIONS,
     as_slots,
     await_copies,
@@ -51,7 +52,12 @@ class Block(NamedTuple):
         return jnp.clip(self.stop - self.start, 0, KEYS)
 
 
-@kernel("paged_attention", layout="tpu", cache_dtypes=CACHE_DTYPES, **OPTIONS)
+def in_reach(max_seq_len: int, page_size: int) -> bool:
+    """The interpreter spends 2 ms on a page, so a context of single tokens could time out."""
+    return ON_TPU or max_seq_len <= 8192 * page_size
+
+
+@kernel("paged_attention", layout="tpu", cache_dtypes=CACHE_DTYPES, supports=in_reach, **OPTIONS)
 @launcher()
 def tpu_attention(
     q: Array,

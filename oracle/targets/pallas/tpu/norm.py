@@ -1,7 +1,5 @@
 """RMS norm of each head of the queries and keys."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
@@ -16,15 +14,15 @@ ROWS = 512
 
 
 @kernel("qk_norm", **OPTIONS)
-@launcher("q", "k")
+@launcher()
 def tpu_qk_norm(
     q: Array, k: Array, q_weight: Array, k_weight: Array, *, eps: float, k_eps: float
 ) -> tuple[Array, Array]:
-    """x / sqrt(mean(x^2) + eps) * weight for q and k, which are donated."""
+    """x / sqrt(mean(x^2) + eps) * weight for q and k, computed in float32 and rounded once."""
     return by_rows(normalise, q, q_weight, eps), by_rows(normalise, k, k_weight, k_eps)
 
 
-@functools.partial(program, donate_argnames="x")
+@program
 def normalise(x: Array, weight: Array, eps: Array) -> Array:
     tile = pl.BlockSpec((ROWS, x.shape[1]), lambda index: (index, 0))
     return tpu_call(
