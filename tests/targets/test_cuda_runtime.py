@@ -55,12 +55,12 @@ def test_an_instruction_that_the_older_chip_lacks_is_an_error(file):
 
 
 def test_the_cache_holds_until_a_header_changes(file, monkeypatch):
-    first = nvrtc.build.__wrapped__(file, "sm_90")
+    first = nvrtc.build(file, "sm_90")
     with monkeypatch.context() as patch:
-        patch.setattr(nvrtc, "_compile", None)
-        assert nvrtc.build.__wrapped__(file, "sm_90").cubin == first.cubin
+        patch.setattr(nvrtc.compiler, "_compile", None)
+        assert nvrtc.build(file, "sm_90").cubin == first.cubin
     file.with_name("gain.cuh").write_text("#define GAIN 3\n")
-    assert nvrtc.build.__wrapped__(file, "sm_90").cubin != first.cubin
+    assert nvrtc.build(file, "sm_90").cubin != first.cubin
 
 
 X = torch.ones(4)
@@ -90,7 +90,7 @@ def test_a_tuple_is_laid_out_as_c_lays_out_a_struct():
         _fields_ = (("c", ctypes.c_float), ("inner", Inner), ("d", ctypes.c_int64))
 
     expected = bytes(Outer(1.5, Inner(X.data_ptr(), 2.5), -7))
-    assert nvrtc._as_parameter((1.5, (X, 2.5), -7), False, len(expected)) == expected
+    assert nvrtc.arguments.as_parameter((1.5, (X, 2.5), -7), False, len(expected)) == expected
 
 
 def test_without_nvrtc_the_target_names_the_extra():

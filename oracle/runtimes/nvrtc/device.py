@@ -1,0 +1,81 @@
+"""Machine code on a GPU, in torch's context and on its current stream."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from oracle.runtimes.nvrtc.bindings import driver, library
+
+
+@functools.cache
+def capability(device: int) -> int:
+    """90 for sm_90."""
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def launch(
+    device: int,
+    cubin: bytes,
+    name: str,
+    values: Sequence[bytes],
+    *,
+    grid: Sequence[int],
+    block: Sequence[int],
+    shared: int,
+    early: bool,
+) -> None:
+    config = library("driver").CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ = (*block, 1, 1)[:3]
+    config.sharedMemBytes = shared
+    config.hStream = library("driver").CUstream(torch.cuda.current_stream(device).cuda_stream)
+    if early and capability(device) >= 90:
+        config.attrs, config.numAttrs = [_early_start()], 1
+    addresses = (ctypes.c_char_p * len(values))(*values)
+    with _context(device):
+        function = _function(device, cubin, name, shared)
+        driver("cuLaunchKernelEx", config, function, ctypes.addressof(addresses), 0)
+
+
+@functools.cache
+def _early_start() -> Any:
+    attribute, names = library("driver").CUlaunchAttribute(), library("driver").CUlaunchAttributeID
+    attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
+@functools.cache
+def _primary_context(device: int) -> Any:
+    return driver("cuDevicePrimaryCtxRetain", driver("cuDeviceGet", device))
+
+
+@contextlib.contextmanager
+def _context(device: int) -> Iterator[None]:
+    """torch's context on a device, which need not be this thread's current one."""
+    driver("cuCtxPushCurrent", _primary_context(device))
+    try:
+        yield
+    finally:
+        library("driver").cuCtxPopCurrent()
+
+
+@functools.cache
+def _module(device: int, cubin: bytes) -> Any:
+    return driver("cuModuleLoadData", cubin)
+
+
+@functools.cache
+def _function(device: int, cubin: bytes, name: str, shared: int) -> Any:
+    function = driver("cuModuleGetFunction", _module(device, cubin), name.encode())
+    limit = library("driver").CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    if shared > driver("cuFuncGetAttribute", limit, function):
+        driver("cuFuncSetAttribute", function, limit, shared)
+    return function
