@@ -85,6 +85,14 @@ class Buffer:
             return None
         return self._element(_first_difference(self._blocks, self._saved))
 
+    def may_have_changed(self) -> Tensor:
+        """A flag on the device, which can be had without waiting for it."""
+        return (self._blocks != self._saved).any()
+
+    def may_be_trespassed(self) -> Tensor:
+        """The same, for the guard zones."""
+        return (torch.cat([self.bytes[: self.start], self.bytes[self.end :]]) != POISON).any()
+
     def first_trespass(self) -> int | None:
         """The first element of a guard zone that is no longer poison."""
         for start, zone in ((0, self.bytes[: self.start]), (self.end, self.bytes[self.end :])):
@@ -147,6 +155,9 @@ class SparseBuffer(Buffer):
             return None
         row, byte = divmod(_first_difference(now, self._saved), _BLOCK)
         return self._element(int(self._used[row]) * _BLOCK + byte)
+
+    def may_have_changed(self) -> Tensor:
+        return torch.full((), self.first_change() is not None, device=self.bytes.device)
 
     def written(self) -> Tensor:
         """The blocks that are not all zero."""

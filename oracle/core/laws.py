@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from oracle.core.bench import Bench, Launch, flattened
+from oracle.core.bench import Bench, Launch, differing, flattened
 from oracle.core.buffer import BareBuffer
 from oracle.core.case import Case
 from oracle.core.compare import Score, same_bits
@@ -59,9 +59,8 @@ def repeated_calls(bench: Bench, case: Case) -> None:
     for _ in range(20 if bench.runner.device.type == "cuda" else 5):
         later = launch.again()
         with bench.trait("deterministic"):
-            identical(
-                bench.op.defined(launch.inputs, later), bench.op.defined(launch.inputs, first)
-            )
+            if differing(later, first):
+                identical(*(bench.op.defined(launch.inputs, each) for each in (later, first)))
 
 
 def stream_order(bench: Bench, case: Case) -> None:

@@ -66,7 +66,7 @@ class Memory:
 
     def put(self, name: str, values: Tensor) -> Tensor:
         tensor = self.empty(name, values.shape, values.dtype)
-        bits(tensor).copy_(bits(values))
+        bits(tensor).copy_(bits(values), non_blocking=tensor.is_cuda)
         return tensor
 
     def scratch(self, name: str, shape: Sequence[int], dtype: torch.dtype, zeroed: bool) -> Tensor:
@@ -109,6 +109,8 @@ class Memory:
         }
         for view, index, before in self.regions.values():
             bits(view)[index] = before
+        if self.device.type == "cuda" and not self._suspect():
+            return written
         for name, buffer in self.buffers.items():
             if (offset := buffer.first_change()) is not None:
                 raise self._stray(name, buffer, offset)
@@ -117,6 +119,12 @@ class Memory:
                 self._kept.pop(name, None)
                 raise self._stray(name, buffer, offset)
         return written
+
+    def _suspect(self) -> bool:
+        """Whether any buffer needs a look. Workers take turns on a GPU, so this waits only once."""
+        flags = [each.may_have_changed() for each in self.buffers.values()]
+        flags += [each.may_be_trespassed() for each in self._scratch.values()]
+        return bool(flags and torch.stack(flags).any())
 
     def _stray(self, name: str, buffer: Buffer, offset: int) -> Violation:
         tensor = buffer.tensor

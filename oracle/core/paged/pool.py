@@ -76,7 +76,7 @@ class Pool:
         index = self._index(slots)
         for view, rows in ((self.v, v), (self.k, k)):
             shaped = rows.reshape(len(slots), *view.shape[2:]) if rows.dim() else rows
-            bits(view)[index] = bits(shaped).to(view.device)
+            bits(view)[index] = bits(shaped).to(view.device, non_blocking=view.is_cuda)
 
     def writable(self, names: Sequence[str], slots: Tensor) -> None:
         """Let the kernel write these slots. Their K and V come back under the two names."""
@@ -89,5 +89,5 @@ class Pool:
         self.writable(("k_tail", "v_tail"), placement.slots(case.seq_lens, ends))
 
     def _index(self, slots: Tensor) -> tuple[Tensor, Tensor]:
-        slots = slots.to(self.k.device)
+        slots = slots.to(self.k.device, non_blocking=self.k.is_cuda)
         return slots // self.page_size, slots % self.page_size
