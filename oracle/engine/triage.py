@@ -147,6 +147,8 @@ class Triage:
 
 
 def _script(worker: Worker, finding: Finding) -> str | None:
+    if worker.subject.compiled_only:  # a script would have to run the kernel
+        return None
     if finding.cause in _UNSTEADY:
         worker.reset()
     call = finding.symptom not in ("crash", "hang")

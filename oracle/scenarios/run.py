@@ -19,7 +19,7 @@ from oracle.scenarios.serving import search as on_a_pool
 
 def serving(specs: Iterable[Any], settings: Settings, listener: Listener) -> Report:
     """Play a serving engine against each write and attention of these targets."""
-    with session(settings) as (report, survey):
+    with session(settings, None) as (report, survey):
         _each(on_a_pool.searches(survey, specs, listener), report, listener, Search.run)
     return report
 
@@ -29,7 +29,7 @@ def ranks(
 ) -> Report:
     """Run the collectives of these targets on groups of each size."""
     sizes = on_ranks.checked_sizes(sizes)
-    with session(settings) as (report, survey):
+    with session(settings, None) as (report, survey):
         _each(on_ranks.searches(survey, specs, listener, sizes), report, listener, Search.run)
     return report
 
@@ -40,7 +40,7 @@ def replay(saved: SavedCase, specs: list[Any], settings: Settings, listener: Lis
         return replay_op(saved, specs, settings, listener)
     if not specs and not saved.target:
         raise UsageError(f"{saved.source} names no target; give one with --target")
-    with session(settings) as (report, survey):
+    with session(settings, "a replay") as (report, survey):
         if saved.op == on_a_pool.NAME:
             place, _, names = (saved.target or "").rpartition(":")
             specs = specs or [f"{place}:{name}" for name in names.split("+")]

@@ -25,9 +25,11 @@ from oracle.report.merge import merged
 KERNELS = Path(__file__).with_name("scaled_kernels.py")
 ROOT = KERNELS.parents[2]
 GATEWAY = """
-import execnet, socket, sys
-from execnet.script.socketserver import startserver
-startserver(socket.socket(fileno=int(sys.argv[1])), loop=False)
+import socket, sys
+from execnet.gateway_base import get_execmodel
+from execnet.script import socketserver
+socketserver.execmodel = get_execmodel("thread")
+socketserver.startserver(socket.socket(fileno=int(sys.argv[1])), loop=False)
 """
 
 
