@@ -9,7 +9,7 @@ from oracle.api import settings_of
 from oracle.cli.terminal import Terminal
 from oracle.engine import run
 from oracle.engine.settings import HELP, Settings
-from oracle.traffic.run import replay as replay_case
+from oracle.traffic import run as traffic
 
 Targets = Annotated[
     list[str] | None, typer.Option("--target", "-t", metavar="T", help=HELP["target"])
@@ -17,6 +17,7 @@ Targets = Annotated[
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", help=HELP["timeout"])]
 CompileTimeout = Annotated[float, typer.Option(metavar="SECONDS", help=HELP["compile_timeout"])]
 RequireHardware = Annotated[bool, typer.Option("--require-hardware", help=HELP["require_hardware"])]
+KnownFile = Annotated[Path | None, typer.Option(metavar="FILE", help=HELP["known"])]
 Python = Annotated[str | None, typer.Option(metavar="PATH", help=HELP["python"])]
 
 
@@ -34,7 +35,7 @@ def check(
     out: Annotated[Path, typer.Option(metavar="DIR", help=HELP["out"])] = Path("reports/latest"),
     time: Annotated[str | None, typer.Option(metavar="DURATION", help=HELP["time"])] = None,
     shard: Annotated[str | None, typer.Option(metavar="I/N", help=HELP["shard"])] = None,
-    known: Annotated[Path | None, typer.Option(metavar="FILE", help=HELP["known"])] = None,
+    known: KnownFile = None,
     python: Python = None,
     model: Annotated[str | None, typer.Option(metavar="NAME_OR_CONFIG", help=HELP["model"])] = None,
     inputs: Annotated[str | None, typer.Option(metavar="DIR", help=HELP["inputs"])] = None,
@@ -71,6 +72,7 @@ def replay(
     compile_timeout: CompileTimeout = Settings.compile_timeout,
     require_hardware: RequireHardware = False,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help=HELP["out"])] = None,
+    known: KnownFile = None,
     python: Python = None,
 ) -> None:
     """Run a saved case or a capture again: on the kernel that failed it, or on any target."""
@@ -78,8 +80,9 @@ def replay(
         timeout=timeout,
         compile_timeout=compile_timeout,
         require_hardware=require_hardware,
+        known=known,
         python=python,
     )
-    with Terminal(out) as terminal:
-        report = replay_case(case, target or [], settings, terminal)
+    with Terminal(out or traffic.default_out(case)) as terminal:
+        report = traffic.replay(case, target or [], settings, terminal)
     raise typer.Exit(terminal.conclude(report))

@@ -85,6 +85,9 @@ def examine_trial(worker: Worker, trial: Trial, report: KernelReport) -> None:
         report.findings.append(diagnose(Shrinker(worker, Failure(trial, outcome), fresh=stateful)))
     else:
         report.verdict, report.reason = "not_run", f"{outcome.status}: {outcome.message}"
+    for finding in report.findings:
+        finding.known = worker.subject.known.reasons(report).get(finding.cause)
+        report.verdict = "fail" if report.unexpected else "pass"
 
 
 def _validate(worker: Worker, saved: SavedCase) -> None:

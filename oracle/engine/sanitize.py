@@ -40,6 +40,7 @@ def sanitize(subject: Subject, report: KernelReport, listener: Listener) -> None
                     )
                     finding.digest = worker.ask("digest", case=trial.case)
                     finding.known = subject.known.reasons(report).get(finding.cause)
+                    subject.settings.focus.keep(worker, finding)
                     report.findings.append(finding)
                     if report.unexpected:
                         report.verdict, report.reason = "fail", None

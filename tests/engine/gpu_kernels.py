@@ -68,3 +68,10 @@ def faults(q, k, q_weight, k_weight):
 def reads_past_the_weight(q, k, q_weight, k_weight):
     peek[(1,)](q_weight, len(q_weight), q.new_empty(1))
     return norm(q, q_weight, 1e-6), norm(k, k_weight, 1e-6)
+
+
+@oracle.kernel("qk_norm", **SIZES)
+def leaves_an_error_behind(q, k, q_weight, k_weight):
+    results = norm(q, q_weight, 1e-6), norm(k, k_weight, 1e-6)
+    torch.cuda.cudart().cudaHostUnregister(1)  # fails, as a launch with too many threads would
+    return results

@@ -44,3 +44,9 @@ def test_the_sanitizer_sees_a_read_that_changes_no_result(tmp_path):
     assert finding.law == "under compute-sanitizer"
     assert "gpu_kernels.py" in finding.traceback
     assert oracle.replay(tmp_path / finding.case_file).exit_code == 1
+
+
+def test_an_error_that_a_kernel_leaves_behind_is_its_own():
+    report = oracle.check(f"{KERNELS}:leaves_an_error_behind", jobs=1, fail_fast=True)
+    assert not report.errors
+    assert report.kernels[0].findings[0].kind == "exception"

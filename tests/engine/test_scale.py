@@ -1,6 +1,7 @@
 """A run may be split, prolonged, resumed or moved to another environment, and says the same."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import sys
@@ -10,9 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from threading import Barrier
 
-import pytest
-
 import oracle
+import pytest
 from oracle.core.results import MATCHES, Trial
 from oracle.engine.crew import in_order
 from oracle.engine.nursery import Nursery
@@ -58,18 +58,18 @@ def test_pytest_on_workers_behind_sockets_gives_the_whole_report(search, tmp_pat
     known = tmp_path / "known.toml"
     known.write_text(f"[[known]]\ntarget = '{KERNELS}'\ncause = 'raises-keyerror'\nreason = 'why'")
     with contextlib.ExitStack() as stack:
-        gateways = []
+        gateways, environment = [], {**os.environ, "PYTHONPATH": str(ROOT)}
         for _ in range(2):
             listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
             command = [sys.executable, "-c", GATEWAY, str(listener.fileno())]
-            server = subprocess.Popen(command, pass_fds=[listener.fileno()], cwd=ROOT)
+            server = subprocess.Popen(command, pass_fds=[listener.fileno()], env=environment)
             stack.callback(server.wait)
             stack.callback(server.kill)
-            gateways += ["--tx", f"socket=127.0.0.1:{listener.getsockname()[1]}//chdir={ROOT}"]
+            gateways += ["--tx", f"socket=127.0.0.1:{listener.getsockname()[1]}//chdir={tmp_path}"]
         flags = [f"--oracle-target={target}", "--oracle-effort=quick", f"--oracle-known={known}"]
-        flags += [f"--oracle-out={tmp_path}", "-p", "no:cacheprovider", "ci"]
+        flags += [f"--oracle-out={tmp_path}"]
         command = [sys.executable, "-m", "pytest", "--dist", "load", *gateways, *flags]
-        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0 and "xfailed" in done.stdout, done.stdout + done.stderr
     report = read_report(tmp_path / "report.json")
     assert report.scope is None

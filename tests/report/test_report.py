@@ -72,7 +72,7 @@ def browser(program):
 def page(browser, project):
     """The hostile report and the H100's, opened. It may ask for nothing else."""
     save_hostile()
-    assert report(ROOT / "reports/h100") == 0
+    assert report(ROOT / "tests/released") == 0
     tab, events, address = browser.new_page(), [], (project / "page/report.html").as_uri()
     tab.on("request", lambda request: events.append(request.url))
     tab.on("console", lambda message: events.append(message.text))

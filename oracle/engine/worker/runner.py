@@ -73,7 +73,7 @@ class Runner:
             cap = capped() if lazy and not copied else contextlib.nullcontext()
             with watch(memory.tensors), poisoned_heap(memory), cap, self._defaults.applied():
                 yield
-                self.framework.synchronize()
+                self._settle()
         except (Unsupported, UsageError, Interpreted):
             raise
         except OutOfBounds as error:
@@ -110,8 +110,16 @@ class Runner:
         facts = f"The kernel raised {name}: {text}" if text else f"The kernel raised {name}."
         return Violation("exception", facts, symptom=f"raises-{name}", trace=trace)
 
+    def _settle(self) -> None:
+        """Wait for the device. A launch that failed leaves an error for the next one to raise."""
+        self.framework.synchronize()
+        if self.device.type == "cuda":
+            torch.zeros(1, device=self.device)
+
     def _healthy(self) -> bool:
         """False after a sticky error, or a graph capture that was left open."""
+        with contextlib.suppress(Exception):  # takes away an error that is not sticky
+            self._settle()
         try:
             self.framework.synchronize()
         except Exception:
