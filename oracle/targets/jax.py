@@ -18,10 +18,14 @@ BACKEND = jax.default_backend()
 # The TPU kernels want whole vectors of 128 lanes, and a TPU has no float16.
 TPU = {
     "framework": "jax",
+    "device": "tpu" if BACKEND == "tpu" else "cpu",
     "dtypes": ["bfloat16", "float32"],
     "head_sizes": [128, 256],
     "page_sizes": [16, 32, 64, 128],
 }
+
+# So that an adapter's few operations are compiled with its kernel, and not one by one.
+one_program = jax.jit(static_argnames=["softcap", "k_scale", "v_scale"])
 
 
 def widened(table: Array, multiple: int) -> Array:
@@ -67,6 +71,7 @@ if BACKEND != "tpu" and release.has(GPU):
         assumes=["finite_unused_slots"],
         numerics={"operands": "tf32"},
     )
+    @one_program
     def gpu_paged_attention(
         q: Array,
         k_cache: Array,
@@ -108,6 +113,7 @@ if BACKEND != "gpu":
         assumes=["finite_unused_slots"],
         numerics={"operands": "bfloat16"},
     )
+    @one_program
     def tpu_paged_attention(
         q: Array,
         k_cache: Array,

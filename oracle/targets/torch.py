@@ -1,6 +1,7 @@
 """PyTorch's own kernels: compiled `flex_attention` over pages, `varlen_attn` and `rms_norm`."""
 
 import functools
+import types
 from typing import Any
 
 import torch
@@ -29,10 +30,15 @@ EPS = 1e-6
 
 
 @functools.cache
-def compiled(function: Any) -> Any:
-    """Only sizes marked as dynamic are so. Nothing falls back to eager mode."""
+def compiled(function: Any, *variant: object) -> Any:
+    """Only sizes marked as dynamic are so, and nothing falls back to eager mode.
+
+    Each variant has its own code, so that a graph for any strides never serves dense tensors too.
+    """
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10**6
-    return torch.compile(function, dynamic=False, fullgraph=True)
+    torch.fx.experimental._config.use_duck_shape = False
+    own = types.FunctionType(function.__code__.replace(), function.__globals__)
+    return torch.compile(own, dynamic=False, fullgraph=True)
 
 
 def attend(
@@ -65,16 +71,14 @@ def attend(
     slopes = torch.zeros(q.shape[1]) if alibi_slopes is None else alibi_slopes.clone()
     features = page_starts, torch.tensor(reach), torch.tensor(softcap or 0.0), slopes
     features = tuple(each.to(q.device) for each in features)
-    outs = []
+    for each in (k_cache, v_cache, features[0]):
+        torch._dynamo.maybe_mark_dynamic(each, 0)
+    call, outs = compiled(flex, k_cache.is_contiguous(), v_cache.is_contiguous()), []
     for part in torch.arange(len(rows)).split(BATCH):
         pages = table[sequence[part]]
         lists = [page_list(pages, each[part], len(page_starts), q) for each in (partial, full)]
-        for each in (k_cache, v_cache, features[0]):
-            torch._dynamo.maybe_mark_dynamic(each, 0)
         tile_q, tile_positions = q[rows[part]], positions[part].to(q.device)
-        outs.append(
-            compiled(flex)(tile_q, k_cache, v_cache, lists, tile_positions, page_size, *features)
-        )
+        outs.append(call(tile_q, k_cache, v_cache, lists, tile_positions, page_size, *features))
     out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     out[rows] = torch.cat(outs)
     return out

@@ -1,14 +1,13 @@
 """JAX 0.10.2 and 0.11.2: the GPU `paged_attention` overflows in float16.
 
 It keeps the sum of values in q's dtype before dividing it. With q = 0 and 1,024 values of 64 the
-mean is 64, and the sum is 65,536. Seen on an H100 and in the stock interpreter. JAX 0.12 has
+mean is 64, and the sum is 65,536. Seen on an H200 and in the stock interpreter. JAX 0.12 has
 dropped the kernel.
 """
 
-import sys
-
 import jax
 import jax.numpy as jnp
+from _verdict import verdict
 from jax.experimental.pallas.ops.gpu.paged_attention import paged_attention
 
 q = jnp.zeros((1, 1, 64), jnp.float16)
@@ -17,5 +16,4 @@ table, lengths = jnp.arange(64)[None], jnp.array([1024])
 
 interpret = jax.default_backend() != "gpu"
 out = float(paged_attention(q, pages, pages, table, lengths, interpret=interpret)[0, 0, 0])
-print(f"JAX {jax.__version__} on {jax.default_backend()}: the output is {out}, and should be 64")
-sys.exit(out != 64)
+verdict(f"JAX {jax.__version__} on the {jax.default_backend()}: the output", out, 64)

@@ -1,11 +1,10 @@
-"""torch 2.11.0 on an H100: `flex_attention` does not compile for one query on 2^31 elements.
+"""torch 2.11.0 on an H200: `flex_attention` does not compile for one query on 2^31 elements.
 
 With 64-bit indices the decoding kernel mixes int32 and int64, which Triton refuses. Needs 5 GB.
 """
 
-import sys
-
 import torch
+from _verdict import verdict
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 blocks = 2**14 + 1
@@ -17,6 +16,6 @@ mask = BlockMask.from_kv_blocks(indices.new_ones(1, 1, 1), indices, seq_lengths=
 try:
     out = torch.compile(flex_attention)(q, cache, cache, block_mask=mask)[0, 0, 0, 0].item()
 except torch._inductor.exc.InductorError as error:
-    out = f"an error: {str(error)[-600:]}"
-print(f"torch {torch.__version__}: the output should be 1, and is {out}")
-sys.exit(out != 1)
+    print(str(error).partition("Set TORCH")[0][-300:])
+    out = float("nan")
+verdict(f"torch {torch.__version__}: the output", out, 1)
