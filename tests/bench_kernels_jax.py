@@ -6,7 +6,7 @@ import jax
 
 import oracle
 
-WRITE = {"framework": "jax", "layout": "flat", "dtypes": ["float32"]}
+WRITE = {"framework": "jax", "layout": "flat", "dtypes": ["float32"], "page_sizes": [4]}
 
 
 @functools.partial(jax.jit, donate_argnums=0)

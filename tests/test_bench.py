@@ -8,9 +8,9 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-import pytest
 import torch
 
+import pytest
 from oracle.core import registry
 from oracle.declare import UsageError
 from oracle.report.timings import FASTEST_PEER, Benchmark, Ceilings, Shape, Timing, read_benchmark
@@ -158,6 +158,18 @@ def test_the_cost_of_a_shape(shape, flags, megabytes, gigaflops):
     (task,) = Request([shape], **flags).tasks(kernels, on_cpu=False)
     layout = task.lay_out()
     assert (layout.bytes / 1e6, layout.flops / 1e9) == pytest.approx((megabytes, gigaflops), 1e-4)
+
+
+def test_a_size_is_the_usual_one_unless_no_kernel_takes_that():
+    def chosen(*kernels):
+        (task,) = Request(["decode:1x1"]).tasks(
+            [Declared("paged_attention", *k) for k in kernels], True
+        )
+        return task.dtype, task.cache_dtype, task.page_size
+
+    odd = (["float32"], ["int8"], [64])
+    assert chosen(odd, odd, USUAL) == ("bfloat16", "auto", 16)
+    assert chosen(odd) == ("float32", "int8", 64)
 
 
 def test_shares_ratios_and_means():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -50,8 +50,8 @@ def sample(
     return samples
 
 
-def ceilings(device: str, dtypes: Sequence[str]) -> dict[str, Any] | None:
-    """The best rates of a large copy, bytes read and written, and of a large product."""
+def ceilings(device: str, dtype: str) -> tuple[float, float] | None:
+    """GB/s of a large copy, bytes read and written, and TFLOP/s of a large product: the best."""
     framework = Torch(device)
     if framework.missing():  # the kernel's framework has a device that torch lacks
         return None
@@ -60,18 +60,14 @@ def ceilings(device: str, dtypes: Sequence[str]) -> dict[str, Any] | None:
     def best(run: Callable[[], Any]) -> float:
         return min(sample(Chain(run, lambda _: framework.synchronize(), 1)))
 
-    source, target = torch.ones(2, 2**23 if on_cpu else 2**27, device=place)
-    rate = 2 * source.nbytes / best(lambda: target.copy_(source))
-    torch.set_float32_matmul_precision("highest" if on_cpu else "high")
-
     def teraflops(dtype: str) -> float:
         size = 384 if on_cpu else 8192
         a, b, c = torch.randn(3, size, size, device=place, dtype=torch_dtype(dtype))
         return 2 * size**3 / best(lambda: torch.mm(a, b, out=c)) / 1e12
 
-    # Most CPUs have no 16-bit arithmetic, and their kernels widen.
-    least = teraflops("float32") if on_cpu else 0.0
-    return {
-        "gigabytes_per_second": round(rate / 1e9, 1),
-        "teraflops": {dtype: round(max(teraflops(dtype), least), 4) for dtype in dtypes},
-    }
+    source, target = torch.randn(2, 2**23 if on_cpu else 2**27, device=place)
+    gigabytes = 2 * source.nbytes / best(lambda: target.copy_(source)) / 1e9
+    if on_cpu:  # most have no 16-bit arithmetic, and their kernels widen
+        return gigabytes, max(map(teraflops, {dtype, "float32"}))
+    # A kernel may multiply float32 as tf32, which tensor cores do at half the rate of float16.
+    return gigabytes, teraflops("float16") / 2 if dtype == "float32" else teraflops(dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from oracle.core.results import MATCHES, Finding, Outcome, Recipe, Trial
 from oracle.engine.survey import Candidate
@@ -35,10 +36,10 @@ class Entry:
 
 
 class Entrant:
-    def __init__(self, candidate: Candidate, peer: str | None, folder: Folder) -> None:
+    def __init__(self, candidate: Candidate, peer: str | None, folder: Folder, store: str) -> None:
         self.report, self.device, self.peer = candidate.report, candidate.device, peer
         subject = candidate.subject
-        self.player = Player(subject, SERVICE, kernel=self.name) if subject else None
+        self.player = Player(subject, SERVICE, kernel=self.name, store=store) if subject else None
         self._folder = folder
         self._chains = False  # until a rehearsal shows that the calls can be chained
         self._rehearses = True
@@ -49,10 +50,14 @@ class Entrant:
     def name(self) -> str:
         return self.report.name
 
+    def tell(self, what: str, **arguments: Any) -> Any:
+        assert self.player
+        return self.player.ask("tell", what=what, **arguments)
+
     def declared(self) -> Declared:
         if not self.player:
             return Declared(str(self.report.op), (), (), ())
-        return Declared(*self.player.ask("declared"))
+        return Declared(*self.tell("declared"))
 
     def enter(self, task: Task) -> Entry:
         report = self.report
@@ -60,7 +65,7 @@ class Entrant:
         timing.mode, timing.device, timing.reason = report.mode, report.device, report.reason
         entry = Entry(task, timing, open=bool(self.player))
         if self.player:
-            entry.cases, refusal = self.player.ask("fitted", cases=task.lay_out().cases)
+            entry.cases, refusal = self.tell("fitted", cases=task.lay_out().cases)
             if refusal:
                 self._settle(entry, entry.cases[-1], Outcome("refused", refusal))
         return entry
@@ -91,18 +96,24 @@ class Entrant:
             outcome = self._run("time_plain", entry.cases[-1])
         if outcome.status == "passed":
             entry.open = False
-            figures.record(entry.timing, *self.player.ask("measured"))
+            figures.record(entry.timing, *self.tell("measured"))
         else:
             timed = replace(outcome, message=f"After many calls. {outcome.message}")
             self._settle(entry, entry.cases[-1], timed if outcome.status == "failed" else outcome)
         self._tidy()
 
+    def ceilings(self, dtype: str) -> tuple[float, float] | None:
+        """Of its device, measured in its process. None if they do not fit there."""
+        assert self.player
+        rates = self.player.ask_extra("tell", what="ceilings", dtype=dtype)
+        self._tidy()
+        return rates
+
     def _check_uneven(self, task: Task) -> tuple[Recipe, Outcome] | None:
         """A small batch comes first, once for all sizes. A kernel is free to refuse it."""
-        assert self.player
         family = replace(task, size=task.work.sizes[0])
         if family not in self._uneven:
-            cases, refusal = self.player.ask("fitted", cases=task.lay_out(uneven=True).cases)
+            cases, refusal = self.tell("fitted", cases=task.lay_out(uneven=True).cases)
             outcomes = ((case, self._run("check", case)) for case in ([] if refusal else cases))
             ignored = ("passed", "refused", "out of memory")
             self._uneven[family] = next((o for o in outcomes if o[1].status not in ignored), None)
@@ -110,7 +121,7 @@ class Entrant:
 
     def _first_failure(self, entry: Entry) -> tuple[Recipe, Outcome] | None:
         for case in entry.cases:
-            outcome = self._run("check_and_keep" if case is entry.cases[-1] else "check", case)
+            outcome = self._run("check_twice" if case is entry.cases[-1] else "check", case)
             if outcome.status != "passed":
                 return case, outcome
             entry.timing.worst_share = max(entry.timing.worst_share or 0, round(outcome.share, 4))
@@ -119,7 +130,7 @@ class Entrant:
     def _rehearse(self, entry: Entry) -> None:
         """A failed capture spoils the process, so it is not tried again."""
         assert self.player
-        if self._rehearses and self.player.ask("can_chain"):
+        if self._rehearses and self.tell("can_chain"):
             status = self._run("rehearse", entry.cases[-1]).status
             if status == "out of memory":
                 entry.checked = False
@@ -134,7 +145,7 @@ class Entrant:
 
     def _tidy(self) -> None:
         if self.player and self.player.history:  # without one, it has no process
-            self.player.ask("tidy")
+            self.tell("tidy")
 
     def _settle(self, entry: Entry, case: Recipe, outcome: Outcome) -> None:
         """Close an entry that gets no time."""
@@ -152,8 +163,7 @@ class Entrant:
 
     def _save(self, timing: Timing, case: Recipe, outcome: Outcome) -> str:
         """Keep the case for `oracle replay`, and return it in words."""
-        assert self.player
-        words = f"The case: {self.player.ask('describe', case=case)}."
+        words = f"The case: {self.tell('describe', case=case)}."
         finding = Finding(
             *(f"bench-{outcome.symptom}", outcome.kind, MATCHES, outcome.message, words, [], None),
             *(outcome.trace, outcome.symptom, [], False, Trial(MATCHES, case)),

@@ -11,10 +11,10 @@ from oracle.report.timings import FASTEST_PEER, Ceilings, Mean, Shape, Timing
 
 def record(timing: Timing, samples: Sequence[float], method: str) -> None:
     """`samples` are seconds."""
-    timing.samples = [_rounded(1e6 * each) for each in samples]
+    timing.samples = [rounded(1e6 * each) for each in samples]
     low, middle, high = statistics.quantiles(timing.samples, method="inclusive")
     timing.status, timing.reason, timing.method = "timed", None, method
-    timing.microseconds, timing.spread = _rounded(middle), _rounded((high - low) / middle)
+    timing.microseconds, timing.spread = rounded(middle), rounded((high - low) / middle)
 
 
 def compare(shape: Shape, ceilings: Sequence[Ceilings]) -> None:
@@ -28,12 +28,14 @@ def compare(shape: Shape, ceilings: Sequence[Ceilings]) -> None:
         peers[FASTEST_PEER] = min(peers.values())
     for timing, time in timed:
         if not timing.peer:
-            timing.speed_over = {label: _rounded(theirs / time) for label, theirs in peers.items()}
-        for most in (each for each in ceilings if each.device == timing.device):
+            timing.speed_over = {label: rounded(theirs / time) for label, theirs in peers.items()}
+        for most in ceilings:
+            if most.device != timing.device or shape.case["dtype"] not in most.teraflops:
+                continue
             moving = shape.bytes / most.gigabytes_per_second / 1e3
             computing = shape.flops / most.teraflops[shape.case["dtype"]] / 1e6
             timing.limit = "flops" if computing > moving else "bandwidth"
-            timing.ceiling_share = _rounded(max(moving, computing) / time)
+            timing.ceiling_share = rounded(max(moving, computing) / time)
 
 
 def means(shapes: Sequence[Shape]) -> list[Mean]:
@@ -43,10 +45,10 @@ def means(shapes: Sequence[Shape]) -> list[Mean]:
             for peer, ratio in timing.speed_over.items():
                 ratios[shape.work, shape.model, timing.label, peer].append(ratio)
     return [
-        Mean(*key, _rounded(statistics.geometric_mean(each)), len(each))
+        Mean(*key, rounded(statistics.geometric_mean(each)), len(each))
         for key, each in ratios.items()
     ]
 
 
-def _rounded(value: float) -> float:
+def rounded(value: float) -> float:
     return float(f"{value:.5g}")

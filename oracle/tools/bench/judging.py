@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import fcntl
+import hashlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +18,7 @@ from oracle.core.case import Case
 from oracle.core.compare import Score
 from oracle.core.formats import bits
 from oracle.core.memory import Memory
-from oracle.core.op import Outputs
+from oracle.core.op import Op, Outputs
 from oracle.ops.paged_attention.batch import Batch
 
 
@@ -26,6 +30,23 @@ class Unpoisoned(Memory):
         if known is not None and (known.shape, known.dtype) == (tuple(shape), dtype):
             return known
         return super().scratch(name, shape, dtype, zeroed)
+
+
+def built(op: Op, case: Case, store: Path) -> Any:
+    """A case's inputs take seconds to build, so the first worker leaves them for the others."""
+    if op.name == "copy_pages":  # whose inputs are in the kernel's layout
+        return op.build(case)
+    path = store / hashlib.sha256(f"{op.name} {case}".encode()).hexdigest()
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            inputs, draft = op.build(case), path.with_suffix(".draft")
+            with contextlib.suppress(OSError, RuntimeError):  # the disk may be full
+                torch.save(inputs, draft)
+                draft.rename(path)
+            draft.unlink(missing_ok=True)
+            return inputs
+    return torch.load(path, weights_only=False)
 
 
 def staged(inputs: Any, device: torch.device) -> Any:

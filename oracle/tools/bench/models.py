@@ -10,7 +10,10 @@ from oracle.declare import UsageError, unknown
 
 @dataclass(frozen=True)
 class Model:
-    """With a `value_size` the attention is latent (MLA), and `head_size` is the cache's width."""
+    """With a `value_size` the attention is latent (MLA), and `head_size` is the cache's width.
+
+    It is the op's default for that width: the largest power of two below it.
+    """
 
     name: str
     heads: tuple[int, int]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from oracle import declare
 from oracle.declare import DTYPES, QUANTISED, UsageError, choose, dtype_name
@@ -13,6 +14,7 @@ from oracle.tools.bench import models, works
 from oracle.tools.bench.models import Model
 from oracle.tools.bench.works import WORKS, Size, Task, Work
 
+T = TypeVar("T")
 _PAGE_SIZE = 16
 _LIMITS = {
     "head_size": declare.MAX_HEAD_SIZE,
@@ -73,22 +75,11 @@ class Request:
         return list(dict.fromkeys(found))
 
     def _task(self, work: Work, model: Model, size: Size, able: Sequence[Declared]) -> Task:
-        """What is not given is the usual value, unless more of the kernels declare another."""
-        dtype = max(DTYPES, key=lambda each: sum(each in kernel.dtypes for kernel in able))
-        dtype = dtype_name(self.dtype or dtype)
-        cache = max(
-            ("auto", *QUANTISED),
-            key=lambda each: sum(
-                bool({each, dtype if each == "auto" else each} & set(kernel.cache_dtypes))
-                for kernel in able
-            ),
-        )
-        page = max(
-            (_PAGE_SIZE, *(each for kernel in able for each in kernel.page_sizes)),
-            key=lambda each: sum(each in (kernel.page_sizes or [each]) for kernel in able),
-        )
-        cache = dtype_name(self.cache_dtype or cache)
-        return Task(work, model, size, dtype, cache, self.page_size or page)
+        dtype = dtype_name(self.dtype or _usual(DTYPES[0], [each.dtypes for each in able]))
+        caches = [["auto" if c in DTYPES else c for c in each.cache_dtypes] for each in able]
+        cache = dtype_name(self.cache_dtype or _usual("auto", caches))
+        pages = [each.page_sizes or [_PAGE_SIZE] for each in able]
+        return Task(work, model, size, dtype, cache, self.page_size or _usual(_PAGE_SIZE, pages))
 
     def _shapes(self) -> list[tuple[Work, Size | None]]:
         return [works.parse(shape) for shape in self.shapes]
@@ -109,6 +100,12 @@ class Request:
             given["heads"] = _heads(self.heads)
         chosen = [models.named(name) for name in self.models or [usual]]
         return [_changed(model, given, bool(self.models)) for model in chosen]
+
+
+def _usual(value: T, declared: Sequence[Sequence[T]]) -> T:
+    """This value if a kernel takes it, and otherwise the one that most of them take."""
+    counts = Counter(each for values in declared for each in values)
+    return value if value in counts or not counts else counts.most_common(1)[0][0]
 
 
 def _changed(model: Model, given: dict, named: bool) -> Model:

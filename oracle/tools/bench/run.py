@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from oracle.declare import UsageError
@@ -15,14 +17,13 @@ from oracle.engine.settings import Settings
 from oracle.engine.survey import Survey
 from oracle.report.files import Folder
 from oracle.report.timings import Benchmark, Ceilings, Shape
-from oracle.scenarios.player import Player
 from oracle.tools.bench import figures
-from oracle.tools.bench.entrant import SERVICE, Entrant, Entry
+from oracle.tools.bench.entrant import Entrant, Entry
 from oracle.tools.bench.request import Request
 from oracle.tools.bench.works import Task
 
 Entries = dict[Task, dict[Entrant, Entry]]
-_AT_ONCE = 12  # tasks whose inputs the workers hold between the check and the timing
+_AT_ONCE = 12  # tasks whose inputs are stored between the check and the timing
 
 
 def bench(
@@ -36,38 +37,36 @@ def bench(
     """Ctrl-C gives what was measured by then."""
     benchmark = Benchmark()
     with (  # the session ends first, and its workers with it, which frees the threads
+        tempfile.TemporaryDirectory(prefix="oracle-bench-") as store,
         contextlib.ExitStack() as workers,
         ThreadPoolExecutor(settings.workers) as threads,
         session(settings) as (report, survey),
     ):
-        run = _Run(benchmark, survey, threads, workers)
-        entries = run.enter(run.entrants(targets, peers, request.op, folder), request)
-        run.measure_ceilings(entries)
+        run = _Run(benchmark, survey, threads, workers, folder, store)
+        entries = run.enter(run.entrants(targets, peers, request.op), request)
         tasks = iter(entries.items())
         while some := dict(itertools.islice(tasks, _AT_ONCE)):
             run.check(some)
             for task, row in some.items():
                 on_shape(run.time(task, row))
+            for file in Path(store).iterdir():
+                file.unlink()
     shared = ("oracle", "started", "environment", "interrupted", "errors", "seconds")
     facts = {name: getattr(report, name) for name in shared}
     return replace(benchmark, means=figures.means(benchmark.shapes), **facts)
 
 
+@dataclass
 class _Run:
-    def __init__(
-        self,
-        benchmark: Benchmark,
-        survey: Survey,
-        threads: ThreadPoolExecutor,
-        workers: contextlib.ExitStack,
-    ) -> None:
-        self.benchmark = benchmark
-        self.survey = survey
-        self.threads = threads
-        self.workers = workers
+    benchmark: Benchmark
+    survey: Survey
+    threads: ThreadPoolExecutor
+    workers: contextlib.ExitStack
+    folder: Folder
+    store: str  # where the workers keep the inputs that they share
 
     def entrants(
-        self, targets: Sequence[str], peers: Sequence[str], op: str | None, folder: Folder
+        self, targets: Sequence[str], peers: Sequence[str], op: str | None
     ) -> list[Entrant]:
         """The kernels that load. No target means our own."""
         self.survey.environment  # noqa: B018 (asked once, and not by every thread)
@@ -83,7 +82,8 @@ class _Run:
                     label = ":".join(filter(None, (report.target, report.name)))
                     self.benchmark.not_loaded[label] = report.reason or "its op is not timed"
                 elif op in (None, report.op):
-                    found[report.target, report.name, peer] = Entrant(candidate, peer, folder)
+                    entrant = Entrant(candidate, peer, self.folder, self.store)
+                    found[report.target, report.name, peer] = entrant
         for player in filter(None, (each.player for each in found.values())):
             self.workers.callback(player.reset)
         return list(found.values())
@@ -111,25 +111,16 @@ class _Run:
                 self.benchmark.left_out[f"{each.report.target}:{each.name}"] = str(each.report.op)
         return entries
 
-    def measure_ceilings(self, entries: Entries) -> None:
-        dtypes = sorted({task.dtype for task in entries})
-        entered = [each for row in entries.values() for each, entry in row.items() if entry.open]
-        for name, device in {each.report.device: each.device for each in entered}.items():
-            player = Player(self.survey.subject, SERVICE)
-            self.workers.callback(player.reset)
-            if rates := player.ask("ceilings", device=device, dtypes=dtypes):
-                self.benchmark.ceilings.append(Ceilings(str(name), **rates))
-            player.reset()
-
     def check(self, entries: Entries) -> None:
-        """Every kernel at once, each through its shapes in turn."""
+        """Every kernel at once. They start on different shapes, which each builds for the rest."""
 
-        def check(entrant: Entrant) -> None:
-            for row in entries.values():
-                if entrant in row and row[entrant].open:
-                    entrant.check(row[entrant])
+        def check(turn: int, entrant: Entrant) -> None:
+            own = [row[entrant] for row in entries.values() if entrant in row and row[entrant].open]
+            for index in range(len(own)):
+                entrant.check(own[(turn + index) % len(own)])
 
-        list(self.threads.map(check, dict.fromkeys(itertools.chain(*entries.values()))))
+        entrants = dict.fromkeys(itertools.chain(*entries.values()))
+        list(self.threads.map(check, itertools.count(), entrants))
 
     def time(self, task: Task, row: dict[Entrant, Entry]) -> Shape:
         layout = task.lay_out()
@@ -142,8 +133,20 @@ class _Run:
         for entrant, entry in row.items():
             if entry.open:
                 entrant.time(entry)
+            if entry.timing.microseconds:
+                self._measure_ceilings(entrant, task.dtype)
         figures.compare(shape, self.benchmark.ceilings)
         return shape
+
+    def _measure_ceilings(self, entrant: Entrant, dtype: str) -> None:
+        """Once for each device and dtype."""
+        device, found = str(entrant.report.device), self.benchmark.ceilings
+        known = next((each for each in found if each.device == device), None)
+        if not (known and dtype in known.teraflops) and (rates := entrant.ceilings(dtype)):
+            gigabytes, teraflops = map(figures.rounded, rates)
+            if not known:
+                found.append(known := Ceilings(device, gigabytes))
+            known.teraflops[dtype] = teraflops
 
 
 def _refused(row: dict[Entrant, Entry]) -> bool:

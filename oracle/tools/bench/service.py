@@ -1,4 +1,4 @@
-"""In a worker: what `oracle bench` asks of one kernel. Each function is a request."""
+"""In a worker: what `oracle bench` asks of one kernel."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import gc
 import math
 from collections.abc import Callable
 from itertools import count, islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,35 +30,9 @@ _CACHES = 8  # the sets of inputs together are so many times the device's cache
 _HOST_CACHE = 2**24
 
 
-def ceilings(service: Service, device: str, dtypes: list[str]) -> Json:
-    return clock.ceilings(device, dtypes)
-
-
-def declared(service: Service, kernel: str) -> Json:
-    op = _desk(service, kernel).op
-    return [op.name, op.options.dtypes, op.options.cache_dtypes, op.options.page_sizes]
-
-
-def fitted(service: Service, kernel: str, cases: list[Recipe]) -> Json:
-    """The cases with the scalars that the kernel cannot be told, and why it refuses them."""
-    desk = _desk(service, kernel)
-    parsed = [desk.fit(desk.op.parse(case)) for case in cases]
-    return [case.to_json() for case in parsed], desk.refusal(parsed[-1])
-
-
-def describe(service: Service, kernel: str, case: Recipe) -> str:
-    op = _desk(service, kernel).op
-    return op.describe(op.parse(case))
-
-
-def can_chain(service: Service, kernel: str) -> bool:
-    desk = _desk(service, kernel)
-    return bool(desk.jax) or desk.runner.device.type == "cuda"
-
-
-def run(service: Service, kernel: str, trial: Json, **_: Json) -> Json:
-    """A trial's law is a step of `Desk`."""
-    desk, skipped = _desk(service, kernel), compiled.skipped
+def run(service: Service, kernel: str, store: str, trial: Json, **_: Json) -> Json:
+    """A trial's law is a step of `Desk`: a method that takes a case and gives a score."""
+    desk, skipped = _desk(service, kernel, store), compiled.skipped
     step, case = getattr(desk, trial["law"]), desk.op.parse(trial["case"])
     try:
         outcome = judged(service, lambda: (step(case), ()))
@@ -70,62 +45,69 @@ def run(service: Service, kernel: str, trial: Json, **_: Json) -> Json:
     return outcome | {"spoiled": outcome["spoiled"] or desk.runner.spoiled}
 
 
-def measured(service: Service, kernel: str) -> Json:
-    """The samples and the method of the last timing."""
-    return _desk(service, kernel).measured
-
-
-def tidy(service: Service, kernel: str) -> None:
-    """Give the device's memory back to the other workers."""
-    desk = _desk(service, kernel)
-    desk.launch = None
-    gc.collect()
-    if desk.runner.device.type == "cuda":
-        torch.cuda.empty_cache()
+def tell(service: Service, kernel: str, store: str, what: str, **arguments: Json) -> Json:
+    """The answer of a method of `Desk` that does not call the kernel."""
+    return getattr(_desk(service, kernel, store), what)(**arguments)
 
 
 class Desk:
     """One kernel, and what its checks have left for its timings."""
 
-    def __init__(self, service: Service, kernel: str) -> None:
+    def __init__(self, service: Service, kernel: str, store: str) -> None:
         service.select(kernel, "quick", 0, interpreted=False)  # an interpreter now stops at once
         self.op, self.runner = service.op, service.runner
         self.interpreted_launches = service.interpreted_launches  # while the target was loading
-        self.jax: Any = None
+        self._jax: Any = None
         if self.op.options.framework == "jax":
             from oracle.tools.bench import with_jax
 
-            self.jax, self.runner.framework = with_jax, with_jax.Resident(self.op.device)
+            self._jax, self.runner.framework = with_jax, with_jax.Resident(self.op.device)
             self.runner.device = self.runner.framework.memory_device
-        self.bench = Bench(self.op, self.runner)
-        self.launch: Launch | None = None
-        self.measured: tuple[list[float], str] | None = None
-        self._inputs: dict[str, Any] = {}  # of the cases that are yet to be timed
+        self._bench = Bench(self.op, self.runner)
+        self._store = Path(store)
+        self._launch: Launch | None = None
+        self._measured: tuple[list[float], str] | None = None
         self._chains: dict[str, Callable[..., Any]] = {}
 
-    def fit(self, case: Case) -> Case:
-        fixed = {"k_scale": 1.0, "v_scale": 1.0, "eps": self.op.options.eps}
-        unnamed = (fixed.keys() & vars(case).keys()) - set(self.op.named_features())
-        case = case.but(**{name: fixed[name] for name in unnamed})
-        if getattr(case, "value_size", None) and not self.op.kernel.names("value_size"):
-            usual = case.but(value_size=None)
-            return usual if usual.v_lanes == case.v_lanes else case  # type: ignore[attr-defined]
-        return case
+    def declared(self) -> Json:
+        options = self.op.options
+        return [self.op.name, options.dtypes, options.cache_dtypes, options.page_sizes]
 
-    def refusal(self, case: Case) -> str | None:
-        if isinstance(case, PagedCase) and "small_pool" in self.op.options.assumes:
-            pages = sum(map(case.pages, case.seq_lens))
-            if pages > 2**15 or pages * case.page_elements > 2**30:
-                return f"the case has {pages:,} pages, and the kernel assumes small_pool"
-        return self.op.refusal(case)
+    def fitted(self, cases: list[Recipe]) -> Json:
+        """The cases with the scalars that the kernel cannot be told, and why it refuses them."""
+        parsed = [self._fit(self.op.parse(case)) for case in cases]
+        return [case.to_json() for case in parsed], self._refusal(parsed[-1])
+
+    def describe(self, case: Recipe) -> str:
+        return self.op.describe(self.op.parse(case))
+
+    def can_chain(self) -> bool:
+        return bool(self._jax) or self.runner.device.type == "cuda"
+
+    def measured(self) -> Json:
+        """The samples and the method of the last timing."""
+        return self._measured
+
+    def ceilings(self, dtype: str) -> Json:
+        return clock.ceilings(self.op.device, dtype)
+
+    def tidy(self) -> None:
+        """Give the device's memory back to the other workers."""
+        self._launch = None
+        gc.collect()
+        if self.runner.device.type == "cuda":
+            torch.cuda.empty_cache()
 
     def check(self, case: Case) -> Score:
         """One call, at the addresses of the last."""
-        return self._called(self.op.build(case))
+        memory, self._launch = self._launch.memory if self._launch else None, None
+        self._launch = launch = Launch(self._bench, self._inputs(case), memory)
+        return judging.judge(launch, launch.unjudged())
 
-    def check_and_keep(self, case: Case) -> Score:
-        score, launch = self._called(self._built(case)), self.launch
-        if launch and launch.planned and not self.jax:
+    def check_twice(self, case: Case) -> Score:
+        """What a kernel that plans returns is all that is timed, so it must do the work."""
+        score, launch = self.check(case), self._launch
+        if launch and launch.planned and not self._jax:
             with launch.guard():
                 poisoned = judging.poison(launch, launch.fire())
                 again = {each.data_ptr() for each in launch.fire() if each is not None}
@@ -135,12 +117,10 @@ class Desk:
         return score
 
     def rehearse(self, case: Case) -> Score:
-        """Find out whether the calls can be chained. Any failure only means that they cannot."""
-        if not self.launch:
-            self.check_and_keep(case)
-        launch = self.launch
+        """After a check: can the calls be chained? Any failure only means that they cannot."""
+        launch = self._launch
         assert launch
-        if self.jax:
+        if self._jax:
             with launch.guard():
                 self._compiled(launch)
             return Score()
@@ -153,48 +133,54 @@ class Desk:
         return judging.judge(launch, launch.collect(returned))
 
     def time_chained(self, case: Case) -> Score:
-        if not self.jax:
+        if not self._jax:
             return self._time(case, chains.graph)
-        return self._time(case, lambda sets: self.jax.jitted(sets, self._compiled(sets[0])))
+        return self._time(case, lambda sets: self._jax.jitted(sets, self._compiled(sets[0])))
 
     def time_plain(self, case: Case) -> Score:
         def plain(sets: list[Launch]) -> Chain:
             calls = [chains.planned(launch)[0] for launch in sets]
             return chains.one_by_one(calls, lambda _: self.runner.framework.synchronize())
 
-        return self._time(case, self.jax.untraceable if self.jax else plain)
+        return self._time(case, self._jax.untraceable if self._jax else plain)
 
     def _time(self, case: Case, chained: Callable[[list[Launch]], Chain]) -> Score:
         """Afterwards one more call is judged, in case all those calls have left something."""
-        device, kept = self.runner.device, self.runner.kept
-        inputs = judging.staged(self._built(case), device)
-        del self._inputs[repr(case)]
-        fresh = (Launch(self.bench, inputs, judging.Unpoisoned(device, kept)) for _ in count())
+        device, kept, inputs = self.runner.device, self.runner.kept, self._inputs(case)
+        fresh = (Launch(self._bench, inputs, judging.Unpoisoned(device, kept)) for _ in count())
         first = next(fresh)
         sets = [first, *islice(fresh, _sets(first) - 1)]
         # Memory without tensors, on no device, for which the guard poisons no heap.
         guard = functools.partial(self.runner.guard, case, Memory(torch.device("meta"), {}))
         with guard():
             chain = chained(sets)
-        self.measured = clock.sample(chain, guard), f"{chain.method}, {len(sets)} sets of inputs"
-        del chain
+        self._measured = clock.sample(chain, guard), f"{chain.method}, {len(sets)} sets of inputs"
+        del chain, sets
         first.memory.harvest()
         return judging.judge(first, first.unjudged())
 
-    def _called(self, inputs: Any) -> Score:
-        memory, self.launch = self.launch.memory if self.launch else None, None
-        self.launch = Launch(self.bench, judging.staged(inputs, self.runner.device), memory)
-        return judging.judge(self.launch, self.launch.unjudged())
-
-    def _built(self, case: Case) -> Any:
-        if repr(case) not in self._inputs:
-            self._inputs[repr(case)] = self.op.build(case)
-        return self._inputs[repr(case)]
+    def _inputs(self, case: Case) -> Any:
+        return judging.staged(judging.built(self.op, case, self._store), self.runner.device)
 
     def _compiled(self, launch: Launch) -> Callable[..., Any]:
         if (key := repr(launch.inputs.case)) not in self._chains:
-            self._chains[key] = self.jax.compile_chain(self.jax.traced(launch), _sets(launch))
+            self._chains[key] = self._jax.compile_chain(self._jax.traced(launch), _sets(launch))
         return self._chains[key]
+
+    def _fit(self, case: Case) -> Case:
+        fixed = {"k_scale": 1.0, "v_scale": 1.0, "eps": self.op.options.eps}
+        unnamed = (fixed.keys() & vars(case).keys()) - set(self.op.named_features())
+        return case.but(**{name: fixed[name] for name in unnamed})
+
+    def _refusal(self, case: Case) -> str | None:
+        if isinstance(case, PagedCase) and "small_pool" in self.op.options.assumes:
+            pages = sum(map(case.pages, case.seq_lens))
+            if pages > 2**15 or pages * case.page_elements > 2**30:
+                return f"the case has {pages:,} pages, and the kernel assumes small_pool"
+        return self.op.refusal(case)
+
+
+_desk = functools.cache(Desk)
 
 
 def _sets(launch: Launch) -> int:
@@ -203,8 +189,3 @@ def _sets(launch: Launch) -> int:
     cache = torch.cuda.get_device_properties().L2_cache_size if on_gpu else _HOST_CACHE
     size = sum(buffer.tensor.nbytes for buffer in launch.memory.buffers.values())
     return min(max(math.ceil(_CACHES * cache / size), 2), 32 if on_gpu else 4)
-
-
-@functools.cache
-def _desk(service: Service, kernel: str) -> Desk:
-    return Desk(service, kernel)

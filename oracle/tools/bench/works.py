@@ -164,7 +164,7 @@ def _attention(task: Task, sizes: Sequence[Size]) -> Layout:
     pairs = sum(_pairs(total, reach) - _pairs(total - new, reach) for new, total in lengths)
     words = [_heads(model), _pool(task), *(f"{k} {v:g}" for k, v in features.items() if v)]
     return Layout(
-        case | ({"value_size": model.value_size} if model.value_size else {}),
+        case,
         [{"probe": probe, "peak": peak} for probe, peak in peaks.items()],
         ", ".join(words),
         read + sum(new for new, _ in lengths) * q_heads * lanes * task.itemsize,
