@@ -159,7 +159,7 @@ def launch(
         *results, **both, TAIL=tail, TAIL_LANES=lanes_for(tail),
         PAGE=page_size, GROUP=group, ROWS=tiling.rows, SLACK=tiling.slack(group), KEYS=tiling.keys,
         SCALE_LATE=bool(scale > 0 and not softcap and alibi_slopes is None),
-        num_warps=tiling.warps, num_stages=tiling.stages,
+        num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
     )  # fmt: skip
     if tiling.splits > 1:
         rows, splits = tiling.merge_tile()

@@ -1,8 +1,7 @@
 """The device side of paged attention.
 
 A row is one head of one query. The heads that share a KV head are consecutive rows of a tile, so
-a group of any size reads its keys once and fills the tensor cores. Strides are 64-bit, which makes
-every offset so.
+a group of any size reads its keys once and fills the tensor cores. Every offset has 64 bits.
 """
 
 import triton
@@ -18,8 +17,8 @@ PROBES = tl.constexpr(256)  # the sequences that one step of the search looks at
 @unspecialised_jit
 def attend(
     q: tl.tensor, q_token_stride: tl.int64, q_head_stride: tl.int64,
-    k_cache: tl.tensor, k_page_stride: tl.int64, k_row_stride: tl.int64, k_head_stride: tl.int64,
-    v_cache: tl.tensor, v_page_stride: tl.int64, v_row_stride: tl.int64, v_head_stride: tl.int64,
+    k_cache: tl.tensor, k_page_stride: tl.tensor, k_row_stride: tl.int64, k_head_stride: tl.int64,
+    v_cache: tl.tensor, v_page_stride: tl.tensor, v_row_stride: tl.int64, v_head_stride: tl.int64,
     block_table: tl.tensor, table_stride: tl.int64, seq_lens: tl.tensor, kv_heads: tl.int32,
     scale: tl.float32, causal: tl.int32, window: tl.int32,
     softcap: tl.tensor, alibi_slopes: tl.tensor,  # None for off
@@ -75,8 +74,8 @@ def attend(
     for start in range(begin, end, KEYS):
         key = start + tl.arange(0, KEYS)
         used, slot = (oldest <= key) & (key < end), slot_of(start, PAGE, KEYS)
-        k_starts = k_cache + slot * k_row_stride + page * k_page_stride
-        v_starts = v_cache + slot * v_row_stride + page * v_page_stride
+        k_starts = k_cache + slot * k_row_stride + wide(page, k_page_stride)
+        v_starts = v_cache + slot * v_row_stride + wide(page, v_page_stride)
         # One step ahead, so that the pipeline of K and V does not wait for the table.
         page = load_pages(pages, start + KEYS, end, PAGE, KEYS)
 
@@ -139,6 +138,14 @@ def load_pages(
     else:
         entries = pages + key // PAGE
     return tl.load(entries, key < end, other=0)
+
+
+@triton.jit
+def wide(page: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """page * stride in 64 bits. That is one instruction if both are known to be 32, unsigned."""
+    if stride.dtype == tl.int32:
+        stride = stride.to(tl.uint32)
+    return page.to(tl.uint32).to(tl.int64) * stride.to(tl.int64)
 
 
 @triton.jit

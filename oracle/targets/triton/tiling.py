@@ -9,6 +9,7 @@ from torch import Tensor
 from oracle.targets.triton.common import INTERPRETER, chip_of, lanes_for
 
 MAX_SPLITS = 64
+WARPS_PER_PROCESSOR = 8  # the keys are split until there are so many
 MIN_KEYS_PER_SPLIT = 128  # for each query up to 8: every one leaves a state to merge
 SPARE_BYTES = 3 * 1024  # of shared memory, for reductions
 
@@ -21,6 +22,7 @@ class Tiling(NamedTuple):
     splits: int  # programs that share the keys of the same rows
     warps: int = 4
     stages: int = 3
+    registers: int | None = None  # a limit for each thread, so that more programs run at once
 
     def slack(self, group: int) -> int:
         """The most rows that a sequence can leave unused in its last tile."""
@@ -36,9 +38,9 @@ class Tiling(NamedTuple):
 
 
 # By the most lanes that a value may have.
-FEW_ROWS = {128: Tiling(16, 64, 1), 512: Tiling(16, 32, 1)}
+FEW_ROWS = {128: Tiling(16, 32, 1, warps=2), 512: Tiling(16, 32, 1)}
 MANY_ROWS = {
-    128: Tiling(128, 64, 1, warps=8),
+    128: Tiling(128, 64, 1, warps=8, stages=2, registers=128),
     256: Tiling(128, 32, 1, warps=8),
     512: Tiling(64, 32, 1, warps=8, stages=2),
 }
@@ -69,14 +71,14 @@ def choose_tiling(
         return tiling
     queries = max(max_query_len, 1)
     programs = kv_heads * tiling.tiles(tokens, -(-tokens // queries), group)
-    wanted = 2 * chip.processors // max(programs, 1)
+    wanted = WARPS_PER_PROCESSOR * chip.processors // max(programs * tiling.warps, 1)
     worthwhile = -(-max_keys // (MIN_KEYS_PER_SPLIT * min(queries, 8)))
     return tiling._replace(splits=max(1, min(wanted, worthwhile, MAX_SPLITS)))
 
 
 def fitted(tiling: Tiling, q_lanes: int, kv_lanes: int, shared_bytes: int) -> Tiling:
     """The tiling, cut down until its queries and its stages of K and V fit in shared memory."""
-    rows, keys, _, _, stages = tiling
+    rows, keys, stages = tiling.rows, tiling.keys, tiling.stages
     if 2 * (rows * q_lanes + stages * keys * kv_lanes) + SPARE_BYTES <= shared_bytes:
         return tiling
     if keys > 32 or (keys > 16 and stages <= 2):
