@@ -39,6 +39,7 @@ BITS = torch.tensor([1, 2, 4, 8, 16, 32, 64, -128], dtype=torch.int8)
 CONTRACT: dict[str, Any] = {
     "device": "cpu",
     "layout": "hnd",
+    "dtypes": ["float32", "bfloat16"] if HAS_BF16 else ["float32"],
     "page_sizes": [PAGE],
     "assumes": ["dense_inputs", "scratch_page_tail", "finite_outside_window"],
 }
@@ -119,7 +120,6 @@ def is_served(dtype: str, cache_dtype: str) -> bool:
 @kernel(
     "write_attention",
     **CONTRACT,
-    dtypes=["float32", "bfloat16"] if HAS_BF16 else ["float32"],
     cache_dtypes=["auto", "float16"],
     supports=is_served,
 )
@@ -161,11 +161,10 @@ def paged_attention(
 @kernel(
     "write_attention",
     **CONTRACT | {"assumes": [*CONTRACT["assumes"], "small_pool"]},
-    dtypes=["float32"],
     cache_dtypes=["int8"],
     head_sizes=[8, 10, 16, 32],
     heads=[(1, 1), (2, 2), (4, 2), (5, 1), (8, 1)],
-    numerics={"operands": "float16"},
+    numerics={"operands": "tf32"},
 )
 def u8_attention(
     q: Tensor,
@@ -188,9 +187,11 @@ def u8_attention(
     k_ranges = torch.tensor([1 / 255, 0]).repeat_interleave(8 * size)
     k_pages = with_ranges(k_ranges, k_codes).unflatten(2, (PAGE + 8, -1))
     v_pages = with_ranges(torch.tensor([1 / 4, 128]), (4 * pinned_values(v_cache) + 128).byte())
-    out = torch.empty(*q.shape[:2], 8 * size)
+    rows = (q[..., None] * BITS).flatten(2), key_bits(key), pinned_values(value)
+    out = q.new_empty(*q.shape[:2], 8 * size)
     paged_attention(
-        *((q[..., None] * BITS).flatten(2), key_bits(key), pinned_values(value), k_pages, v_pages),
+        *(each.to(q.dtype) for each in rows),
+        *(k_pages, v_pages),
         *(past_lens, subsequence_begins, block_indices, block_indices_begins, max_context_len),
         *(scale, window, None, sinks, out),
     )
