@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from oracle.core.sizes import counted
 from oracle.declare import DTYPES, UsageError, choose, dtype_name
 from oracle.report.text import printable
 from oracle.traffic.prompt import PROMPT
@@ -50,7 +51,7 @@ def capture(
         unseen = "its attention does not go through transformers' attention interface"
         raise UsageError(f"nothing of {model} was recorded: {next(iter(recorder.skipped), unseen)}")
     left = f", and left out {recorder.skipped.total():,}" if recorder.skipped else ""
-    print(printable(f"Recorded {len(recorder.paths):,} calls on {len(ids):,} tokens{left}."))
+    print(f"Recorded {counted(len(recorder.paths), 'call')} on {counted(len(ids), 'token')}{left}.")
     print(printable(f"Check a kernel on them: oracle check --inputs {shlex.quote(str(out))}"))
 
 

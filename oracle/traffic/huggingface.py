@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from oracle.core.formats import torch_dtype
 from oracle.declare import Kernel, Options, UsageError
 from oracle.reference.dense import visible_keys
 from oracle.traffic.capturing import Capture
-from oracle.traffic.hub import first_line, library
+from oracle.traffic.hub import first_line, is_hub_name, library
 
 _INTERFACE = "kernel_oracle"
 _MOST_LOGITS = 2**26  # that a model's eager attention is left to hold at once
@@ -27,6 +28,8 @@ _NORMS = (
 
 def load(name: str, dtype: str | None) -> tuple[Any, Any]:
     """A causal language model and its tokenizer, if it has one. No code of the model's is run."""
+    if not is_hub_name(name) and not Path(name, "config.json").is_file():
+        raise UsageError(f"{name} is neither a name on the hub nor a folder with a config.json")
     transformers = library("transformers")
     transformers.utils.logging.disable_progress_bar()
     try:

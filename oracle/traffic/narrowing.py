@@ -131,11 +131,8 @@ class ModelAttention(ModelOp, PagedAttention[Any]):
         """A real window is longer than most cases, so some get a sequence that outgrows it."""
         case, window = super().blank(rng, config, size), config["window"]
         whole = self.ragged and "no_prefix" in self.waived  # then its cost is the window squared
-        most = (
-            size.tokens
-            if whole or self.precision(case.dtype).sums.largest < 2**16
-            else _LONGEST_STRETCH
-        )
+        narrow = self.precision(case.dtype).sums.largest < 2**16  # a sum of ones must fit
+        most = min(size.tokens, 4000) if whole or narrow else _LONGEST_STRETCH
         if not window or not case.max_seq_len <= window < most:
             return case
         cost = window * case.kv_heads * (1 / 32 if size.interpreted else case.head_size)

@@ -40,7 +40,7 @@ def verify(service: Service, files: list[str]) -> None:
                     recipe.get("checksum") in (None, checksum(saved.op, recipe)),
                     'it has been altered. If you edited it on purpose, remove its "checksum"',
                 )
-                op.recording(case)
+                op.summary(case)
         except UsageError as error:
             raise UsageError(f"{file} is not a valid capture: {error}") from None
 

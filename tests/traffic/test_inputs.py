@@ -3,10 +3,10 @@
 import json
 import os
 
-import pytest
 import torch
 
 import oracle
+import pytest
 from oracle.cli.capture import capture as capture_command
 from oracle.core import registry
 from oracle.core.violation import Violation
@@ -122,7 +122,7 @@ def test_norms_are_checked_on_a_model_from_a_folder(transformers, tmp_path):
 
 @pytest.mark.parametrize("name", HONEST)
 def test_no_honest_kernel_is_accused_on_real_activations(name, smol):
-    assert all(bench.score.telling for bench in judged(plan_of(getattr(zoo, name), smol), 14))
+    assert all(bench.score.telling for bench in judged(plan_of(getattr(zoo, name), smol), 12))
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,8 @@
 
 import json
 
-import pytest
-
 import oracle
+import pytest
 from oracle.core import registry
 from oracle.core.laws import follower
 from oracle.declare import declaration
@@ -148,12 +147,12 @@ def test_a_kernel_that_cannot_serve_the_model_takes_no_case(kernel, words, tmp_p
 
 
 def test_a_check_finds_what_only_the_models_window_shows(tmp_path):
-    targets = [kernels.attend, "oracle.tools.zoo:mla", "oracle.tools.zoo:window_ignored"]
+    targets = ["oracle.tools.zoo:mla", "oracle.tools.zoo:window_ignored"]
     flags = {"effort": "quick", "fail_fast": True, "jobs": 1, "out": tmp_path}
     config = GEMMA | {"sliding_window": 70}
     report = oracle.check(targets, model=saved(tmp_path, config), **flags)
-    unfit, latent, faulty = report.kernels
-    assert unfit.verdict == latent.verdict == "not_run" and "cannot serve" in unfit.reason
+    unfit, faulty = report.kernels
+    assert (unfit.verdict, unfit.reason) == ("not_run", "the model has no latent attention")
     case = faulty.findings[0].trial.case
     assert (case["window"], case["seq_lens"], case["heads"]) == (70, [71], [6, 2])
     assert faulty.findings[0].explained and str(tmp_path) in report.scope

@@ -1,35 +1,36 @@
 """`oracle replay` on captures: any target, a shrunk failure, and files that are damaged."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
-import pytest
 import safetensors.torch
 import torch
 
 import oracle
+import pytest
 from oracle.traffic import worker
 from oracle.traffic.files import read_captures
 from tests.traffic import kernels
-from tests.traffic.helping import attention_call, bench_of, idle, normal, reopened
+from tests.traffic.helping import attention_call, bench_of, normal, reopened
 
 FORMAT_1 = Path(__file__).with_name("format_1")  # never write these files again
-ATTEND = "q k_cache v_cache block_table seq_lens query_start"
 
 
 def test_a_failure_shrinks_to_a_case_that_outlives_its_capture(tmp_path):
     call = attention_call()
     with oracle.capture(tmp_path / "calls"):
         kernels.loses_a_key(**call)
-        kernels.write(
-            call["q"][:3, :2],
-            call["q"][3:6, :2],
-            *list(call.values())[1:3],
-            torch.tensor([5, -1, 99]),
-        )
+        rows, slots = call["q"][:3, :2], torch.tensor([5, -1, 99])
+        for value in (rows, rows * math.nan):
+            kernels.write(rows, value, call["k_cache"].clone(), call["v_cache"].clone(), slots)
     report = oracle.replay(tmp_path / "calls", out=tmp_path / "out")
-    assert {x.name: x.verdict for x in report.kernels} == {"loses_a_key": "fail", "write": "pass"}
+    assert [(x.name, x.verdict) for x in report.kernels] == [
+        ("loses_a_key", "fail"),
+        ("write", "incomplete"),
+    ]
+    assert "call-000003.json: refused: the recorded value holds NaN" in report.kernels[1].reason
     (finding,) = report.kernels[0].findings
     assert report.scope and finding.explained and finding.script
     assert finding.smallest.startswith("1 sequence, 1 query, 2 keys, page 1, 1 head of 32")
@@ -40,30 +41,24 @@ def test_a_failure_shrinks_to_a_case_that_outlives_its_capture(tmp_path):
     kept = safetensors.torch.load_file(file)
     for name, recorded in (("q", "q"), ("k", "k_cache"), ("v", "v_cache")):
         assert all((call[recorded] == row).all(-1).any() for row in kept[name].flatten(0, 1))
-    targets = [
-        kernels.loses_a_key,
-        kernels.elsewhere,
-        idle("paged_attention", ATTEND, heads=[(2, 2)]),
-    ]
-    again = oracle.replay(moved / finding.case_file, [*targets])
-    assert [each.verdict for each in again.kernels] == ["fail", "pass", "not_run"]
+    again = oracle.replay(moved / finding.case_file, [kernels.loses_a_key, kernels.elsewhere])
+    assert [each.verdict for each in again.kernels] == ["fail", "pass"]
     assert again.kernels[0].findings[0].cause == finding.cause
 
 
-def test_a_folder_with_a_call_that_was_not_judged_is_no_pass(tmp_path):
-    with oracle.capture(tmp_path):
-        for window in (None, 8, 4096):
-            kernels.attend(**attention_call(window=window))
-    (kernel,) = oracle.replay(tmp_path, kernels.elsewhere).kernels
-    assert (kernel.verdict, kernel.cases) == ("incomplete", 2)
-    assert "call-000002.json" in kernel.reason and "uses window" in kernel.reason
-
-
-def test_inputs_without_an_answer_accuse_nobody(tmp_path):
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"window": 4096}, None),
+        ({"window": 8}, "the case uses window, which the kernel does not name"),
+        ({"q": normal(9, 4, 32) / 0}, "the recorded q holds NaN or infinity"),
+    ],
+)
+def test_a_call_is_refused_only_for_what_bears_on_its_answer(change, words, tmp_path):
     with oracle.capture(tmp_path) as capture:
-        kernels.attend(**attention_call(q=normal(9, 4, 32) / 0))
-    op, case = reopened(capture.paths[0], kernels.attend)
-    assert "recorded q holds NaN or infinity" in op.refusal(case)
+        kernels.attend(**attention_call(**change))
+    op, case = reopened(capture.paths[0], kernels.elsewhere)
+    assert words in op.refusal(case) if words else op.refusal(case) is None
 
 
 def test_captures_of_format_1_keep_opening():

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -73,28 +73,28 @@ class Excerpt(Case):
         )
 
 
-class Recording:
-    """The tensors of a file."""
+class Summary(NamedTuple):
+    """What drawing a case needs to know of a file, without reading it again."""
 
-    def __init__(self, tensors: Tensors) -> None:
-        self.tensors = tensors
+    axes: dict[str, int]
+    peaks: dict[str, float]  # the largest magnitude in each tensor
+    flaw: str | None  # a tensor for which the reference has no answer
 
-    @functools.cached_property
-    def flaw(self) -> str | None:
-        """A tensor for which the reference has no answer."""
-        for name, tensor in self.tensors.items():
-            values = tensor.float()
-            odd = values[~values.isfinite()]
-            if not torch.isin(odd, torch.tensor(_MEANINGFUL.get(name, ()))).all():
-                return name
-        return None
 
-    def peak(self, name: str) -> float:
-        return float(self.tensors[name].float().abs().max())
+@functools.cache
+def summary(file: str, digest: str) -> Summary:
+    axes, peaks, flaw = {}, {}, None
+    for name, tensor in load(file, digest).items():
+        values = tensor.float()
+        axes[name], peaks[name] = tensor.dim(), float(values.abs().max())
+        odd = values[~values.isfinite()]
+        if not torch.isin(odd, torch.tensor(_MEANINGFUL.get(name, ()))).all():
+            flaw = flaw or name
+    return Summary(axes, peaks, flaw)
 
 
 @functools.lru_cache(maxsize=4)
-def load(file: str, digest: str) -> Recording:
+def load(file: str, digest: str) -> Tensors:
     name = Path(file).name
     try:
         data = Path(file).read_bytes()
@@ -102,7 +102,7 @@ def load(file: str, digest: str) -> Recording:
         raise UsageError(f"cannot read {name} ({error.strerror})") from None
     require(sha256(data) == digest, f"{name} is damaged: it is cut short or altered (see sha256)")
     try:
-        return Recording(decode(data))
+        return decode(data)
     except ValueError as error:
         raise UsageError(f"{name} is not a safetensors file of a capture: {error}") from None
 

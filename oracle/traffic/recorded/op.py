@@ -13,7 +13,7 @@ from oracle.core.sizes import Size, sublists
 from oracle.engine.worker.neighbours import takes
 from oracle.traffic.heads import declared_heads
 from oracle.traffic.recorded.call import Call
-from oracle.traffic.recorded.excerpt import RECORDED, Excerpt, Recording, Tensors, load
+from oracle.traffic.recorded.excerpt import RECORDED, Excerpt, Summary, Tensors, load, summary
 
 # The engine makes the moves whose names begin so first. A real call is large, and until it is
 # small every other move is slow.
@@ -51,16 +51,15 @@ class Recorded(Op[Any, Any]):
         """The case with its `starts`, which a file leaves out."""
         return case if case.starts else case.but(starts=((0, 0),))
 
-    def recording(self, case: Excerpt) -> Recording:
-        found = load(case.tensors, case.sha256)
-        axes = {name: tensor.dim() for name, tensor in found.tensors.items()}
-        require(axes == self.holds, f"its tensors are not those of {self.name}: {list(axes)}")
+    def summary(self, case: Excerpt) -> Summary:
+        found = summary(case.tensors, case.sha256)
+        require(found.axes == self.holds, f"its tensors are not those of {self.name}")
         return found
 
     def build(self, case: Any) -> Any:
         if not case.recorded:
             return super().build(case)  # type: ignore[safe-super]
-        return self.assemble(case, self.select(case, self.recording(case).tensors))
+        return self.assemble(case, self.select(case, load(case.tensors, case.sha256)))
 
     @abstractmethod
     def select(self, case: Any, tensors: Tensors) -> Tensors:
@@ -72,10 +71,10 @@ class Recorded(Op[Any, Any]):
 
     def alone(self, case: Any) -> tuple[Excerpt, Tensors]:
         """The same inputs, as a case and a file that holds nothing else."""
-        return case, self.select(case, self.recording(case).tensors)
+        return case, self.select(case, load(case.tensors, case.sha256))
 
     def mismatch(self, case: Any) -> str | None:
-        if case.recorded and (name := self.recording(case).flaw):
+        if case.recorded and (name := self.summary(case).flaw):
             return f"the recorded {name} holds NaN or infinity, so no result can be judged"
         return super().mismatch(case)
 

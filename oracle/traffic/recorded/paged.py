@@ -14,7 +14,6 @@ from oracle.core.op import Config
 from oracle.core.paged.op import CACHES, TOKEN_VIEWS, PagedOp
 from oracle.core.paged.placement import positions
 from oracle.core.sizes import fewer, sublists
-from oracle.declare import dtype_name
 from oracle.traffic.recorded.op import EARLY, Recorded, fewer_heads
 
 _FEW = 4  # sequences that are shortened one by one
@@ -106,7 +105,7 @@ class RecordedPaged(Recorded, PagedOp[Any, Any]):
         """A scale as an engine would choose it: the largest value nearly fills the range."""
         if not case.quantised or name not in self.named_features():
             return 1.0
-        peak = self.recording(case).peak(tensor)
+        peak = self.summary(case).peaks[tensor]
         peak = peak if 2.0**-40 < peak < 2.0**40 else 1.0
         return as_float32(peak / min(limits(case.stored)[1], 448) * rng.uniform(1, 2))
 
@@ -132,7 +131,3 @@ def _shorter(span: Span, steps: Sequence[int]) -> Iterator[tuple[str, Span]]:
     yield from (("earlier tokens of", span.last_new(new)) for new in counts)
     lengths = fewer(span.total, 1, [*steps, span.new])
     yield from (("older keys of", span.last_keys(total)) for total in lengths)
-
-
-def cache_dtype(dtype: str, cache: Tensor) -> str:
-    return "auto" if dtype_name(cache.dtype) == dtype else dtype_name(cache.dtype)

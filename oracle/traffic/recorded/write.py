@@ -22,7 +22,6 @@ from oracle.traffic.recorded.call import Cache, Call
 from oracle.traffic.recorded.excerpt import Tensors, converted, pick
 from oracle.traffic.recorded.paged import (
     RecordedPaged,
-    cache_dtype,
     entries,
     pool_fields,
     spans,
@@ -48,7 +47,7 @@ class RecordedWrite(RecordedPaged, CacheWrite):
         query_lens, seq_lens = _runs(slots[real], position[real], size)
         fields = {
             "dtype": dtype_name(key.dtype),
-            "cache_dtype": cache_dtype(dtype_name(key.dtype), cache.k),
+            "cache_dtype": "auto" if cache.k.dtype == key.dtype else dtype_name(cache.k.dtype),
             "heads": (kv_heads, kv_heads),
             "head_size": head_size,
             "page_size": size,
