@@ -116,7 +116,7 @@ def _index(index: Any, size: int) -> int | slice:
     start, count = int(start), int(count)
     last = start + (count - 1) * step
     if count < 0 or (count and not 0 <= start <= last < size):
-        raise IndexError(f"Out-of-bounds access of {start}..{last} on an axis of {size}.")
+        raise IndexError(f"{start}..{last} on an axis of {size}.")
     return start if not is_slice else slice(start, last + 1, step) if count else slice(0, 0)
 
 
@@ -144,8 +144,11 @@ def _install() -> None:
         core = interpreter._local_core_id_or_zero_if_hbm(int(core), space)
         return interpreter._get_shared_memory().mem[space, int(number), int(device), core]
 
-    def access(ref: Sequence[Any], transforms: Sequence[Any], mask: Any = None) -> Access:
-        return Access(buffer(*ref).logical_shape, buffer(*ref).dtype, transforms, mask)
+    def access(kind: str, ref: Sequence[Any], *how: Any) -> Access:
+        try:
+            return Access(buffer(*ref).logical_shape, buffer(*ref).dtype, *how)
+        except IndexError as error:
+            raise IndexError(f"Out-of-bounds {kind} of {error}") from None
 
     def write(ref: Sequence[Any], place: Access, value: Any, **context: Any) -> None:
         def store_box(box: Box, part: np.ndarray) -> None:
@@ -157,14 +160,14 @@ def _install() -> None:
         *ref, transforms = arguments[:5]
         if _are_plain(transforms):
             return stock_get(token, *arguments, **context)
-        place = access(ref, transforms)
+        place = access("read", ref, transforms)
         return token, place.read(lambda box: stock_get(None, *ref, _indexer(box), **context)[1])
 
     def store(token: Any, *arguments: Any, **context: Any) -> Any:
         *ref, transforms, value = arguments[:6]
         if _are_plain(transforms):
             return stock_store(token, *arguments, **context)
-        write(ref, access(ref, transforms), value, **context)
+        write(ref, access("write", ref, transforms), value, **context)
         return token
 
     def swap(token: Any, *arguments: Any, **context: Any) -> Any:
@@ -173,7 +176,7 @@ def _install() -> None:
             return stock_swap(token, *arguments, **context)
         result = np.array(value)
         mask = np.ones(result.shape, bool) if mask is None else np.asarray(mask)
-        place, new = access(ref, transforms, mask), result[mask]
+        place, new = access("write", ref, transforms, mask), result[mask]
         result[mask] = place.read(buffer(*ref).content.__getitem__)
         write(ref, place, new, **context)
         return token, result

@@ -41,6 +41,12 @@ def compiled(function: Any, *variant: object) -> Any:
     return torch.compile(own, dynamic=False, fullgraph=True)
 
 
+def dynamic(axis: int, *tensors: Tensor) -> None:
+    """One compilation is to serve every size on this axis."""
+    for each in tensors:
+        torch._dynamo.maybe_mark_dynamic(each, axis)
+
+
 def attend(
     q: Tensor,
     k_cache: Tensor,
@@ -71,8 +77,7 @@ def attend(
     slopes = torch.zeros(q.shape[1]) if alibi_slopes is None else alibi_slopes.clone()
     features = page_starts, torch.tensor(reach), torch.tensor(softcap or 0.0), slopes
     features = tuple(each.to(q.device) for each in features)
-    for each in (k_cache, v_cache, features[0]):
-        torch._dynamo.maybe_mark_dynamic(each, 0)
+    dynamic(0, k_cache, v_cache, features[0])
     call, outs = compiled(flex, k_cache.is_contiguous(), v_cache.is_contiguous()), []
     for part in torch.arange(len(rows)).split(BATCH):
         pages = table[sequence[part]]
@@ -100,7 +105,7 @@ def page_list(pages: Tensor, chosen: Tensor, num_pages: int, like: Tensor) -> tu
     packed = pages.gather(1, chosen.argsort(dim=1, descending=True, stable=True))
     packed = packed[:, None, None, :num_pages].to(like.device, torch.int32)
     indices = functional.pad(packed, (0, num_pages - packed.shape[-1]))
-    torch._dynamo.maybe_mark_dynamic(indices, 3)
+    dynamic(3, indices)
     return chosen.sum(1).view(-1, 1, 1).to(like.device, torch.int32), indices
 
 
@@ -163,8 +168,7 @@ def compiled_qk_norm(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor
 ) -> tuple[Tensor, Tensor]:
     """`torch.compile` of the plain formula, for any number of tokens."""
-    for each in (q, k):
-        torch._dynamo.maybe_mark_dynamic(each, 0)
+    dynamic(0, q, k)
     return compiled(plain_norm)(q, q_weight), compiled(plain_norm)(k, k_weight)
 
 

@@ -1,0 +1,34 @@
+"""tpu-inference's kernels, in a process of their own because stubs stand in for vLLM."""
+
+import importlib.util
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from oracle.runtimes import releases
+
+FIRST_CASES = """
+from oracle.runtimes import interpreters, releases
+
+interpreters.prepare(True, lambda: None)
+releases.request("tpu-inference", releases.TESTED["tpu-inference"][-1])
+from oracle.declare import declaration
+from oracle.targets import tpu_inference
+from tests.support import first_violation
+
+for name, kernel in vars(tpu_inference).items():
+    if declaration(kernel) and name != "bfloat16_attention":
+        print(name, first_violation(kernel, 1))
+"""
+
+
+def test_its_kernels_load_alone_and_get_their_first_case_right():
+    folder = releases.cache_folder() / "releases"
+    release = f"tpu-inference-{releases.TESTED['tpu-inference'][-1]}"
+    if not (folder / release).is_dir() or importlib.util.find_spec("jax") is None:
+        pytest.skip(f"needs JAX, and {release} in the cache")
+    command = [sys.executable, "-c", FIRST_CASES]
+    printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    assert [line.partition(" ")[2] for line in printed.splitlines()] == ["None"] * 6
