@@ -1,5 +1,6 @@
 """Ragged paged attention: prefill and decode in any mixture, with the cache left in HBM."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from oracle.targets.pallas.tpu.common import (
     IN_HBM,
     ON_TPU,
     OPTIONS,
+    as_bits,
     as_slots,
     await_copies,
     bucketed_rows,
@@ -100,7 +102,7 @@ def attend(
     sizes: Sizes, factors: tuple[Array, ...],
 ) -> Array:  # fmt: skip
     """Attention for rows [tokens x group, kv_heads, lanes]: a group shares one read of its keys."""
-    count, kv_heads, lanes = rows.shape
+    (count, kv_heads, lanes), bits = rows.shape, as_bits(cache)
     tiles = pl.cdiv(count, ROWS)
     # Each tile starts at the first sequence that ends after the tile's first row.
     ends = query_start[1:] * sizes.group
@@ -113,19 +115,18 @@ def attend(
         in_specs=[tile, IN_HBM],
         out_specs=tile,
         scratch_shapes=[
-            pltpu.VMEM((2, KEYS, *cache.shape[1:]), cache.dtype),
+            pltpu.VMEM((2, KEYS, *bits.shape[1:]), bits.dtype),
             pltpu.SemaphoreType.DMA((2,)),
         ],
     )
     out = jax.ShapeDtypeStruct((kv_heads, count, lanes), rows.dtype)
-    return tpu_call(
-        _attend, *scalars, rows.swapaxes(0, 1), cache, grid_spec=grid, out_shape=out
-    ).swapaxes(0, 1)
+    body, q = functools.partial(_attend, stored=cache.dtype), rows.swapaxes(0, 1)
+    return tpu_call(body, *scalars, q, bits, grid_spec=grid, out_shape=out).swapaxes(0, 1)
 
 
 def _attend(
     size_ref: Ref, factors: Ref, first_seqs: Ref, seq_lens: Ref, query_start: Ref, table: Ref,
-    q_ref: Ref, cache: Ref, out: Ref, buffers: Ref, arrived: Ref,
+    q_ref: Ref, cache: Ref, out: Ref, buffers: Ref, arrived: Ref, *, stored: Any,
 ) -> None:  # fmt: skip
     """One program: a tile of rows, against the keys of each sequence that has rows in it."""
     sizes = Sizes(*(size_ref[index] for index in range(len(Sizes._fields))))
@@ -154,7 +155,7 @@ def _attend(
 
         def absorb() -> Softmax:
             await_copies(buffers.at[side], block.count, arrived.at[side])
-            k, v = _keys_and_values(buffers[side], block.count, q.dtype)
+            k, v = _keys_and_values(buffers[side].view(stored), block.count, q.dtype)
             logits = product(q, k, -1) * scale
             logits = lax.cond(cap > 0, lambda: cap * jnp.tanh(logits / cap), lambda: logits)
             return state.absorb(jnp.where(_visible(block, token, sizes), logits, -jnp.inf), v)

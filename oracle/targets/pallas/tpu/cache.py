@@ -13,6 +13,7 @@ from oracle.targets.pallas.maths import CACHE_DTYPES, stored
 from oracle.targets.pallas.tpu.common import (
     IN_HBM,
     OPTIONS,
+    as_bits,
     as_slots,
     await_copies,
     bucketed_rows,
@@ -57,13 +58,14 @@ def write(
         out_specs=IN_HBM,
         scratch_shapes=[pltpu.SemaphoreType.DMA],
     )
+    source, target = as_bits(stored(new, scales, cache.dtype)), as_bits(cache)
     return tpu_call(
         _write,
-        *(runs, count, stored(new, scales, cache.dtype), cache),
+        *(runs, count, source, target),
         grid_spec=grid,
-        out_shape=jax.ShapeDtypeStruct(cache.shape, cache.dtype),
+        out_shape=jax.ShapeDtypeStruct(target.shape, target.dtype),
         input_output_aliases={3: 0},
-    )
+    ).view(cache.dtype)
 
 
 def _write(runs: Ref, count: Ref, new: Ref, _: Ref, cache: Ref, arrived: Ref) -> None:

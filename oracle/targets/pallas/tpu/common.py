@@ -64,6 +64,11 @@ def as_slots(kv_cache: Array) -> Array:
     return kv_cache.reshape(-1, heads, lanes)
 
 
+def as_bits(x: Array) -> Array:
+    """In the plain interpreter, integers: XLA would convert a whole fp8 array to copy one row."""
+    return x.view(f"int{8 * x.dtype.itemsize}") if pallas_interpreter.is_plain() else x
+
+
 def bucketed_rows(x: Array, least_elements: int) -> Array:
     return bucketed(x, least_elements // (x.shape[1] * x.shape[2]))
 
