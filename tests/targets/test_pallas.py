@@ -97,3 +97,9 @@ def test_a_pool_that_pallas_cannot_address_is_refused():
     with pytest.raises(oracle.Unsupported, match="2 to 4 GiB"):
         key = normal(1, 8, 128)
         jax.eval_shape(gpu.gpu_cache_write, key, key, cache, cache, int32([0]))
+
+
+def test_gpu_decode_names_shapes_that_do_not_fit():
+    cache, one = normal(1, 16, 2, 64), int32([1])
+    with pytest.raises(oracle.UsageError, match=r"q \(1, 3, 64\).*whole groups"):
+        gpu.gpu_decode(normal(1, 3, 64), cache, cache, one[None], one, scale=1.0)

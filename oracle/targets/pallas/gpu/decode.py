@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 
-from oracle.declare import kernel
+from oracle.declare import UsageError, kernel
 from oracle.targets.pallas.buckets import Array, Ref, bucketed, launcher, program, trimmed
 from oracle.targets.pallas.gpu.common import (
     column,
@@ -66,6 +66,12 @@ def gpu_decode(
     v_scale: float = 1.0,
 ) -> Array:
     """The output [seqs, q_heads, head]. A sequence without keys gives 0."""
+    (seqs, q_heads, head_size), (_, _, kv_heads, width) = q.shape, k_cache.shape
+    if q_heads % kv_heads or head_size != width or seqs != len(seq_lens):
+        shapes = f"q {q.shape}, k_cache {k_cache.shape} and seq_lens {seq_lens.shape}"
+        raise UsageError(f"{shapes} are not one query a sequence, in whole groups of equal heads")
+    if seqs == 0:
+        return q
     require_addressable(k_cache)
     least_pages = least_rows(k_cache)
     rows = bucketed(q, 8)
@@ -76,7 +82,7 @@ def gpu_decode(
         bucketed(block_table, 8, 2048, fill=0),
         bucketed(seq_lens, 8, fill=0),
         Scalars(scale, NO_WINDOW if window is None else window, softcap, k_scale, v_scale),
-        choose_tiling(len(rows), *k_cache.shape[2:]),
+        choose_tiling(len(rows), kv_heads, head_size),
     )
     return trimmed(out, q)
 
