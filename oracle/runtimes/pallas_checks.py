@@ -77,6 +77,8 @@ def checked() -> Iterator[None]:
     except RuntimeError as error:  # how JAX passes on an error of its interpreter
         if not DETECT_RACES.launches:
             raise
+        if fault := _race(str(error)):  # from JAX 0.12 on, a race is raised
+            raise fault from error
         if stray := _STRAY.search(str(error)):
             raise _out_of_bounds(stray[1]) from error
         if "MemoryError" in str(error):
