@@ -21,7 +21,7 @@ from oracle.core.violation import Violation
 from oracle.declare import Unsupported, UsageError
 
 MAX_CALLS = 96
-MAX_SECONDS = 20.0
+MAX_SECONDS = 60.0  # of CPU time: a finding's cause must not depend on how busy the machine is
 
 
 class Spent(Exception):
@@ -54,10 +54,10 @@ class Inquiry:
         outputs = violation.evidence.get("outputs") if "wrong" in violation.evidence else None
         self.first = Call(self.inputs, outputs, violation) if outputs else None
         self._calls = 0
-        self._deadline = time.monotonic() + MAX_SECONDS
+        self._deadline = time.process_time() + MAX_SECONDS
 
     def check_budget(self) -> None:
-        if self._calls > MAX_CALLS or time.monotonic() > self._deadline:
+        if self._calls > MAX_CALLS or time.process_time() > self._deadline:
             raise Spent
 
     def build(self, case: Case) -> Any:

@@ -139,7 +139,8 @@ def _other_masks(query: Query) -> Iterator[tuple[str, str, Rule]]:
     yield "ignored-window", "The window is ignored.", lambda x: _mask(x, 0)
     yield "extra-key", "The window is one key too wide.", lambda x: _mask(x, _edge(x) - 1)
     headline = "Every query has the window of the sequence's {} query."
-    yield "extra-key", headline.format("first"), lambda x: _mask(x, _edge(x) - x.index)
+    if "no_prefix" not in query.op.waived:  # or else the first query's window hides nothing
+        yield "extra-key", headline.format("first"), lambda x: _mask(x, _edge(x) - x.index)
     yield (
         "missed-key",
         headline.format("last"),
