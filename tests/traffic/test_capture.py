@@ -12,11 +12,13 @@ import safetensors.torch
 import torch
 
 import oracle
+from oracle.core.violation import Violation
 from oracle.declare import declaration
+from oracle.tools import zoo
 from oracle.traffic import shelf, worker
 from oracle.traffic.tensors import decode, encode
 from tests.traffic import kernels
-from tests.traffic.helping import attention_call, idle, normal, reopened
+from tests.traffic.helping import attention_call, bench_of, idle, normal, reopened
 
 ATTEND = "q k_cache v_cache block_table seq_lens query_start window"
 
@@ -63,7 +65,7 @@ def test_inputs_are_taken_before_the_kernel_changes_them(tmp_path):
 
 
 @pytest.mark.parametrize("framework", ["torch", "numpy"])
-def test_a_pool_of_40_gb_gives_a_small_file_and_far_pages(framework, tmp_path):
+def test_a_pool_of_40_gb_gives_a_small_file_that_still_overflows_an_index(framework, tmp_path):
     call, pages = attention_call(), 20 * 2**30 // (16 * 2 * 32 * 2)
     call = {
         name: x.half() if name[0] in "qkv" and name != "query_start" else x
@@ -78,7 +80,10 @@ def test_a_pool_of_40_gb_gives_a_small_file_and_far_pages(framework, tmp_path):
     with oracle.capture(tmp_path) as capture:
         kernel(**call)
     assert size_of(tmp_path) < 30_000
-    assert reopened(capture.paths[0], kernel)[1].min_offset == 2**32
+    op, case = reopened(capture.paths[0], zoo.offset_int32)
+    bench_of(op).call(op.build(case.but(min_offset=0)))
+    with pytest.raises(Violation):
+        bench_of(op).call(op.build(case))
 
 
 def test_shared_pages_are_stored_once_and_shared_again(tmp_path):

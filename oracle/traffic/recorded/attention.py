@@ -196,6 +196,8 @@ class RecordedAttention(RecordedPaged, PagedAttention[Any]):
             most = 40 if size.interpreted else 160
             news = [rng.choice((1, edgy(rng, min(each.new, most), 1, page))) for each in batch]
             batch = list(map(Span.last_new, batch, news))
+            if chance(rng, 0.2):
+                batch.insert(rng.randint(0, count), Span(0, 0, 0, 0))
             case = case.but(shared=chance(rng, 0.5))
         if not self.ragged:
             batch = [each.last_new(min(each.new, 1)) for each in batch]
@@ -207,6 +209,9 @@ class RecordedAttention(RecordedPaged, PagedAttention[Any]):
         case, named = super().arranged(rng, case, config), self.named_features()
         if case.quantised and "q_scale" in named and not case.q_scale:
             case = case.but(q_scale=self.calibrated(rng, case, "q_scale", "q"))
+        if self.kernel.names("partition_size"):  # small enough that a short context has several
+            pages = max(rng.choice((32, 64, 128, 512)) // case.page_size, 1)
+            case = case.but(partition_size=pages * case.page_size)
         if case.window:
             case = case.but(outside_window=rng.choice(("large", "nan", "nan", "inf")))
         if "num_seqs" in named and chance(rng, 0.6):
