@@ -29,6 +29,7 @@ def attend(q, k, v, lengths, cache_type, window=0, slopes=()):
         op.get_rt_info()[f"num_{name}_heads"] = each.shape[1]
         op.get_rt_info()[f"{name}_head_size"] = each.shape[2]
     settings = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": cache_type}
+    settings["INFERENCE_NUM_THREADS"] = 1
     model = ov.Core().compile_model(ov.Model([op.output(0)], inputs), "CPU", settings)
     caches = []
     for port in model.inputs[3:5]:  # the plugin has chosen their shapes

@@ -1,7 +1,8 @@
 """OpenVINO 2026.5.1 on a CPU: with the default u8 cache, decode fails if V's head is not K's size.
 
 The heads are DeepSeek's: 192 lanes in K and 128 in V. Each query sees one key, so the output is
-that key's value, within a step of the quantisation. A float32 cache is right.
+that key's value, within a step of the quantisation. A float32 cache is right. The last
+third of the heads is wrong, in a batch with at least as many sequences as the plugin has threads.
 """
 
 import numpy as np
