@@ -56,9 +56,12 @@ if PAGE_IS_TILE:  # the launcher demands it: an fp8 dot needs 32 keys
     FP8_CONTRACT["page_sizes"] = [32, 64, 128]
 
 
-def is_served(head_size: int, causal: bool, window: int | None) -> bool:
+def is_served(
+    dtype: str, q_heads: int, kv_heads: int, head_size: int, causal: bool, window: int | None
+) -> bool:
     """Without `causal`, vLLM's window also hides later keys: that is another op than ours."""
-    return head_size >= 32 and (causal or (NON_CAUSAL and window is None))
+    fits = dtype != "float32" or q_heads <= 64 * kv_heads or head_size <= 128  # in shared memory
+    return fits and head_size >= 32 and (causal or (NON_CAUSAL and window is None))
 
 
 # The launchers take dozens of arguments, so they are not set one to a line.
@@ -194,14 +197,14 @@ if decode_attention := launcher("decode_attention_fwd", *DECODE, since="sliding_
 
     @kernel("mla_attention", **DECODES, heads=GROUPS, head_sizes=[288, 320, 576])
     def mla_decode(
-        q: Tensor, kv_cache: Tensor, value_size: int, block_table: Tensor, seq_lens: Tensor,
-        out: Tensor, lse: Tensor, scratch: Callable[..., Tensor], max_seq_len: int, scale: float,
+        q: Tensor, kv_cache: Tensor, block_table: Tensor, seq_lens: Tensor, out: Tensor,
+        lse: Tensor, scratch: Callable[..., Tensor], max_seq_len: int, scale: float,
         window: int | None, k_scale_tensor: Tensor,
     ) -> None:
         keys = kv_cache[:, :, None]
         split_decode(
-            q, keys, keys[..., :value_size], block_table, seq_lens, out, lse, scratch, max_seq_len,
-            scale, window, None, k_scale_tensor, k_scale_tensor, is_mla=True,
+            q, keys, keys[..., : out.shape[2]], block_table, seq_lens, out, lse, scratch,
+            max_seq_len, scale, window, None, k_scale_tensor, k_scale_tensor, is_mla=True,
         )
 
 
