@@ -14,7 +14,7 @@ import pytest
 from oracle.core import registry
 from oracle.declare import UsageError
 from oracle.report.timings import FASTEST_PEER, Benchmark, Ceilings, Shape, Timing, read_benchmark
-from oracle.tools.bench import figures, models
+from oracle.tools.bench import clock, figures, models
 from oracle.tools.bench.request import Declared, Request
 from oracle.tools.bench.works import WORKS
 
@@ -170,6 +170,14 @@ def test_a_size_is_the_usual_one_unless_no_kernel_takes_that():
     odd = (["float32"], ["int8"], [64])
     assert chosen(odd, odd, USUAL) == ("bfloat16", "auto", 16)
     assert chosen(odd) == ("float32", "int8", 64)
+
+
+@pytest.mark.parametrize("call", [5e-6, 5e-4, 2e-3])
+def test_the_cost_of_starting_and_waiting_is_not_in_a_chains_time(monkeypatch, call):
+    spent = []
+    monkeypatch.setattr(clock.time, "perf_counter", lambda: sum(spent))
+    chain = clock.Chain(lambda: spent.append(8 * call), lambda _: spent.append(1e-4), 8)
+    assert clock.sample(chain) == pytest.approx([call] * clock.SAMPLES)
 
 
 def test_shares_ratios_and_means():

@@ -35,10 +35,13 @@ def api(name: str, module: str) -> Any:
 
 @contextlib.contextmanager
 def refusals() -> Iterator[None]:
-    """Two errors are about the caller's set-up, and not about its input."""
+    """The errors by which it declines a call."""
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
+        # MLA's planner looks for batches whose causal tiles would lose a key, among others.
+        if type(error).__name__ == "_BackendPlanUnsupportedError":
+            raise Unsupported(f"its planner says: {str(error).partition(':')[0]}") from error
         if type(error).__name__ == "MissingJITCacheError":
             raise Unsupported("it is not built, and FLASHINFER_DISABLE_JIT is set") from error
         if "Buffer overflow when allocating" in str(error):

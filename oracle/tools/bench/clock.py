@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from statistics import median
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from oracle.core.formats import torch_dtype
 from oracle.runtimes.frameworks import Torch
 
 SAMPLES, FEWEST_SAMPLES = 15, 5
-SAMPLE_SECONDS = 0.004  # beside which starting and waiting, some microseconds, do not count
+SAMPLE_SECONDS, SLOW_SECONDS = 0.005, 0.05
 PATIENCE_SECONDS = 2.0
 
 
@@ -30,7 +31,7 @@ class Chain(NamedTuple):
 def sample(
     chain: Chain, guard: Callable[[], AbstractContextManager[None]] = nullcontext
 ) -> list[float]:
-    """Seconds for one call, by the host's clock: each from many chains that run back to back."""
+    """Seconds for one call, by the host's clock: each from several chains back to back."""
 
     def seconds(repeats: int) -> float:
         with guard():
@@ -38,16 +39,25 @@ def sample(
             for _ in range(repeats):
                 returned = chain.run()
             chain.wait(returned)
-            return (time.perf_counter() - start) / repeats
+            return time.perf_counter() - start
 
-    seconds(1)  # to warm up, as is the next
-    repeats = math.ceil(SAMPLE_SECONDS / seconds(1))
-    repeats = math.ceil(SAMPLE_SECONDS / seconds(repeats)) if repeats > 1 else 1
+    seconds(1)  # to warm up
+    alone, repeats = seconds(1), 1
+    if alone < SLOW_SECONDS:
+        alone = median(seconds(1) for _ in range(FEWEST_SAMPLES))
+        repeats = 1 + math.ceil(SAMPLE_SECONDS / alone)
     deadline = time.monotonic() + PATIENCE_SECONDS
-    samples: list[float] = []
-    while len(samples) < (SAMPLES if time.monotonic() < deadline else FEWEST_SAMPLES):
-        samples.append(seconds(repeats) / chain.calls)
-    return samples
+    totals: list[float] = []
+    while len(totals) < (SAMPLES if time.monotonic() < deadline else FEWEST_SAMPLES):
+        totals.append(seconds(repeats))
+    ends = _start_and_end(alone, repeats, totals) if chain.calls > 1 and repeats > 1 else 0
+    return [(total - ends) / repeats / chain.calls for total in totals]
+
+
+def _start_and_end(alone: float, repeats: int, totals: list[float]) -> float:
+    """What it takes to start the first chain and to notice the end of the last: in JAX, a tenth of
+    a sample. It is the same for one chain as for several, which gives it away."""
+    return min(max((repeats * alone - median(totals)) / (repeats - 1), 0), min(totals) / 4)
 
 
 def ceilings(device: str, dtype: str) -> tuple[float, float] | None:
