@@ -50,13 +50,17 @@ class Entrant:
     def name(self) -> str:
         return self.report.name
 
+    @property
+    def op(self) -> str:
+        return self.report.op or self.report.siblings[self.name]
+
     def tell(self, what: str, **arguments: Any) -> Any:
         assert self.player
         return self.player.ask("tell", what=what, **arguments)
 
     def declared(self) -> Declared:
         if not self.player:
-            return Declared(str(self.report.op), (), (), ())
+            return Declared(self.op, (), (), ())
         return Declared(*self.tell("declared"))
 
     def enter(self, task: Task) -> Entry:

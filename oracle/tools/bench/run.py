@@ -78,9 +78,9 @@ class _Run:
         for candidates, (_, peer) in zip(surveyed, specs, strict=True):
             for candidate in candidates:
                 report = candidate.report
-                if report.verdict == "load_error" or not report.op:
+                if report.verdict == "load_error" or not report.siblings:
                     label = ":".join(filter(None, (report.target, report.name)))
-                    self.benchmark.not_loaded[label] = report.reason or "its op is not timed"
+                    self.benchmark.not_loaded[label] = str(report.reason)
                 elif op in (None, report.op):
                     entrant = Entrant(candidate, peer, self.folder, self.store)
                     found[report.target, report.name, peer] = entrant
@@ -95,20 +95,21 @@ class _Run:
         declared = dict(zip(entrants, self.threads.map(Entrant.declared, entrants), strict=True))
         tasks = request.tasks([declared[each] for each in ours], on_cpu)
         if not tasks and not self.benchmark.not_loaded:
-            ops = ", ".join(sorted({str(each.report.op) for each in ours})) or "none"
+            ops = ", ".join(sorted({each.op for each in ours})) or "none"
             raise UsageError(
                 f"the targets have no kernel for these shapes and models. Their ops: {ops}."
                 " docs/bench.md lists the ops of each work; only deepseek takes mla_attention"
             )
         entries = {
-            task: {each: each.enter(task) for each in entrants if each.report.op in task.ops}
+            task: {each: each.enter(task) for each in entrants if each.op in task.ops}
             for task in tasks
         }
         taken = {task: row for task, row in entries.items() if not _refused(row)}
         entries = taken if taken and not request.shapes else entries
-        for each in ours:
-            if not any(each in row for row in entries.values()):
-                self.benchmark.left_out[f"{each.report.target}:{each.name}"] = str(each.report.op)
+        entered = set(itertools.chain(*entries.values()))
+        for each in entrants:  # of a peer's kernels, only a few are expected to be needed
+            if not any(o is each or (each.peer and o.peer == each.peer) for o in entered):
+                self.benchmark.left_out[f"{each.report.target}:{each.name}"] = each.op
         return entries
 
     def check(self, entries: Entries) -> None:

@@ -136,7 +136,7 @@ def _lengths(sizes: Sequence[Size]) -> list[tuple[int, int]]:
 
 
 def _heads(model: Model) -> str:
-    return "{} query and {} KV heads of {}".format(*model.heads, model.head_size)
+    return "{}/{} heads of {}".format(*model.heads, model.head_size)
 
 
 def _pool(task: Task) -> str:
