@@ -7,9 +7,7 @@ from __future__ import annotations
 
 import argparse
 import os
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +19,7 @@ from oracle.core.results import Finding, KernelReport
 from oracle.engine import run
 from oracle.engine.settings import EFFORTS, Settings
 from oracle.report.text import finding_text
-from oracle.runtimes import releases
+from oracle.runtimes import releases, wheels
 
 HERE = Path(__file__).resolve().parent
 Setup = tuple[str, dict[str, str]]  # a target, and the environment that its workers need
@@ -38,15 +36,7 @@ def narrow_strides(version: str) -> Setup:
 def jax(version: str) -> Setup:
     """JAX goes into a folder of its own. It imports absl, and does not list it."""
     folder = releases.cache_folder() / "releases" / f"jax-{version}"
-    if not folder.is_dir():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix="partial-") as work:
-            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-cache-dir"]
-            packages = [f"jax=={version}", f"jaxlib=={version}", "absl-py", "opt-einsum"]
-            subprocess.run(
-                [*pip, "--only-binary=:all:", f"--target={work}/jax", *packages], check=True
-            )
-            Path(work, "jax").rename(folder)
+    wheels.install([f"jax=={version}", f"jaxlib=={version}", "absl-py", "opt-einsum"], folder)
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     return str(HERE / "jax_ragged.py"), {"PYTHONPATH": path}
 

@@ -132,9 +132,10 @@ class Release:
         return any(word in source.read_text("utf-8") for source in sources)
 
     def predates(self, word: str, *modules: str) -> bool:
-        """Whether an old release was named that lacks this word. From a new one it has moved."""
+        """Whether this is an old release that lacks the word. From any other it has moved."""
+        released = self.version != "unknown" and "dev" not in self.version
         older = _numbers(self.version) < _numbers(TESTED[self.engine][-1])
-        return self.engine in _requested and older and not self.mentions(word, *modules)
+        return released and older and not self.mentions(word, *modules)
 
     def function(self, name: str, *homes: str) -> Any:
         """The function `name`, from the first of the modules `homes` that this release has."""

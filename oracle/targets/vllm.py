@@ -39,7 +39,7 @@ unified_attention = release.entry("unified_attention", *ATTENTION)
 ACCEPTS = inspect.signature(unified_attention).parameters
 NON_CAUSAL = release.mentions("USE_CAUSAL", *ATTENTION)
 SCALES_Q = not release.mentions("Q scales not supported", *ATTENTION)
-PAGE_IS_TILE = release.predates("TILE_SIZE", *ATTENTION)
+PAGE_IS_TILE = not release.mentions("TILE_SIZE", *ATTENTION)
 ALIGNS_TABLE = release.mentions("get_block_table_width", "vllm.v1.kv_cache_interface")
 TABLE = ["padded_table"] if ALIGNS_TABLE else []
 
@@ -241,7 +241,7 @@ if ON_HOPPER and (flash := launcher("flash_attn_varlen_func", FLASH, since="dyna
 
 
 if merge_attn_states := launcher("merge_attn_states", *MERGE):
-    DENSE_LSE = release.predates("prefix_lse_head_stride", *MERGE)
+    DENSE_LSE = not release.mentions("prefix_lse_head_stride", *MERGE)
 
     @kernel("merge_states", dtypes=DTYPES, assumes=["dense_inputs", "finite_unused_slots"])
     def merge_states(

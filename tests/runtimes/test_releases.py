@@ -113,11 +113,10 @@ def test_a_moved_entry_point_refuses_its_own_calls_only(installed):
 
 
 @pytest.mark.parametrize(
-    ("version", "named", "left_out"),
-    [("0.9.2", True, True), ("0.100.0", True, False), ("0.1.dev7", False, False)],
+    ("version", "left_out"),
+    [("0.9.2", True), ("0.100.0", False), ("0.1.dev7", False), ("unknown", False)],
 )
-def test_only_an_old_named_release_may_lack_a_kernel(installed, version, named, left_out):
-    releases._requested.update({"vllm": version} if named else {})
+def test_only_an_old_release_may_lack_a_kernel(installed, version, left_out):
     release = releases.Release("vllm", version, installed, {}, alone=True)
     assert release.predates("walk", "vllm.ops.kernel") == left_out
     assert not release.predates("run", "vllm.ops.kernel")
