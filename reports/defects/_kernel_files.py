@@ -3,15 +3,12 @@
 The engine is the installed one or, if a script is given a folder, the wheel unzipped there. That
 needs only torch and Triton: the kernel files run unedited, and the rest of the engine is left out.
 Without a GPU they run in Triton's stock interpreter, which needs Triton 3.9.
-
-A script exits with 1 if the defect shows, 0 if it does not, and 2 if it could not tell.
 """
 
 import importlib
 import math
 import os
 import sys
-import traceback
 from pathlib import Path
 from types import ModuleType
 from unittest.mock import MagicMock
@@ -24,6 +21,7 @@ torch.set_default_device("cuda" if ON_GPU else "cpu")
 
 
 def load(module, name):
+    print("On", torch.cuda.get_device_name() if ON_GPU else "Triton's interpreter")
     if sys.argv[1:]:
         _isolate(Path(sys.argv[1]), module.partition(".")[0])
     return getattr(importlib.import_module(module), name)
@@ -31,17 +29,6 @@ def load(module, name):
 
 def ints(*values):
     return torch.tensor(values, dtype=torch.int32)
-
-
-def verdict(what, got, expected, tolerance=0.01):
-    device = torch.cuda.get_device_name() if ON_GPU else "Triton's interpreter"
-    print(f"{what}: {float(got):.6g}, and should be {float(expected):.6g} ({device})")
-    sys.exit(0 if abs(float(got) - float(expected)) <= tolerance else 1)
-
-
-def _could_not_tell(*error):
-    traceback.print_exception(*error)
-    os._exit(2)
 
 
 def _isolate(folder, engine):
@@ -75,6 +62,3 @@ def _isolate(folder, engine):
         "sglang.srt.utils.custom_op": {},
     }
     sys.modules.update({name: MagicMock(**values) for name, values in contents.items()})
-
-
-sys.excepthook = _could_not_tell

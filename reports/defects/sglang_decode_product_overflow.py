@@ -5,7 +5,8 @@ one key has the value 1.
 """
 
 import torch
-from _kernel_files import ints, load, verdict
+from _kernel_files import ints, load
+from _verdict import verdict
 
 decode = load("sglang.kernels.ops.attention.decode_attention", "decode_attention_fwd")
 

@@ -4,7 +4,8 @@ The engine's own extend kernel gives an empty state as (0, -inf). Their merge sh
 """
 
 import torch
-from _kernel_files import load, verdict
+from _kernel_files import load
+from _verdict import verdict
 
 merge = load("sglang.kernels.ops.attention.merge_state", "merge_state_triton")
 

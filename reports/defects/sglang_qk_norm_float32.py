@@ -4,7 +4,8 @@ It takes every dtype but float16 for bfloat16. Here q is all ones, so the result
 """
 
 import torch
-from _kernel_files import load, verdict
+from _kernel_files import load
+from _verdict import verdict
 
 norm = load("sglang.srt.layers.qk_norm", "fused_qk_gemma_rmsnorm")
 

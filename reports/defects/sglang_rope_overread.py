@@ -14,7 +14,8 @@ import subprocess
 import sys
 
 import torch
-from _kernel_files import ON_GPU, load, verdict
+from _kernel_files import ON_GPU, load
+from _verdict import verdict
 
 ROWS = 8192  # of 64 float32: 2 MiB, a whole page of the GPU
 
@@ -46,4 +47,4 @@ if "POSITION" in os.environ:
     q.cpu()
 else:
     assert not fails_at(0), "the kernel does not run here"
-    verdict("crashes at the last position", fails_at(ROWS - 1), 0)
+    verdict("the number of crashes", fails_at(ROWS - 1), 0)

@@ -5,7 +5,8 @@ merge takes +inf for an empty state. Here one key has the logit -100, and the si
 """
 
 import torch
-from _kernel_files import ints, load, verdict
+from _kernel_files import ints, load
+from _verdict import verdict
 
 extend = load("sglang.kernels.ops.attention.extend_attention", "extend_attention_fwd")
 

@@ -6,7 +6,8 @@ Upstream: https://github.com/sgl-project/sglang/issues/32942
 """
 
 import torch
-from _kernel_files import ints, load, verdict
+from _kernel_files import ints, load
+from _verdict import verdict
 
 extend = load("sglang.kernels.ops.attention.extend_attention", "extend_attention_fwd")
 unified = load("sglang.kernels.ops.attention.extend_attention", "extend_attention_fwd_unified")
@@ -34,4 +35,4 @@ extend(
 )
 unified(q, out, k, v, 1.0, 1.0, starts, starts, slots, ints(0), 17, xai_temperature_len=4)
 
-verdict("the last query's output", out[16, 0, 0], usual[16, 0, 0])
+verdict("the last query's output", out[16, 0, 0], usual[16, 0, 0].item())

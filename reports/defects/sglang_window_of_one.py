@@ -5,7 +5,8 @@ tests for > 0. Here the second of two queries should see only its own value, 1. 
 """
 
 import torch
-from _kernel_files import ints, load, verdict
+from _kernel_files import ints, load
+from _verdict import verdict
 
 extend = load("sglang.kernels.ops.attention.extend_attention", "extend_attention_fwd")
 

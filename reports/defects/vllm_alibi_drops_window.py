@@ -5,7 +5,8 @@ last of three queries has a window of 2, whose values are 1; the key before it h
 """
 
 import torch
-from _kernel_files import ints, load, verdict
+from _kernel_files import ints, load
+from _verdict import verdict
 
 prefill = load("vllm.v1.attention.ops.prefix_prefill", "context_attention_fwd")
 

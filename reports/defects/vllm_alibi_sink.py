@@ -7,7 +7,8 @@ softmax, but not against a sink. Here: three keys with logit 0 and value 1, slop
 import math
 
 import torch
-from _kernel_files import ints, load, verdict
+from _kernel_files import ints, load
+from _verdict import verdict
 
 attention = load("vllm.v1.attention.ops.triton_unified_attention", "unified_attention")
 

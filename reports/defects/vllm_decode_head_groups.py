@@ -5,7 +5,8 @@ heads, whose values are 0 and 1. Head 20 is the first of the second group.
 """
 
 import torch
-from _kernel_files import ints, load, verdict
+from _kernel_files import ints, load
+from _verdict import verdict
 
 decode = load("vllm.v1.attention.ops.triton_decode_attention", "decode_attention_fwd")
 

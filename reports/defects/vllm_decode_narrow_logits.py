@@ -5,7 +5,8 @@ sums in float32. Here q.k is 128 x 24 x 24 = 73,728, and the one key has the val
 """
 
 import torch
-from _kernel_files import ints, load, verdict
+from _kernel_files import ints, load
+from _verdict import verdict
 
 decode = load("vllm.v1.attention.ops.triton_decode_attention", "decode_attention_fwd")
 

@@ -5,7 +5,8 @@ keys in the window have the value 1. The key before them has the value 0.
 """
 
 import torch
-from _kernel_files import ints, load, verdict
+from _kernel_files import ints, load
+from _verdict import verdict
 
 attention = load(
     "vllm.v1.attention.ops.chunked_prefill_paged_decode", "chunked_prefill_paged_decode"

@@ -5,7 +5,8 @@ It needs a Hopper GPU.
 """
 
 import torch
-from _kernel_files import ints, load, verdict
+from _kernel_files import ints, load
+from _verdict import verdict
 
 flash = load("vllm.vllm_flash_attn.flash_attn_interface", "flash_attn_varlen_func")
 

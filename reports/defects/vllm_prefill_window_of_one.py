@@ -5,7 +5,8 @@ Here the second of two queries should see only its own value, 1, and not the fir
 """
 
 import torch
-from _kernel_files import ints, load, verdict
+from _kernel_files import ints, load
+from _verdict import verdict
 
 prefill = load("vllm.v1.attention.ops.triton_prefill_attention", "context_attention_fwd")
 

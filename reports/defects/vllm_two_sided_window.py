@@ -5,7 +5,8 @@ right. Here every value is 1, so any average is 1; the fifth of 16 queries sees 
 """
 
 import torch
-from _kernel_files import ints, load, verdict
+from _kernel_files import ints, load
+from _verdict import verdict
 
 attention = load("vllm.v1.attention.ops.triton_unified_attention", "unified_attention")
 
