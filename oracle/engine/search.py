@@ -29,7 +29,7 @@ _MAX_REASONS = 20
 class Step(NamedTuple):
     """One index of the plan: the refusals that it met, and its last trial.
 
-    A step that is `extra` to the plan counts only if it brings a finding, so that shards add up.
+    A step that is `extra` to the plan counts only if the run ends with it, so that shards add up.
     """
 
     refusals: list[str]
@@ -76,8 +76,9 @@ class Search:
     def _run_plan(self) -> bool:
         """False if the kernel turns out not to run on hardware, which calls for another plan."""
         report, settings = self.report, self.subject.settings
+        # The scout looks into failures, and so a kernel that passes never starts it.
         with hired(self.subject) as scout, Crew(self.subject) as crew:
-            outline = scout.ask("outline")
+            (outline,) = crew.in_order(iter([lambda worker: [worker.ask("outline")]]), 1)
             report.waived, report.untested = outline["waived"], outline["untested"]
             report.not_applicable = outline["not_applicable"]
             known = self.subject.known.reasons(report)
@@ -216,7 +217,7 @@ class Search:
         if not report.findings:
             self.listener.failing(report, outcome.message)
         if finding := self._triage.consider(Failure(step.trial, outcome), step.history):
-            if step.extra:
+            if step.extra and self._reason_to_stop():
                 tally(report, step.trial, outcome)
             finding.after_cases, finding.after_seconds = report.cases, seconds
             finding.index = step.at

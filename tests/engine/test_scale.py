@@ -102,7 +102,7 @@ def test_a_timed_search_ends_at_its_first_finding_past_the_plan(search, tmp_path
     assert kernel.verdict == "fail" and kernel.cases > 400
 
 
-def test_saved_failures_run_first_and_count_only_while_they_fail(search, tmp_path):
+def test_saved_failures_run_first_and_change_no_count(search, tmp_path):
     target, out = tmp_path / "mine.py", tmp_path / "out"
     target.write_text("from tests.engine.scaled_kernels import raises_on_seven as mine")
     first = search(target, out, fail_fast=True).kernels[0]

@@ -24,10 +24,10 @@ import torch
 
 from oracle.core import registry
 from oracle.core.bench import Bench
-from oracle.core.case import Case, digest
-from oracle.core.op import OPTIONS, Op
+from oracle.core.case import Case
+from oracle.core.op import Op
 from oracle.core.picture import picture
-from oracle.core.results import Outcome, Recipe, Trial
+from oracle.core.results import Outcome, Trial
 from oracle.core.violation import Violation
 from oracle.declare import COLLECTIVES, Kernel, Unsupported, UsageError
 from oracle.engine.targets import IN_WORKER, Target
@@ -35,7 +35,8 @@ from oracle.engine.worker import loading, neighbours, script, trials, waivers
 from oracle.engine.worker.hygiene import Defaults
 from oracle.engine.worker.pairwise import random_config
 from oracle.engine.worker.plan import Plan
-from oracle.engine.worker.runner import Interpreted, Runner, out_of_memory
+from oracle.engine.worker.questions import Questions
+from oracle.engine.worker.runner import Interpreted, Runner
 from oracle.engine.worker.sources import Sources
 from oracle.runtimes import compiled, interpreters
 from oracle.runtimes.frameworks import FRAMEWORKS, Torch, has_accelerator
@@ -66,7 +67,7 @@ def serve(channel: socket.socket) -> None:
             send(error=traceback.format_exc())
 
 
-class Service:
+class Service(Questions):
     """One target and, after `select`, one of its kernels."""
 
     def __init__(self, send: Callable[..., None]) -> None:
@@ -212,53 +213,6 @@ class Service:
             self.op, Trial(**trial), violation, self.target, self.name, headline
         )
 
-    def conditions(self, case: Recipe) -> Json:
-        """The case's features and hazards, each with the case without it, if that is taken."""
-        return [
-            vars(each) | {"without": self._recipe(each.without)}
-            for each in self.op.conditions(self.op.parse(case))
-        ]
-
-    def strip(self, case: Recipe, unwanted: list[str]) -> Json:
-        return neighbours.stripped(self.op, self.op.parse(case), set(unwanted)).to_json()
-
-    def moves(self, case: Recipe) -> Json:
-        """The names of the ways in which the case can shrink.
-
-        Conditions go while the failure is still gross: a marginal one seems to need them all.
-        """
-        names = dict.fromkeys(name for name, _ in neighbours.simpler(self.op, self.op.parse(case)))
-        first = ("sequences", "without", "plainer")
-        return sorted(names, key=lambda name: [not name.startswith(each) for each in first])
-
-    def simpler(self, case: Recipe, move: str) -> Json:
-        found = neighbours.simpler(self.op, self.op.parse(case))
-        recipes = (self._recipe(other) for name, other in found if name == move)
-        return [recipe for recipe in recipes if recipe and recipe != case]
-
-    def nearby(self, case: Recipe) -> Json:
-        found = self.op.nearby(self.op.parse(case))
-        return {phrase: recipe for phrase, other in found if (recipe := self._recipe(other))}
-
-    def variants(self, case: Recipe, axis: str) -> Json:
-        """The case with each value of an axis, unless the kernel has declared that axis."""
-        if self.op.options.declares(OPTIONS[axis]):
-            return []
-        found = neighbours.variants(self.op, self.op.parse(case), axis)
-        return [[value, recipe] for value, other in found if (recipe := self._recipe(other))]
-
-    def describe(self, case: Recipe) -> Json:
-        return self.op.describe(self.op.parse(case))
-
-    def digest(self, case: Recipe) -> str:
-        return _digest(self.op, self.op.parse(case))
-
-    def validate(self, op: str, case: Recipe, build: bool = False) -> str:
-        """Check a saved case without any target, and with `build` give its digest."""
-        unbound = registry.unbound(op)
-        parsed = unbound.parse(case)
-        return _digest(unbound, parsed) if build else ""
-
     def _inspect(self, kernel: Kernel) -> Json:
         if kernel.op in COLLECTIVES:
             reason = "it runs on several ranks; check it with `oracle ranks`"
@@ -275,9 +229,6 @@ class Service:
             "device_name": None if missing else framework.device_name(),
             "missing": missing,
         }
-
-    def _recipe(self, case: Case) -> Recipe | None:
-        return case.to_json() if neighbours.takes(self.op, case) else None
 
     def _plan_without(self, waiver: str) -> Plan:
         if waiver not in self._lifted:
@@ -322,13 +273,3 @@ def _gpus() -> list[str]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = visible.split(",") if visible else map(str, range(len(models)))
     return [name for name, model in zip(names, models, strict=False) if model == models[0]]
-
-
-def _digest(op: Op, case: Case) -> str:
-    """Empty if the inputs do not fit in memory."""
-    try:
-        return digest(op.build(case))
-    except Exception as error:
-        if out_of_memory(error):
-            return ""
-        raise

@@ -1,0 +1,80 @@
+"""What a worker can tell of a case without calling the kernel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from oracle.core import registry
+from oracle.core.case import Case, digest
+from oracle.core.op import OPTIONS, Op
+from oracle.core.results import Recipe
+from oracle.engine.worker import neighbours
+from oracle.engine.worker.runner import out_of_memory
+
+Json = Any
+
+
+class Questions:
+    """The requests of a `Service` that need only its op."""
+
+    op: Op
+
+    def conditions(self, case: Recipe) -> Json:
+        """The case's features and hazards, each with the case without it, if that is taken."""
+        return [
+            vars(each) | {"without": self._recipe(each.without)}
+            for each in self.op.conditions(self.op.parse(case))
+        ]
+
+    def strip(self, case: Recipe, unwanted: list[str]) -> Json:
+        return neighbours.stripped(self.op, self.op.parse(case), set(unwanted)).to_json()
+
+    def moves(self, case: Recipe) -> Json:
+        """The names of the ways in which the case can shrink.
+
+        Conditions go while the failure is still gross: a marginal one seems to need them all.
+        """
+        names = dict.fromkeys(name for name, _ in neighbours.simpler(self.op, self.op.parse(case)))
+        first = ("sequences", "without", "plainer")
+        return sorted(names, key=lambda name: [not name.startswith(each) for each in first])
+
+    def simpler(self, case: Recipe, move: str) -> Json:
+        found = neighbours.simpler(self.op, self.op.parse(case))
+        recipes = (self._recipe(other) for name, other in found if name == move)
+        return [recipe for recipe in recipes if recipe and recipe != case]
+
+    def nearby(self, case: Recipe) -> Json:
+        found = self.op.nearby(self.op.parse(case))
+        return {phrase: recipe for phrase, other in found if (recipe := self._recipe(other))}
+
+    def variants(self, case: Recipe, axis: str) -> Json:
+        """The case with each value of an axis, unless the kernel has declared that axis."""
+        if self.op.options.declares(OPTIONS[axis]):
+            return []
+        found = neighbours.variants(self.op, self.op.parse(case), axis)
+        return [[value, recipe] for value, other in found if (recipe := self._recipe(other))]
+
+    def describe(self, case: Recipe) -> Json:
+        return self.op.describe(self.op.parse(case))
+
+    def digest(self, case: Recipe) -> str:
+        return _digest(self.op, self.op.parse(case))
+
+    def validate(self, op: str, case: Recipe, build: bool = False) -> str:
+        """Check a saved case without any target, and with `build` give its digest."""
+        unbound = registry.unbound(op)
+        parsed = unbound.parse(case)
+        return _digest(unbound, parsed) if build else ""
+
+    def _recipe(self, case: Case) -> Recipe | None:
+        return case.to_json() if neighbours.takes(self.op, case) else None
+
+
+def _digest(op: Op, case: Case) -> str:
+    """Empty if the inputs do not fit in memory."""
+    try:
+        return digest(op.build(case))
+    except Exception as error:
+        if out_of_memory(error):
+            return ""
+        raise
