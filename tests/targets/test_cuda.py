@@ -73,6 +73,14 @@ def test_a_tensor_that_would_be_misread_is_refused(name, change, complaint):
         getattr(cuda, name)(**CALLS[name] | change)
 
 
+@pytest.mark.parametrize("seqs", [1, 8, 64, 256])
+def test_a_plan_fills_the_card_and_keeps_to_its_scratch(seqs):
+    choose, resident = cuda.plan.choose_plan, 1056
+    team, partitions, _ = choose(8 * seqs, 2**18 // seqs, resident, 1000)
+    assert 8 * seqs * team * partitions > 0.9 * resident
+    assert choose(8 * seqs, 2**24, resident, 3).partitions == 3
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would run it")
 def test_without_a_gpu_the_check_says_compiled_only():
     (kernel,) = oracle.check("cuda:copy_pages", effort="quick", jobs=1).kernels

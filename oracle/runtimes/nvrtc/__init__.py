@@ -19,7 +19,7 @@ from oracle.declare import UsageError, unknown
 from oracle.runtimes import compiled
 from oracle.runtimes.nvrtc.arguments import as_parameter, device_of
 from oracle.runtimes.nvrtc.compiler import Binary, CompileError, build, version
-from oracle.runtimes.nvrtc.device import capability, launch
+from oracle.runtimes.nvrtc.device import chip_of, launch
 
 __all__ = ["CHIPS", "Binary", "CompileError", "Kernel", "build", "version"]
 
@@ -45,26 +45,23 @@ class Kernel:
         block: Extent,
         shared: int = 0,
         defines: Mapping[str, object] | None = None,
-        early: bool = False,
     ) -> None:
         """Launch on torch's current stream, with `shared` bytes of dynamic shared memory.
 
         A tensor is passed as its address, and None as a null pointer. A number takes the type of
         its parameter. A tuple is a struct, in which integers have 64 bits and floats 32.
-        `defines` are macros: each set of them is compiled once. From sm_90 on, `early` lets the
-        kernel start before the one ahead has finished; it must then run `griddepcontrol.wait`.
+        `defines` are macros: each set of them is compiled once.
         """
         options = (*self.options, *(_macro(*each) for each in (defines or {}).items()))
         device = device_of(arguments)
         if device is None:
             self._only_compile(arguments, options)
             return
-        binary = self._build(f"sm_{capability(device)}", options)
+        binary = self._build(chip_of(device), options)
         values = self._packed(arguments, binary)
         grid, block = (each if isinstance(each, Sequence) else (each,) for each in (grid, block))
         if all(grid):
-            code = device, binary.cubin, self.name
-            launch(*code, values, grid=grid, block=block, shared=shared, early=early)
+            launch(device, binary.cubin, self.name, values, grid=grid, block=block, shared=shared)
 
     def _only_compile(self, arguments: Sequence[Any], options: tuple[str, ...]) -> None:
         compiled.launch_skipped()

@@ -14,10 +14,8 @@ from oracle.runtimes.nvrtc.bindings import driver, library
 
 
 @functools.cache
-def capability(device: int) -> int:
-    """90 for sm_90."""
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor
+def chip_of(device: int) -> str:
+    return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
 
 
 def launch(
@@ -29,27 +27,13 @@ def launch(
     grid: Sequence[int],
     block: Sequence[int],
     shared: int,
-    early: bool,
 ) -> None:
-    config = library("driver").CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
-    config.blockDimX, config.blockDimY, config.blockDimZ = (*block, 1, 1)[:3]
-    config.sharedMemBytes = shared
-    config.hStream = library("driver").CUstream(torch.cuda.current_stream(device).cuda_stream)
-    if early and capability(device) >= 90:
-        config.attrs, config.numAttrs = [_early_start()], 1
+    stream = library("driver").CUstream(torch.cuda.current_stream(device).cuda_stream)
+    sizes = (*grid, 1, 1)[:3] + (*block, 1, 1)[:3]
     addresses = (ctypes.c_char_p * len(values))(*values)
     with _context(device):
         function = _function(device, cubin, name, shared)
-        driver("cuLaunchKernelEx", config, function, ctypes.addressof(addresses), 0)
-
-
-@functools.cache
-def _early_start() -> Any:
-    attribute, names = library("driver").CUlaunchAttribute(), library("driver").CUlaunchAttributeID
-    attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
-    return attribute
+        driver("cuLaunchKernel", function, *sizes, shared, stream, ctypes.addressof(addresses), 0)
 
 
 @functools.cache

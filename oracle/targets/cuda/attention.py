@@ -19,6 +19,7 @@ from oracle.targets.cuda.common import (
     is_aligned,
     rows,
 )
+from oracle.targets.cuda.plan import TILE, TILE_HEADS, WARPS, Plan, blocks_per_sm, choose_plan
 
 ATTEND = Kernel(SOURCES / "decode.cu", "attend")
 REDUCE = Kernel(SOURCES / "reduce.cu", "reduce")
@@ -27,12 +28,8 @@ DTYPES = ("bfloat16", "float16")
 MAX_HEAD_SIZE = 512
 NO_WINDOW = 2**31 - 1
 TGI_EPS = 1e-6
-TILE, TILE_HEADS = 16, 8  # as in the kernel
-WARPS = 4  # of a block
 REDUCE_BLOCK = 256
-
-WARPS_PER_SM = 8  # enough to keep the memory busy
-LONGEST_PARTITION = 4096  # so that one long sequence among short ones is shared out too
+H100_SMS = 132  # what is planned for without a GPU
 MOST_SCRATCH = 2**25  # elements
 
 
@@ -55,25 +52,6 @@ class Partitions(NamedTuple):
     outputs: Tensor | None = None
     number: int = 1
     size: int = TILE
-
-
-class Plan(NamedTuple):
-    """How the work is cut up. It changes the speed and the rounding, and nothing else."""
-
-    team: int  # warps that share a partition
-    partitions: int
-
-
-def choose_plan(q: Tensor, tasks: int, max_keys: int) -> Plan:
-    """A warp takes a whole task if that fills the GPU. Else a team does, and then several."""
-    processors = (
-        torch.cuda.get_device_properties(q.device).multi_processor_count if q.is_cuda else 1
-    )
-    share = max(processors * WARPS_PER_SM // max(tasks, 1), 1)
-    team = min(1 << (share.bit_length() - 1), WARPS)
-    wanted = max(share // team, ceil_div(max_keys, LONGEST_PARTITION))
-    most = min(max_keys // (2 * team * TILE), MOST_SCRATCH // max(q.numel(), 1))
-    return Plan(team, max(min(wanted, most), 1))
 
 
 class Decode:
@@ -109,7 +87,19 @@ class Decode:
             "PART_DTYPE": dtype_name(q.dtype) if x_packed else "float32",
             "ALIGNED": is_aligned(8, q, k_cache) and is_aligned(4 if x_packed else 8, v_cache),
             "WARPS": WARPS,
+            "BLOCKS_PER_SM": blocks_per_sm(head_size * k_cache.itemsize),
         }
+
+    def plan(self, max_seq_len: int) -> Plan:
+        q = self.q
+        card = torch.cuda.get_device_properties(q.device) if q.is_cuda else None
+        resident = (
+            (card.multi_processor_count if card else H100_SMS)
+            * self.defines["BLOCKS_PER_SM"]
+            * WARPS
+        )
+        keys = max(min(max_seq_len, self.window), 1)
+        return choose_plan(self.tasks, keys, resident, MOST_SCRATCH // max(q.numel(), 1))
 
     def run(
         self,
@@ -134,7 +124,6 @@ class Decode:
             block=32 * WARPS,
             shared=WARPS * TILE_HEADS * (q.shape[2] + 3) * 4,  # a WarpSums each
             defines=self.defines,
-            early=True,
         )
         if partitions.outputs is not None:
             REDUCE(
@@ -142,7 +131,6 @@ class Decode:
                 grid=ceil_div(q.numel() << sharing, REDUCE_BLOCK),
                 block=REDUCE_BLOCK,
                 defines={name: self.defines[name] for name in ("DTYPE", "PART_DTYPE")},
-                early=True,
             )
 
 
@@ -174,12 +162,12 @@ def paged_attention(
     """Fill `out` and `lse`. `max_seq_len` only chooses the plan: any lengths get their answer."""
     decode = Decode(q, k_cache, v_cache, block_table, seq_lens, x_packed=False, window=window)
     scalars = map(float, (scale * k_scale, softcap or 0, v_scale, 0))
-    team, count = choose_plan(q, decode.tasks, min(max_seq_len, decode.window))
+    team, count, size = decode.plan(max_seq_len)
     partitions = Partitions()
     if count > 1:
         sums, peaks = q.new_empty((2, *q.shape[:2], count), dtype=torch.float32)
         outputs = sums.new_empty((*sums.shape, q.shape[2]))
-        partitions = Partitions(sums, peaks, outputs, count, 2 * team * TILE)
+        partitions = Partitions(sums, peaks, outputs, count, size)
     sharing = min(((count - 1) // 4).bit_length(), 5)  # about 4 partitions for a thread
     formula = Formula(alibi_slopes, sinks, *scalars)
     decode.run(formula, partitions, out, lse, team=team, sharing=sharing)

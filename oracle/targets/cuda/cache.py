@@ -77,12 +77,14 @@ def _write(
         expect(name, x, (tokens, cache.heads, head_size), [dtype_name(key.dtype)])
     expect("slots", slots, [tokens], ["int64"])
     aligned = is_aligned(lanes, key, value, k_cache, *([] if x_packed else [v_cache]))
+    # An x-packed page has its tokens side by side, and a prefill has consecutive slots.
+    abreast = 16 if x_packed else 1
+    threads = ceil_div(tokens, abreast) * abreast * cache.heads * ceil_div(head_size, lanes)
     WRITE(
         *(rows(key), rows(value), cache.k, cache.v, slots, tokens, len(k_cache), *scales),
-        grid=ceil_div(tokens * cache.heads * ceil_div(head_size, lanes), BLOCK),
+        grid=ceil_div(threads, BLOCK),
         block=BLOCK,
-        defines={**cache.defines, "HEADS": cache.heads, "ALIGNED": aligned},
-        early=True,
+        defines={**cache.defines, "HEADS": cache.heads, "ALIGNED": aligned, "ABREAST": abreast},
     )
 
 

@@ -3,7 +3,8 @@
 // A task is one partition of a sequence, for up to 8 query heads of one KV head. A team of warps
 // takes its tiles in turn, and then joins their sums. `reduce` joins the partitions in the same way.
 //
-// Compiled for DTYPE, CACHE_DTYPE, PART_DTYPE, HEAD, PAGE, X_PACKED, ALIGNED and WARPS.
+// Compiled for DTYPE, CACHE_DTYPE, PART_DTYPE, HEAD, PAGE, X_PACKED, ALIGNED, WARPS (of a block)
+// and BLOCKS_PER_SM.
 #include "tiles.cuh"
 
 struct Task {
@@ -23,9 +24,19 @@ struct Task {
   int head(int column) const { return first_head + min(column, heads - 1); }
 };
 
-// What a warp leaves in shared memory for its team.
+constexpr int LANES_PER_THREAD = ceil_div(HEAD, 32);
+
+// What a warp leaves in shared memory for its team. The odd width spreads it over the banks.
 struct WarpSums {
   float peaks[TILE_HEADS], masses[TILE_HEADS], totals[TILE_HEADS][HEAD + 1];
+
+  Sum<LANES_PER_THREAD> read(int column, int lane) const {
+    Sum<LANES_PER_THREAD> sum = {peaks[column], masses[column]};
+#pragma unroll
+    for (int i = 0; i < LANES_PER_THREAD; ++i)
+      if (lane + 32 * i < HEAD) sum.totals[i] = totals[column][lane + 32 * i];
+    return sum;
+  }
 };
 
 // A warp's running softmax. Each thread has the heads 2 * my_pair() + h, for h of 0 and 1.
@@ -80,14 +91,42 @@ inline void to_logits(float (&z)[4], const Formula& formula, const float (&slope
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
+// One warp's pass over a task's tokens: the tile at `first`, and one in every `step` tokens.
+inline void walk(Softmax& softmax, const Queries& queries, Keys keys, Values values,
+                 const Formula& formula, const Task& task, const int* table,
+                 const Context& context, int first, int stop, int step) {
+  const auto tile_at = [&](int first) { return Tile(table, first, context.start, stop); };
+  const auto slope = [&](int h) {
+    return formula.alibi_slopes ? formula.alibi_slopes[task.head(2 * my_pair() + h)] : 0;
+  };
+  const float slopes[2] = {slope(0), slope(1)};
+  // K and V are each reloaded as soon as they have been used, so a load is always under way.
+  // The table is read a tile further ahead.
+  Tile tile = tile_at(first), next = tile_at(first + step);
+  keys.load(tile);
+  values.load(tile);
+#pragma unroll 1
+  while (true) {
+    const Tile later = tile_at(next.first + step);
+    float z[4] = {};
+    keys.multiply(queries, z);
+    if (next.exists()) keys.load(next);
+    to_logits(z, formula, slopes, tile, context.length - 1);
+    softmax.weigh(z);
+    accumulate(softmax.totals, values, z);
+    if (!next.exists()) return;
+    values.load(next);
+    tile = next, next = later;
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM)
 attend(Rows<const Element> q, KCache k_cache, VCache v_cache, Batch batch, Formula formula,
        Partitions partitions, Results results, u32 team) {
   extern __shared__ WarpSums warp_sums[];
   // The shuffle tells the compiler that the threads of a warp all take the same branches.
   const u32 warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), rank = warp % team;
   const Task task(batch, partitions.count, blockIdx.x * (WARPS / team) + warp / team);
-  wait_for_earlier_kernels();
   if (task.seq >= batch.seqs) return;
   const Queries queries(q.at(task.seq, task.head(my_row())));
   const Context context(batch, partitions, task.seq);
@@ -96,51 +135,24 @@ attend(Rows<const Element> q, KCache k_cache, VCache v_cache, Batch batch, Formu
   Softmax softmax;
   const int begin = context.origin + task.partition * context.size;
   const int first = begin + rank * TILE, stop = min(begin + context.size, context.length);
-  if (first < stop) {
-    const int* table = batch.block_table + task.seq * batch.table_stride;
-    const auto tile_at = [&](int first) { return Tile(table, first, context.start, stop); };
-    const auto slope = [&](int h) {
-      return formula.alibi_slopes ? formula.alibi_slopes[task.head(2 * my_pair() + h)] : 0;
-    };
-    const float slopes[2] = {slope(0), slope(1)};
-    // K and V are each reloaded as soon as they have been used, so a load is always under way.
-    // The table is read a tile further ahead.
-    Tile tile = tile_at(first), next = tile_at(first + team * TILE);
-    Keys keys(k_cache, task.kv_head);
-    Values values(v_cache, task.kv_head);
-    keys.load(tile);
-    values.load(tile);
-#pragma unroll 1
-    while (true) {
-      const Tile later = tile_at(next.first + team * TILE);
-      float z[4] = {};
-      keys.multiply(queries, z);
-      if (next.exists()) keys.load(next);
-      to_logits(z, formula, slopes, tile, context.length - 1);
-      softmax.weigh(z);
-      accumulate(softmax.totals, values, z);
-      if (!next.exists()) break;
-      values.load(next);
-      tile = next, next = later;
-    }
-  }
-  admit_next_kernel();
+  if (first < stop)
+    walk(softmax, queries, Keys(k_cache, task.kv_head), Values(v_cache, task.kv_head), formula, task,
+         batch.block_table + task.seq * batch.table_stride, context, first, stop, team * TILE);
   softmax.publish(warp_sums[warp], formula.v_scale);
   __syncthreads();
 
 #pragma unroll 1
-  for (int i = threadIdx.x % (32 * team); i < task.heads * HEAD; i += 32 * team) {
-    const int column = i / HEAD, lane = i % HEAD, head = task.head(column);
-    Sum sum;
+  for (int column = rank; column < task.heads; column += team) {
+    const int head = task.head(column), lane = threadIdx.x % 32;
+    Sum<LANES_PER_THREAD> sum = warp_sums[warp - rank].read(column, lane);
 #pragma unroll 1
-    for (const WarpSums* each = warp_sums + warp - rank; each < warp_sums + warp - rank + team; ++each)
-      sum.add({each->peaks[column], each->masses[column], each->totals[column][lane]});
+    for (int mate = 1; mate < team; ++mate) sum.add(warp_sums[warp - rank + mate].read(column, lane));
     if (partitions.outputs) {
       const i64 at = (task.seq * batch.q_heads + head) * partitions.count + task.partition;
-      partitions.outputs[at * HEAD + lane] = from_float<Part>(sum.average(formula.eps));
+      sum.store(partitions.outputs + at * HEAD, lane, HEAD, formula.eps);
       if (lane == 0) partitions.exp_sums[at] = sum.mass, partitions.max_logits[at] = sum.peak;
     } else {
-      finish(sum, formula, results, batch, task.seq, head, lane);
+      finish(sum, formula, results, batch, task.seq, head, lane, HEAD);
     }
   }
 }

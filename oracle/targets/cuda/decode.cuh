@@ -34,16 +34,27 @@ struct Results {
   float* lse;  // [seqs, q_heads], or null
 };
 
-// Some tokens' share of one output element: total = sum exp(z - peak) v, mass = sum exp(z - peak).
+// Some tokens' share of N lanes of a head: totals = sum exp(z - peak) v, mass = sum exp(z - peak).
+template <int N>
 struct Sum {
-  float peak = MINUS_INFINITY, mass = 0, total = 0;
+  float peak = MINUS_INFINITY, mass = 0, totals[N] = {};
 
-  void add(Sum other) {
+  void add(const Sum& other) {
     const float top = fmaxf(peak, other.peak), shift = top == MINUS_INFINITY ? 0 : top;
     const float mine = __expf(peak - shift), theirs = __expf(other.peak - shift);
-    *this = {top, mass * mine + other.mass * theirs, total * mine + other.total * theirs};
+    peak = top, mass = mass * mine + other.mass * theirs;
+#pragma unroll
+    for (int i = 0; i < N; ++i) totals[i] = totals[i] * mine + other.totals[i] * theirs;
   }
-  float average(float eps) const { return mass == 0 ? 0 : __fdividef(total, mass + eps); }
+
+  // The averages go to the lanes `first`, `first` + 32 and so on, as far as the head has them.
+  template <class T>
+  void store(T* head, int first, int head_size, float eps) const {
+    const float inverse = mass == 0 ? 0 : __fdividef(1, mass + eps);
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      if (first + 32 * i < head_size) head[first + 32 * i] = from_float<T>(totals[i] * inverse);
+  }
 };
 
 // The tokens that a sequence's query sees, and how they fall into partitions. These have the size
@@ -61,9 +72,11 @@ struct Context {
   int partitions() const { return ceil_div(length - origin, size); }
 };
 
-inline void finish(Sum sum, const Formula& formula, const Results& results, const Batch& batch,
-                   int seq, int head, int lane) {
-  if (formula.sinks) sum.add({formula.sinks[head], 1, 0});
-  results.out.at(seq, head)[lane] = from_float<Element>(sum.average(formula.eps));
-  if (results.lse && lane == 0) results.lse[seq * batch.q_heads + head] = sum.peak + __logf(sum.mass);
+template <int N>
+inline void finish(Sum<N> sum, const Formula& formula, const Results& results, const Batch& batch,
+                   int seq, int head, int lane, int head_size) {
+  if (formula.sinks) sum.add({formula.sinks[head], 1});
+  sum.store(results.out.at(seq, head), lane, head_size, formula.eps);
+  if (results.lse && lane == 0)
+    results.lse[seq * batch.q_heads + head] = sum.peak + __logf(sum.mass);
 }

@@ -1,4 +1,4 @@
-// Number formats, under torch's names. The 8-bit ones use no instruction that sm_80 lacks.
+// Number formats, under torch's names.
 #pragma once
 #include "ptx.cuh"
 
@@ -39,16 +39,22 @@ inline T from_float(float x) {
   else return {u16(round_pair<same<T, bfloat16>>(x, 0))};
 }
 
-// Two 8-bit codes as two float16, exactly. Each code comes in the high byte of its half.
+// Codes 2i and 2i + 1 of a word as two float16, exactly.
 template <class Code>
-inline u32 halves_of(u32 codes) {
+inline u32 halves_of(u32 word, int i) {
+  const u32 high = __byte_perm(word, 0, i ? 0x3424 : 0x1404);  // each in the high byte of its half
   if constexpr (same<Code, float8_e5m2>) {
-    return codes;
-  } else if constexpr (same<Code, int8>) {  // 0x6400 + n is the float16 1024 + n
-    return fma_halves(codes >> 8 ^ 0x64806480, /* 1 */ 0x3c003c00, /* -1152 */ 0xe480e480);
-  } else {  // the exponent gains a bit, which only NaN sets, and its bias grows by 8
-    const u32 size = codes & 0x7f007f00, is_nan = (size + 0x01000100) & 0x80008000;
-    const u32 moved = (codes & 0x80008000) | (size | is_nan) >> 1;
+    return high;
+  } else if constexpr (same<Code, int8>) {  // the float16 1024 + n has the bits 0x6400 + n
+    const u32 shifted = __byte_perm(word ^ 0x80808080, 0x64, i ? 0x4342 : 0x4140);
+    return fma_halves(shifted, /* 1 */ 0x3c003c00, /* -1152 */ 0xe480e480);
+  } else {
+#if __CUDA_ARCH__ >= 890
+    return halves_of_e4m3(word >> 16 * i);
+#else  // The exponent gains a bit, which only NaN sets, and its bias grows by 8.
+    const u32 size = high & 0x7f007f00, is_nan = (size + 0x01000100) & 0x80008000;
+    const u32 moved = (high & 0x80008000) | (size | is_nan) >> 1;
     return fma_halves(moved, /* 256 */ 0x5c005c00, /* -0 */ 0x80008000);
+#endif
   }
 }

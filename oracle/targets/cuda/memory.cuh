@@ -42,6 +42,7 @@ template <class T, bool PACKED> using ValueCache = Cache<T, PACKED ? 1 : 0>;
 
 // N elements in registers. In memory they are `step` apart, and only the first `count` exist.
 // WIDE promises that they are adjacent and aligned, and that all of them exist or none.
+// ONCE says that nobody reads them again soon.
 template <class T, int N = 8>
 struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Chunk {
   static constexpr int PER_WORD = 4 / sizeof(T), BITS = 8 * sizeof(T);
@@ -84,7 +85,7 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Chunk {
     if constexpr (same<T, To>) {
       return words[i];
     } else {
-      const u32 halves = halves_of<T>(__byte_perm(words[i / 2], 0, i % 2 ? 0x3424 : 0x1404));
+      const u32 halves = halves_of<T>(words[i / 2], i % 2);
       if constexpr (same<To, float16>) return halves;
       else return round_pair<true>(float_of_half(halves), float_of_half(halves >> 16));
     }

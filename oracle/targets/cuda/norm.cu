@@ -23,12 +23,10 @@ extern "C" __global__ void qk_norm(Operand q, Operand k, i64 tokens) {
   const auto lane = [](int chunk) { return int(chunk * TEAM + threadIdx.x % TEAM) * LANES; };
   // Threads past the end have no lanes, but stay for the shuffles.
   const auto count = [&](int chunk) { return token < tokens ? HEAD - lane(chunk) : 0; };
-  wait_for_earlier_kernels();
-  admit_next_kernel();
 
   Lanes chunks[CHUNKS];
 #pragma unroll
-  for (int i = 0; i < CHUNKS; ++i) chunks[i] = Lanes::load<ALIGNED, true>(x + lane(i), count(i));
+  for (int i = 0; i < CHUNKS; ++i) chunks[i] = Lanes::load<ALIGNED>(x + lane(i), count(i));
   float squares = 0;
 #pragma unroll
   for (const Lanes& chunk : chunks)

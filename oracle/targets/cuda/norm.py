@@ -10,7 +10,6 @@ from oracle.targets.cuda.common import PROMISES, SOURCES, ceil_div, expect, is_a
 
 NORM = Kernel(SOURCES / "norm.cu", "qk_norm")
 BLOCK = 256
-CHUNKS_PER_THREAD = 2
 
 
 @kernel("qk_norm", dtypes=DTYPES, promises=[*PROMISES, "batch_invariant"])
@@ -23,13 +22,11 @@ def qk_norm(
     expect("k", k, (tokens, None, head_size), [dtype])
     expect("q_weight", q_weight, [head_size], [dtype])
     expect("k_weight", k_weight, [head_size], [dtype])
-    threads = ceil_div(head_size, lanes * CHUNKS_PER_THREAD)
-    team = min(1 << (threads - 1).bit_length(), 32)
+    team = min(1 << (ceil_div(head_size, lanes) - 1).bit_length(), 32)
     sizes = {"Q_HEADS": q_heads, "KV_HEADS": k.shape[1], "HEAD": head_size, "TEAM": team}
     NORM(
         *((rows(q), q_weight, float(eps)), (rows(k), k_weight, float(k_eps)), tokens),
         grid=ceil_div(tokens * (q_heads + k.shape[1]) * team, BLOCK),
         block=BLOCK,
         defines={"DTYPE": dtype, **sizes, "ALIGNED": is_aligned(lanes, q, k, q_weight, k_weight)},
-        early=True,
     )

@@ -6,9 +6,9 @@ using u16 = unsigned short;
 using u32 = unsigned;
 using i64 = long long;
 
-// 16 bytes that are read once: they stay out of L1, and L2 fetches the bytes around them too.
+// 16 bytes that are read once: they stay out of L1, and L2 fetches their whole line.
 inline void load_streaming(u32* words, const void* address) {
-  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "l"(address));
 }
@@ -25,6 +25,13 @@ inline u32 round_pair(float low, float high) {
   u32 pair;
   if constexpr (BFLOAT) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// From sm_89 on.
+inline u32 halves_of_e4m3(u16 codes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
   return pair;
 }
 
@@ -54,19 +61,4 @@ inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   if constexpr (BFLOAT) MMA("bf16");
   else MMA("f16");
 #undef MMA
-}
-
-// A kernel launched with `early=True` may start before the one ahead of it has finished, and must
-// call this before it touches memory.
-inline void wait_for_earlier_kernels() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-// The next such kernel may be set up from here on. It still waits for this one to finish.
-inline void admit_next_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
 }

@@ -1,6 +1,7 @@
 // Write new keys and values into their slots of a paged cache.
 //
-// Compiled for DTYPE, CACHE_DTYPE, HEADS, HEAD, PAGE, X_PACKED and ALIGNED.
+// Compiled for DTYPE, CACHE_DTYPE, HEADS, HEAD, PAGE, X_PACKED, ALIGNED and ABREAST: the tokens
+// among which neighbouring threads are spread.
 #include "memory.cuh"
 
 using Element = DTYPE;
@@ -27,15 +28,14 @@ extern "C" __global__ void write_cache(Rows<const Element> key, Rows<const Eleme
                                        KeyCache<Stored, X_PACKED> k_cache,
                                        ValueCache<Stored, X_PACKED> v_cache, const i64* slots,
                                        i64 tokens, i64 pages, float k_scale, float v_scale) {
-  const i64 token = thread_in_grid() / (HEADS * CHUNKS);
-  const int chunk = thread_in_grid() % (HEADS * CHUNKS);
+  const i64 rank = thread_in_grid() / ABREAST;
+  const i64 token = rank / (HEADS * CHUNKS) * ABREAST + threadIdx.x % ABREAST;
+  const int chunk = rank % (HEADS * CHUNKS);
   const int head = chunk / CHUNKS, lane = chunk % CHUNKS * LANES, count = HEAD - lane;
-  wait_for_earlier_kernels();
-  admit_next_kernel();
   if (token >= tokens) return;
   const i64 slot = slots[token];
-  const auto k = Chunk<Element, LANES>::load<ALIGNED, true>(key.at(token, head) + lane, count);
-  const auto v = Chunk<Element, LANES>::load<ALIGNED, true>(value.at(token, head) + lane, count);
+  const auto k = Chunk<Element, LANES>::load<ALIGNED>(key.at(token, head) + lane, count);
+  const auto v = Chunk<Element, LANES>::load<ALIGNED>(value.at(token, head) + lane, count);
   if (slot < 0) return;
   const i64 page = slot / PAGE, row = slot % PAGE;
   assert(page < pages);
