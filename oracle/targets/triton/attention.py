@@ -143,9 +143,7 @@ def launch(
     )  # fmt: skip
     states = [lse] * 3  # stand-ins that are never written
     if scratch and tiling.splits > 1:
-        shape = tokens, q_heads, tiling.splits
-        shapes = {"totals": (*shape, lanes), "peaks": shape, "masses": shape}
-        states = [scratch(name, size, torch.float32) for name, size in shapes.items()]
+        states = split_states(scratch, (tokens, q_heads, tiling.splits), lanes)
         aligned &= is_aligned(states[0])
     results = (
         *(*states, tiling.splits, query_start, seqs),
@@ -166,6 +164,11 @@ def launch(
         merge_splits[(tiles_of(q, rows),)](
             *results, tokens, q_heads, **both, ROWS=rows, SPLITS=splits
         )
+
+
+def split_states(scratch: Scratch, shape: tuple[int, ...], lanes: int) -> list[Tensor]:
+    shapes = {"totals": (*shape, lanes), "peaks": shape, "masses": shape}
+    return [scratch(name, size, torch.float32) for name, size in shapes.items()]
 
 
 def require_heads(

@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from oracle.targets.triton.common import load_rows, store_rows, take_turn, unspecialised_jit
-from oracle.targets.triton.softmax import LOG2_E, NOTHING, finish, finite
+from oracle.targets.triton.softmax import LOG2_E, NOTHING, absorb, finish
 
 PROBES = tl.constexpr(256)  # the sequences that one step of the search looks at
 
@@ -30,7 +30,8 @@ def attend(
     HEAD: tl.constexpr, LANES: tl.constexpr, ALIGNED: tl.constexpr,
     TAIL: tl.constexpr, TAIL_LANES: tl.constexpr,  # MLA: a key is its value and TAIL more lanes
     PAGE: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, SLACK: tl.constexpr,
-    KEYS: tl.constexpr, SCALE_LATE: tl.constexpr, OVERLAP: tl.constexpr,
+    KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+    SCALE_LATE: tl.constexpr,  # logits are a positive multiple of q.k, which `absorb` can apply
 ) -> None:  # fmt: skip
     """One program attends from one tile of rows, for one KV head, to one split of the keys."""
     take_turn(OVERLAP)
@@ -52,20 +53,18 @@ def attend(
     oldest = tl.maximum(first_position - window + 1, 0)
     begin, end = split_range(oldest, tl.minimum(last_position + ahead + 1, seq_len), splits, KEYS)
     all_see = tl.minimum(first_position + ahead + 1, end)  # a step below this needs no mask
-    pages = block_table + seq * table_stride
-    page = load_pages(pages, begin, end, PAGE, KEYS)
 
     row = first_row + tl.arange(0, ROWS)
     live, position = row < queries * GROUP, past + row // GROUP
     token, head = first_token + row // GROUP, kv_head * GROUP + row % GROUP
-    # 8-bit codes are exact in the output's dtype. Their scales are applied in float32.
     DTYPE: tl.constexpr = out.dtype.element_ty
     q_starts = q + token * q_token_stride + head * q_head_stride
-    query = load_rows(q_starts, live, HEAD, LANES, ALIGNED).to(DTYPE)
+    query = widened(load_rows(q_starts, live, HEAD, LANES, ALIGNED), DTYPE)
     if TAIL:
-        query_tail = load_rows(q_starts + HEAD, live, TAIL, TAIL_LANES, ALIGNED).to(DTYPE)
+        query_tail = widened(load_rows(q_starts + HEAD, live, TAIL, TAIL_LANES, ALIGNED), DTYPE)
     slope = None if alibi_slopes is None else tl.load(alibi_slopes + head)
 
+    pages = block_table + seq * table_stride
     k_cache += kv_head * k_head_stride
     v_cache += kv_head * v_head_stride
     peak = tl.full([ROWS], NOTHING, tl.float32)
@@ -73,28 +72,26 @@ def attend(
     total = tl.zeros([ROWS, LANES], tl.float32)
     for start in range(begin, end, KEYS):
         key = start + tl.arange(0, KEYS)
-        used, slot = (oldest <= key) & (key < end), slot_of(start, PAGE, KEYS)
-        k_starts = k_cache + slot * k_row_stride + wide(page, k_page_stride)
-        v_starts = v_cache + slot * v_row_stride + wide(page, v_page_stride)
-        # One step ahead, so that the pipeline of K and V does not wait for the table.
-        page = load_pages(pages, start + KEYS, end, PAGE, KEYS)
+        used = between(key, oldest, end)
+        page = tl.load(pages + key // PAGE, used, other=0)
+        slot = (tl.arange(0, KEYS) if KEYS % PAGE == 0 else key) % PAGE  # constant, if it can be
+        k_starts = in_page(k_cache + slot * k_row_stride, page, k_page_stride)
+        v_starts = in_page(v_cache + slot * v_row_stride, page, v_page_stride)
 
-        k = load_rows(k_starts, used, HEAD, LANES, ALIGNED).to(DTYPE)
+        k = widened(load_rows(k_starts, used, HEAD, LANES, ALIGNED), DTYPE)
         z = tl.dot(query, tl.trans(k), input_precision="ieee")
         if TAIL:
-            k_tail = load_rows(k_starts + HEAD, used, TAIL, TAIL_LANES, ALIGNED).to(DTYPE)
+            k_tail = widened(load_rows(k_starts + HEAD, used, TAIL, TAIL_LANES, ALIGNED), DTYPE)
             z = tl.dot(query_tail, tl.trans(k_tail), z, input_precision="ieee")
         if not SCALE_LATE:
             z = logits(z * scale, softcap, slope, key[None, :] - position[:, None])
         unit = scale * LOG2_E if SCALE_LATE else LOG2_E
         if start <= last_position - window or start + KEYS > all_see:
-            z = hide(z, key, position - window + 1, tl.minimum(position + ahead + 1, end))
+            first, stop = position - window + 1, tl.minimum(position + ahead + 1, end)
+            z = tl.where(between(key[None, :], first[:, None], stop[:, None]), z, NOTHING)
 
-        new_peak = tl.maximum(peak, tl.max(z, 1) * unit)
-        base = finite(new_peak)
-        weights, decay = tl.exp2(z * unit - base[:, None]), tl.exp2(peak - base)
-        peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
-        v = k if TAIL else load_rows(v_starts, used, HEAD, LANES, ALIGNED).to(DTYPE)
+        weights, decay, peak, mass = absorb(z, unit, peak, mass)
+        v = k if TAIL else widened(load_rows(v_starts, used, HEAD, LANES, ALIGNED), DTYPE)
         total = tl.dot(weights.to(DTYPE), v, total * decay[:, None], input_precision="ieee")
 
     if splits == 1:
@@ -121,37 +118,25 @@ def logits(z: tl.tensor, softcap: tl.tensor, slope: tl.tensor, distance: tl.tens
 
 
 @triton.jit
-def hide(z: tl.tensor, key: tl.tensor, first: tl.tensor, stop: tl.tensor) -> tl.tensor:
-    """Each row keeps its keys first..stop - 1. Unsigned, that takes one comparison."""
-    count = tl.maximum(stop - first, 0).to(tl.uint32)
-    return tl.where((key[None, :] - first[:, None]).to(tl.uint32) < count[:, None], z, NOTHING)
+def between(x: tl.tensor, first: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """first <= x < stop. Unsigned, that takes one comparison."""
+    return (x - first).to(tl.uint32) < tl.maximum(stop - first, 0).to(tl.uint32)
 
 
 @triton.jit
-def load_pages(
-    pages: tl.tensor, start: tl.tensor, end: tl.tensor, PAGE: tl.constexpr, KEYS: tl.constexpr
-) -> tl.tensor:
-    """The page of each key in the step at `start`."""
-    key = start + tl.arange(0, KEYS)
-    if KEYS % PAGE == 0:  # the same as below, with constant offsets
-        entries = pages + start // PAGE + tl.arange(0, KEYS) // PAGE
-    else:
-        entries = pages + key // PAGE
-    return tl.load(entries, key < end, other=0)
-
-
-@triton.jit
-def wide(page: tl.tensor, stride: tl.tensor) -> tl.tensor:
-    """page * stride in 64 bits. That is one instruction if both are known to be 32, unsigned."""
+def in_page(rows: tl.tensor, page: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """rows + page * stride in 64 bits. The product is cheapest from unsigned 32-bit factors."""
     if stride.dtype == tl.int32:
         stride = stride.to(tl.uint32)
-    return page.to(tl.uint32).to(tl.int64) * stride.to(tl.int64)
+    return rows + page.to(tl.uint32).to(tl.int64) * stride.to(tl.int64)
 
 
 @triton.jit
-def slot_of(start: tl.tensor, PAGE: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
-    """Each key's row in its page. If pages divide a step, that is the same in every step."""
-    return (tl.arange(0, KEYS) + (0 if KEYS % PAGE == 0 else start)) % PAGE
+def widened(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """8-bit codes are exact in every wider type. Their scales are applied in float32."""
+    if x.dtype.is_fp8() and DTYPE.is_bf16():
+        x = x.to(tl.float32)  # the direct conversion is slower
+    return x.to(DTYPE)
 
 
 @triton.jit

@@ -17,6 +17,17 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 LN_2 = tl.constexpr(math.log(2))
 
 
+@triton.jit
+def absorb(
+    z: tl.tensor, unit: tl.tensor, peak: tl.tensor, mass: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Take in the logits z * unit: their weights, the old total's decay, the new peak and mass."""
+    new_peak = tl.maximum(peak, tl.max(z, 1) * unit)
+    base = finite(new_peak)
+    weights, decay = tl.exp2(z * unit - base[:, None]), tl.exp2(peak - base)
+    return weights, decay, new_peak, mass * decay + tl.sum(weights, 1)
+
+
 @unspecialised_jit
 def merge_splits(
     totals: tl.tensor, peaks: tl.tensor, masses: tl.tensor, splits: tl.int32,

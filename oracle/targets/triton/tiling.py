@@ -11,7 +11,7 @@ from oracle.targets.triton.common import INTERPRETER, chip_of, lanes_for
 MAX_SPLITS = 64
 WARPS_PER_PROCESSOR = 8  # the keys are split until there are so many
 MIN_KEYS_PER_SPLIT = 128  # for each query up to 8: every one leaves a state to merge
-SPARE_BYTES = 3 * 1024  # of shared memory, for reductions
+SPARE_BYTES = 2048  # of shared memory, for page ids and reductions
 
 
 class Tiling(NamedTuple):
@@ -37,12 +37,13 @@ class Tiling(NamedTuple):
         return (MAX_SPLITS // 8, 8) if self.splits <= 8 else (1, MAX_SPLITS)
 
 
-# By the most lanes that a value may have.
-FEW_ROWS = {128: Tiling(16, 32, 1, warps=2), 512: Tiling(16, 32, 1)}
+# By the most lanes that a value may have. The page ids and the rows of K and V share the stages of
+# the pipeline, so 3 stages are two buffers of K and V, and 5 are three.
+FEW_ROWS = {128: Tiling(16, 32, 1, warps=2, stages=5), 512: Tiling(16, 32, 1, stages=5)}
 MANY_ROWS = {
-    128: Tiling(128, 64, 1, warps=8, stages=2, registers=128),
-    256: Tiling(128, 32, 1, warps=8),
-    512: Tiling(64, 32, 1, warps=8, stages=2),
+    128: Tiling(128, 64, 1, warps=8, registers=128),
+    256: Tiling(128, 64, 1, warps=8),
+    512: Tiling(64, 64, 1, warps=8),
 }
 # For float32 and for rows that are not aligned, which unroll element by element.
 PLAIN = Tiling(16, 16, 1, warps=8, stages=1)
@@ -77,14 +78,15 @@ def choose_tiling(
 
 
 def fitted(tiling: Tiling, q_lanes: int, kv_lanes: int, shared_bytes: int) -> Tiling:
-    """The tiling, cut down until its queries and its stages of K and V fit in shared memory."""
+    """The tiling, cut down until its queries, weights, keys and values fit in shared memory."""
     rows, keys, stages = tiling.rows, tiling.keys, tiling.stages
-    if 2 * (rows * q_lanes + stages * keys * kv_lanes) + SPARE_BYTES <= shared_bytes:
+    elements = rows * (q_lanes + keys) + (stages + 1) // 2 * keys * kv_lanes
+    if 2 * elements + SPARE_BYTES <= shared_bytes:
         return tiling
-    if keys > 32 or (keys > 16 and stages <= 2):
+    if stages > 3:
+        tiling = tiling._replace(stages=3)
+    elif keys > 16:
         tiling = tiling._replace(keys=keys // 2)
-    elif stages > 2:
-        tiling = tiling._replace(stages=stages - 1)
     elif rows > 16:
         tiling = tiling._replace(rows=rows // 2)
     else:
