@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oracle.declare import Unsupported, kernel
+from oracle.declare import kernel
 from oracle.runtimes import releases
 
 sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]  # it sends telemetry
@@ -34,7 +34,7 @@ PAGE = 32  # the plugin refuses any other
 M_PERTURB = -6  # of glibc's mallopt
 BITS = torch.tensor([1, 2, 4, 8, 16, 32, 64, -128], dtype=torch.int8)
 
-# A tensor that shares memory must be contiguous. A prefill zeroes the rest of V's last page, and
+# A tensor that shares memory has no strides. A prefill zeroes the rest of V's last page, and
 # weighs the keys left of the window by 0.
 CONTRACT: dict[str, Any] = {
     "device": "cpu",
@@ -60,9 +60,7 @@ class Signature(NamedTuple):
 
 def shared(tensor: Tensor) -> Any:
     """The same memory as an OpenVINO tensor."""
-    if not tensor.is_contiguous():
-        raise Unsupported("OpenVINO shares only contiguous memory")
-    raw = tensor.reshape(-1).view(torch.uint8).numpy()
+    raw = tensor.view(torch.int16 if tensor.dtype == torch.bfloat16 else tensor.dtype).numpy()
     return ov.Tensor(raw, ov.Shape(tensor.shape), TYPES[tensor.dtype])
 
 
