@@ -35,7 +35,7 @@ INTERPRETER = Chip(16, 227 * 1024, overlaps_launches=False, tile_elements=8192)
 def chip_of(device: torch.device) -> Chip:
     if device.type != "cuda" or triton.knobs.runtime.interpret:
         return INTERPRETER
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     return Chip(card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)
 
 
