@@ -93,11 +93,8 @@ class Decode:
     def plan(self, max_seq_len: int) -> Plan:
         q = self.q
         card = torch.cuda.get_device_properties(q.device) if q.is_cuda else None
-        resident = (
-            (card.multi_processor_count if card else H100_SMS)
-            * self.defines["BLOCKS_PER_SM"]
-            * WARPS
-        )
+        sms = card.multi_processor_count if card else H100_SMS
+        resident = sms * self.defines["BLOCKS_PER_SM"] * WARPS
         keys = max(min(max_seq_len, self.window), 1)
         return choose_plan(self.tasks, keys, resident, MOST_SCRATCH // max(q.numel(), 1))
 

@@ -1,7 +1,7 @@
 // Attention from one new token of each sequence to its paged cache.
 //
 // A task is one partition of a sequence, for up to 8 query heads of one KV head. A team of warps
-// takes its tiles in turn, and then joins their sums. `reduce` joins the partitions in the same way.
+// takes its tiles in turn, and then joins their sums. reduce.cu joins the partitions likewise.
 //
 // Compiled for DTYPE, CACHE_DTYPE, PART_DTYPE, HEAD, PAGE, X_PACKED, ALIGNED, WARPS (of a block)
 // and BLOCKS_PER_SM.
@@ -87,7 +87,8 @@ inline void to_logits(float (&z)[4], const Formula& formula, const float (&slope
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int token = my_token(i / 2);
-    z[i] = tile.counts(token) ? z[i] + slopes[i % 2] * (tile.first + token - query) : MINUS_INFINITY;
+    const float bias = slopes[i % 2] * (tile.first + token - query);
+    z[i] = tile.counts(token) ? z[i] + bias : MINUS_INFINITY;
   }
 }
 
@@ -135,18 +136,20 @@ attend(Rows<const Element> q, KCache k_cache, VCache v_cache, Batch batch, Formu
   Softmax softmax;
   const int begin = context.origin + task.partition * context.size;
   const int first = begin + rank * TILE, stop = min(begin + context.size, context.length);
+  const int* table = batch.block_table + task.seq * batch.table_stride;
   if (first < stop)
-    walk(softmax, queries, Keys(k_cache, task.kv_head), Values(v_cache, task.kv_head), formula, task,
-         batch.block_table + task.seq * batch.table_stride, context, first, stop, team * TILE);
+    walk(softmax, queries, Keys(k_cache, task.kv_head), Values(v_cache, task.kv_head), formula,
+         task, table, context, first, stop, team * TILE);
   softmax.publish(warp_sums[warp], formula.v_scale);
   __syncthreads();
 
+  const WarpSums* mates = warp_sums + warp - rank;
 #pragma unroll 1
   for (int column = rank; column < task.heads; column += team) {
     const int head = task.head(column), lane = threadIdx.x % 32;
-    Sum<LANES_PER_THREAD> sum = warp_sums[warp - rank].read(column, lane);
+    Sum<LANES_PER_THREAD> sum = mates[0].read(column, lane);
 #pragma unroll 1
-    for (int mate = 1; mate < team; ++mate) sum.add(warp_sums[warp - rank + mate].read(column, lane));
+    for (int mate = 1; mate < team; ++mate) sum.add(mates[mate].read(column, lane));
     if (partitions.outputs) {
       const i64 at = (task.seq * batch.q_heads + head) * partitions.count + task.partition;
       sum.store(partitions.outputs + at * HEAD, lane, HEAD, formula.eps);

@@ -9,8 +9,9 @@ constexpr int AT_ONCE = 4;  // partitions whose loads a thread has under way
 extern "C" __global__ void reduce(Batch batch, Formula formula, Partitions partitions,
                                   Results results, u32 head_size, int sharing) {
   const i64 element = thread_in_grid() >> sharing;
-  const int ways = 1 << sharing, rank = threadIdx.x & (ways - 1), lane = element % head_size;
-  const u32 row = element / head_size, seq = row / u32(batch.q_heads), head = row % u32(batch.q_heads);
+  const int ways = 1 << sharing, rank = threadIdx.x & (ways - 1);
+  const u32 row = element / head_size, lane = element % head_size;
+  const u32 seq = row / u32(batch.q_heads), head = row % u32(batch.q_heads);
   const int used = seq < batch.seqs ? Context(batch, partitions, seq).partitions() : 0;
   Sum<1> sum;
 #pragma unroll 1

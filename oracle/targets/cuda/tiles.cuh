@@ -71,7 +71,8 @@ struct Keys {
       const Stored* key = tile.find(cache, my_token(half));
 #pragma unroll
       for (int i = 0; i < KEY_CHUNKS; ++i)
-        chunks[half][i] = Chunk<Stored>::load<ALIGNED, true>(key + cache.offset(32 * i), HEAD - key_lane(i));
+        chunks[half][i] =
+            Chunk<Stored>::load<ALIGNED, true>(key + cache.offset(32 * i), HEAD - key_lane(i));
     }
   }
 
@@ -149,7 +150,8 @@ struct Values {
 
 // totals += V weights. Entry 2 * half + h of a step is Values::lane(step, half) of the thread's
 // head h, as entry 2 * half + h of the logits and weights is its my_token(half).
-inline void accumulate(float (&totals)[Values::STEPS][4], const Values& v, const float (&weights)[4]) {
+inline void accumulate(float (&totals)[Values::STEPS][4], const Values& v,
+                       const float (&weights)[4]) {
   const u32 top = transposed(round_pair<BFLOAT>(weights[0], weights[1]));
   const u32 bottom = transposed(round_pair<BFLOAT>(weights[2], weights[3]));
 #pragma unroll
