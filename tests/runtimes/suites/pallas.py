@@ -4,10 +4,10 @@ import importlib.util
 
 import jax
 import jax.numpy as jnp
+import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-import pytest
 from oracle.runtimes import compiled, pallas_checks, tpu_compile
 from oracle.runtimes.interpreters import Fault, watch
 

@@ -115,7 +115,7 @@ def attend(
         in_specs=[tile, IN_HBM],
         out_specs=tile,
         scratch_shapes=[
-            pltpu.VMEM((2, KEYS, *bits.shape[1:]), bits.dtype),
+            pltpu.VMEM((2 * KEYS, *bits.shape[1:]), bits.dtype),
             pltpu.SemaphoreType.DMA((2,)),
         ],
     )
@@ -133,9 +133,11 @@ def _attend(
     scale, cap, v_scale = (factors[index] for index in range(3))
     q, tile = q_ref[...], pl.program_id(0)
     token = lax.div(tile * ROWS + lax.broadcasted_iota(jnp.int32, (ROWS, 1), 0), sizes.group)
-    low, high = lax.div(tile * ROWS, sizes.group), lax.div((tile + 1) * ROWS - 1, sizes.group) + 1
+    low = lax.div(tile * ROWS, sizes.group)  # the tile has rows of the tokens [low, high)
+    high = lax.div((tile + 1) * ROWS - 1, sizes.group) + 1
 
     def opening(seq: Array) -> Block:
+        """A sequence's first block. Past the tile's sequences it is empty, and ends the loop."""
         known = jnp.minimum(seq, sizes.num_seqs - 1)
         first, end, length = query_start[known], query_start[known + 1], seq_lens[known]
         first = jnp.where(seq == known, first, high)
@@ -151,11 +153,12 @@ def _attend(
             lambda: block._replace(start=block.start + KEYS),
             lambda: opening(block.seq + 1),
         )
-        _fetch(following, sizes, table, cache, buffers.at[1 - side], arrived.at[1 - side])
+        _fetch(following, sizes, table, cache, buffers, arrived, 1 - side)
 
         def absorb() -> Softmax:
-            await_copies(buffers.at[side], block.count, arrived.at[side])
-            k, v = _keys_and_values(buffers[side].view(stored), block.count, q.dtype)
+            await_copies(buffers, block.count, arrived.at[side])
+            buffer = buffers[pl.ds(side * KEYS, KEYS)].view(stored)
+            k, v = _keys_and_values(buffer, block.count, q.dtype)
             logits = product(q, k, -1) * scale
             logits = lax.cond(cap > 0, lambda: cap * jnp.tanh(logits / cap), lambda: logits)
             return state.absorb(jnp.where(_visible(block, token, sizes), logits, -jnp.inf), v)
@@ -168,7 +171,9 @@ def _attend(
     out[...] = state.output(v_scale).astype(out.dtype)
 
 
-def _fetch(block: Block, sizes: Sizes, table: Ref, cache: Ref, buffer: Ref, arrived: Ref) -> None:
+def _fetch(
+    block: Block, sizes: Sizes, table: Ref, cache: Ref, buffers: Ref, arrived: Ref, side: Array
+) -> None:
     """Start one copy for each page of the block. No slot outside the block is read."""
 
     def copy(done: Array) -> Array:
@@ -176,7 +181,7 @@ def _fetch(block: Block, sizes: Sizes, table: Ref, cache: Ref, buffer: Ref, arri
         entry, row = lax.div(key, sizes.page_size), lax.rem(key, sizes.page_size)
         slot = table[block.seq * sizes.table_width + entry] * sizes.page_size + row
         run = jnp.minimum(sizes.page_size - row, block.count - done)
-        start_copy(cache, slot, buffer, done, run, arrived)
+        start_copy(cache, slot, buffers, side * KEYS + done, run, arrived.at[side])
         return done + run
 
     lax.while_loop(lambda done: done < block.count, copy, jnp.int32(0))

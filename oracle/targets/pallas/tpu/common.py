@@ -41,14 +41,14 @@ def tpu_call(body: Callable[..., None], *operands: Array, **options: Any) -> Any
 def start_copy(source: Ref, row: Array, target: Ref, slot: Array, rows: Array, done: Ref) -> None:
     """Start a DMA of `source[row:row + rows]` to `target[slot:]`. `rows` must not be 0."""
 
-    def start(offset: Array, size: Array) -> None:
-        ends = source.at[pl.ds(row + offset, size)], target.at[pl.ds(slot + offset, size)]
-        pltpu.make_async_copy(*ends, done).start()
+    def move(offset: Array) -> None:
+        target[slot + offset] = source[row + offset]
 
     if pallas_interpreter.is_plain():
-        pl.loop(0, rows)(lambda offset: start(offset, 1))
+        pl.loop(0, rows)(move)
     else:
-        start(0, rows)
+        ends = source.at[pl.ds(row, rows)], target.at[pl.ds(slot, rows)]
+        pltpu.make_async_copy(*ends, done).start()
 
 
 def await_copies(like: Ref, rows: Array, done: Ref) -> None:
