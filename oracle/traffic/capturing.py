@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import logging
+import numbers
 import os
 import sys
 from collections import Counter
@@ -39,11 +40,7 @@ class Capture:
     def __init__(self, folder: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> None:
         if not isinstance(folder, str | os.PathLike):
             raise UsageError("name the folder first, as in oracle.capture(DIR)(kernel)")
-        if (
-            isinstance(max_bytes, bool)
-            or not isinstance(max_bytes, int | float)
-            or not max_bytes > 0
-        ):
+        if not (isinstance(max_bytes, numbers.Real) and float(max_bytes) > 0):
             raise UsageError(f"max_bytes must be a positive number of bytes; got {max_bytes!r}")
         self.paths: list[Path] = []
         self.skipped: Counter[str] = Counter()
@@ -87,9 +84,8 @@ class Capture:
         try:
             if self.full:
                 raise Full
-            self._write(
-                self._shelf, kernel, {k: x for k, x in arguments.items() if x is not None}, note
-            )
+            given = {name: value for name, value in arguments.items() if value is not None}
+            self._write(self._shelf, kernel, given, note)
         except Full:
             self.full = True
             cap = f"its cap of {self._shelf.max_bytes:,.0f} bytes (max_bytes)"
