@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib.util
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -35,15 +36,24 @@ def for_chips(function: Callable[..., Any], *arrays: Any) -> None:
     """
     if importlib.util.find_spec("libtpu") is None:
         return
-    import jax
-
     for chip in CHIPS:
         device = _device(chip)
-        placed = jax.sharding.SingleDeviceSharding(device)
-        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed) for x in arrays]
         with _compiling_for(chip, device):
-            _compile_once(chip, jax.jit(function).lower(*shapes))
+            _compile_once(chip, _lowered(function, arrays, device))
         compiled.for_chip(chip)
+
+
+def _lowered(function: Callable[..., Any], arrays: tuple[Any, ...], device: Any) -> Any:
+    """Arrays are donated and laid out as XLA likes: a copy compiles slower than most kernels."""
+    import jax
+    from jax.experimental.layout import Format, Layout
+
+    free = Format(Layout.AUTO, jax.sharding.SingleDeviceSharding(device))
+    jitted = jax.jit(
+        function, in_shardings=free, out_shardings=free, donate_argnums=range(len(arrays))
+    )
+    with warnings.catch_warnings(action="ignore"):  # that some donations go unused
+        return jitted.lower(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays))
 
 
 def _compile_once(chip: str, lowered: Any) -> None:
