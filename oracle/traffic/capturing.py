@@ -6,7 +6,6 @@ import contextlib
 import functools
 import inspect
 import logging
-import numbers
 import os
 import sys
 from collections import Counter
@@ -40,7 +39,7 @@ class Capture:
     def __init__(self, folder: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> None:
         if not isinstance(folder, str | os.PathLike):
             raise UsageError("name the folder first, as in oracle.capture(DIR)(kernel)")
-        if not (isinstance(max_bytes, numbers.Real) and float(max_bytes) > 0):
+        if not (isinstance(max_bytes, int | float) and max_bytes > 0):
             raise UsageError(f"max_bytes must be a positive number of bytes; got {max_bytes!r}")
         self.paths: list[Path] = []
         self.skipped: Counter[str] = Counter()
