@@ -22,7 +22,7 @@ def shared_nursery():
 @pytest.fixture(autouse=True)
 def small_searches(shared_nursery, monkeypatch):
     nursery, zygote = shared_nursery
-    monkeypatch.setattr(run, "Nursery", lambda *_: contextlib.nullcontext(nursery))
+    monkeypatch.setattr(run, "Nursery", lambda *_, **__: contextlib.nullcontext(nursery))
     monkeypatch.setitem(settings.EFFORTS, "standard", settings.Effort(0, 4, 0))
     monkeypatch.setattr(search, "LIVES", 1)
     yield
