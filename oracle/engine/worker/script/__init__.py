@@ -45,7 +45,7 @@ def standalone(
     if sum(map(len, calls.data)) > MAX_CHARACTERS:
         return None
     setting = _Setting(op, target, name, violation)
-    ending = "verdict(prepare, test)"
+    ending = f"verdict(prepare, {'under_checks(test)' if _is_race(violation) else 'test'})"
     if violation is None:
         waited = re.search(r"did not return within ([\d.]+) s", headline)
         seconds = float(waited[1]) + _COMPILING * (op.device != "cpu") if waited else _PATIENCE
@@ -78,7 +78,10 @@ class _Setting:
             self._triton(op, always=violation is not None and violation.kind == "out of bounds")
         if op.device == "cpu" and op.options.framework == "jax":
             self.lines.append('jax.config.update("jax_platforms", "cpu")')
-        if op.device == "cpu" and op.options.framework == "jax" and _PALLAS in sys.modules:
+        if _is_race(violation):
+            self.notes.append("It changes no value, so this script needs kernel-oracle to see it.")
+            self.lines.append("interpreters().prepare(True, lambda: None)")
+        elif op.device == "cpu" and op.options.framework == "jax" and _PALLAS in sys.modules:
             self.notes.append("Pallas calls run in their interpreter.")
             self.lines.append(f"interpret_pallas(for_tpu={f'{_PALLAS}.tpu' in sys.modules})")
         place = self._place(op, target)
@@ -118,6 +121,11 @@ class _Setting:
             self.notes.append("To try the installed release, remove the call of request_release.")
             self.lines.append(f"request_release({engine!r}, {target.release!r})")
         return repr(target.file or target.module)
+
+
+def _is_race(violation: Violation | None) -> bool:
+    """Whether it is one that Pallas's TPU interpreter found."""
+    return violation is not None and violation.kind == "race"
 
 
 def _has_interpreted_triton() -> bool:

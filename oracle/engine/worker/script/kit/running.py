@@ -61,6 +61,18 @@ def request_release(engine, version):
     importlib.import_module("oracle.runtimes.releases").request(engine, version)
 
 
+def interpreters():
+    return importlib.import_module("oracle.runtimes.interpreters")
+
+
+def under_checks(test):
+    def checked_test(caller):
+        with interpreters().watch({}):
+            test(caller)
+
+    return checked_test
+
+
 def verdict(prepare, test):
     """0 if the kernel passes, 1 if it fails, and 2 if this script cannot tell."""
     faulthandler.enable()
