@@ -177,11 +177,18 @@ if HAS_GPU:
         "qk_norm", dtypes=["bfloat16"], head_sizes=[128], heads=[(32, 8)], eps=EPS
     )(compiled_qk_norm)
 
-    # With one query to a tile, Inductor takes another kernel, which splits the context.
-    flex_decoding = kernel("paged_attention", **FLEX)(functools.partial(attend, tile=1))
+    # With one query to a tile, Inductor takes another kernel, which splits the context. In
+    # torch 2.11 it fails to compile for a big pool, which takes seconds for every case.
+    DECODING = FLEX | {"assumes": [*FLEX["assumes"], "small_pool"]}
+    flex_decoding = kernel("paged_attention", **DECODING)(functools.partial(attend, tile=1))
 
-    # FlashAttention 2, which takes heads that are multiples of 8.
-    @kernel("paged_attention", supports=lambda head_size: head_size % 8 == 0)
+    # FlashAttention 2, which takes heads that are multiples of 8. If no sequence has two queries,
+    # it takes each to have one, and raises otherwise.
+    @kernel(
+        "paged_attention",
+        supports=lambda head_size: head_size % 8 == 0,
+        assumes=["no_empty_sequences"],
+    )
     def varlen_attention(
         q: Tensor,
         k: Tensor,
