@@ -23,7 +23,7 @@ class Plan(NamedTuple):
 
 def blocks_per_sm(head_bytes: int) -> int:
     """A smaller tile needs fewer registers, and more warps to keep as many bytes under way."""
-    return 2 if head_bytes > 128 else 3
+    return 2 if head_bytes > 128 else 4
 
 
 @functools.lru_cache(4096)
