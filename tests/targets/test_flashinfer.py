@@ -1,5 +1,5 @@
-"""The adapter, on a stand-in that keeps FlashInfer's documented conventions. Its kernels need a
-GPU, and reports/h100 has their checks."""
+"""The adapter, on a stand-in that keeps FlashInfer's documented conventions. The real one
+needs a GPU."""
 
 import importlib
 import math
