@@ -29,6 +29,7 @@ class Player(Worker):
         self.context = context
 
     def ask(self, request: str, patience: float | None = None, **arguments: Any) -> Any:
+        arguments.pop("lifted", None)  # a scenario measures no waiver
         arguments |= self.context
         return super().ask("extend", patience, module=self.module, function=request, **arguments)
 
