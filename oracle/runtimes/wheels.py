@@ -24,7 +24,7 @@ def unpack(requirement: str, keep: Callable[[str], bool], folder: Path) -> None:
     with _workplace(folder) as work:
         if not folder.is_dir():
             with _download(requirement, work) as wheel:
-                wheel.extractall(work / "files", filter(keep, wheel.namelist()))
+                wheel.extractall(work / "files", [each for each in wheel.namelist() if keep(each)])
             (work / "files").rename(folder)
 
 

@@ -24,7 +24,7 @@ def gpu() -> Gpu:
     if not torch.cuda.is_available():
         return H100
     found = torch.cuda.get_device_properties()
-    shared = found.shared_memory_per_block_optin
+    shared = getattr(found, "shared_memory_per_block_optin", found.shared_memory_per_block)
     return Gpu((found.major, found.minor), found.multi_processor_count, shared)
 
 
