@@ -103,12 +103,7 @@ def _left_over(printed: str) -> Fault | None:
 
     semaphores = [each for memory in DETECT_RACES.launches.values() for each in memory.sem.values()]
     for copy in (task.__self__ for each in semaphores for tasks in each.tasks for task in tasks):
-        sizes = (
-            getattr(i, "size", 1)
-            for each in copy.src_transforms
-            for i in getattr(each, "indices", ())
-        )
-        if copy.state.name != "COMPLETED" and all(sizes):  # a copy of nothing needs no wait
+        if copy.state.name != "COMPLETED" and not _is_empty(copy):
             where = _at(":".join(summarize(copy.source_info).split(":")[:2]))
             facts = f"The copy that starts{where} is never waited for, so the kernel exits with"
             return Fault("race", "unawaited-copy", f"{facts} a semaphore that is not zero.")
@@ -116,6 +111,12 @@ def _left_over(printed: str) -> Fault | None:
         facts = f"The kernel exits with a semaphore at {found[1]}; it must wait until each is zero."
         return Fault("race", "nonzero-semaphore", facts)
     return None
+
+
+def _is_empty(copy: Any) -> bool:
+    """A copy of nothing needs no wait."""
+    indices = [index for each in copy.src_transforms for index in getattr(each, "indices", ())]
+    return any(getattr(index, "size", 1) == 0 for index in indices)
 
 
 def _out_of_bounds(complaint: str) -> Fault:
