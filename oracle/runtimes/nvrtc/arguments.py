@@ -18,7 +18,7 @@ def as_parameter(value: Any, is_float: bool, size: int) -> bytes:
     if isinstance(value, _INTEGERS) and not is_float:
         if not -(256**size) // 2 <= int(value) < 256**size:
             raise OverflowError(f"{value} does not fit in {size} bytes")
-        return int(value).to_bytes(size, "little", signed=value < 0)
+        return int(value).to_bytes(size, "little", signed=int(value) < 0)
     if isinstance(value, _INTEGERS + _FLOATS):
         if not is_float:
             raise TypeError(f"{value} is a float, and the parameter is not")

@@ -102,16 +102,16 @@ def copy_pages(source: Tensor, target: Tensor, pairs: Tensor) -> None:
     *outer, (row, _, _) = _page_axes(source, target)
     sizes, *strides = zip(*outer, strict=True)
     pools = [
-        (x, x.stride(0) * x.itemsize, *steps)
+        (x, [x.stride(0) * x.itemsize, *steps])
         for x, steps in zip((source, target), strides, strict=True)
     ]
-    word = math.gcd(16, row, *(n for x, *steps in pools for n in (x.data_ptr(), *steps)))
+    word = math.gcd(16, row, *(n for x, steps in pools for n in (x.data_ptr(), *steps)))
     words = math.prod(sizes) * row // word
     if words >= 2**31:
         raise UsageError(f"a page has {words * word:,} bytes, and the limit is {2**31 * word:,}")
     blocks = ceil_div(words, BLOCK)
     COPY(
-        *((x, len(x), *(step // word for step in steps)) for x, *steps in pools),
+        *((x, len(x), *(step // word for step in steps)) for x, steps in pools),
         *(pairs.contiguous(), (words, *sizes[1:], row // word), blocks),
         grid=len(pairs) * blocks,
         block=BLOCK,
