@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 PARTS = 6
+PLAIN = f"{Path(__file__).with_name('plain_attention.py')}:attend"
 
 
 def megabytes(process: psutil.Process) -> float:
@@ -23,9 +24,7 @@ def megabytes(process: psutil.Process) -> float:
     return 0
 
 
-def main(
-    duration: str = "1h", target: str = str(Path(__file__).with_name("plain_attention.py"))
-) -> int:
+def main(duration: str = "1h", target: str = PLAIN) -> int:
     samples = []
     with tempfile.TemporaryDirectory() as out:
         flags = [
