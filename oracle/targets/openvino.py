@@ -140,7 +140,7 @@ def paged_attention(
 ) -> None:
     """Store the new keys and values, then attend."""
     features = alibi_slopes is not None, sinks is not None
-    sizes = q.shape[1], *key.shape[1:], value.shape[2]
+    sizes = q.shape[1], key.shape[1], key.shape[2], value.shape[2]
     call = request(Signature(q.dtype, k_cache.dtype, *sizes, *features))
     slopes, sinks = (torch.empty(0) if each is None else each for each in (alibi_slopes, sinks))
     window_size, longest = torch.tensor([window or 0, max_context_len], dtype=torch.int32)
@@ -186,10 +186,10 @@ def u8_attention(
     k_pages = with_ranges(k_ranges, k_codes).unflatten(2, (PAGE + 8, -1))
     v_pages = with_ranges(torch.tensor([1 / 4, 128]), (4 * pinned_values(v_cache) + 128).byte())
     rows = (q[..., None] * BITS).flatten(2), key_bits(key), pinned_values(value)
+    q, key, value = [each.to(q.dtype) for each in rows]
     out = q.new_empty(*q.shape[:2], 8 * size)
     paged_attention(
-        *(each.to(q.dtype) for each in rows),
-        *(k_pages, v_pages),
+        *(q, key, value, k_pages, v_pages),
         *(past_lens, subsequence_begins, block_indices, block_indices_begins, max_context_len),
         *(scale, window, None, sinks, out),
     )

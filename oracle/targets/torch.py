@@ -1,6 +1,7 @@
 """PyTorch's own kernels: compiled `flex_attention` over pages, `varlen_attn` and `rms_norm`."""
 
 import functools
+import inspect
 import types
 from typing import Any
 
@@ -75,8 +76,8 @@ def attend(
     full = (ends <= first) & (starts > last - reach)
     partial = (starts <= last) & (ends > first - reach) & ~full
     slopes = torch.zeros(q.shape[1]) if alibi_slopes is None else alibi_slopes.clone()
-    features = page_starts, torch.tensor(reach), torch.tensor(softcap or 0.0), slopes
-    features = tuple(each.to(q.device) for each in features)
+    on_host = page_starts, torch.tensor(reach), torch.tensor(softcap or 0.0), slopes
+    features = [each.to(q.device) for each in on_host]
     dynamic(0, k_cache, v_cache, features[0])
     call, outs = compiled(flex, k_cache.is_contiguous(), v_cache.is_contiguous()), []
     for part in torch.arange(len(rows)).split(BATCH):
@@ -137,7 +138,7 @@ def flex(
     mask = BlockMask.from_kv_blocks(
         *lists[0], *lists[1], (128, page_size), visible, (q.shape[1], len(k)), False
     )
-    options = {"BLOCK_N": min(page_size, 64), "FORCE_USE_FLEX_ATTENTION": q.shape[1] > 1}
+    options: Any = {"BLOCK_N": min(page_size, 64), "FORCE_USE_FLEX_ATTENTION": q.shape[1] > 1}
     q, k, v = (each.transpose(1, 2) for each in (q, k[None], v[None]))
     out = flex_attention(q, k, v, logit, mask, enable_gqa=True, kernel_options=options)
     return out.transpose(1, 2)
@@ -200,10 +201,11 @@ if HAS_GPU:
         scale: float,
         causal: bool,
         window: int | None,
-    ) -> Tensor:
+    ) -> Any:
         from torch.nn.attention.varlen import varlen_attn
 
-        groups = {"enable_gqa": True} if VERSION >= "2.12" else {}
+        asks = "enable_gqa" in inspect.signature(varlen_attn).parameters  # 2.11 does not
+        groups: dict[str, Any] = {"enable_gqa": True} if asks else {}
         sides = -1 if window is None else window - 1, 0 if causal else -1
         lengths = query_start, key_start, max_query_len, max_seq_len
         return varlen_attn(q, k, v, *lengths, scale=scale, window_size=sides, **groups)
