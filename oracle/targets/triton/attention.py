@@ -151,7 +151,7 @@ def launch(
     )
     both = {"HEAD": head_size, "LANES": lanes, "ALIGNED": aligned, **overlapping(q.device)}
     attend[tiling.tiles(tokens, seqs, group) * kv_heads, tiling.splits](
-        q, *q.stride()[:2], k_cache, *k_cache.stride()[:3], v_cache, *v_cache.stride()[:3],
+        q, *q.stride()[:2], *with_strides(k_cache), *with_strides(v_cache),
         block_table, block_table.stride(0), seq_lens, kv_heads,
         float(scale), int(causal), window, float(softcap) if softcap else None, alibi_slopes,
         *results, **both, TAIL=tail, TAIL_LANES=lanes_for(tail),
@@ -164,6 +164,11 @@ def launch(
         merge_splits[(tiles_of(q, rows),)](
             *results, tokens, q_heads, **both, ROWS=rows, SPLITS=splits
         )
+
+
+def with_strides(cache: Tensor) -> tuple[Tensor | int, ...]:
+    """The stride of a page is in bytes, and those of a row and a head in elements."""
+    return cache, cache.stride(0) * cache.itemsize, *cache.stride()[1:3]
 
 
 def split_states(scratch: Scratch, shape: tuple[int, ...], lanes: int) -> list[Tensor]:

@@ -17,8 +17,8 @@ PROBES = tl.constexpr(256)  # the sequences that one step of the search looks at
 @unspecialised_jit
 def attend(
     q: tl.tensor, q_token_stride: tl.int64, q_head_stride: tl.int64,
-    k_cache: tl.tensor, k_page_stride: tl.tensor, k_row_stride: tl.int64, k_head_stride: tl.int64,
-    v_cache: tl.tensor, v_page_stride: tl.tensor, v_row_stride: tl.int64, v_head_stride: tl.int64,
+    k_cache: tl.tensor, k_page_bytes: tl.tensor, k_row_stride: tl.int64, k_head_stride: tl.int64,
+    v_cache: tl.tensor, v_page_bytes: tl.tensor, v_row_stride: tl.int64, v_head_stride: tl.int64,
     block_table: tl.tensor, table_stride: tl.int64, seq_lens: tl.tensor, kv_heads: tl.int32,
     scale: tl.float32, causal: tl.int32, window: tl.int32,
     softcap: tl.tensor, alibi_slopes: tl.tensor,  # None for off
@@ -72,11 +72,12 @@ def attend(
     total = tl.zeros([ROWS, LANES], tl.float32)
     for start in range(begin, end, KEYS):
         key = start + tl.arange(0, KEYS)
-        used = between(key, oldest, end)
-        page = tl.load(pages + key // PAGE, used, other=0)
-        slot = (tl.arange(0, KEYS) if KEYS % PAGE == 0 else key) % PAGE  # constant, if it can be
-        k_starts = in_page(k_cache + slot * k_row_stride, page, k_page_stride)
-        v_starts = in_page(v_cache + slot * v_row_stride, page, v_page_stride)
+        # Keys are counted from the step's first page. If pages divide a step, that is a constant.
+        place = tl.arange(0, KEYS) + (0 if KEYS % PAGE == 0 else start % PAGE)
+        page = tl.load(pages + start // PAGE + place // PAGE, key < end, other=0)
+        used, slot = between(key, oldest, end), place % PAGE
+        k_starts = in_page(k_cache + slot * k_row_stride, page, k_page_bytes)
+        v_starts = in_page(v_cache + slot * v_row_stride, page, v_page_bytes)
 
         k = widened(load_rows(k_starts, used, HEAD, LANES, ALIGNED), DTYPE)
         z = tl.dot(query, tl.trans(k), input_precision="ieee")
@@ -124,11 +125,12 @@ def between(x: tl.tensor, first: tl.tensor, stop: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def in_page(rows: tl.tensor, page: tl.tensor, stride: tl.tensor) -> tl.tensor:
-    """rows + page * stride in 64 bits. The product is cheapest from unsigned 32-bit factors."""
-    if stride.dtype == tl.int32:
-        stride = stride.to(tl.uint32)
-    return rows + page.to(tl.uint32).to(tl.int64) * stride.to(tl.int64)
+def in_page(rows: tl.tensor, page: tl.tensor, page_bytes: tl.tensor) -> tl.tensor:
+    """The rows of page 0, moved to `page`. With unsigned 32-bit factors that is one instruction."""
+    if page_bytes.dtype == tl.int32:
+        page_bytes = page_bytes.to(tl.uint32)
+    offset = page.to(tl.uint32).to(tl.int64) * page_bytes.to(tl.int64)
+    return (rows.to(tl.pointer_type(tl.int8)) + offset).to(rows.dtype)
 
 
 @triton.jit

@@ -19,7 +19,7 @@ from oracle.targets.triton.common import (
 )
 
 PIECES = 1024  # for one program
-WIDEST = 16  # bytes in a piece
+WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @kernel("copy_pages", dtypes=DTYPES, cache_dtypes=CACHE_DTYPES, promises=PROMISES)
@@ -39,25 +39,27 @@ def copy_items(source: Tensor, target: Tensor, pairs: Tensor | None = None) -> N
         return
     if source[0].is_contiguous() and target[0].is_contiguous():
         source, target = source.view(len(source), -1), target.view(len(target), -1)
-    itemsize, source, target = source.itemsize, as_bytes(source), as_bytes(target)
-    wide = is_aligned(source, target) and source.shape[3] % WIDEST == 0
-    width = WIDEST if wide else itemsize
+    source, target = as_rows(source), as_rows(target)
+    wide = is_aligned(source, target) and source.shape[3] * source.itemsize % 16 == 0
+    word, width = (torch.int32, 4) if wide else (WORDS[source.itemsize], 1)
+    source, target = source.view(word), target.view(word)
     sizes = (*source.shape[1:3], source.shape[3] // width)
-    copy[(-(-count * math.prod(sizes) // PIECES),)](
+    pieces = count * math.prod(sizes)
+    copy[(-(-pieces // PIECES),)](
         source, *source.stride()[:3], target, *target.stride()[:3],
-        pairs, 0 if pairs is None else pairs.stride(0), count, *sizes,
+        pairs, 0 if pairs is None else pairs.stride(0), pieces, *sizes,
         PIECES=PIECES, WIDTH=width, ALIGNED=wide,
     )  # fmt: skip
 
 
-def as_bytes(x: Tensor) -> Tensor:
-    """A view [items, planes, rows, bytes]."""
+def as_rows(x: Tensor) -> Tensor:
+    """A view [items, planes, rows, columns]."""
     if x.stride(-1) != 1:
         x = x[..., None]
     while x.dim() < 4:
         x = x[:, None]
     try:
-        return x.view(*x.shape[:3], -1).view(torch.uint8)
+        return x.view(*x.shape[:3], -1)
     except RuntimeError:
         raise UsageError(f"axes from the fourth on must be dense; strides: {x.stride()}") from None
 
@@ -67,15 +69,16 @@ def copy(
     source: tl.tensor, source_item: tl.int64, source_plane: tl.int64, source_row: tl.int64,
     target: tl.tensor, target_item: tl.int64, target_plane: tl.int64, target_row: tl.int64,
     pairs: tl.tensor, pair_stride: tl.int64,
-    items: tl.int32, planes: tl.int32, rows: tl.int32, columns: tl.int32,
+    pieces: tl.tensor,  # has 64 bits only if it needs them, which makes the divisions slow
+    planes: tl.int32, rows: tl.int32, columns: tl.int32,
     PIECES: tl.constexpr, WIDTH: tl.constexpr, ALIGNED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program copies PIECES pieces of WIDTH bytes. No size is compiled in."""
-    piece = tl.program_id(0).to(tl.int64) * PIECES + tl.arange(0, PIECES)
-    line, column = piece // columns, piece % columns
+    """One program copies PIECES pieces of WIDTH words. No size is compiled in."""
+    piece = tl.program_id(0).to(pieces.dtype) * PIECES + tl.arange(0, PIECES)
+    line, column = piece // columns, (piece % columns).to(tl.int64)
     sheet, row = line // rows, line % rows
     item, plane = sheet // planes, sheet % planes
-    live, origin, goal = item < items, item, item
+    live, origin, goal = piece < pieces, item, item
     if pairs is not None:
         origin = tl.load(pairs + item * pair_stride, live)
         goal = tl.load(pairs + item * pair_stride + 1, live)
