@@ -140,7 +140,9 @@ def parameters(function: Callable[..., Any]) -> tuple[str, ...]:
     """The names that a function must be called with."""
     if not callable(function):
         raise UsageError(f"expected a function, not {function!r}")
-    bound = function.keywords if isinstance(function, functools.partial) else {}
+    bound, inner = set[str](), function
+    while isinstance(inner, functools.partial):
+        bound, inner = bound | inner.keywords.keys(), inner.func
     found = inspect.signature(function).parameters.values()
     for each in found:
         if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):

@@ -2,10 +2,12 @@
 
 import functools
 import importlib.util
+import itertools
 import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ import oracle
 from oracle import reference, strategies
 from oracle.core.bench import Bench
 from oracle.core.violation import Violation
+from oracle.declare import declaration
 from oracle.engine.worker.runner import Runner
 from oracle.runtimes import releases
 from oracle.runtimes.bounds import OutOfBounds
@@ -92,6 +95,13 @@ def test_a_padded_table_covers_a_multiple_of_128_tokens(assumes, width):
     assert strategies.arguments(kernel, case)["block_table"].shape == (1, width)
 
 
+def test_a_partial_of_a_declared_partial_keeps_its_arguments_bound():
+    plain = functools.partial(lambda q, q_scale, scratch: q, q_scale=1.0)
+    oracle.kernel("paged_attention")(plain)  # from now on Python does not flatten partials of it
+    nested = oracle.kernel("paged_attention")(functools.partial(plain, scratch=None))
+    assert declaration(nested).wants == ("q",)
+
+
 def account(kernel, **fields):
     op = plan_of(kernel).op
     bench = Bench(op, Runner(Torch("cpu"), lambda case: None))
@@ -109,6 +119,16 @@ def test_a_sink_that_has_no_part_in_the_maximum_overflows():
 
     found = account(attend, page_size=16, query_lens=(1,), seq_lens=(1,), sinks=(100.0,))
     assert found[:2] == ("overflow", "The exponential of the sink overflows.")
+
+
+def test_an_ignored_window_is_named_without_a_prefix_and_on_a_busy_machine(monkeypatch):
+    @oracle.kernel("paged_attention", assumes=["no_prefix"])
+    def attend(q, k_cache, v_cache, block_table, seq_lens, query_start, window):
+        return paged(q, k_cache, v_cache, block_table, seq_lens, query_start)[0]
+
+    monkeypatch.setattr(time, "monotonic", itertools.count(step=100).__next__)
+    found = account(attend, page_size=16, query_lens=(2,), seq_lens=(2,), window=1)
+    assert found.cause == "ignored-window"
 
 
 def test_a_load_that_runs_past_its_row_of_the_table_is_named():
