@@ -152,7 +152,7 @@ if BACKEND != "gpu":
         block_table: Array,
         seq_lens: Array,
         query_start: Array,
-        num_seqs_tensor: Array,
+        num_seqs: int,
         scale: float,
         window: int | None,
         softcap: float | None,
@@ -160,7 +160,10 @@ if BACKEND != "gpu":
         v_scale: float,
     ) -> Array:
         pallas_repair.apply()
-        batch = q, kv_cache, seq_lens, block_table, query_start, num_seqs_tensor
+        # Empty sequences at the end are padding. Counted, they leave a copy that nothing waits for.
+        starts = query_start.tolist()
+        count = jnp.array([starts.index(starts[num_seqs])])
+        batch = q, kv_cache, seq_lens, block_table, query_start, count
         validate = release.function("dynamic_validate_inputs", RAGGED)
         try:
             validate(*jax.device_get(batch))
