@@ -12,7 +12,8 @@ from oracle.scenarios.serving.scheduler import GOALS, Scheduler, playable
 
 def test_our_triton_kernels_serve():
     pytest.importorskip("triton")
-    report = oracle.check_serving("triton", effort="quick")
+    parts = [f"triton:{name}" for name in ("cache_write", "paged_attention", "copy_pages")]
+    report = oracle.check_serving(parts, effort="quick")
     (kernel,) = report.kernels
     assert report.passed, [*report.errors, *(finding_text(kernel, f) for f in kernel.findings)]
     assert set(kernel.reached) >= set(GOALS)
