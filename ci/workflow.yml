@@ -116,7 +116,7 @@ jobs:
         env:
           SHARD: ${{ matrix.shard }}
         run: |
-          oracle check --target vllm@0.35.0 --effort quick --known ci/known.toml --out oracle-reports --shard "$SHARD/2"
+          oracle check --target vllm@0.35.0:paged_attention --target vllm@0.35.0:cache_write --target vllm@0.35.0:merge_states --effort quick --known ci/known.toml --out oracle-reports --shard "$SHARD/2"
       - uses: actions/upload-artifact@v4
         if: always()
         with:
@@ -140,7 +140,7 @@ jobs:
         run: "pip install '.[triton]'"
       - name: Check
         run: |
-          oracle check --target sglang@1.0.1 --effort quick --known ci/known.toml --out oracle-reports
+          oracle check --target sglang@1.0.1:extend --target sglang@1.0.1:merge_states --target sglang@1.0.1:cp_split --target sglang@1.0.1:cp_query_lens --effort quick --known ci/known.toml --out oracle-reports
       - uses: actions/upload-artifact@v4
         if: always()
         with:
