@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+
 from oracle.api import Recorder, settings_of
 from oracle.core.results import COMPILES, NO_SHARE, ONE_LAW, Report
 from oracle.declare import UsageError

@@ -22,11 +22,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_COMMANDS: tuple[Callable[..., None], ...] = (
-    *(check.check, check.replay, targets.targets, scenarios.serving, scenarios.ranks),
-    *(*bench.COMMANDS, *report.COMMANDS, *gate.COMMANDS, *capture.COMMANDS),
-    *(audit.audit, pages.pages),
-)
+_COMMANDS: list[Callable[..., None]] = [
+    *(check.check, check.replay, targets.targets, bench.bench),
+    *(report.report, gate.gate, gate.workflow, capture.capture),
+    *(scenarios.serving, scenarios.ranks, audit.audit, pages.pages),
+]
 for command in _COMMANDS:
     app.command()(command)
 

@@ -83,6 +83,3 @@ def bench(
         print(f"oracle: an error of our own:\n{printable(error)}", file=sys.stderr)
     say(printable(f"{text.summary_text(benchmark)}. Figures: {out / 'bench.json'}"))
     raise typer.Exit(benchmark.exit_code)
-
-
-COMMANDS = [bench]

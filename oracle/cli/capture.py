@@ -63,6 +63,3 @@ def _layers(text: str) -> set[int]:
             raise UsageError(f"--layers takes numbers and ranges, such as 0,4-7; got {text!r}")
         layers.update(range(int(found[1]), int(found[2] or found[1]) + 1))
     return layers
-
-
-COMMANDS = [capture]

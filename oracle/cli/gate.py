@@ -76,6 +76,3 @@ def _root(path: str, matrix: Path) -> Path:
     """A path starts at the working folder, or else at the matrix or above it."""
     roots = (Path.cwd(), *matrix.resolve().parents)
     return next((root for root in roots if os.access(root / path, os.F_OK)), roots[0])
-
-
-COMMANDS = [gate, workflow]

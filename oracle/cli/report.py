@@ -56,6 +56,3 @@ def write(path: Path, text: str) -> None:
         path.write_text(text, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise UsageError(f"cannot write {path} ({error.strerror}); choose another place") from None
-
-
-COMMANDS = [report]

@@ -11,8 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from threading import Barrier
 
-import oracle
 import pytest
+
+import oracle
 from oracle.core.results import MATCHES, Trial
 from oracle.engine.crew import in_order
 from oracle.engine.nursery import Nursery

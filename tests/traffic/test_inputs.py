@@ -3,10 +3,10 @@
 import json
 import os
 
+import pytest
 import torch
 
 import oracle
-import pytest
 from oracle.cli.capture import capture as capture_command
 from oracle.core import registry
 from oracle.core.violation import Violation

@@ -2,8 +2,9 @@
 
 import json
 
-import oracle
 import pytest
+
+import oracle
 from oracle.core import registry
 from oracle.core.laws import follower
 from oracle.declare import declaration

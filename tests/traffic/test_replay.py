@@ -5,11 +5,11 @@ import math
 import shutil
 from pathlib import Path
 
+import pytest
 import safetensors.torch
 import torch
 
 import oracle
-import pytest
 from oracle.traffic import worker
 from oracle.traffic.files import read_captures
 from tests.traffic import kernels

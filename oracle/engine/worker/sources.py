@@ -54,12 +54,9 @@ class Sources:
             name: each for name, each in sys.modules.copy().items() if name not in self._modules
         }
         self._modules.update(modules)
-        specs = (
-            getattr(each, "__dict__", {}).get("__spec__") for each in reversed(modules.values())
-        )
-        imported = [
-            spec.origin for spec in specs if str(getattr(spec, "origin", "")).endswith(".py")
-        ]
+        specs = [getattr(each, "__dict__", {}).get("__spec__") for each in modules.values()]
+        origins = [str(getattr(spec, "origin", "")) for spec in reversed(specs)]
+        imported = [origin for origin in origins if origin.endswith(".py")]
         for path in map(Path, map(os.path.abspath, [*self._opened, *imported])):
             if path not in self._seen and self._counts(path):
                 yield path
