@@ -34,7 +34,8 @@ class Folder:
                 f"cannot write to {path} ({error.strerror}); choose another --out"
             ) from None
         self._earlier: list[SavedCase] = []
-        for file in sorted(path.glob("cases/*.json")):
+        saved = filter(Path.is_file, path.glob("cases/*.json"))
+        for file in sorted(saved, key=lambda each: each.stat().st_mtime_ns):  # as they were found
             with contextlib.suppress(UsageError):  # `oracle replay` says what is wrong with it
                 self._earlier.append(read_case(file))
 

@@ -7,14 +7,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from playwright.sync_api import sync_playwright
-
 ROOT = Path(__file__).parents[2]
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-component-update", "--disable-sync"]
 
 
 @contextlib.contextmanager
 def launched(chromium):
+    from playwright.sync_api import sync_playwright  # a GPU machine collects tests without it
+
     with sync_playwright() as driver:
         yield driver.chromium.launch(executable_path=chromium, args=QUIET)
 
