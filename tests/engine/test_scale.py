@@ -171,6 +171,17 @@ def test_a_report_goes_stale_with_any_file_of_the_kernel(search, tmp_path, edite
     assert "checks" in stale(replace(report, checks="0"), report.kernels[0], tmp_path)
 
 
+def test_a_compilers_temporary_files_are_no_sources(search, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import pathlib, tempfile\nfrom tests.engine.scaled_kernels import right\n"
+        "loose = tempfile.NamedTemporaryFile(suffix='.ptx')\n"
+        "folder = tempfile.TemporaryDirectory()\n"
+        "open(loose.name).close()\npathlib.Path(folder.name, 'main.c').write_text('')\n"
+    )
+    sources = search(tmp_path / "mine.py", shard="1/50").kernels[0].sources
+    assert {Path(name).suffix for name in sources} == {".py"}
+
+
 def test_another_environment_needs_only_torch_and_numpy_and_sees_none_of_ours(tmp_path):
     venv.create(tmp_path / "env", symlinks=True)
     with pytest.raises(oracle.UsageError, match="it has no torch and no numpy"):

@@ -6,6 +6,8 @@ import contextlib
 import os
 import sys
 import sysconfig
+import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from oracle.engine.targets import Target
 from oracle.runtimes.releases import cache_folder
 
 _NATIVE = (".cu", ".cuh", ".h", ".hpp", ".c", ".cc", ".cpp", ".ptx")
+_CLOCK_SLACK = 0.01  # a file's time comes from a coarser clock
 _GENERATED = (".", "torchinductor", "site-packages", "dist-packages")  # how such folders begin
 
 
@@ -29,6 +32,7 @@ class Sources:
         self._file = Path(target.file) if target.file else None
         self._absolute = Path(target.label).expanduser().is_absolute()
         self._foreign = [Path(sysconfig.get_path("stdlib")), cache_folder()]
+        self._started = time.time() - _CLOCK_SLACK
         self._modules = set(sys.modules)
         self._opened: list[str] = [target.file] if target.file else []
         self._seen: set[Path] = set()
@@ -60,8 +64,11 @@ class Sources:
         for path in map(Path, map(os.path.abspath, [*self._opened, *imported])):
             if path not in self._seen and self._counts(path):
                 yield path
-                beside = [*path.parent.glob("*"), *path.parent.glob("csrc/**/*")]
-                yield from sorted({each for each in beside if each.suffix in _NATIVE} - self._seen)
+                beside = sorted({*path.parent.glob("*"), *path.parent.glob("csrc/**/*")})
+                native = (each for each in beside if each.suffix in _NATIVE)
+                yield from (
+                    each for each in native if each not in self._seen and self._counts(each)
+                )
 
     def _counts(self, path: Path) -> bool:
         if path == self._file:
@@ -70,7 +77,18 @@ class Sources:
             return path.is_relative_to(digests.PACKAGE / "targets")
         shared = os.path.commonpath([path, self._file or Path.cwd()])
         generated = any(part.startswith(_GENERATED) for part in path.relative_to(shared).parts[:-1])
-        return not generated and not any(map(path.is_relative_to, self._foreign))
+        foreign = any(map(path.is_relative_to, self._foreign))
+        return not (generated or foreign or self._is_temporary(path))
+
+    def _is_temporary(self, path: Path) -> bool:
+        """Compilers leave their intermediate files in the temporary folder."""
+        folder = Path(tempfile.gettempdir())
+        try:
+            new = path.stat().st_mtime >= self._started
+        except OSError:
+            return True
+        loose = path.parent == folder and path.suffix in _NATIVE
+        return loose or (new and path.is_relative_to(folder))
 
     def _name(self, path: Path) -> str:
         if path.is_relative_to(digests.PACKAGE):
