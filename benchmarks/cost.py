@@ -18,8 +18,7 @@ PLAIN = Path(__file__).with_name("plain_attention.py")
 CPU = {
     "plain torch attention, standard": ["--target", f"{PLAIN}:attend"],
     "a gross fault, to its finding": ["--target", f"{PLAIN}:unscaled", "--fail-fast"],
-    "`triton` interpreted, quick (`make check`)": ["--target", "triton", "--effort", "quick"],
-    "`triton` attention interpreted, standard": ["--target", "triton:paged_attention"],
+    "`pallas` interpreted, standard": ["--target", "pallas"],
 }
 GPU = {"`triton` attention, standard": ["--target", "triton:paged_attention", "--require-hardware"]}
 
