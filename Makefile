@@ -15,8 +15,9 @@ EVIDENCE := reports/ci
 check: $(VENV)/.triton
 	$(BIN)/oracle check --target triton --effort quick
 
+# A third process fills the time that tests spend waiting for workers.
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 3 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -38,9 +39,9 @@ gate: evidence
 
 $(VENV)/.triton: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[triton]'
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[triton]'
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.triton
-	$(BIN)/pip install --quiet --editable '.[triton,cuda,tpu,models,dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[triton,cuda,tpu,models,dev]'
 	touch $@

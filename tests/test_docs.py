@@ -51,8 +51,8 @@ REFUSALS = {
     "--sanitize": (3, "compute-sanitizer needs a kernel that runs on an NVIDIA GPU"),
     "bench --target triton": (3, "interpreted"),
 }
-# These take minutes, or make an environment of gigabytes.
-SLOW = r"-env\.sh|check --target jax|audit --target"
+# These take minutes, make an environment of gigabytes, or repeat a step of .ci/run.
+SLOW = r"-env\.sh|oracle audit|check --target (jax|vllm|sglang|pallas|torch|openvino|triton$)"
 
 
 def commands(page):
