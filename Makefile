@@ -39,9 +39,9 @@ gate: evidence
 
 $(VENV)/.triton: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile '$(TORCH)' --editable '.[triton]'
+	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[triton]'
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.triton
-	$(BIN)/pip install --quiet --no-compile --editable '.[triton,cuda,tpu,models,dev]'
+	$(BIN)/pip install --quiet --editable '.[triton,cuda,tpu,models,dev]'
 	touch $@
