@@ -13,6 +13,7 @@ from oracle.core.results import MATCHES, SECOND_CALL, Outcome, Recipe, Trial
 from oracle.engine.subject import Worker
 
 REPEATS = 300
+OTHER_VALUES = "other values"  # the last of the moves
 HANG_PATIENCE = 2.0  # seconds; a hang that is found so is confirmed at the full timeout
 _LOSSES = {"hang": 8, "crash": 60}  # attempts that may cost a worker
 _SECONDS = 40
@@ -81,13 +82,18 @@ class Shrinker:
             self._shrink_earlier(index)
 
     def _shrink(self, wanted: Callable[[str], bool]) -> None:
-        """Take each move as far as it goes, and go round until none gains anything."""
+        """Take each move as far as it goes, and go round until none gains anything.
+
+        Other values gain a token at a time, so they wait for a round in which nothing else has.
+        """
         start = None
         while start is not self.best:
             start = self.best
             laws = takewhile(self.best.trial.law.__ne__, (MATCHES, SECOND_CALL))
             self._adopt_first(replace(self.best.trial, law=law) for law in laws)
             for move in filter(wanted, self.worker.ask("moves", case=self.best.trial.case)):
+                if move == OTHER_VALUES and start is not self.best:
+                    break
                 while self._adopt_first(
                     map(self.with_case, self._simpler(self.best.trial.case, move))
                 ):

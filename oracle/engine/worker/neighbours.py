@@ -8,8 +8,9 @@ from typing import Any
 from oracle.core.case import Case
 from oracle.core.op import OPTIONS, Op
 from oracle.declare import UsageError
+from oracle.engine.shrink import OTHER_VALUES
 
-_OTHER_VALUES = 6
+_SEEDS = 6
 
 
 def takes(op: Op, case: Case) -> bool:
@@ -23,12 +24,12 @@ def takes(op: Op, case: Case) -> bool:
 
 def simpler(op: Op, case: Case) -> Iterator[tuple[str, Case]]:
     """Every way to shrink a case, by name. Those that need a new compilation come late."""
-    smaller = list(op.smaller(case))
+    smaller = [(name, other) for name, other in op.smaller(case) if other != case]
     yield from smaller
     yield from (("plainer", plain) for plain in op.plainer(case))
     for each in op.conditions(case):
         # Before a hazard takes the blame, see whether other values fail without it.
-        for step in range(_OTHER_VALUES if each.waiver else 1):
+        for step in range(_SEEDS if each.waiver else 1):
             yield f"without {each.name}", each.without.but(seed=case.seed + step)
     for axis in ("heads", "head_size", "page_size", "cache_dtype", "dtype"):
         for value, other in variants(op, case, axis):
@@ -37,8 +38,8 @@ def simpler(op: Op, case: Case) -> Iterator[tuple[str, Case]]:
             yield axis, other
     # A fault that needs the right values may find them in less, under another seed.
     for other in [*dict(reversed(smaller)).values(), *dict(smaller).values()]:
-        for step in range(1, _OTHER_VALUES // 2 + 1):
-            yield "other values", other.but(seed=case.seed + step)
+        for step in range(1, _SEEDS // 2 + 1):
+            yield OTHER_VALUES, other.but(seed=case.seed + step)
 
 
 def variants(op: Op, case: Case, axis: str) -> Iterator[tuple[Any, Case]]:
