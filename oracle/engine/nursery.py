@@ -20,8 +20,10 @@ from oracle.declare import UsageError
 from oracle.engine.targets import IN_WORKER, StopLoading
 
 # Loads this very copy of the package, wherever it is, and puts nothing else on the path.
+# Collecting while torch is imported would take a quarter of that time.
 _BOOTSTRAP = """
-import importlib.util, sys
+import gc, importlib.util, sys
+gc.disable()
 spec = importlib.util.spec_from_file_location("oracle", sys.argv[1])
 sys.modules["oracle"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["oracle"])
@@ -34,6 +36,7 @@ missing = [name for name in ("torch", "numpy") if not importlib.util.find_spec(n
 print("it has no " + " and no ".join(missing) if missing else "ready")
 """
 _LOG_TAIL = 4000
+PLAIN, WITH_ML_DTYPES = b"w", b"m"  # the requests for a worker
 
 
 class OurError(Exception):
@@ -113,6 +116,7 @@ class Nursery:
             )
         self._control, theirs = socket.socketpair()
         self._lock = threading.Lock()
+        self.ml_dtypes = False  # it takes a second to import, so only once a target has used it
         self._log = _log_file()
         # Most cases are tiny: threads would only spin, and take the other workers' cores.
         pools = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
@@ -139,7 +143,8 @@ class Nursery:
     def spawn(self) -> Channel:
         (ours, theirs), log = socket.socketpair(), _log_file()
         with theirs, self._lock, contextlib.suppress(OSError):  # the channel tells why
-            socket.send_fds(self._control, [b"w"], [theirs.fileno(), log.fileno()])
+            request = WITH_ML_DTYPES if self.ml_dtypes else PLAIN
+            socket.send_fds(self._control, [request], [theirs.fileno(), log.fileno()])
         return Channel(ours, log, self._log)
 
     def take_output(self) -> str:

@@ -117,7 +117,8 @@ class Worker:
                 path = [*filter(None, [] if settings.python else sys.path), str(Path.cwd())]
                 loading = {"target": vars(subject.target), "path": path, "on_cpu": subject.on_cpu}
                 loading["gpu"] = self.gpu
-                self._exchange("load", None, loading, settings.compile_timeout)
+                if self._exchange("load", None, loading, settings.compile_timeout):
+                    subject.nursery.ml_dtypes = True
         except Lost as lost:
             self.reset()
             how = (

@@ -85,7 +85,8 @@ class Service(Questions):
         found = {"accelerator": has_accelerator(), "gpus": _gpus()}
         return found | {"ops": list(registry.ops()), "versions": versions}
 
-    def load(self, target: Json, path: list[str], on_cpu: bool, gpu: str | None = None) -> None:
+    def load(self, target: Json, path: list[str], on_cpu: bool, gpu: str | None = None) -> bool:
+        """Returns whether the target needs `ml_dtypes`."""
         if gpu is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = gpu
         sys.path += [entry for entry in path if entry not in sys.path]
@@ -95,6 +96,8 @@ class Service(Questions):
         self.kernels, self.version, self._siblings = loading.load_with_siblings(self.target)
         self._loaded = self._sources.news()
         self._defaults = Defaults()
+        numpy = any(each.options.framework == "numpy" for each in self.kernels.values())
+        return "ml_dtypes" in sys.modules or numpy
 
     def survey(self) -> Json:
         """Each kernel's name and op, and where it runs or why it cannot."""

@@ -53,6 +53,8 @@ class Sources:
             self._opened.append(str(arguments[0]))
 
     def _fresh(self) -> Iterator[Path]:
+        if not self._opened and sys.modules.keys() <= self._modules:
+            return
         # A module moves to the end of `sys.modules` when it has run, so a package comes last.
         modules = {
             name: each for name, each in sys.modules.copy().items() if name not in self._modules

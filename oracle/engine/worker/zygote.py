@@ -19,6 +19,7 @@ import traceback
 from typing import NoReturn
 
 from oracle.core import registry
+from oracle.engine.nursery import WITH_ML_DTYPES
 from oracle.engine.worker import service
 
 _POLL_MILLISECONDS = 10
@@ -26,9 +27,8 @@ _POLL_MILLISECONDS = 10
 
 def main() -> None:
     registry.ops()
-    with contextlib.suppress(ImportError):  # slow to import, and most workers need it
-        importlib.import_module("ml_dtypes")
     gc.freeze()  # so that collections in the workers copy no pages
+    gc.enable()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # from here on there may be workers to end
     control = socket.socket(fileno=int(sys.argv[-1]))
     workers: dict[int, socket.socket] = {}
@@ -57,6 +57,9 @@ def _step(control: socket.socket, workers: dict[int, socket.socket]) -> bool:
         return True
     message, fds, _, _ = socket.recv_fds(control, 1, 2)
     if message:
+        if message == WITH_ML_DTYPES:
+            with contextlib.suppress(ImportError):  # a worker then says so
+                importlib.import_module("ml_dtypes")
         channel, log = socket.socket(fileno=fds[0]), fds[1]
         if not (pid := os.fork()):
             _become_worker(channel, log, [control, *workers.values()])
