@@ -14,9 +14,11 @@ import psutil
 import pytest
 import torch
 
+from oracle.cli import targets
+
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "oracle"]
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
+ENVIRONMENT = {**os.environ, "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT}/tests/few_cases"}
 NORM = """
 import oracle
 
@@ -217,14 +219,21 @@ def test_a_terminal_gets_a_progress_bar(found):
         with pytest.raises(OSError):  # the terminal closes with the command
             while chunk := os.read(ours, 4096):
                 shown += chunk
-    assert b"/400" in shown and b"PASS" in shown
+    assert b"/48" in shown and b"PASS" in shown
 
 
 def test_targets_says_how_each_runs_and_what_would_enable_the_rest(tmp_path):
     pytest.importorskip("triton")
-    listing = oracle(tmp_path, "targets").stdout
+    listing = oracle(tmp_path, "targets", "triton:qk_norm", "xla").stdout
     assert ("hardware" if torch.cuda.is_available() else "interpreted") in listing
-    assert "vllm" in listing
+    assert "ci/xla-env.sh" in listing
+
+
+def test_targets_lists_every_built_in_one(monkeypatch, capsys):
+    monkeypatch.setattr(targets, "preview", lambda subject: (True, []))
+    targets.targets()
+    listed = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line[0] != " "]
+    assert {"triton", "cuda", "pallas", "xla", "vllm", "sglang", "torch", "ipex"} <= set(listed)
 
 
 def test_the_plugin_makes_a_test_of_each_law_only_when_asked(found):

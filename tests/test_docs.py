@@ -13,12 +13,6 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-FEW_CASES = """
-import sys
-if "oracle" in " ".join(sys.orig_argv):
-    from oracle.engine.settings import EFFORTS, Effort
-    EFFORTS.update(dict.fromkeys(EFFORTS, Effort(64, 4, 0)))
-"""
 MINE = """
 import oracle
 from tests import support
@@ -41,7 +35,7 @@ LESS = {
     r"check --target (vllm|sglang)": "--op merge_states",
     r"check --target (pallas|torch) ?(--|$)": "--op qk_norm",
     r"check --target openvino": "--op copy_pages",
-    r"check --target tpu-inference": "--op cache_write",
+    r"check --target tpu-inference": "--op tpu_page_bytes",
     r"audit( --ci)?\s*$": "--only window_one_long",
 }
 # What must be said by a command that does not exit with 0, on a machine without a GPU.
@@ -67,12 +61,8 @@ def folder(tmp_path):
     for name in ("ci", "examples", "tests", "reports/h100"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).symlink_to(ROOT / name)
-    for name, text in {
-        "mine.py": MINE,
-        "config.json": CONFIG,
-        "sitecustomize.py": FEW_CASES,
-    }.items():
-        (tmp_path / name).write_text(text)
+    (tmp_path / "mine.py").write_text(MINE)
+    (tmp_path / "config.json").write_text(CONFIG)
     return tmp_path
 
 
@@ -80,7 +70,8 @@ def run(command, folder):
     less = next((more for each, more in LESS.items() if re.search(each, command)), "")
     less += " --ignore tests" if command.startswith("pytest") else ""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = {"PATH": path, "PYTHONPATH": str(folder), "CUDA_VISIBLE_DEVICES": ""}
+    modules = os.pathsep.join([str(folder), str(ROOT / "tests/few_cases")])
+    environment = {"PATH": path, "PYTHONPATH": modules, "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(
         f"{command} {less}".replace("~/", f"{folder}/"),
         shell=True,

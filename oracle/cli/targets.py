@@ -1,5 +1,10 @@
 """`oracle targets`."""
 
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
+
+import typer
+
 from oracle.core.results import COMPILES
 from oracle.engine.run import session
 from oracle.engine.settings import Settings
@@ -7,18 +12,21 @@ from oracle.engine.survey import Candidate, preview
 from oracle.engine.targets import built_in
 from oracle.report.text import printable
 
+Names = Annotated[list[str] | None, typer.Argument(metavar="[T]...", help="Only these targets.")]
 
-def targets() -> None:
+
+def targets(names: Names = None) -> None:
     """List the built-in targets: how each runs here, and what would enable the rest."""
-    with session(Settings()) as (report, survey):
-        for name in built_in():
+    settings = Settings()
+    with ThreadPoolExecutor(settings.workers) as threads, session(settings) as (report, survey):
+        for name in names or built_in():
             candidates = survey.candidates([name])
             version = candidates[0].report.version
-            print(name, *([version] if version else []))
-            for candidate in candidates:
+            print(printable(f"{name} {version}" if version else name))
+            for candidate, how in zip(candidates, threads.map(_how, candidates), strict=True):
                 kernel = candidate.report
                 what = f"{kernel.name:<25} {kernel.op:<19}" if kernel.op else "not available:"
-                print(printable(f"  {what} {_how(candidate)}"))
+                print(printable(f"  {what} {how}"))
     if report.errors:
         raise RuntimeError(report.errors[0])
     if report.interrupted:

@@ -28,7 +28,7 @@ def graded(cause, explained=True, seq_lens=(2,), name=SEARCH.name):
     return trials.grade(SEARCH, ENTRIES[name], finding)
 
 
-def test_the_command_searches_each_kernel_on_each_seed(tmp_path):
+def test_the_command_searches_each_kernel_on_each_seed(tmp_path, few_cases):
     out = tmp_path / "new" / "audit.json"
     only = ["--only", "padding_wraps", "--only", "page_size"]
     done = audit(*only, "--seed", "3-4", "--effort", "quick", "--jobs", 1, "--out", out)

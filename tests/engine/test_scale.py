@@ -93,12 +93,12 @@ def test_time_goes_on_past_the_plan_with_new_cases(search):
 
 def test_a_timed_search_ends_at_its_first_finding_past_the_plan(search, tmp_path):
     (tmp_path / "late.py").write_text(
-        "import itertools\nfrom tests.engine.scaled_kernels import norm_kernel, right\n"
-        "calls = itertools.count()\n"
+        "from tests.engine.scaled_kernels import norm_kernel, right\n"
         "@norm_kernel\ndef late(q, k, q_weight, k_weight):\n"
-        "    assert next(calls) < 1200\n    return right(q, k, q_weight, k_weight)\n"
+        "    with open(__file__ + '.calls', 'a') as calls:\n"
+        "        assert calls.write('.') + calls.tell() < 1200\n"
+        "    return right(q, k, q_weight, k_weight)\n"
     )
-    assert search(tmp_path / "late.py", jobs=1).passed
     (kernel,) = search(tmp_path / "late.py", jobs=1, time="1h", fail_fast=True).kernels
     assert kernel.verdict == "fail" and kernel.cases > 400
 

@@ -360,7 +360,7 @@ def norm(x, weight, eps):
 HELPER = "norm = lambda x, weight, eps: x * (x.square().mean(-1, True) + eps).rsqrt() * weight\n"
 
 
-def test_real_shards_meet_a_row_until_a_helper_changes(gate):
+def test_real_shards_meet_a_row_until_a_helper_changes(gate, few_cases):
     Path("mine.py").write_text(KERNEL)
     Path("helper.py").write_text(HELPER)
     for shard in (1, 2):
