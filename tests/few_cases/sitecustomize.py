@@ -8,4 +8,4 @@ import sys
 if "oracle" in " ".join(sys.orig_argv):
     from oracle.engine.settings import EFFORTS, Effort
 
-    EFFORTS.update(dict.fromkeys(EFFORTS, Effort(48, 2, 0)))
+    EFFORTS.update(dict.fromkeys(EFFORTS, Effort(48, 4, 0)))

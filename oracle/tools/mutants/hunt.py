@@ -96,11 +96,13 @@ class Original:
             yield outcome
 
 
-class _Mutating(NamedTuple):
+@dataclass
+class _Mutating:
     """A nursery whose workers see the mutant's text before they load the target."""
 
     subject: Subject
     mutant: Mutant
+    ml_dtypes: bool = False  # the original's workers have told the real nursery already
 
     def spawn(self) -> Channel:
         channel = self.subject.nursery.spawn()
