@@ -29,10 +29,11 @@ audit: $(VENV)/.triton
 	$(BIN)/oracle audit
 
 # One worker each, so that `make -j` fills the cores. The gate judges the reports.
+# The timeout leaves torch.compile time on a busy machine.
 evidence: $(CPU_ROWS)
 $(CPU_ROWS): $(VENV)/.dev
 	-$(BIN)/oracle check $(addprefix --target ,$(or $(addprefix $@:,$(kernels.$@)),$@)) \
-		--effort quick --jobs 1 --known ci/known.toml --out $(EVIDENCE)/$@
+		--effort quick --jobs 1 --timeout 300 --known ci/known.toml --out $(EVIDENCE)/$@
 
 gate: evidence
 	$(BIN)/oracle gate $(EVIDENCE) reports/h100
