@@ -1,4 +1,4 @@
-"""OpenVINO's PagedAttention op on the CPU, called once on NumPy arrays."""
+"""OpenVINO's PagedAttention op on the CPU, called on NumPy arrays."""
 
 import sys
 
@@ -11,8 +11,11 @@ from openvino import opset13 as opset  # noqa: E402
 VERSION = ov.__version__.partition("-")[0]
 
 
-def attend(q, k, v, lengths, cache_type, window=0, slopes=()):
-    """New sequences of these lengths, each in one page. q, k and v are [tokens, heads, head]."""
+def attend(q, k, v, lengths, cache_type, window=0, slopes=(), decode=False):
+    """New sequences of these lengths, each in one page. q, k and v are [tokens, heads, head].
+
+    With `decode`, each sequence's last token then goes alone, and only those rows are returned.
+    """
     rows = [each.reshape(len(q), -1).astype(np.float32) for each in (q, k, v)]
     inputs = [opset.parameter([-1, each.shape[1]], np.float32) for each in rows]
     inputs += [opset.parameter([-1] * 4, ov.Type.dynamic) for _ in "kv"]
@@ -28,11 +31,16 @@ def attend(q, k, v, lengths, cache_type, window=0, slopes=()):
     for name, each in (("k", k), ("v", v)):
         op.get_rt_info()[f"num_{name}_heads"] = each.shape[1]
         op.get_rt_info()[f"{name}_head_size"] = each.shape[2]
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": cache_type}
-    settings["INFERENCE_NUM_THREADS"] = 1
+    settings = {"KV_CACHE_PRECISION": cache_type, "INFERENCE_NUM_THREADS": 1}
+    settings["INFERENCE_PRECISION_HINT"] = "bf16" if cache_type == "bf16" else "f32"
     model = ov.Core().compile_model(ov.Model([op.output(0)], inputs), "CPU", settings)
     caches = []
     for port in model.inputs[3:5]:  # the plugin has chosen their shapes
         page = [each.get_length() for each in list(port.partial_shape)[1:]]
-        caches.append(np.zeros([len(lengths), *page], port.element_type.to_dtype()))
-    return model([*rows, *caches, *batch])[0].reshape(len(q), q.shape[1], -1)
+        caches.append(ov.Tensor(port.element_type, [len(lengths), *page]))
+        caches[-1].data[:] = 0
+    out = model([*rows, *caches, *batch])[0]
+    if decode:
+        last = [each[batch[1][1:] - 1] for each in rows]
+        out = model([*last, *caches, np.int32(lengths) - 1, pages, *batch[2:]])[0]
+    return out.reshape(len(out), q.shape[1], -1)
