@@ -8,6 +8,8 @@ BIN := $(VENV)/bin
 CPU_ROWS := triton pallas vllm@0.35.0 sglang@1.0.1 torch cuda openvino@2026.5.1
 kernels.vllm@0.35.0 := paged_attention cache_write merge_states
 kernels.sglang@1.0.1 := extend merge_states cp_split cp_query_lens
+# On a busy machine, torch.compile can take more than the default minute.
+flags.torch := --timeout 300
 EVIDENCE := reports/ci
 
 .PHONY: check test lint audit evidence gate $(CPU_ROWS)
@@ -29,11 +31,10 @@ audit: $(VENV)/.triton
 	$(BIN)/oracle audit
 
 # One worker each, so that `make -j` fills the cores. The gate judges the reports.
-# The timeout leaves torch.compile time on a busy machine.
 evidence: $(CPU_ROWS)
 $(CPU_ROWS): $(VENV)/.dev
 	-$(BIN)/oracle check $(addprefix --target ,$(or $(addprefix $@:,$(kernels.$@)),$@)) \
-		--effort quick --jobs 1 --timeout 300 --known ci/known.toml --out $(EVIDENCE)/$@
+		--effort quick --jobs 1 --known ci/known.toml --out $(EVIDENCE)/$@ $(flags.$@)
 
 gate: evidence
 	$(BIN)/oracle gate $(EVIDENCE) reports/h100
