@@ -15,6 +15,7 @@ from rich.text import Text
 
 from oracle.api import Recorder
 from oracle.core.results import Exit, Finding, KernelReport, Report
+from oracle.report.layers import layers_text
 from oracle.report.text import finding_text, gone_text, printable, summary_text, verdict_text
 
 _COLOURS = {
@@ -70,8 +71,8 @@ class Terminal(Recorder):
         self.write(report)
         for error in report.errors:
             print(f"oracle: an error of our own:\n{printable(error)}", file=sys.stderr)
-        if gone := gone_text(report):
-            say(gone + "\n")
+        for closing in filter(None, (gone_text(report), layers_text(report))):
+            say(closing + "\n")
         where = f". Report: {self.out / 'report.json'}" if self.out else ""
         say(printable(summary_text(report) + where))
         return report.exit_code

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal
 
+from oracle.core.layers import LayerCoverage
+
 FORMAT = 1
 MATCHES = "matches the reference"
 SECOND_CALL = "second call"
@@ -195,6 +197,7 @@ class Report(Record):
     checks: str = ""  # a digest of the code that draws and judges cases
     shard: str | None = None  # "I/N"
     scope: str | None = None  # what was run, if not the whole plan: a replay, one law, one model
+    layers: list[LayerCoverage] = field(default_factory=list)  # under `--model`
 
     def settle_known(self) -> None:
         """A known failure of a target still occurs if any of its kernels has it."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from oracle.core.results import Finding
+    from oracle.core.results import Finding, Report
     from oracle.engine.subject import Worker
     from oracle.engine.survey import Candidate, Survey
 
@@ -26,6 +26,9 @@ class Focus:
     def choose(self, candidates: list[Candidate], survey: Survey) -> list[Candidate]:
         """The kernels that the run concerns."""
         return candidates
+
+    def conclude(self, report: Report) -> None:
+        """Add what only the whole run can tell, such as the layers that were covered."""
 
     def keep(self, worker: Worker, finding: Finding) -> None:
         """Give the finding all that its case needs in order to be replayed."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from oracle.core import typed
-from oracle.core.results import KernelReport, Mode
+from oracle.core.results import Finding, KernelReport, Mode
 from oracle.declare import UsageError
 
 
@@ -48,6 +48,10 @@ class Known:
             for entry in self.entries
             if self._applies(entry, kernel)
         }
+
+    def reason(self, kernel: KernelReport, finding: Finding) -> str | None:
+        """Why this finding is accepted of the kernel, if it is."""
+        return self.reasons(kernel).get(finding.cause)
 
     def _applies(self, entry: Entry, kernel: KernelReport) -> bool:
         place, release, name = _parts(entry.target)

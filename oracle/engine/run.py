@@ -35,6 +35,7 @@ def check(specs: Iterable[Any], settings: Settings, listener: Listener) -> Repor
 
         each_kernel(candidates, report, listener, examine)
     report.settle_known()
+    settings.focus.conclude(report)
     return report
 
 

@@ -43,6 +43,7 @@ HELP = {
     "compile_timeout": "The same, for a configuration's first call on an accelerator.",
     "require_hardware": "Do not fall back to an interpreter or to the CPU.",
     "sanitize": "Also run the boundary cases under compute-sanitizer.",
+    "compile_only": "Accept a kernel that can be compiled here but not run.",
     "time": "After the effort's cases, go on searching until this has passed: 90s, 10m, 1h30m.",
     "shard": "Run part I of N. The parts add up to the whole run.",
     "known": "A TOML file of accepted findings, which do not fail the run.",
@@ -66,6 +67,7 @@ class Settings:
     compile_timeout: float = 600.0
     require_hardware: bool = False
     sanitize: bool = False
+    compile_only: bool = False
     law: str | None = None  # only the cases of this law
     time: str | float | None = None
     shard: str | None = None
