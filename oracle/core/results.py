@@ -152,6 +152,7 @@ class KernelReport(Record):
     verdict: Verdict = "not_run"
     reason: str | None = None  # for a verdict other than pass or fail, or a search cut short
     cases: int = 0
+    planned: int = 0  # the cases that were due, judged or not; 0 in a report that does not say
     findings: list[Finding] = field(default_factory=list)
     laws: dict[str, int] = field(default_factory=dict)
     worst_share: float = 0.0
@@ -178,6 +179,11 @@ class KernelReport(Record):
     def unexpected(self) -> list[Finding]:
         """The findings that fail the kernel."""
         return [finding for finding in self.findings if finding.known is None]
+
+    @property
+    def judged_too_few(self) -> bool:
+        """Whether under half of the planned cases were judged, which is too few for a pass."""
+        return 2 * self.cases < self.planned
 
 
 @dataclass
@@ -221,3 +227,6 @@ class Report(Record):
     @property
     def passed(self) -> bool:
         return self.exit_code == Exit.PASSED
+
+    def __bool__(self) -> bool:
+        return self.passed
