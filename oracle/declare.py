@@ -9,6 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from types import MethodType
 from typing import Any, TypeVar, cast
 
 __all__ = ["Kernel", "Options", "Unsupported", "UsageError", "declaration", "kernel"]
@@ -91,6 +92,8 @@ class Kernel:
     function: Callable[..., Any]
     wants: tuple[str, ...]
     options: Options
+    declared: Callable[..., Any] | None = field(default=None, compare=False)  # as `kernel` gave it
+    problem: str | None = None  # why it cannot be called
 
     def names(self, *arguments: str) -> bool:
         """Whether the function takes any of these arguments."""
@@ -108,19 +111,22 @@ def kernel(op: str, /, **options: Any) -> Callable[[Function], Function]:
     parsed = parse_options(options)
 
     def declare(function: Function) -> Function:
-        found = Kernel(op, function, parameters(function), parsed)
+        wants = parameters(function)
 
         @functools.wraps(function)
         def declared(*args: Any, **kwargs: Any) -> Any:
             _announce(found, args, kwargs)
             return function(*args, **kwargs)
 
-        vars(declared)["__oracle__"] = found
+        found = vars(declared)["__oracle__"] = Kernel(op, function, wants, parsed, declared)
+        for witness in WITNESSES:
+            witness(found)
         return cast(Function, declared)
 
     return declare
 
 
+WITNESSES: list[Callable[[Kernel], None]] = []  # each is shown every declaration
 # Each is shown every call of a declared function, before it is made: (kernel, args, kwargs).
 OBSERVERS: list[Callable[[Kernel, tuple[Any, ...], dict[str, Any]], None]] = []
 
@@ -132,7 +138,8 @@ def _announce(called: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 def declaration(thing: object) -> Kernel | None:
     """The `Kernel` behind a decorated function, and None for anything else."""
-    found = inspect.getattr_static(thing, "__oracle__", None)
+    function = thing.__func__ if type(thing) is MethodType else thing
+    found = inspect.getattr_static(function, "__oracle__", None)
     return found if isinstance(found, Kernel) else None
 
 
@@ -161,9 +168,19 @@ def choose(what: str, given: Any, known: Collection[str]) -> str:
 
 
 def unknown(what: str, given: Any, known: Collection[str]) -> str:
-    nearest = difflib.get_close_matches(str(given).lower(), list(known), n=1, cutoff=0.5)
+    text = str(given).lower()
+    close = difflib.get_close_matches(text, list(known), n=5, cutoff=0.5)
+    nearest = [name for name in close if _is_slip(text, name.lower())]
     hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
     return f"unknown {what} {given!r}. {hint}Choose from: {', '.join(known)}"
+
+
+def _is_slip(given: str, name: str) -> bool:
+    """False for another thing with a word in common, as `value_size` and `page_size` are."""
+    ours, theirs = given.split("_"), name.split("_")
+    rest = ["".join(w for w in a if w not in b) for a, b in ((ours, theirs), (theirs, ours))]
+    shorter, longer = sorted(rest, key=len)
+    return longer.startswith(shorter) or difflib.SequenceMatcher(None, *rest).ratio() >= 0.6
 
 
 def dtype_name(dtype: object) -> str:

@@ -9,7 +9,7 @@ from oracle.core.results import COMPILES
 from oracle.engine.run import session
 from oracle.engine.settings import Settings
 from oracle.engine.survey import Candidate, preview
-from oracle.engine.targets import built_in
+from oracle.engine.targets import built_in, recorded
 from oracle.report.text import printable
 
 Names = Annotated[list[str] | None, typer.Argument(metavar="[T]...", help="Only these targets.")]
@@ -20,7 +20,7 @@ def targets(names: Names = None) -> None:
     settings = Settings()
     with ThreadPoolExecutor(settings.workers) as threads, session(settings) as (report, survey):
         for name in names or built_in():
-            candidates = survey.candidates([name])
+            candidates = survey.candidates([name if names else recorded(name)])
             version = candidates[0].report.version
             print(printable(f"{name} {version}" if version else name))
             for candidate, how in zip(candidates, threads.map(_how, candidates), strict=True):

@@ -76,7 +76,9 @@ class Known:
 def _parts(target: str) -> tuple[str, str, str]:
     """`place[@release][:kernel]`."""
     place, _, name = target.strip().rpartition(":")
-    place, name = (place, name) if place and name.isidentifier() else (target.strip(), "")
+    place, name = (
+        (place, name) if place and name.replace(".", "_").isidentifier() else (target.strip(), "")
+    )
     engine, _, release = place.rpartition("@")
     is_release = engine and release[:1].isdigit() and not release.endswith(".py")
     return (engine, release, name) if is_release else (place, "", name)

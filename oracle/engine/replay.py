@@ -25,6 +25,7 @@ from oracle.engine.settings import Settings
 from oracle.engine.shrink import Failure, Shrinker
 from oracle.engine.subject import Worker, hired
 from oracle.engine.survey import Candidate
+from oracle.engine.targets import recorded
 
 
 def replay(saved: SavedCase, specs: list[Any], settings: Settings, listener: Listener) -> Report:
@@ -34,7 +35,7 @@ def replay(saved: SavedCase, specs: list[Any], settings: Settings, listener: Lis
             _validate(worker, saved)
         if not specs and not saved.target:
             raise UsageError(f"{saved.source} names no target; give one with --target")
-        candidates = _namesakes(survey.candidates(specs or [saved.target]), saved)
+        candidates = _namesakes(survey.candidates(specs or [recorded(str(saved.target))]), saved)
 
         def examine(candidate: Candidate) -> None:
             assert candidate.subject

@@ -184,6 +184,12 @@ def _death(status: int) -> str:
 
 def _own_lines(log: str) -> str:
     """A worker's last words, without the frames that only led to the kernel."""
-    plumbing = ("/oracle/engine/", "/oracle/core/", 'File "<', "Extension modules:")
+    plumbing = (
+        "/oracle/engine/",
+        "/oracle/core/",
+        "/oracle/declare.py",
+        'File "<',
+        "Extension modules:",
+    )
     lines = [line for line in log.splitlines() if not any(part in line for part in plumbing)]
     return "\n".join(lines).strip()

@@ -6,6 +6,7 @@ import base64
 import importlib
 import os
 import pkgutil
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -42,7 +43,29 @@ def built_in() -> list[str]:
 
 
 def ours() -> list[Target]:
-    return [found for name in importlib.import_module(_BUILT_IN).OURS for found in resolve(name)]
+    names = importlib.import_module(_BUILT_IN).OURS
+    return [found for name in names for found in resolve(recorded(name))]
+
+
+def recorded(spec: str) -> str:
+    """A target as a report or a saved case has it. There a built-in name is never a folder."""
+    engine = re.split("[@:]", spec)[0]
+    return _module_of(engine) + spec.removeprefix(engine) if _namesake(engine) else spec
+
+
+def built_in_name(place: str) -> str | None:
+    """`triton` for both `triton` and `oracle.targets.triton`, and None for other places."""
+    return next((name for name in built_in() if place in (name, _module_of(name))), None)
+
+
+def _module_of(engine: str) -> str:
+    return f"{_BUILT_IN}.{engine.replace('-', '_')}"
+
+
+def _namesake(engine: str) -> str | None:
+    """How to write the folder or file here that has this built-in target's name."""
+    paths = (f"./{engine}", f"{engine}.py") if engine in built_in() else ()
+    return next(filter(os.path.exists, paths), None)
 
 
 def resolve(target: Any) -> list[Target]:
@@ -57,9 +80,16 @@ def resolve(target: Any) -> list[Target]:
     )
     engine, _, release = place.partition("@")
     path, named = Path(place).expanduser(), Target(place, name=name or None)
-    if engine in built_in():
-        module = f"{_BUILT_IN}.{engine.replace('-', '_')}"
-        return [replace(named, module=module, release=release or None)]
+    if isinstance(target, os.PathLike) and path.exists():
+        engine = ""
+    elif path_here := _namesake(place):
+        raise UsageError(
+            f"{place} is both a built-in target and a path here; write {_module_of(place)} for"
+            f" the built-in one, or {path_here} for yours"
+        )
+    if short := built_in_name(engine):
+        label = f"{short}@{release}" if release else recorded(short)
+        return [replace(named, label=label, module=_module_of(short), release=release or None)]
     if place and path.is_dir():
         files = [
             Target(str(f), str(f.resolve()), name=named.name, may_be_empty=True)

@@ -12,6 +12,7 @@ from oracle.engine.replay import replay as replay_op
 from oracle.engine.run import each_kernel, session
 from oracle.engine.settings import Settings
 from oracle.engine.survey import Candidate
+from oracle.engine.targets import recorded
 from oracle.scenarios.ranks import search as on_ranks
 from oracle.scenarios.search import Search
 from oracle.scenarios.serving import search as on_a_pool
@@ -42,11 +43,11 @@ def replay(saved: SavedCase, specs: list[Any], settings: Settings, listener: Lis
         raise UsageError(f"{saved.source} names no target; give one with --target")
     with session(settings, "a replay") as (report, survey):
         if saved.op == on_a_pool.NAME:
-            place, _, names = (saved.target or "").rpartition(":")
+            place, _, names = recorded(saved.target or "").rpartition(":")
             specs = specs or [f"{place}:{name}" for name in names.split("+")]
             found = on_a_pool.searches(survey, specs, listener)
         else:
-            found = on_ranks.searches(survey, specs or [saved.target], listener, ())
+            found = on_ranks.searches(survey, specs or [recorded(saved.target or "")], listener, ())
         _each(found, report, listener, lambda search: search.replay(saved.trial))
     return report
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from oracle.core.results import MATCHES, SANITIZED, KernelReport, Outcome, Report, SavedCase, Trial
 from oracle.declare import UsageError
+from oracle.engine import targets
 from oracle.engine.listener import Listener
 from oracle.engine.replay import examine_trial
 from oracle.engine.run import each_kernel, session
@@ -33,7 +34,8 @@ def replay_captures(
     ops = {each.op for each in calls}
     settings = replace(settings, op=ops.pop() if len(ops) == 1 else None)
     with session(settings, "a replay") as (report, survey):
-        candidates = survey.candidates(specs or dict.fromkeys(each.target for each in calls))
+        origins = dict.fromkeys(targets.recorded(each.target or "") for each in calls)
+        candidates = survey.candidates(specs or origins)
         shares = {id(each): _share(each, candidates, calls, bool(specs)) for each in candidates}
         chosen = [each for each in candidates if shares[id(each)] or not each.report.op]
         if not chosen:
@@ -53,7 +55,10 @@ def _share(
     def claims(call: SavedCase) -> bool:
         place, _, name = (call.target or "").rpartition(":")
         if not anywhere:
-            return (place, name, call.op) == (label, kernel.name, kernel.op)
+            same = (targets.built_in_name(place) or place) == (
+                targets.built_in_name(label) or label
+            )
+            return same and (name, call.op) == (kernel.name, kernel.op)
         rival = name != kernel.name and (name, call.op) in names and not candidate.target.name
         return call.op == kernel.op and not rival
 

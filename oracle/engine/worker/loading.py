@@ -10,12 +10,12 @@ import importlib.util
 import pickle
 import sys
 import traceback
-from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
 import oracle
 from oracle.declare import Kernel, UsageError, choose, declaration, unknown
+from oracle.engine import discovery
 from oracle.engine.targets import StopLoading, Target, built_in
 from oracle.runtimes import releases
 
@@ -39,16 +39,18 @@ def load_with_siblings(target: Target) -> tuple[dict[str, Kernel], str | None, d
     """Also the kernels that the target would have if it named none."""
     try:
         if target.pickled:
-            found = declaration(pickle.loads(base64.b64decode(target.pickled)))
+            function = pickle.loads(base64.b64decode(target.pickled))
+            found = declaration(function)
             assert found and target.name
-            return {target.name: found}, None, {target.name: found}
+            kernels = {target.name: discovery.as_called(found, function)}
+            return kernels, None, kernels
         if target.release:
             releases.request(target.label.partition("@")[0], target.release)
-        module = _import_file(Path(target.file)) if target.file else _import(target.module or "")
+        with discovery.witnessed():
+            module = _import_file(Path(target.file)) if target.file else _import(str(target.module))
     except (Exception, SystemExit) as error:
         raise UsageError(describe_failure(error)) from None
-    kernels, version = _kernels(module, target), vars(module).get("VERSION")
-    siblings = _kernels(module, replace(target, name=None))
+    (kernels, siblings), version = _chosen(module, target), vars(module).get("VERSION")
     return kernels, version if isinstance(version, str) else None, siblings | kernels
 
 
@@ -109,24 +111,19 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _kernels(module: ModuleType, target: Target) -> dict[str, Kernel]:
-    declared = {name: declaration(value) for name, value in vars(module).items()}
-    found = {name: kernel for name, kernel in declared.items() if kernel}
-    own = {name: kernel for name, kernel in found.items() if not _imported(module, name)}
+def _chosen(module: ModuleType, target: Target) -> tuple[dict[str, Kernel], dict[str, Kernel]]:
+    """The kernels that the target names, and those that it would have if it named none."""
+    found, own = discovery.kernels_of(module)
+    every = {name: found[name] for name in own or ([] if target.may_be_empty else found)}
     if target.may_be_empty:
-        return {name: kernel for name, kernel in own.items() if target.name in (None, name)}
-    if target.name and target.name not in found and hasattr(module, target.name):
+        return {
+            name: kernel for name, kernel in every.items() if target.name in (None, name)
+        }, every
+    inside = any(name.startswith(f"{target.name}.") for name in found)
+    if target.name and target.name not in found and not inside and hasattr(module, target.name):
         raise UsageError(f"{target.name} is not a kernel; decorate it with @oracle.kernel(OP)")
     if not found:
         raise UsageError("it has no kernel; decorate a function with @oracle.kernel(OP)")
     if target.name:
-        return {target.name: found[choose("kernel", target.name, found)]}
-    return own or found
-
-
-def _imported(module: ModuleType, name: str) -> bool:
-    """Whether the kernel belongs to another module, which is not one of this package's."""
-    function = vars(module)[name]
-    home = sys.modules.get(getattr(function, "__module__", ""), module)
-    inside = f"{home.__name__}.".startswith(f"{module.__name__}.")
-    return not inside and any(value is function for value in vars(home).values())
+        return {target.name: found[choose("kernel", target.name, found)]}, every
+    return every, every

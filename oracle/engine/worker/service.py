@@ -217,6 +217,8 @@ class Service(Questions):
         )
 
     def _inspect(self, kernel: Kernel) -> Json:
+        if kernel.problem:
+            return {"invalid": kernel.problem}
         if kernel.op in COLLECTIVES:
             reason = "it runs on several ranks; check it with `oracle ranks`"
             return {"device": None, "declares_device": True, "missing": reason}

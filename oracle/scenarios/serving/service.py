@@ -14,7 +14,8 @@ from oracle.core.case import require
 from oracle.core.compare import Score
 from oracle.core.paged.op import heads_in_words
 from oracle.core.results import Recipe
-from oracle.declare import Kernel, Unsupported, declaration
+from oracle.declare import Kernel, Unsupported
+from oracle.engine import discovery
 from oracle.engine.targets import Target
 from oracle.engine.worker import loading
 from oracle.engine.worker.service import Service
@@ -132,7 +133,7 @@ def _kernel(service: Service, target: Target, name: str) -> Kernel:
     if target == service.target:
         return service.kernels[name]
     for module in list(sys.modules.values()) if target.file else ():
-        names = getattr(module, "__dict__", {})
-        if names.get("__file__") == target.file and (found := declaration(names.get(name))):
+        loaded = getattr(module, "__dict__", {}).get("__file__") == target.file
+        if loaded and (found := discovery.kernels_of(module)[0].get(name)):
             return found
     return loading.load(target)[0][name]
