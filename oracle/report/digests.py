@@ -17,7 +17,7 @@ def stale(report: Report, kernel: KernelReport, *roots: Path) -> str | None:
         return "the report carries no digests of its code"
     if report.checks != digests.of_checks():
         return "the oracle's checks have changed since the run"
-    for name, digest in kernel.sources.items():
+    for name, digest in digests.files(kernel.sources).items():
         places = [root / name for root in roots]
         if name.startswith(digests.OURS):
             name = name.removeprefix(digests.OURS)
