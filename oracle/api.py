@@ -3,43 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from oracle.core.results import Finding, KernelReport, Report, Trial
+from oracle.core.results import Report
 from oracle.declare import choose
 from oracle.engine import run
-from oracle.engine.listener import Listener
 from oracle.engine.settings import Settings
-from oracle.report.files import Folder
+from oracle.recorder import A_REPLAY, Recorder
 from oracle.scenarios import run as scenarios
 from oracle.traffic import run as traffic
 
 PathLike = str | os.PathLike[str]
-
-
-class Recorder(Listener):
-    """Keeps a folder up to date, so that a run which is killed loses no finding."""
-
-    def __init__(self, out: PathLike | None) -> None:
-        self.out = None if out is None else Path(out)
-        self._folder = None if self.out is None else Folder(self.out)
-
-    def earlier(self, kernel: KernelReport) -> list[Trial]:
-        return self._folder.earlier(kernel) if self._folder else []
-
-    def found(self, kernel: KernelReport, finding: Finding) -> None:
-        if self._folder:
-            self._folder.save(kernel, finding)
-
-    def finished(self, kernel: KernelReport, report: Report) -> None:
-        self.write(report)
-
-    def write(self, report: Report) -> None:
-        if self._folder:
-            self._folder.write(report)
 
 
 def check(target: Any = None, *, out: PathLike | None = None, **flags: Any) -> Report:
@@ -49,18 +27,15 @@ def check(target: Any = None, *, out: PathLike | None = None, **flags: Any) -> R
     other keywords are the command's flags, such as `effort="quick"`. Files are written only if
     `out` names a folder. Nothing is raised for a finding: see `report.passed`.
     """
-    recorder = Recorder(out)
-    return _concluded(run.check(_listed(target), settings_of(**flags), recorder), recorder)
+    return _recorded(run.check, target, out, settings_of(**flags))
 
 
 def replay(
     case: PathLike, target: Any = None, *, out: PathLike | None = None, **flags: Any
 ) -> Report:
     """Run a saved case or a capture again: on the kernel that failed it, or on `target`."""
-    recorder = Recorder(out)
-    return _concluded(
-        traffic.replay(Path(case), _listed(target), settings_of(**flags), recorder), recorder
-    )
+    again = functools.partial(traffic.replay, Path(case))
+    return _recorded(again, target, out, settings_of(**flags), A_REPLAY)
 
 
 def check_serving(target: Any = None, *, out: PathLike | None = None, **flags: Any) -> Report:
@@ -69,8 +44,7 @@ def check_serving(target: Any = None, *, out: PathLike | None = None, **flags: A
     `target` and the keywords are as for `oracle.check`: a file with both kernels, say, or
     `[write, attend]`. Nothing is raised for a finding: see `report.passed`.
     """
-    recorder = Recorder(out)
-    return _concluded(scenarios.serving(_listed(target), settings_of(**flags), recorder), recorder)
+    return _recorded(scenarios.serving, target, out, settings_of(**flags))
 
 
 def check_ranks(
@@ -85,9 +59,8 @@ def check_ranks(
     `target` has a `cp_attention`, a `cp_all_gather` or a `paged_attention`. The keywords are as
     for `oracle.check`. Nothing is raised for a finding: see `report.passed`.
     """
-    recorder = Recorder(out)
-    report = scenarios.ranks(_listed(target), settings_of(**flags), recorder, _listed(ranks))
-    return _concluded(report, recorder)
+    on_ranks = functools.partial(scenarios.ranks, sizes=_listed(ranks))
+    return _recorded(on_ranks, target, out, settings_of(**flags))
 
 
 def _listed(target: Any) -> list[Any]:
@@ -104,7 +77,16 @@ def settings_of(
     return Settings(**flags, focus=traffic.focus(model, inputs))
 
 
-def _concluded(report: Report, recorder: Recorder) -> Report:
+def _recorded(
+    command: Callable[[list[Any], Settings, Recorder], Report],
+    target: object,
+    out: PathLike | None,
+    settings: Settings,
+    scope: str | None = None,
+) -> Report:
+    recorder, targets = Recorder(out), _listed(target)
+    with recorder.recording(targets, settings, scope):
+        report = command(targets, settings, recorder)
     recorder.write(report)
     if report.interrupted:
         raise KeyboardInterrupt

@@ -14,11 +14,13 @@ import typer
 from oracle.core.results import FORMAT, Exit
 from oracle.declare import UsageError
 from oracle.engine.settings import HELP, Settings
+from oracle.report.writing import Output
 
 if TYPE_CHECKING:
     from oracle.tools.audit.trials import Graded
 
 _MAX_SEEDS = 1000
+_MARK = r'\A\W*"format": \d+,\s*"effort": "\w+",\s*"results":'
 _TARGET = "Mutate this Triton kernel of your own instead, and list the mutants that survive."
 _SEED = "A seed, or a range such as 0-4. May be repeated. By default 0."
 _ONLY = "Only the kernels whose name, op or kind matches, or `held-out`. May be repeated."
@@ -59,8 +61,9 @@ def audit(
     if listing:
         print(table.catalogue(entries))
     else:
+        file = out and Output(out, _MARK)
         searches = trials.audit(entries, seeds, settings, baselines, shrink)
-        raise typer.Exit(_run(searches, len(entries) * len(seeds), settings, out))
+        raise typer.Exit(_run(searches, len(entries) * len(seeds), settings, file))
 
 
 def parse_seeds(given: Sequence[str]) -> list[int]:
@@ -86,12 +89,11 @@ def exit_code(results: Sequence[Graded]) -> Exit:
     return Exit.PASSED if outcomes - {"not run"} else Exit.NOT_CHECKED
 
 
-def _run(searches: Iterable[Graded], total: int, settings: Settings, out: Path | None) -> Exit:
+def _run(searches: Iterable[Graded], total: int, settings: Settings, out: Output | None) -> Exit:
     """Progress goes to stderr and the tables to stdout. Ctrl-C keeps what was done."""
     from oracle.tools.audit import table
 
     results: list[Graded] = []
-    _save(out, settings, results)  # so that a bad path fails before the work
     try:
         for result in searches:
             results.append(result)
@@ -105,14 +107,7 @@ def _run(searches: Iterable[Graded], total: int, settings: Settings, out: Path |
     return exit_code(results)
 
 
-def _save(out: Path | None, settings: Settings, results: list[Graded]) -> None:
-    if out is None:
-        return
-    document = {"format": FORMAT, "effort": settings.effort}
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(json.dumps(document | {"results": [each.to_json() for each in results]}))
-    except OSError as error:
-        raise UsageError(
-            f"cannot write {out} ({error.strerror}); give --out a file's path"
-        ) from None
+def _save(out: Output | None, settings: Settings, results: list[Graded]) -> None:
+    if out:
+        document = {"format": FORMAT, "effort": settings.effort}
+        out.write(json.dumps(document | {"results": [each.to_json() for each in results]}))

@@ -14,6 +14,7 @@ from oracle.engine.settings import HELP, Settings
 from oracle.report.files import Folder
 from oracle.report.text import printable
 from oracle.report.timings import Shape
+from oracle.report.writing import Output, reserved
 from oracle.tools.bench import models, run, text, works
 from oracle.tools.bench.request import Request
 
@@ -28,6 +29,7 @@ _SHAPE = (
 )
 _MODEL = f"May be repeated: {', '.join(model.name for model in models.MODELS)}, or a family."
 _INSTEAD = "Instead of the model's."
+_MARK = r'\A\W*"format": \d+,\s*"kind": "bench"'
 
 
 def bench(
@@ -71,15 +73,16 @@ def bench(
         require_hardware=require_hardware,
         python=python,
     )
-    folder = Folder(out)
+    folder, figures = Folder(out), Output(out / "bench.json", _MARK)
 
     def show(done: Shape) -> None:
         say(printable(text.shape_text(done, out, python)) + "\n")
 
-    benchmark = run.bench(target or [], against or [], request, settings, folder, show)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a second Ctrl-C must not lose the figures
-    folder.put("bench.json", json.dumps(benchmark.to_json(), indent=1, allow_nan=False) + "\n")
+    with reserved(out):
+        benchmark = run.bench(target or [], against or [], request, settings, folder, show)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # a second Ctrl-C must not lose the figures
+        figures.write(json.dumps(benchmark.to_json(), indent=1, allow_nan=False) + "\n")
     for error in benchmark.errors:
         print(f"oracle: an error of our own:\n{printable(error)}", file=sys.stderr)
-    say(printable(f"{text.summary_text(benchmark)}. Figures: {out / 'bench.json'}"))
+    say(printable(f"{text.summary_text(benchmark)}. Figures: {figures.path}"))
     raise typer.Exit(benchmark.exit_code)

@@ -19,14 +19,22 @@ from oracle.engine.nursery import Nursery
 from oracle.engine.settings import Settings
 from oracle.engine.survey import Candidate, Survey
 from oracle.report.text import printable
+from oracle.report.writing import Output, reserved
 from oracle.tools.mutants.hunt import Fate, Original, OriginalFails, fates, mutants_of
 
 _STATUSES = ("killed", "survived", "invalid")
+_MARK = r'\A\W*"format": \d+,\s*"effort": "\w+",[^{]*"mutants":'
 
 
 def audit_target(targets: list[str], settings: Settings, out: Path | None) -> int:
     """Survivors are for the user to read, so a finished audit exits with 0."""
-    started, path = time.monotonic(), out and _writable(out)
+    file = out and Output(out / "mutants.json", _MARK)
+    with reserved(out) if out else contextlib.nullcontext():
+        return _audit(targets, settings, file)
+
+
+def _audit(targets: list[str], settings: Settings, file: Output | None) -> int:
+    started = time.monotonic()
     with Nursery() as nursery:
         originals = []
         for candidate in Survey(nursery, settings).candidates(targets):
@@ -47,8 +55,8 @@ def audit_target(targets: list[str], settings: Settings, out: Path | None) -> in
             if fate.status == "survived":
                 _say(_survivor(fate))
     _say(_summary(results, time.monotonic() - started))
-    if path:
-        _write(path, results, settings, any(each.subject.interpreted for each in originals))
+    if file:
+        _write(file, results, settings, any(each.subject.interpreted for each in originals))
     return Exit.PASSED
 
 
@@ -95,21 +103,7 @@ def _summary(results: list[Fate], seconds: float) -> str:
     return "\n".join(lines)
 
 
-def _writable(out: Path) -> Path:
-    """The file in this folder. A bad path is refused before the work is done."""
-    path = out / "mutants.json"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        existed = path.exists()
-        path.open("a").close()
-        if not existed:
-            path.unlink()
-    except OSError as error:
-        raise UsageError(f"cannot write {path} ({error.strerror}); choose another --out") from None
-    return path
-
-
-def _write(path: Path, results: list[Fate], settings: Settings, interpreted: bool) -> None:
+def _write(file: Output, results: list[Fate], settings: Settings, interpreted: bool) -> None:
     fields = ("file", "line", "column", "kind", "before", "after")
     listed = [
         fate._asdict() | {name: getattr(fate.mutant, name) for name in fields} for fate in results
@@ -119,8 +113,8 @@ def _write(path: Path, results: list[Fate], settings: Settings, interpreted: boo
         "mode": "interpreted" if interpreted else "hardware",
         "mutants": [{key: each[key] for key in (*fields, *Fate._fields[1:])} for each in listed],
     }
-    path.write_text(json.dumps(record, indent=2) + "\n", "utf-8")
-    _say(f"Report: {path}")
+    file.write(json.dumps(record, indent=2) + "\n")
+    _say(f"Report: {file.path}")
 
 
 def _say(text: str) -> None:

@@ -1,5 +1,6 @@
 """`oracle report`."""
 
+import itertools
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,11 @@ from oracle.report.conformance import conformance as conformance_table
 from oracle.report.junit import junit as junit_xml
 from oracle.report.page import page
 from oracle.report.text import printable
+from oracle.report.writing import Output
+
+_PAGE_MARK = r'<p class="brand">kernel-oracle</p>'
+_JUNIT_MARK = r'<testsuites name="kernel-oracle"'
+_TABLE_MARK = r"\A\W*Conformance\s+Written by `oracle report --conformance`"
 
 Folders = Annotated[
     list[Path], typer.Argument(metavar="DIR...", help="Folders to search for reports, or files.")
@@ -40,12 +46,20 @@ def report(
         nothing = f"there is no {runs.REPORT} under {where}; `oracle check --out DIR` writes one"
         raise UsageError("\n".join(found.unreadable) or nothing)
     html = html or (out if out.suffix.lower() == ".html" else out / "report.html")
-    files = {html: page(found), junit or html.with_name("junit.xml"): junit_xml(found)}
+    inputs = [*found.reports, *found.benchmarks]
+    files = {
+        Output(html, _PAGE_MARK, inputs): page,
+        Output(junit or html.with_name("junit.xml"), _JUNIT_MARK, inputs): junit_xml,
+    }
     if conformance:
-        files[conformance] = conformance_table(found.whole_runs())
-    for path, text in files.items():
-        write(path, text)
-        say(printable(f"Wrote {path}"))
+        table = Output(conformance, _TABLE_MARK, inputs)
+        files[table] = lambda found: conformance_table(found.whole_runs())
+    for one, other in itertools.combinations(files, 2):
+        if one.path.resolve() == other.path.resolve() and not one.path.is_char_device():
+            raise UsageError(f"{one.path} is named for two outputs; give each a file of its own")
+    for file, render in files.items():
+        file.write(render(found))
+        say(printable(f"Wrote {file.path}"))
     if found.unreadable:
         raise UsageError("\n".join(found.unreadable))
 

@@ -48,7 +48,7 @@ def _command(scenario: Callable[..., Report]) -> Callable[..., None]:
         flags = bound.arguments
         targets, out, *more = map(flags.pop, ("target", "out", *(each.name for each in own)))
         settings = Settings(**flags)
-        with Terminal(out) as terminal:
+        with Terminal(out) as terminal, terminal.recording(targets or [], settings):
             report = scenario(targets or [], settings, terminal, *more)
         raise typer.Exit(terminal.conclude(report))
 

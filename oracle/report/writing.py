@@ -32,8 +32,7 @@ class Output:
                 raise UsageError(f"{path} is an input of this command; choose another place")
             if not _is_stream(path):
                 self._refuse_foreign()
-                folder = next(filter(Path.exists, Path(os.path.realpath(path)).parents))
-                tempfile.TemporaryFile(dir=folder).close()
+                _try_folder(Path(os.path.realpath(path)).parent)
 
     def write(self, contents: str | bytes) -> None:
         with _explained(self.path):
@@ -57,6 +56,12 @@ class Output:
                     f"{self.path} was not written by this command, so it is not replaced;"
                     " move it, or choose another place"
                 )
+
+
+def require_folder(folder: Path) -> None:
+    """Refuse a folder that could not be made or written to."""
+    with _explained(folder):
+        _try_folder(folder)
 
 
 def create(path: Path, contents: str | bytes) -> bool:
@@ -88,6 +93,11 @@ def reserved(folder: Path) -> Iterator[None]:
         with contextlib.suppress(OSError):  # closing would leave the lock to a forked child
             fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
+
+
+def _try_folder(folder: Path) -> None:
+    nearest = next(filter(Path.exists, (folder, *folder.parents)))
+    tempfile.TemporaryFile(dir=nearest).close()
 
 
 @contextlib.contextmanager

@@ -33,7 +33,7 @@ class Shelf:
                 found = [
                     match for each in folder.iterdir() if (match := _NAME.fullmatch(each.name))
                 ]
-                self._used = sum((folder / match[0]).stat().st_size for match in found)
+                self._used = sum((folder / match[0]).lstat().st_size for match in found)
         except OSError as error:
             raise UsageError(f"cannot capture to {folder} ({error.strerror})") from None
         if not os.access(folder, os.W_OK):
@@ -43,8 +43,8 @@ class Shelf:
     def add(self, fields: Recipe, data: bytes) -> Path:
         """Write the tensors and then the JSON, so that a capture which exists is whole."""
         with self._locked():
-            while others := list(filter(Path.exists, self._paths())):
-                self._used += sum(each.stat().st_size for each in others)
+            while others := list(filter(os.path.lexists, self._paths())):
+                self._used += sum(each.lstat().st_size for each in others)
                 self._next += 1
             tensors, case = self._paths()
             items = {"format": FORMAT, **fields, "tensors": tensors.name}.items()
@@ -78,7 +78,7 @@ class Shelf:
 
 
 def _write(path: Path, data: bytes) -> None:
-    draft = path.with_name(".draft")  # there is one writer at a time
+    draft = path.with_name(".oracle-draft")  # there is one writer at a time
     try:
         draft.write_bytes(data)
         draft.replace(path)
