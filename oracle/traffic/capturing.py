@@ -11,11 +11,13 @@ import sys
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Self, cast
 
 import torch
 
 from oracle.declare import OBSERVERS, Function, Kernel, UsageError, declaration
+from oracle.engine.discovery import kernels_of
 from oracle.engine.targets import IN_WORKER
 from oracle.traffic import recorded
 from oracle.traffic.arrays import why_unreadable
@@ -123,6 +125,11 @@ def _origin(kernel: Kernel) -> dict[str, str]:
     if not module or not file or not Path(file).is_file():
         return {}
     target = module.__name__ if module.__name__.startswith("oracle.") else str(Path(file).resolve())
-    functions = {name: x for name, x in list(vars(module).items()) if inspect.isfunction(x)}
-    names = [name for name, function in functions.items() if declaration(function) is kernel]
-    return {"target": target, "kernel": names[0]} if names else {}
+    name = _name_in(module, kernel.declared)
+    return {"target": target, "kernel": name} if name else {}
+
+
+@functools.lru_cache(maxsize=256)
+def _name_in(module: ModuleType, declared: object) -> str | None:
+    kernels, _ = kernels_of(module)
+    return next((name for name, each in kernels.items() if each.declared is declared), None)

@@ -6,6 +6,7 @@ import faulthandler
 import importlib
 import os
 import pickle
+import re
 import sys
 import traceback
 import types
@@ -40,7 +41,7 @@ def load(place, name, folder):
     if isinstance(place, bytes):
         return pickle.loads(place)
     if not Path(place).is_file() and not place.endswith(".py"):
-        return getattr(importlib.import_module(place), name)
+        return member(importlib.import_module(place), name)
     path = Path(place).resolve()
     root, parts = path.parent, [path.stem]
     while (root / "__init__.py").exists():
@@ -48,13 +49,25 @@ def load(place, name, folder):
     sys.path[:0] = [str(root)]
     sys.path.append(str(path.parent))
     if len(parts) > 1:
-        return getattr(importlib.import_module(".".join(parts).removesuffix(".__init__")), name)
+        return member(importlib.import_module(".".join(parts).removesuffix(".__init__")), name)
     alias = "_target" if path.stem in sys.modules else path.stem
     module = sys.modules[alias] = types.ModuleType(alias)
     module.__file__ = str(path)
     with contextlib.suppress(Loaded):
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    return getattr(module, name)
+    return member(module, name)
+
+
+def member(holder, name):
+    """What a name such as `norm`, `Backend.norm` or `VARIANTS.0` stands for."""
+    for part in name.split("."):
+        if isinstance(holder, dict):
+            by_place = {f"item{index}": each for index, each in enumerate(holder.values())}
+            by_key = {re.sub(r"\W+", "_", str(key)).strip("_"): holder[key] for key in holder}
+            holder = (by_place | by_key)[part]
+        else:
+            holder = holder[int(part)] if part.isdigit() else getattr(holder, part)
+    return holder
 
 
 def request_release(engine, version):
