@@ -9,6 +9,7 @@ from oracle.api import settings_of
 from oracle.cli.terminal import Terminal
 from oracle.engine import run
 from oracle.engine.settings import HELP, Settings
+from oracle.recorder import A_REPLAY
 from oracle.traffic import run as traffic
 
 Targets = Annotated[
@@ -58,7 +59,7 @@ def check(
         inputs=inputs,
         python=python,
     )
-    with Terminal(out) as terminal:
+    with Terminal(out) as terminal, terminal.recording(target or [], settings):
         report = run.check(target or [], settings, terminal)
     raise typer.Exit(terminal.conclude(report))
 
@@ -83,6 +84,7 @@ def replay(
         known=known,
         python=python,
     )
-    with Terminal(out or traffic.default_out(case)) as terminal:
+    out = out or traffic.default_out(case)
+    with Terminal(out) as terminal, terminal.recording(target or [], settings, A_REPLAY):
         report = traffic.replay(case, target or [], settings, terminal)
     raise typer.Exit(terminal.conclude(report))

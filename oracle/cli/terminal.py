@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from oracle.api import Recorder
 from oracle.core.results import Exit, Finding, KernelReport, Report
+from oracle.recorder import Recorder
 from oracle.report.layers import layers_text
 from oracle.report.text import finding_text, gone_text, printable, summary_text, verdict_text
 

@@ -172,6 +172,7 @@ class KernelReport(Record):
     compiled_for: list[str] = field(default_factory=list)  # chips that were not there to run it
     no_longer_failing: list[str] = field(default_factory=list)  # known causes that did not occur
     sources: dict[str, str] = field(default_factory=dict)  # a digest of each of its files
+    declares_device: bool = False  # if so, `--require-hardware` takes the CPU too
     python: str | None = None  # as `--python` gave it
     siblings: dict[str, str] = field(default_factory=dict)  # the op of each kernel of its target
 

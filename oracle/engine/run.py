@@ -83,6 +83,10 @@ def each_kernel(
 ) -> None:
     """Whatever happens to one kernel, the next gets its turn."""
     report.kernels += [each.report for each in candidates]
+    for kernel in report.kernels:
+        if kernel.op:
+            kernel.sources[digests.OP + kernel.op] = digests.of_op(kernel.op)
+    listener.surveyed(report)
     for candidate in candidates:
         kernel = candidate.report
         if candidate.subject and not report.interrupted:

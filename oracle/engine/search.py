@@ -106,7 +106,13 @@ class Search:
         total, size = outline["total"], outline["block"]
         share = list(self._share(range(total), size))
         self.listener.planned(self.report, sum(map(len, share)))
-        yield (functools.partial(self._saved, each) for each in self.listener.earlier(self.report))
+        yield (
+            functools.partial(self._saved, each)
+            for each in self.listener.earlier(self.report)
+            # A law that is never drawn has no pytest test, so the first law's test takes its cases.
+            if self.subject.settings.law
+            in (None, each.law if each.law in outline["laws"] else outline["first"])
+        )
         if not share:  # then one case shows the mode, in which the plan may have more blocks
             yield [self._block(range(1), extra=True)]
         elif self.subject.on_cpu:
@@ -171,9 +177,8 @@ class Search:
                 worker.ask("validate", op=self.report.op, case=case)
         except UsageError:
             return
-        if self.subject.settings.law in (None, trial.law):
-            history = worker.history[:]
-            yield Step([], trial, worker.run(trial), history, extra=True)
+        history = worker.history[:]
+        yield Step([], trial, worker.run(trial), history, extra=True)
 
     def _measure_waivers(self, crew: Crew) -> None:
         report = self.report

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from oracle.core import digests
 from oracle.core.results import COMPILES, KernelReport, Trial
 from oracle.declare import UsageError, choose
 from oracle.engine import targets
@@ -62,6 +63,8 @@ class Survey:
 
     def _of_group(self, group: list[Target]) -> list[Candidate]:
         found = [candidate for target in group for candidate in self._of(target)]
+        if group[0].may_be_empty and not group[0].name:
+            _list_folder(group, found)
         reason = "no file in its folder has such a kernel; decorate one with @oracle.kernel(OP)"
         return found or [self._unloadable(group[0], reason)]
 
@@ -90,7 +93,7 @@ class Survey:
         if "invalid" in kernel:
             report.verdict, report.reason = "load_error", kernel["invalid"]
             return Candidate(report, target)
-        on_cpu = kernel["device"] == "cpu"
+        on_cpu, report.declares_device = kernel["device"] == "cpu", kernel["declares_device"]
         if self.settings.require_hardware and on_cpu and not kernel["declares_device"]:
             report.reason = NO_HARDWARE
         report.reason = kernel["missing"] or report.reason
@@ -102,6 +105,15 @@ class Survey:
         spread = tuple(gpus) if kernel["device"] == "cuda" and len(gpus) > 1 else ()
         ready = replace(subject, name=kernel["name"], on_cpu=on_cpu, gpus=spread)
         return Candidate(report, target, ready, kernel["device"])
+
+
+def _list_folder(group: list[Target], found: list[Candidate]) -> None:
+    """Tell the gate which files were looked into, even those that gave no kernel."""
+    ops = {str(each.file): {x.report.op for x in found if x.target is each} for each in group}
+    loaded = {file: sorted(map(str, each)) for file, each in ops.items() if None not in each}
+    for each in found:
+        if each.report.sources:
+            each.report.sources |= digests.listing(str(each.target.file), loaded)
 
 
 def preview(subject: Subject) -> tuple[bool, list[str]]:
