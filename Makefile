@@ -10,9 +10,10 @@ kernels.vllm@0.35.0 := paged_attention cache_write merge_states
 kernels.sglang@1.0.1 := extend merge_states cp_split cp_query_lens
 # On a busy machine, torch.compile can take more than the default minute.
 flags.torch := --timeout 300
+flags.cuda := --compile-only
 EVIDENCE := reports/ci
 
-.PHONY: check test lint audit evidence gate $(CPU_ROWS)
+.PHONY: check test test-cuda test-tpu lint audit defects evidence gate $(CPU_ROWS)
 
 check: $(VENV)/.triton
 	$(BIN)/oracle check --target triton --effort quick
@@ -20,6 +21,15 @@ check: $(VENV)/.triton
 # A third process fills the time that tests spend waiting for workers.
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 3 --dist loadfile
+
+# The tests of the two optional compilers. Without one, `make test` says that they did not run.
+test-cuda: $(VENV)/.dev
+	$(BIN)/pip install --quiet --editable '.[cuda]'
+	$(BIN)/pytest -q tests/targets/test_cuda*.py
+
+test-tpu: $(VENV)/.dev
+	$(BIN)/pip install --quiet --editable '.[tpu]'
+	$(BIN)/pytest -q tests/runtimes/test_suites.py -k tpu_compilation
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -29,6 +39,10 @@ lint: $(VENV)/.dev
 
 audit: $(VENV)/.triton
 	$(BIN)/oracle audit
+
+# Runs each script in reports/defects that needs no GPU.
+defects: $(VENV)/.dev
+	$(BIN)/pytest -q ci/defects.py
 
 # One worker each, so that `make -j` fills the cores. The gate judges the reports.
 evidence: $(CPU_ROWS)
@@ -45,5 +59,6 @@ $(VENV)/.triton: pyproject.toml
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.triton
-	$(BIN)/pip install --quiet --editable '.[triton,cuda,tpu,models,dev]'
+	$(BIN)/pip install --quiet --editable '.[triton,pallas,models,dev]'
+	$(BIN)/pip install --quiet --editable '.[cuda]' || echo 'Going on without NVRTC.'
 	touch $@

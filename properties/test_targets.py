@@ -1,5 +1,6 @@
 """Our own kernels keep every law, on the cases that Hypothesis draws."""
 
+import importlib
 from contextlib import ExitStack
 from functools import cache
 
@@ -11,7 +12,8 @@ from hypothesis import strategies as st
 import oracle
 from oracle.core.results import MATCHES, REPEATED, SECOND_CALL
 
-triton = pytest.importorskip("oracle.targets.triton")
+pytest.importorskip("triton")
+triton = importlib.import_module("oracle.targets.triton")
 
 ON_GPU = torch.cuda.is_available()
 EVERY_OP = [MATCHES, SECOND_CALL, REPEATED, "alone against batched"]

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.skips import NO_NVRTC
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 MINE = """
@@ -67,6 +69,8 @@ def folder(tmp_path):
 
 
 def run(command, folder):
+    if "--target cuda" in command:
+        pytest.importorskip("cuda.bindings", reason=NO_NVRTC)
     less = next((more for each, more in LESS.items() if re.search(each, command)), "")
     less += " --ignore tests" if command.startswith("pytest") else ""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

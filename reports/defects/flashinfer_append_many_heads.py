@@ -4,9 +4,12 @@ One block holds all of a token's heads, at up to 32 threads each, and a block ha
 threads. 32 heads of 256 work. No limit is documented or checked.
 """
 
+from _verdict import verdict
+
 import torch
-from _kernel_files import ints, verdict
 from flashinfer import append_paged_kv_cache
+
+from _kernel_files import ints
 
 
 def stored(heads):

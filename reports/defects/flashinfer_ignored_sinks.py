@@ -4,9 +4,12 @@
 CUDA cores it never passes them on. Here a sink of 0 should take half from one key of value 1.
 """
 
+from _verdict import verdict
+
 import torch
-from _kernel_files import ints, verdict
 from flashinfer import BatchDecodeWithPagedKVCacheWrapper
+
+from _kernel_files import ints
 
 q = torch.zeros(1, 1, 128, dtype=torch.bfloat16)
 k, v = torch.ones(2, 1, 16, 1, 128, dtype=torch.bfloat16)

@@ -4,9 +4,12 @@ One block holds all of a token's heads, at 16 threads each, and a block has at m
 64 heads work. No limit is documented or checked.
 """
 
+from _verdict import verdict
+
 import torch
-from _kernel_files import verdict
 from flashinfer import merge_state
+
+torch.set_default_device("cuda")
 
 
 def merged(heads):

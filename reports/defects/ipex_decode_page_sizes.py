@@ -4,9 +4,11 @@ Neither its documentation nor its checks say so. Each partition of 128 keys is r
 of a page. Of these 129 keys in a page of 256, only the first has a value, and q = 0.
 """
 
-import torch
-from _ipex_calls import VERSION, decode
 from _verdict import verdict
+
+import torch
+
+from _ipex_calls import VERSION, decode
 
 q = torch.zeros(1, 1, 64)
 k, v = torch.zeros(2, 1, 1, 256, 64)

@@ -4,9 +4,11 @@
 float16 it becomes the tie 2.25, and that goes to the even 2. ATEN_CPU_CAPABILITY=avx2 gives 2.5.
 """
 
-import torch
-from _ipex_calls import VERSION, PagedAttention, ints
 from _verdict import verdict
+
+import torch
+
+from _ipex_calls import VERSION, PagedAttention, ints
 
 row = torch.full((1, 1, 64), 2.2501)
 k, v = torch.zeros(2, 1, 1, 16, 64).to(torch.float8_e5m2)

@@ -4,9 +4,11 @@ The write ignores them too, so they cancel as long as no value leaves fp8's rang
 100,000 is written and read with the scale 4, which should store it as 24,576.
 """
 
-import torch
-from _ipex_calls import VERSION, PagedAttention, decode, ints
 from _verdict import verdict
+
+import torch
+
+from _ipex_calls import VERSION, PagedAttention, decode, ints
 
 q = torch.zeros(1, 1, 64, dtype=torch.bfloat16)
 k, v = torch.zeros(2, 1, 1, 16, 64).to(torch.float8_e5m2)

@@ -3,9 +3,10 @@
 The angle is 0, so the rotation should change nothing. Heads of 112 and of 128 are right.
 """
 
+from _verdict import verdict
+
 import intel_extension_for_pytorch as ipex
 import torch
-from _verdict import verdict
 
 for head in (112, 128, 120):
     before = torch.arange(1, head + 1, dtype=torch.bfloat16).view(1, 1, head)

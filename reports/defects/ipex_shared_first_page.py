@@ -4,9 +4,11 @@ It does so if four sequences begin with the same page, as under prefix caching, 
 heads to a thread. The same call works with a window that hides nothing.
 """
 
-import torch
-from _ipex_calls import VERSION, PagedAttention, ints
 from _verdict import verdict
+
+import torch
+
+from _ipex_calls import VERSION, PagedAttention, ints
 
 torch.set_num_threads(1)
 q, k, v = torch.zeros(4, 8, 64), torch.ones(5, 8, 16, 64), torch.ones(5, 8, 16, 64)

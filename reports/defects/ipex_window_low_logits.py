@@ -4,9 +4,11 @@ A partition of 128 keys that lies left of the window counts as having a logit of
 here is -30 and every value 1, so the output is 1 whatever the weights.
 """
 
-import torch
-from _ipex_calls import VERSION, decode
 from _verdict import verdict
+
+import torch
+
+from _ipex_calls import VERSION, decode
 
 q, k, v = torch.zeros(1, 1, 64), torch.ones(19, 1, 16, 64), torch.ones(19, 1, 16, 64)
 q[..., 0] = -30

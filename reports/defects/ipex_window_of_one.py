@@ -3,9 +3,11 @@
 Its documented value for none is -1. The second query should see only its own value, which is 1.
 """
 
-import torch
-from _ipex_calls import VERSION, PagedAttention, ints
 from _verdict import verdict
+
+import torch
+
+from _ipex_calls import VERSION, PagedAttention, ints
 
 q, out = torch.zeros(2, 2, 1, 64)
 k, v = torch.zeros(2, 1, 1, 16, 64)

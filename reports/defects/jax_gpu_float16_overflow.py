@@ -5,9 +5,10 @@ mean is 64, and the sum is 65,536. Seen on an H200 and in the stock interpreter.
 dropped the kernel.
 """
 
+from _verdict import verdict
+
 import jax
 import jax.numpy as jnp
-from _verdict import verdict
 from jax.experimental.pallas.ops.gpu.paged_attention import paged_attention
 
 q = jnp.zeros((1, 1, 64), jnp.float16)

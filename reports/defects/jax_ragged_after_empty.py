@@ -7,9 +7,10 @@ UNCONFIRMED: seen only in an interpreter that `oracle.runtimes.pallas_repair` ha
 the script uses no oracle code.
 """
 
+from _verdict import verdict
+
 import jax
 import jax.numpy as jnp
-from _verdict import verdict
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel
 

@@ -5,9 +5,10 @@ With q = 0, the first half of the keys has the value 1 and the second 1.25: the 
 Seen in the stock TPU interpreter, which runs the kernel's own casts; not run on a TPU.
 """
 
+from _verdict import verdict
+
 import jax
 import jax.numpy as jnp
-from _verdict import verdict
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention
 

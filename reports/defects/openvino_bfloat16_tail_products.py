@@ -4,9 +4,11 @@ Two keys have the values 0 and 1, and one lane of 15 in q meets 17.125 and 17 in
 are 256.875 and 255. In the lanes that vectors of 16 leave over, bfloat16 makes the first 256.
 """
 
-import numpy as np
-from _openvino_op import VERSION, attend
 from _verdict import verdict
+
+import numpy as np
+
+from _openvino_op import VERSION, attend
 
 
 def output(lane):

@@ -5,9 +5,11 @@ that key's value, within a step of the quantisation. A float32 cache is right. T
 third of the heads is wrong, in a batch with at least as many sequences as the plugin has threads.
 """
 
-import numpy as np
-from _openvino_op import VERSION, attend
 from _verdict import verdict
+
+import numpy as np
+
+from _openvino_op import VERSION, attend
 
 random = np.random.default_rng(0)
 k, v = random.normal(size=(2, 16, 192)), random.normal(size=(2, 16, 128))

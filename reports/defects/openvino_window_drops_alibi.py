@@ -3,9 +3,11 @@
 Two keys have the values 0 and 1, and q = 0. A slope of 1 gives the second the weight e / (1 + e).
 """
 
-import numpy as np
-from _openvino_op import VERSION, attend
 from _verdict import verdict
+
+import numpy as np
+
+from _openvino_op import VERSION, attend
 
 q, v = np.zeros((2, 1, 32)), np.zeros((2, 1, 32))
 v[1] = 1

@@ -4,9 +4,11 @@ One lane of 256 in each overflows, though the logit is 5,793. The grouped kernel
 one key has the value 1.
 """
 
-import torch
-from _kernel_files import ints, load
 from _verdict import verdict
+
+import torch
+
+from _kernel_files import ints, load
 
 decode = load("sglang.kernels.ops.attention.decode_attention", "decode_attention_fwd")
 

@@ -3,9 +3,11 @@
 The engine's own extend kernel gives an empty state as (0, -inf). Their merge should be empty too.
 """
 
-import torch
-from _kernel_files import load
 from _verdict import verdict
+
+import torch
+
+from _kernel_files import load
 
 merge = load("sglang.kernels.ops.attention.merge_state", "merge_state_triton")
 

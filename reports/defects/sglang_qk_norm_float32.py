@@ -3,9 +3,11 @@
 It takes every dtype but float16 for bfloat16. Here q is all ones, so the result is 1 + weight.
 """
 
-import torch
-from _kernel_files import load
 from _verdict import verdict
+
+import torch
+
+from _kernel_files import load
 
 norm = load("sglang.srt.layers.qk_norm", "fused_qk_gemma_rmsnorm")
 

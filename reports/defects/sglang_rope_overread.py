@@ -6,6 +6,8 @@ where its allocation does: on a GPU that is an illegal access, and on a CPU a se
 Upstream: https://github.com/sgl-project/sglang/pull/30123
 """
 
+from _verdict import verdict
+
 import ctypes
 import mmap
 import os
@@ -14,8 +16,8 @@ import subprocess
 import sys
 
 import torch
+
 from _kernel_files import ON_GPU, load
-from _verdict import verdict
 
 ROWS = 8192  # of 64 float32: 2 MiB, a whole page of the GPU
 

@@ -4,9 +4,11 @@ exp(sink - largest logit) overflows float32, since the sink has no part in the m
 merge takes +inf for an empty state. Here one key has the logit -100, and the sink is 0.
 """
 
-import torch
-from _kernel_files import ints, load
 from _verdict import verdict
+
+import torch
+
+from _kernel_files import ints, load
 
 extend = load("sglang.kernels.ops.attention.extend_attention", "extend_attention_fwd")
 

@@ -5,9 +5,11 @@ unified kernel multiplies them by L / (position + 1). Here both get the same 17 
 Upstream: https://github.com/sgl-project/sglang/issues/32942
 """
 
-import torch
-from _kernel_files import ints, load
 from _verdict import verdict
+
+import torch
+
+from _kernel_files import ints, load
 
 extend = load("sglang.kernels.ops.attention.extend_attention", "extend_attention_fwd")
 unified = load("sglang.kernels.ops.attention.extend_attention", "extend_attention_fwd_unified")

@@ -4,9 +4,11 @@
 tests for > 0. Here the second of two queries should see only its own value, 1. The first is 0.
 """
 
-import torch
-from _kernel_files import ints, load
 from _verdict import verdict
+
+import torch
+
+from _kernel_files import ints, load
 
 extend = load("sglang.kernels.ops.attention.extend_attention", "extend_attention_fwd")
 

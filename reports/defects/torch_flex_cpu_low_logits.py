@@ -4,8 +4,9 @@ Its decoding kernel gives a partition without visible keys the maximum 0. Two se
 length are enough. Every logit here is -110 and every value 1, so the output is 1.
 """
 
-import torch
 from _verdict import verdict
+
+import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 q, k, v = torch.zeros(2, 1, 1, 64), torch.ones(2, 1, 1024, 64), torch.ones(2, 1, 1024, 64)

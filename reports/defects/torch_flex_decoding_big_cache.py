@@ -3,8 +3,9 @@
 With 64-bit indices the decoding kernel mixes int32 and int64, which Triton refuses. Needs 5 GB.
 """
 
-import torch
 from _verdict import verdict
+
+import torch
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 blocks = 2**14 + 1

@@ -4,8 +4,9 @@ The cache is token-major, as vLLM's is, and the block mask names only its last 1
 start at element 2^32. Their values are 1, and the kernel reads the zeros at the start. Needs 9 GB.
 """
 
-import torch
 from _verdict import verdict
+
+import torch
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 blocks = 2**15 + 1

@@ -7,10 +7,12 @@ UNCONFIRMED: seen only in an interpreter that `oracle.runtimes.pallas_repair` ha
 in for a v6e. On a TPU the script uses no oracle code. Give it the folder of the unzipped wheel.
 """
 
-import jax
-from _tpu_inference_v3 import BLOCKS, one_prefill, v3
 from _verdict import verdict
+
+import jax
 from jax.experimental.pallas import tpu as pltpu
+
+from _tpu_inference_v3 import BLOCKS, one_prefill, v3
 
 if jax.default_backend() != "tpu":
     from oracle.runtimes import pallas_repair

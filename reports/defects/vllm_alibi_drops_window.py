@@ -4,9 +4,11 @@ The ALiBi kernel is not given the window, though the decode kernel beside it app
 last of three queries has a window of 2, whose values are 1; the key before it has the value 0.
 """
 
-import torch
-from _kernel_files import ints, load
 from _verdict import verdict
+
+import torch
+
+from _kernel_files import ints, load
 
 prefill = load("vllm.v1.attention.ops.prefix_prefill", "context_attention_fwd")
 

@@ -4,11 +4,13 @@ The bias is counted from a chunk's first token and not from the query. That shif
 softmax, but not against a sink. Here: three keys with logit 0 and value 1, slope 1 and sink 0.
 """
 
+from _verdict import verdict
+
 import math
 
 import torch
+
 from _kernel_files import ints, load
-from _verdict import verdict
 
 attention = load("vllm.v1.attention.ops.triton_unified_attention", "unified_attention")
 

@@ -4,9 +4,11 @@ Query heads are taken 16 at a time, across the end of a group. Here 40 query hea
 heads, whose values are 0 and 1. Head 20 is the first of the second group.
 """
 
-import torch
-from _kernel_files import ints, load
 from _verdict import verdict
+
+import torch
+
+from _kernel_files import ints, load
 
 decode = load("vllm.v1.attention.ops.triton_decode_attention", "decode_attention_fwd")
 

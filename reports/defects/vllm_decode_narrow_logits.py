@@ -4,9 +4,11 @@ In float16 the sum overflows before it is scaled; in bfloat16 it keeps 8 bits. T
 sums in float32. Here q.k is 128 x 24 x 24 = 73,728, and the one key has the value 1.
 """
 
-import torch
-from _kernel_files import ints, load
 from _verdict import verdict
+
+import torch
+
+from _kernel_files import ints, load
 
 decode = load("vllm.v1.attention.ops.triton_decode_attention", "decode_attention_fwd")
 

@@ -4,9 +4,11 @@ They take over when the logits inside it are lower. Here all three logits are -1
 keys in the window have the value 1. The key before them has the value 0.
 """
 
-import torch
-from _kernel_files import ints, load
 from _verdict import verdict
+
+import torch
+
+from _kernel_files import ints, load
 
 attention = load(
     "vllm.v1.attention.ops.chunked_prefill_paged_decode", "chunked_prefill_paged_decode"

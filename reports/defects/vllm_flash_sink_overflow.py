@@ -4,9 +4,11 @@ The engine's merge takes +inf for an empty state. Here the logit is -100, and th
 It needs a Hopper GPU.
 """
 
-import torch
-from _kernel_files import ints, load
 from _verdict import verdict
+
+import torch
+
+from _kernel_files import ints, load
 
 flash = load("vllm.vllm_flash_attn.flash_attn_interface", "flash_attn_varlen_func")
 

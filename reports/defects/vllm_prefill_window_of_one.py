@@ -4,9 +4,11 @@ The backend passes a window of W as W - 1 keys to either side, and the kernel ta
 Here the second of two queries should see only its own value, 1, and not the first, 0.
 """
 
-import torch
-from _kernel_files import ints, load
 from _verdict import verdict
+
+import torch
+
+from _kernel_files import ints, load
 
 prefill = load("vllm.v1.attention.ops.triton_prefill_attention", "context_attention_fwd")
 

@@ -4,9 +4,11 @@ A tile of queries keeps only the values in its first query's window, but each qu
 right. Here every value is 1, so any average is 1; the fifth of 16 queries sees keys 3, 4 and 5.
 """
 
-import torch
-from _kernel_files import ints, load
 from _verdict import verdict
+
+import torch
+
+from _kernel_files import ints, load
 
 attention = load("vllm.v1.attention.ops.triton_unified_attention", "unified_attention")
 

@@ -1,9 +1,12 @@
 """Runs the files in suites/, each in a process that is prepared as a worker would be."""
 
 import importlib.util
+import re
 from pathlib import Path
 
 import pytest
+
+from tests.skips import NO_LIBTPU
 
 SUITES = Path(__file__).parent / "suites"
 
@@ -17,12 +20,13 @@ SUITES = Path(__file__).parent / "suites"
         ("forms", "triton", True),
         ("compilation", "triton", False),
         ("pallas", "jax", True),
+        ("tpu_compilation", "libtpu", True),
     ],
 )
 def test_suite_passes(python, tmp_path, suite, needs, interpret):
     if importlib.util.find_spec(needs) is None:
-        pytest.skip(f"needs {needs}")
-    arguments = [str(SUITES / f"{suite}.py"), "-q", "--noconftest", "-p", "no:cacheprovider"]
+        pytest.skip(NO_LIBTPU if needs == "libtpu" else f"needs {needs}")
+    arguments = [str(SUITES / f"{suite}.py"), "-q", "-rs", "--noconftest", "-p", "no:cacheprovider"]
     script = f"""
         import sys, pytest
         from oracle.runtimes import interpreters
@@ -33,4 +37,4 @@ def test_suite_passes(python, tmp_path, suite, needs, interpret):
     printed = python(
         script, TRITON_CACHE_DIR=tmp_path, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1, PYTEST_ADDOPTS=""
     )
-    assert " passed" in printed
+    assert re.fullmatch(r"\d+ passed(, \d+ warnings?)? in .*", printed.splitlines()[-1]), printed

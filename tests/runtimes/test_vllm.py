@@ -1,10 +1,6 @@
-"""The vLLM adapters on real releases. These run only where a release is already in the cache."""
-
-import importlib.util
+"""The vLLM adapters on real releases."""
 
 import pytest
-
-from oracle.runtimes import releases
 
 SCRIPT = """
     import math, torch
@@ -36,8 +32,9 @@ SCRIPT = """
     ("version", "expected"),
     [("0.10.2", "False 1.0 1.0 nan nan"), ("0.35.0", "True 1.0 1.0 1.0 1.0")],
 )
-def test_a_stale_tail_and_a_large_capped_logit_fail_only_the_old_release(python, version, expected):
-    cached = releases.cache_folder() / "releases" / f"vllm-{version}"
-    if importlib.util.find_spec("triton") is None or not cached.is_dir():
-        pytest.skip(f"needs Triton, and vllm {version} in the cache")
+def test_a_stale_tail_and_a_large_capped_logit_fail_only_the_old_release(
+    python, release, version, expected
+):
+    pytest.importorskip("triton")
+    release("vllm", version)
     assert python(SCRIPT.format(version=version)).split() == [version, *expected.split()]

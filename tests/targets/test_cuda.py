@@ -1,13 +1,16 @@
 """The `cuda` target's launchers, which need no GPU to compile and to refuse."""
 
+import importlib
+
 import pytest
 import torch
 
 import oracle
 from oracle.declare import UsageError
+from tests.skips import NO_NVRTC
 
-pytest.importorskip("cuda.bindings")
-cuda = pytest.importorskip("oracle.targets.cuda")
+pytest.importorskip("cuda.bindings", reason=NO_NVRTC)
+cuda = importlib.import_module("oracle.targets.cuda")
 
 
 def zeros(*shape, dtype=torch.bfloat16):

@@ -1,14 +1,17 @@
 """What the `cuda` target offers beyond the cases that `oracle check` draws."""
 
+import importlib
+
 import pytest
 import torch
 
 import oracle
 from oracle import reference
 from oracle.core.formats import bits, saturate
+from tests.skips import NO_NVRTC
 
-pytest.importorskip("cuda.bindings")
-cuda = pytest.importorskip("oracle.targets.cuda")
+pytest.importorskip("cuda.bindings", reason=NO_NVRTC)
+cuda = importlib.import_module("oracle.targets.cuda")
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
 DEVICE = "cuda"

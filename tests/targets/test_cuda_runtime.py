@@ -10,8 +10,9 @@ import torch
 
 from oracle.declare import UsageError
 from oracle.runtimes import compiled, nvrtc
+from tests.skips import NO_NVRTC
 
-pytest.importorskip("cuda.bindings")
+pytest.importorskip("cuda.bindings", reason=NO_NVRTC)
 pytestmark = pytest.mark.filterwarnings("ignore:.*compiled, and not run")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 

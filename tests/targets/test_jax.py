@@ -1,5 +1,7 @@
 """JAX's kernels, and the repair of the TPU interpreter that the ragged one needs."""
 
+import importlib
+
 import numpy as np
 import pytest
 import torch
@@ -13,10 +15,10 @@ from oracle.runtimes.frameworks import Jax, Torch
 from tests.support import gather, plan_of
 
 jax = pytest.importorskip("jax")
-pl = pytest.importorskip("jax.experimental.pallas")
-pltpu = pytest.importorskip("jax.experimental.pallas.tpu")
-repair = pytest.importorskip("oracle.runtimes.pallas_repair")
-target = pytest.importorskip("oracle.targets.jax")
+pl = importlib.import_module("jax.experimental.pallas")
+pltpu = importlib.import_module("jax.experimental.pallas.tpu")
+repair = importlib.import_module("oracle.runtimes.pallas_repair")
+target = importlib.import_module("oracle.targets.jax")
 
 interpreted = pytest.mark.skipif(target.BACKEND != "cpu", reason="JAX has an accelerator")
 

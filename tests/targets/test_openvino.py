@@ -14,10 +14,9 @@ from tests.support import first_violation, plan_of
 
 
 @pytest.fixture(scope="module")
-def target():
+def target(release):
     version = releases.TESTED["openvino"][-1]
-    if not (releases.cache_folder() / "releases" / f"openvino-{version}").is_dir():
-        pytest.skip(f"needs openvino {version} in the cache")
+    release("openvino", version)
     releases.request("openvino", version)
     return importlib.import_module("oracle.targets.openvino")
 

@@ -1,6 +1,7 @@
 """What `oracle check --target pallas` does not reach here: jit, buckets and the GPU's kernels."""
 
 import functools
+import importlib
 
 import numpy as np
 import pytest
@@ -10,8 +11,8 @@ from oracle.runtimes import pallas_interpreter
 from tests.support import first_violation
 
 jax = pytest.importorskip("jax")
-gpu = pytest.importorskip("oracle.targets.pallas.gpu")
-tpu = pytest.importorskip("oracle.targets.pallas.tpu")
+gpu = importlib.import_module("oracle.targets.pallas.gpu")
+tpu = importlib.import_module("oracle.targets.pallas.tpu")
 pytestmark = [
     pytest.mark.interpreted,
     pytest.mark.skipif(jax.default_backend() != "cpu", reason="for a machine without a card"),

@@ -1,7 +1,6 @@
 """The adapters of two engines, and the hazards and accounts that those engines need."""
 
 import functools
-import importlib.util
 import itertools
 import json
 import os
@@ -19,7 +18,6 @@ from oracle.core.bench import Bench
 from oracle.core.violation import Violation
 from oracle.declare import declaration
 from oracle.engine.worker.runner import Runner
-from oracle.runtimes import releases
 from oracle.runtimes.bounds import OutOfBounds
 from oracle.runtimes.forms import token_rows, token_slots
 from oracle.runtimes.frameworks import Torch
@@ -53,11 +51,10 @@ print(json.dumps(outcomes))
 """
 
 
-def test_every_kernel_of_the_current_releases_gets_a_case_right():
-    names = [f"{engine}-{releases.TESTED[engine][-1]}" for engine in ("vllm", "sglang")]
-    cached = all((releases.cache_folder() / "releases" / name).is_dir() for name in names)
-    if not cached or importlib.util.find_spec("triton") is None:
-        pytest.skip(f"needs Triton, and {' and '.join(names)} in the cache")
+def test_every_kernel_of_the_current_releases_gets_a_case_right(release):
+    pytest.importorskip("triton")
+    release("vllm")
+    release("sglang")
     printed = subprocess.check_output(
         [sys.executable, "-c", FIRST_CASES],
         cwd=Path(__file__).parents[2],

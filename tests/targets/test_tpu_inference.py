@@ -1,13 +1,10 @@
 """tpu-inference's kernels, in a process of their own because stubs stand in for vLLM."""
 
-import importlib.util
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-
-from oracle.runtimes import releases
 
 FIRST_CASES = """
 from oracle.runtimes import interpreters, releases
@@ -24,11 +21,9 @@ for name, kernel in vars(tpu_inference).items():
 """
 
 
-def test_its_kernels_load_alone_and_get_their_first_case_right():
-    folder = releases.cache_folder() / "releases"
-    release = f"tpu-inference-{releases.TESTED['tpu-inference'][-1]}"
-    if not (folder / release).is_dir() or importlib.util.find_spec("jax") is None:
-        pytest.skip(f"needs JAX, and {release} in the cache")
+def test_its_kernels_load_alone_and_get_their_first_case_right(release):
+    pytest.importorskip("jax")
+    release("tpu-inference")
     command = [sys.executable, "-c", FIRST_CASES]
     printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     assert [line.partition(" ")[2] for line in printed.splitlines()] == ["None"] * 6

@@ -1,12 +1,15 @@
 """Our Triton launchers refuse bad input by name, before any kernel runs."""
 
+import importlib
+
 import pytest
 import torch
 
 from oracle.declare import UsageError
 
-ours = pytest.importorskip("oracle.targets.triton")
-tiling = pytest.importorskip("oracle.targets.triton.tiling")
+pytest.importorskip("triton")
+ours = importlib.import_module("oracle.targets.triton")
+tiling = importlib.import_module("oracle.targets.triton.tiling")
 
 Q, K = torch.zeros(3, 4, 32), torch.zeros(3, 2, 32)
 CACHE, LSE, INDEX = torch.zeros(5, 16, 2, 32), torch.zeros(3, 4), torch.zeros(3, dtype=torch.int64)
