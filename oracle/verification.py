@@ -3,25 +3,39 @@
 from __future__ import annotations
 
 import dataclasses
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from oracle.core import registry
-from oracle.core.op import Op
+from oracle.core.bench import flattened
+from oracle.core.compare import Comparison, noting
+from oracle.core.explain import complaint, redeclared
+from oracle.core.formats import FORMATS, bits
+from oracle.core.op import Op, Outputs
+from oracle.core.paged.pool import cache_names
 from oracle.core.violation import Violation
 from oracle.declare import choose, parse_options
+from oracle.ops.paged_attention.batch import Batch
+from oracle.reference.layouts import LAYOUTS
 from oracle.traffic.arrays import as_tensor
 
 _OPTIONS = ("layout", "numerics", "lse_base", "weight_offset", "cp_mode")
 _HINTS = ("kv_heads", "dtype")
 
 
+class Inconclusive(AssertionError):
+    """The result was not found wrong, but a wrong one would have passed as well."""
+
+
 class Verified(NamedTuple):
     """How close a right result came, and how much that means."""
 
     share: float  # the worst error, as a share of its bound
-    width: float  # the bound as a share of the values, in the median row: 1 or more tells nothing
+    width: float  # the bound as a share of the values, in the median row
 
     def __str__(self) -> str:
         return (
@@ -34,9 +48,11 @@ def verify(op: str, result: Any, /, **arguments: Any) -> Verified:
 
     The keywords are the op's arguments, as torch, NumPy or JAX arrays, and the options `layout`,
     `numerics`, `lse_base` and `weight_offset`. For an op that works in place, the arguments are
-    clones from before the call, and `result` holds the tensors after it.
+    clones from before the call, and `result` holds the tensors after it. A call on which a wrong
+    result would pass too raises `Inconclusive`, which is an `AssertionError`.
     """
     __tracebackhide__ = True
+    started = time.process_time()
     options = parse_options({name: arguments.pop(name) for name in _OPTIONS if name in arguments})
     judge = registry.unbound(op, options)
     for name in arguments:
@@ -49,11 +65,18 @@ def verify(op: str, result: Any, /, **arguments: Any) -> Verified:
     )
     evidence: dict[str, Any] = {}
     try:
-        evidence["inputs"], evidence["outputs"] = judge.adopt(given, returned)
-        score = judge.judge(evidence["inputs"], evidence["outputs"])
+        evidence["inputs"], evidence["outputs"] = inputs, outputs = judge.adopt(given, returned)
+        score = judge.judge(inputs, outputs)
     except Violation as violation:
-        violation.evidence |= evidence
+        # The study of a long context may take as long as judging it did.
+        violation.evidence |= evidence | {"deadline": 2 * time.process_time() - started}
         raise AssertionError(_diagnosis(judge, violation)) from None
+    if op == "cache_write":
+        reason = _written_already(given, returned, cache_names(LAYOUTS[options.layout]))
+    else:
+        reason = tells_nothing(judge, inputs, outputs)
+    if reason:
+        raise Inconclusive(f"This call of {op} tells nothing: {reason}")
     return Verified(*dataclasses.astuple(score))
 
 
@@ -63,4 +86,55 @@ def _diagnosis(op: Op, violation: Violation) -> str:
     lines.append(violation.facts)
     if explanation and explanation.remedy:
         lines.append(f"If that is by design, pass {explanation.remedy}")
+    elif not explanation and _passes_in_tf32(op, violation):
+        lines.append('It passes under numerics={"operands": "tf32"}, the default of `tl.dot`.')
     return "\n".join([f"{op.name} does not match the reference.", *lines])
+
+
+def _passes_in_tf32(op: Op, violation: Violation) -> bool:
+    inputs, numerics = violation.evidence.get("inputs"), op.options.numerics
+    if not isinstance(inputs, Batch) or inputs.case.dtype != "float32" or "operands" in numerics:
+        return False
+    coarser = redeclared(op, numerics={**numerics, "operands": "tf32"})
+    return not complaint(coarser, inputs, violation.evidence["outputs"])
+
+
+def _written_already(given: Mapping[str, Any], returned: Any, caches: Sequence[str]) -> str | None:
+    """A write without tokens does tell something: the whole cache has been compared."""
+    pairs = zip(caches, flattened(returned), strict=False)
+    if (given["slots"] >= 0).any() and all(bits(given[x]).equal(bits(y)) for x, y in pairs):
+        return "the caches held these tokens before the write. Clone them before the call."
+    return None
+
+
+def tells_nothing(op: Op, inputs: Any, outputs: Outputs) -> str | None:
+    """Why it means nothing that these outputs passed, and what to do about it."""
+    if not any(each.numel() for each in outputs.values()):
+        return "it has no rows, so no value was judged."
+    with noting() as noted:
+        op.judge(inputs, outputs)
+    sequences = inputs.row_ranges if isinstance(inputs, Batch) else [slice(None)]
+    for name, tensor in outputs.items():
+        asked = next((each for each in noted if each.got is tensor), None)
+        if name == "lse" or asked is None or not tensor.numel():
+            continue
+        blind = _blind(asked)
+        for index, rows in enumerate(sequences):
+            if 2 * blind[rows].sum() > len(blind[rows]):
+                where = f" for sequence {index}" if len(sequences) > 1 else ""
+                return (
+                    f"zeros in `{name}` would pass{where}, since rounding may be as large as the"
+                    " values. Use smaller logits, fewer keys, values that do not cancel, or finer"
+                    " `numerics` if the kernel keeps to them."
+                )
+    return None
+
+
+def _blind(asked: Comparison) -> Tensor:
+    """The tokens for which zeros would pass, although they are not the right answer."""
+    got, expected, bound = asked
+    assert bound is not None
+    expected, bound = expected.abs().flatten(1), bound.flatten(1)
+    # A few steps among the subnormals are 0, as far as the dtype can tell.
+    nothing = 32 * FORMATS["float16"].tiny if got.dtype == torch.float16 else 2.0**-100
+    return (expected <= bound).all(1) & (expected > 0).any(1) & (bound > nothing).any(1)

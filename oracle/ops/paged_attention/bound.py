@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from jaxtyping import Bool, Float64
     from torch import Tensor
 
+TANH = 2.0**-10  # the relative error of a GPU's approximate tanh
+_JOIN = 16  # keys to a join, in a kernel that keeps a running LSE
+
 
 class Rounding(NamedTuple):
     """What a kernel may round, and how coarsely."""
@@ -23,6 +26,11 @@ class Rounding(NamedTuple):
     scales_q: bool = True  # q is rounded once more, after a multiplication by the scale
     v_scale: float = 1.0
     weight_bias: float = 0.0  # a relative error of every weight, by the op's own definition
+
+    @property
+    def value_unit(self) -> float:
+        """The relative error of K and of V."""
+        return self.converts_cache * self.precision.operands.unit
 
 
 class Exact(NamedTuple):
@@ -41,17 +49,33 @@ class Exact(NamedTuple):
     result: Attended
 
 
+class RowErrors(NamedTuple):
+    """The worst errors that depend only on a row's number of keys and on its LSE."""
+
+    summing: Tensor  # relative, of a sum over the keys
+    shifting: Tensor  # of a logit, from subtracting the maximum and from exp
+    joining: Tensor  # of a running LSE, which is rounded at every join
+    underflow: Tensor  # of the output
+
+
+def row_errors(exact: Exact, rounding: Rounding) -> RowErrors:
+    precision, seen = rounding.precision, exact.visible.sum(-1, keepdim=True).double()
+    w, size = precision.sums.unit, 2 + exact.result.lse.T[..., None].abs()
+    return RowErrors(
+        summing=(seen + 8) * w + rounding.weight_bias,
+        shifting=4 * w * (size + exact.reach),
+        joining=(seen / _JOIN).floor() * FORMATS["float32"].unit * size,
+        underflow=4 * precision.tiny + seen * FORMATS["float32"].tiny * max(1, rounding.v_scale),
+    )
+
+
 def bound(exact: Exact, rounding: Rounding) -> Attended:
     """The largest error that each element of the output and of the LSE can have."""
     precision = rounding.precision
     u, w = precision.result.unit, precision.sums.unit
-    u_weight, u_value = precision.weights.unit, rounding.converts_cache * precision.operands.unit
+    u_weight, u_value = precision.weights.unit, rounding.value_unit
     out, lse = exact.result.out.transpose(0, 1), exact.result.lse.T[..., None]
-    seen = exact.visible.sum(-1, keepdim=True).double()
-
-    summing = (seen + 8) * w + rounding.weight_bias
-    shifting = 4 * w * (2 + lse.abs() + exact.reach)
-    underflow = 4 * precision.tiny + seen * FORMATS["float32"].tiny * max(1, rounding.v_scale)
+    summing, shifting, joining, underflow = row_errors(exact, rounding)
     logit_error = _product_error(exact, rounding) + shifting + 4 * w * exact.logits.abs()
 
     # A weight is largest when its own logit errs upward and all the others downward.
@@ -72,8 +96,9 @@ def bound(exact: Exact, rounding: Rounding) -> Attended:
     by_values = _spread(v, out, slack, has_sink=exact.sinks is not None)
 
     lse_error = _lse(raised, exact.sinks) - lse + u_weight + 2 * summing + shifting
-    lse_error += flushed.sum(-1, keepdim=True)
-    out_error = torch.fmin(by_weights, by_values) + underflow
+    lse_error += flushed.sum(-1, keepdim=True) + joining
+    out_error = torch.fmin(by_weights, by_values)
+    out_error += joining.expm1() * (out.abs() + out_error) + underflow
     return Attended(out_error.transpose(0, 1), lse_error[..., 0].T)
 
 
@@ -91,7 +116,7 @@ def _product_error(exact: Exact, rounding: Rounding) -> Tensor:
         return error
     size = exact.products.abs()
     capped = cap * torch.tanh(size / cap)
-    return (1 + 2.0**-10) * capped - cap * torch.tanh((size - error) / cap) + 8 * w * cap
+    return (1 + TANH) * capped - cap * torch.tanh((size - error) / cap) + 8 * w * cap
 
 
 def _spread(v: Tensor, out: Tensor, slack: Tensor, *, has_sink: bool) -> Tensor:

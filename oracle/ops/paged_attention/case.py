@@ -36,6 +36,11 @@ class AttentionCase(PagedCase):
     padding_tail: str = "repeated"  # what query_start holds past num_seqs
 
     @property
+    def ordinary(self) -> bool:
+        """Whether the values are a caller's own, and not a probe."""
+        return self.probe == "recorded"
+
+    @property
     def softmax_scale(self) -> float:
         return self.head_size**-0.5 if self.scale is None else self.scale
 

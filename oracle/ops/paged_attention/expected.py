@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from oracle.core.formats import Precision, torch_dtype
 from oracle.ops.paged_attention.batch import Batch, Tokens
 from oracle.ops.paged_attention.bound import Exact, Rounding, bound
 from oracle.ops.paged_attention.case import AttentionCase
+from oracle.ops.paged_attention.spread import Spread, Trend, spread, trends
 from oracle.reference.dense import attention_logits, softmax_average, visible_keys
 
 _PIECE = {"cpu": 2**17, "cuda": 2**24}  # logits, or elements of K
@@ -26,6 +27,7 @@ class Expected(NamedTuple):
     lse: Tensor
     lse_bound: Tensor
     judged: Tensor
+    trends: Mapping[str, Trend]  # of `out`, on ordinary data
 
 
 def expect(
@@ -36,25 +38,34 @@ def expect(
     scales_q: bool = True,
     weight_bias: float = 0.0,
 ) -> Expected:
+    """On ordinary data, each bound is the smaller of the derived one and the spread of rounding."""
     case = batch.case
     converts = case.stored != torch_dtype(case.dtype) or precision.rounds_inputs
     rounding = Rounding(precision, converts, scales_q, case.v_scale, weight_bias)
-    outs = torch.zeros(2, case.rows, case.q_heads, case.v_lanes, dtype=torch.float64)
-    lses = torch.zeros(2, case.rows, case.q_heads, dtype=torch.float64)
+    lanes = (case.v_lanes,)
+    shapes = [lanes, (), lanes, (), *(Spread.shapes(*lanes) if case.ordinary else ())]
+    fields = [torch.zeros(case.rows, case.q_heads, *each, dtype=torch.float64) for each in shapes]
     judged = torch.zeros(case.rows, dtype=torch.bool)
     done: dict[tuple[int, int], slice] = {}  # a large batch repeats a few sequences
     with torch.inference_mode():  # most pieces are so small that dispatch is their cost
         for tokens, rows in zip(batch.sequences, batch.row_ranges, strict=True):
             if (earlier := done.setdefault((id(tokens.q), id(tokens.selected)), rows)) != rows:
-                outs[:, rows], lses[:, rows] = outs[:, earlier], lses[:, earlier]
-                judged[rows] = judged[earlier]
+                for field in (*fields, judged):
+                    field[rows] = field[earlier]
                 continue
             for queries, heads, exact in pieces(case, tokens, device):
                 at = slice(rows.start + queries.start, rows.start + queries.stop), heads
-                for index, part in enumerate((exact.result, bound(exact, rounding))):
-                    outs[index][at], lses[index][at] = part.out, part.lse
+                parts = [*exact.result, *bound(exact, rounding)]
+                parts += spread(exact, rounding) if case.ordinary else ()
+                for field, part in zip(fields, parts, strict=True):
+                    field[at] = part
                 judged[at[0]] = exact.visible.any(1)
-    return Expected(outs[0], outs[1], lses[0], lses[1], judged)
+    out, lse, out_bound, lse_bound, *rest = fields
+    if not case.ordinary:
+        return Expected(out, out_bound, lse, lse_bound, judged, {})
+    allowed = Spread(*rest)
+    out_bound, lse_bound = out_bound.fmin(allowed.out), lse_bound.fmin(allowed.lse)
+    return Expected(out, out_bound, lse, lse_bound, judged, trends(out, allowed))
 
 
 def pieces(

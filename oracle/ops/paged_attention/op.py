@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -31,6 +32,7 @@ from oracle.ops.paged_attention.explain import explain
 from oracle.ops.paged_attention.lengths import PALETTE, Batcher
 from oracle.ops.paged_attention.picture import keys_seen
 from oracle.ops.paged_attention.probes import PROBES
+from oracle.ops.paged_attention.spread import Trend
 
 UNPAGED = ("k", "v", "key_start")
 _SWITCHES = ("window", "softcap", "alibi_slopes", "sinks")
@@ -66,6 +68,8 @@ class PagedAttention(PagedOp[A, Batch]):
     stretches = True
     weight_bias = 0.0  # by which the op's definition lets every weight fall short
     extremes: tuple[str, ...] = ("reach", "queries", "sequences", "context", "queries", "context")
+    # Ordinary data cost the most to judge, and one call of them is often judged several times.
+    _last: tuple[Batch, object, Expected] | None = None
 
     @property
     def ragged(self) -> bool:
@@ -227,9 +231,14 @@ class PagedAttention(PagedOp[A, Batch]):
 
     def expect(self, batch: Batch, *, scales_q: bool = True) -> Expected:
         precision = self.precision(batch.case.dtype)
-        return expect(
+        if (last := self._last) and last[0] is batch and last[1] == (precision, scales_q):
+            return last[2]
+        expected = expect(
             batch, precision, self.device, scales_q=scales_q, weight_bias=self.weight_bias
         )
+        if batch.case.ordinary:
+            self._last = batch, (precision, scales_q), expected
+        return expected
 
     def judge(self, inputs: Batch, outputs: Outputs) -> Score:
         expected = self.expect(inputs)
@@ -238,6 +247,8 @@ class PagedAttention(PagedOp[A, Batch]):
             unit = math.log(self.options.lse_base)
             lse, bound = expected.lse / unit, expected.lse_bound / unit
             score |= Score(within("lse", outputs["lse"], lse, bound, expected.judged).share)
+        for name, trend in expected.trends.items():
+            score |= _judge_trend(name, trend, outputs["out"] - expected.out)
         return score
 
     def defined(self, inputs: Batch, outputs: Outputs) -> Outputs:
@@ -246,7 +257,8 @@ class PagedAttention(PagedOp[A, Batch]):
         return {name: outputs[name][rows] for name in ("out", "lse") if name in outputs}
 
     def measure(self, inputs: Batch, outputs: Outputs) -> Mapping[str, float]:
-        strict = self.expect(inputs, scales_q=False)
+        derived = replace(inputs, case=inputs.case.but(probe="normal"))  # without the spread
+        strict = self.expect(derived, scales_q=False)
         share = shares(outputs["out"], strict.out, strict.out_bound)[strict.judged]
         return {"share_without_rounding_q": min(float(share.max()), 1e9)}
 
@@ -279,6 +291,19 @@ class PagedAttention(PagedOp[A, Batch]):
         batch = adopt.adopt(q, k, v, table, self.given(arguments, "seq_lens", 1), arguments)
         outputs = match_results(returned, self.results(batch), {})
         return batch, {name: tensor.cpu() for name, tensor in outputs.items()}
+
+
+def _judge_trend(name: str, trend: Trend, error: torch.Tensor) -> Score:
+    excess = trend.excess(error)
+    share = shares(excess, torch.zeros_like(excess), trend.allowance)
+    if share.max() <= 1:
+        return Score(float(share.max()))
+    at = -1 if share[-1] > 1 else int(share.argmax())
+    facts = (
+        f"Over {'all heads' if at < 0 else f'head {at}'}, out fits a {name} of"
+        f" {1 + excess[at]:.4f} times the right one, expected 1 +- {trend.allowance[at]:.2g}."
+    )
+    raise Violation("wrong value", facts, trend=name)
 
 
 def _decodes_first(lengths: list[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING
 
 from oracle.core.bench import Bench, differing
 from oracle.core.explain import Inquiry, agreed, investigate, stale_scratch, stray_write, unwritten
+from oracle.core.explain.inquiry import Spent
 from oracle.core.op import Explanation
 from oracle.core.violation import Violation
-from oracle.ops.paged_attention.explain import numbers
+from oracle.ops.paged_attention.explain import numbers, trends
 from oracle.ops.paged_attention.explain.formula import formulas
 from oracle.ops.paged_attention.explain.masks import masks
 from oracle.ops.paged_attention.explain.query import Query, wrong_queries
@@ -24,8 +26,13 @@ _MOST_ELEMENTS = 2**24  # of one head's keys: each exhibit holds K and V in floa
 
 def explain(op: PagedAttention, violation: Violation, bench: Bench | None) -> Explanation | None:
     def values(inquiry: Inquiry) -> Explanation | None:
-        query = worst_query(op, inquiry)
-        return _account(Study(inquiry, query)) if query else None
+        if not bench and (found := trends.all_zeros(inquiry)):
+            return found
+        with contextlib.suppress(Spent):
+            query = worst_query(op, inquiry)
+            if found := _account(Study(inquiry, query)) if query else None:
+                return found
+        return trends.common_factor(op, inquiry)
 
     return investigate(op, violation, bench, stray_write, unwritten, stale_scratch, values)
 
@@ -51,6 +58,7 @@ def _account(study: Study) -> Explanation | None:
         or numbers.overflow(study)
         or numbers.fitted_scale(study)
         or numbers.rounding(study)
+        or numbers.fitted_gain(study)
     )
 
 

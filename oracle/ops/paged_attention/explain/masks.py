@@ -78,6 +78,8 @@ def _lost(query: Query) -> Iterator[tuple[str, Rule]]:
     for unit, size in _units((*TILES, 512, 1024)):
         for what, rule in _LOST_BY_UNIT.items():
             yield what.format(unit), _sized(rule, size)
+    for count in range(2, 17) if query.case.ordinary else ():  # where no census can be taken
+        yield f"The last {count} keys are", _sized(lambda x, n: x.key >= x.keys - n, count)
     for size in (2**power for power in range(4, query.keys.bit_length())):
         yield f"Keys from position {size:,} on are", _sized(lambda x, n: x.key >= n, size)
         yield f"Keys {size:,} or more back are", _sized(lambda x, n: x.position - x.key >= n, size)

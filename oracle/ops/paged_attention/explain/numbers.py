@@ -16,6 +16,7 @@ from oracle.ops.paged_attention.batch import Batch
 from oracle.ops.paged_attention.explain.formula import rescaled
 from oracle.ops.paged_attention.explain.query import Hypothesis, Query
 from oracle.ops.paged_attention.explain.study import Study
+from oracle.ops.paged_attention.explain.trends import gain_in_words
 
 _PAST_EXP = 200.0  # a logit whose exp is out of float32's range, and far inside any finite mask
 
@@ -68,7 +69,7 @@ def fitted_scale(study: Study) -> Explanation | None:
         return None
     centre, reach = 0.0, 6.0  # of the factor's log2
     for _ in range(4):
-        study.inquiry.check_budget()
+        study.check_budget()
         grid = centre + torch.linspace(-reach, reach, 33, dtype=torch.float64)
         misfit = torch.stack([_misfit(x, grid.exp2()) for x in queries]).sum(0)
         centre, reach = float(grid[misfit.nan_to_num(math.inf).argmin()]), reach / 12
@@ -82,6 +83,17 @@ def fitted_scale(study: Study) -> Explanation | None:
 
     found = tested(2**centre)
     return found if found and not tested(2 * 2**centre) and not tested(2**centre / 2) else None
+
+
+def fitted_gain(study: Study) -> Explanation | None:
+    """The factor on the output that fits the worst query. It must fit every other call too."""
+    query, lanes = study.query, study.query.case.v_lanes
+    got, right = query.got[:lanes], query.right[0][:lanes]
+    gain = float(got @ right / (right @ right))
+    if not study.inquiry.bench or not math.isfinite(gain) or not gain:
+        return None
+    scaled = Hypothesis(*gain_in_words(gain), lambda x: x.terms.but(v=x.terms.v * gain))
+    return agreed(study.survivors([scaled]))
 
 
 def _misfit(query: Query, factors: Tensor) -> Tensor:

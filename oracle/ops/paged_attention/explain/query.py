@@ -187,7 +187,7 @@ class Query:
         if not terms.seen.any():  # kernels differ on 0 / 0
             empty = self.got[: self.case.v_lanes].nan_to_num(0).eq(0).all()
             return Fit.LOOSELY if empty else Fit.NO
-        if self.keys > _MANY_KEYS and self._far_from(terms):
+        if (self.keys > _MANY_KEYS or self.case.ordinary) and self._far_from(terms):
             return Fit.NO
         (right, bound), (changed, own_bound) = self.right, self._changed(terms)
         # The true bound has terms for the cap and the bias. They shrink with the output.
@@ -202,7 +202,7 @@ class Query:
         weights = torch.cat([logits, torch.tensor([terms.sink])]).softmax(0)[:-1]
         got, right, bound = (x[: self.case.v_lanes] for x in (self.got, *self.right))
         near, far = (float(shares(got, x, bound).max()) for x in (weights @ terms.v, right))
-        return near > max(far / 2, 4)
+        return near > max(far / 2, 1 if self.case.ordinary else 4)
 
     def _changed(self, terms: Terms) -> tuple[Tensor, Tensor]:
         """The reference on the keys that are counted. One more lane of q and K adds the bias."""

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import torch
 
 from oracle.core.explain import Account, Call, Fit, Inquiry, survivors
+from oracle.core.explain.inquiry import Spent
 from oracle.core.op import Explanation
 from oracle.ops.paged_attention.explain import further
 from oracle.ops.paged_attention.explain.masks import sight
 from oracle.ops.paged_attention.explain.query import Hypothesis, Query, Terms, wrong_queries
+
+_LONG = 2**20  # elements of one head's keys
 
 
 class Study:
@@ -19,6 +24,14 @@ class Study:
         self.inquiry = inquiry
         self.query = query
         self.op = query.op
+        # Whoever waits for the verdict on a long context may set a limit, in CPU time.
+        long = query.keys * query.case.head_size > _LONG
+        self._deadline = inquiry.violation.evidence.get("deadline", math.inf) if long else math.inf
+
+    def check_budget(self) -> None:
+        self.inquiry.check_budget()
+        if time.process_time() > self._deadline:
+            raise Spent
 
     @cached_property
     def calls(self) -> list[Call]:
@@ -82,5 +95,5 @@ class Study:
         return [changed] if isinstance(changed, Terms) else changed
 
     def _fit(self, query: Query, terms: Terms) -> Fit:
-        self.inquiry.check_budget()
+        self.check_budget()
         return query.fit(terms)

@@ -1,0 +1,62 @@
+"""Accounts of a whole output on ordinary data. They cost little, at any length of context."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from oracle.core.compare import shares
+from oracle.core.explain import Inquiry, agreed, complaint
+from oracle.core.op import Explanation
+
+if TYPE_CHECKING:
+    from oracle.ops.paged_attention.op import PagedAttention
+
+
+def gain_in_words(gain: float, whose: str = "The output") -> tuple[str, str]:
+    """The cause and the headline."""
+    return "output-gain", f"{whose} is {gain:.3g} times what it should be."
+
+
+def all_zeros(inquiry: Inquiry) -> Explanation | None:
+    if not inquiry.first or inquiry.first.outputs["out"].any():
+        return None
+    return Explanation("unwritten-output", "The output is all zeros, as if it was never written.")
+
+
+def common_factor(op: PagedAttention, inquiry: Inquiry) -> Explanation | None:
+    """A gain or a scale, of all heads or of one, without which the result is right."""
+    evidence = inquiry.violation.evidence
+    pooled = "trend" in evidence
+    # A case that was shrunk until one element fails has too few keys to tell faults apart.
+    if not inquiry.case.ordinary or not (pooled or (inquiry.first and not inquiry.bench)):
+        return None
+    expected, outputs = op.expect(inquiry.inputs), evidence["outputs"]
+    out = outputs["out"].double()
+
+    def worst(x: Tensor) -> float:
+        return float(shares(x, expected.out, expected.out_bound)[expected.judged].max())
+
+    found = []
+    for name, trend in expected.trends.items():
+        excess = trend.excess(out - expected.out)
+        head = int((excess / trend.allowance)[:-1].abs().argmax())
+        for at, heads in ((-1, slice(None)), (head, head)):
+            mended, factor = out.clone(), 1 + float(excess[at])
+            if name == "gain":
+                mended[:, heads] /= factor
+            else:
+                mended[:, heads] -= excess[at] * trend.direction[:, heads]
+            decisive = abs(excess[at]) > trend.allowance[at] and 2 * worst(mended) < worst(out)
+            if decisive and not complaint(op, inquiry.inputs, {"out": mended}):
+                found.append(_in_words(name, factor, at))
+                break
+    return agreed(found)
+
+
+def _in_words(name: str, factor: float, head: int) -> Explanation:
+    of = f" of head {head}" if head >= 0 else ""
+    if name == "gain":
+        return Explanation(*gain_in_words(factor, f"The output{of}"))
+    return Explanation("effective-scale", f"The scale{of} is {factor:.3g} times what it should be.")
