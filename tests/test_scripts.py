@@ -123,6 +123,10 @@ def write_script(file, trial, headline, call):
 def run_without_oracle(path, *arguments):
     for name in [name for name in sys.modules if name.startswith("oracle")]:
         sys.modules[name] = None
+    run_with_oracle(path, *arguments)
+
+
+def run_with_oracle(path, *arguments):
     with Path(f"{path}.log").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
@@ -130,16 +134,18 @@ def run_without_oracle(path, *arguments):
     runpy.run_path(path, run_name="__main__")
 
 
-def fails_then_passes(apart, folder, faulty, mended, trial, headline="", call=True):
+def fails_then_passes(
+    apart, folder, faulty, mended, trial, headline="", call=True, run=run_without_oracle
+):
     """What the script said of the faulty kernel."""
     file = folder / 'it\'s "mine".py'
     file.write_text(faulty)
     assert apart(write_script, str(file), vars(trial), headline, call) == 0
     path, log = f"{file}.script", Path(f"{file}.script.log")
-    status, said = apart(run_without_oracle, path), log.read_text()
+    status, said = apart(run, path), log.read_text()
     assert status == 1, said
     file.write_text(mended)
-    assert apart(run_without_oracle, path) == 0, log.read_text()
+    assert apart(run, path) == 0, log.read_text()
     assert log.read_text().endswith("PASS\n")
     assert Path(path).stat().st_size < 40_000
     return said
@@ -194,15 +200,20 @@ def test_other_frameworks_need_no_torch(apart, tmp_path, framework, fault, case,
     ("old", "new", "message"),
     [
         ("(row < last_page_len)", "(row < last_page_len % PAGE)", "FAIL: out["),
-        ("in range(pages)", "in range(pages + 1)", "a load is out of bounds"),
+        ("in range(pages)", "in range(pages + 1)", "reaches past the end of block_table"),
+        ("ROWS=max(16", "num_warps=64, ROWS=max(16", "out of resource: threads"),
     ],
 )
-def test_a_triton_kernel_needs_no_gpu(apart, tmp_path, old, new, message):
+def test_a_triton_kernel_needs_a_gpu_or_the_oracle(apart, tmp_path, old, new, message):
     right = (Path(__file__).parents[1] / "examples" / "paged_decode.py").read_text()
     right = right.replace('kernel("paged_attention",', 'kernel("paged_attention", device="cpu",')
     case = SINGLE | {"head_size": 64, "page_size": 16, "seq_lens": [32], "probe": "census"}
     faulty = right.replace(old, new)
-    assert message in fails_then_passes(apart, tmp_path, faulty, right, Trial(MATCHES, case))
+    trial = Trial(MATCHES, case)
+    assert message in fails_then_passes(apart, tmp_path, faulty, right, trial, run=run_with_oracle)
+    script = next(tmp_path.glob("*.script"))
+    assert apart(run_without_oracle, str(script)) == 2
+    assert "needs kernel-oracle" in Path(f"{script}.log").read_text()
 
 
 def test_a_check_saves_a_script_that_takes_another_file(apart, tmp_path):

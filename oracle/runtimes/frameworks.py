@@ -54,10 +54,10 @@ class Torch:
             return torch.cuda.get_device_name()
         return f"CPU ({platform.machine()})" if self.device == "cpu" else self.device
 
-    def send(self, tensor: Tensor) -> Any:
+    def send(self, tensor: Tensor) -> object:
         return tensor.detach()  # the kernel may resize or restride its own alias
 
-    def receive(self, array: Any) -> Any:
+    def receive(self, array: object) -> object:
         """A result as a torch tensor. Anything that is not this framework's stays as it is."""
         return array
 
@@ -78,14 +78,14 @@ class NumPy(Torch):
             raise UsageError(f'NumPy arrays cannot be on {self.device!r}; use device="cpu"')
         return None
 
-    def send(self, tensor: Tensor) -> Any:
+    def send(self, tensor: Tensor) -> np.ndarray:
         import ml_dtypes
 
         name = dtype_name(tensor.dtype)
         raw = tensor.view(getattr(torch, f"int{8 * tensor.itemsize}")).numpy()
         return raw.view(getattr(ml_dtypes, name, None) or np.dtype(name))
 
-    def receive(self, array: Any) -> Any:
+    def receive(self, array: object) -> object:
         if not isinstance(array, np.ndarray) or not hasattr(torch, array.dtype.name):
             return array
         if not array.flags.writeable or min(array.strides, default=0) < 0:
@@ -126,7 +126,7 @@ class Jax(NumPy):
     def send(self, tensor: Tensor) -> Any:
         return self.jax.device_put(super().send(tensor).copy(), self.jax.devices(self.device)[0])
 
-    def receive(self, array: Any) -> Any:
+    def receive(self, array: object) -> object:
         return super().receive(np.array(array) if isinstance(array, self.jax.Array) else array)
 
     def synchronize(self) -> None:

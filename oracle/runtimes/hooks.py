@@ -3,9 +3,9 @@
 import importlib.util
 import sys
 from collections.abc import Callable
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
 Hook = Callable[[ModuleType], None]
 
@@ -24,7 +24,7 @@ class _Finder:
     def __init__(self, name: str, hook: Hook) -> None:
         self.name, self.hook, self.searching = name, hook, False
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != self.name or self.searching:
             return None
         self.searching = True
@@ -38,10 +38,10 @@ class _Finder:
 
 
 class _Loader:
-    def __init__(self, loader: Any, hook: Hook) -> None:
+    def __init__(self, loader: Loader, hook: Hook) -> None:
         self.loader, self.hook = loader, hook
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.loader, name)
 
     def exec_module(self, module: ModuleType) -> None:

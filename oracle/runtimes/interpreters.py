@@ -8,18 +8,20 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from oracle.declare import UsageError
+from oracle.declare import Unsupported, UsageError
 from oracle.runtimes import bounds, pallas_checks, pallas_interpreter
 from oracle.runtimes.bounds import OutOfBounds
+from oracle.runtimes.faults import Fault
 from oracle.runtimes.hooks import after_import
-from oracle.runtimes.pallas_checks import Fault
+from oracle.runtimes.stand_ins import device
+from oracle.runtimes.stand_ins.device import needs_gpu
 
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["Fault", "OutOfBounds", "prepare", "watch"]
+__all__ = ["Fault", "OutOfBounds", "needs_gpu", "prepare", "watch"]
 
 TRITON_TESTED = ("3.6.0", "3.9.0")
 
@@ -39,10 +41,14 @@ _INTERPRETED = {"TRITON_INTERPRET": "1", "JAX_PLATFORMS": "cpu"}
 def prepare(interpret: bool, on_launch: Callable[[], None]) -> None:
     """Set up a fresh process, before its target is loaded.
 
-    With `interpret`, Triton and Pallas kernels run in their interpreters. `on_launch` is called
-    for every interpreted launch, also where the target switched an interpreter on by itself.
+    With `interpret`, Triton and Pallas kernels run in their interpreters and, if there is no GPU,
+    questions about the device are answered for an H100. `on_launch` is called for every
+    interpreted launch, also where the target switched an interpreter on by itself.
     """
     os.environ.update(_ALWAYS | (_INTERPRETED if interpret else {}))
+    if interpret:
+        after_import("torch", device.answer_for_torch)
+        after_import("triton", device.answer_for_triton)
     after_import("triton.runtime.interpreter", lambda module: _adopt_triton(module, on_launch))
     after_import(
         "jax.experimental.pallas",
@@ -56,13 +62,19 @@ def watch(buffers: Mapping[str, torch.Tensor]) -> Iterator[None]:
 
     The mapping is read at each launch, so it may grow. Tensors that the adapter made by itself
     are allowed too, where they are arguments of the launch. Raise `Fault` for what Pallas's TPU
-    interpreter finds.
+    interpreter finds or Triton's compiler rejects, and `Unsupported` for what needs a GPU.
     """
     pallas_interpreter.reset()
     token = bounds.watched.set(buffers)
     try:
         with pallas_checks.checked():
             yield
+    except Exception as error:
+        if isinstance(fault := vars(error).get("fault"), Fault):
+            raise fault from error
+        if not isinstance(error, Fault | OutOfBounds | Unsupported) and (hint := needs_gpu(error)):
+            raise Unsupported(hint) from error
+        raise
     finally:
         bounds.watched.reset(token)
 
@@ -73,24 +85,40 @@ def _adopt_triton(interpreter: ModuleType, on_launch: Callable[[], None]) -> Non
     Triton is still being imported here, so the repair waits for the target's first kernel. It
     happens where that is defined, which makes a failure an error of loading and not a finding.
     """
-    try:
-        function = interpreter.InterpretedFunction
-        stock_init, _ = function.__init__, function.run
-    except AttributeError as error:
-        raise _refusal(error) from error
+    from triton.runtime.jit import JITFunction
 
-    def define(self: Any, fn: Callable[..., Any], **options: Any) -> None:
-        stock_init(self, fn, **options)
-        if not str(fn.__module__).startswith(("triton.", "torch.")):
-            _repaired_launch()
+    class InterpretedFunction(JITFunction):
+        """Unlike the class that it replaces, this is a kernel to the compiler too."""
 
-    def run(self: Any, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> None:
-        launch = _repaired_launch()
-        if not warmup:
+        def __init__(self, fn: Callable[..., object], **options: object) -> None:
+            super().__init__(fn, **options)
+            if not str(fn.__module__).startswith(("triton.", "torch.")):
+                _repaired_launch()
+
+        @property
+        def cache_key(self) -> str:
+            try:
+                return super().cache_key
+            except Exception:
+                self.hash = None  # Triton leaves a placeholder, with which a second try passes
+                raise
+
+        def run(
+            self, *args: object, grid: object, warmup: bool = False, **kwargs: object
+        ) -> object:
+            launch = _repaired_launch()
             on_launch()
-            launch(self, grid, args, kwargs)
+            for hook in self.pre_run_hooks:
+                hook(*args, **kwargs)
+            if checked := bounds.watched.get() is not None:
+                from oracle.runtimes import triton_compile
 
-    function.__init__, function.run = define, run
+                triton_compile.check(self, args, kwargs)
+            if not warmup:
+                launch(self.fn, grid, args, kwargs, compiles=checked)
+            return device.Absent("the compiled kernel")
+
+    vars(interpreter)["InterpretedFunction"] = InterpretedFunction
 
 
 @functools.cache

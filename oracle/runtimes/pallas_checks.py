@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from oracle.runtimes.faults import Fault
+
 INTERPRETER = "jax._src.pallas.mosaic.interpret.interpret_pallas_call"
 MAX_COMPARISONS = 100_000  # of two accesses, in one launch: about a second
 
@@ -15,17 +17,6 @@ _ACCESS = r"  (read|write) of \('(\w+)'.*?(?:(\S+?:\d+)\S*(?: \(\S*\))?)?\n"
 _RACE = re.compile(rf"RACE DETECTED\n{_ACCESS}(?s:.*?){_ACCESS}")
 _SEMAPHORE = re.compile(r"Semaphore \d+ has non-zero count .* at kernel exit: (\d+)")
 _STRAY = re.compile(r"^\w+Error: (Out-of-bounds .*)", re.MULTILINE)
-
-
-class Fault(Exception):
-    """What would go wrong on a TPU, whatever the results here. `kind` is that of a finding."""
-
-    def __init__(self, kind: str, symptom: str, facts: str) -> None:
-        super().__init__(kind, symptom, facts)
-        self.kind, self.symptom, self.facts = kind, symptom, facts
-
-    def __str__(self) -> str:
-        return self.facts
 
 
 class _Detection:

@@ -60,12 +60,12 @@ def is_plain() -> bool:
 
 
 def _interpreting(
-    build: Callable[..., Any], interpret: bool, on_launch: Callable[[], None]
-) -> Callable[..., Any]:
+    build: Callable[..., Callable[..., object]], interpret: bool, on_launch: Callable[[], None]
+) -> Callable[..., object]:
     import jax
 
     @functools.wraps(build)
-    def build_call(*args: Any, **options: Any) -> Any:
+    def build_call(*args: object, **options: Any) -> Callable[..., object]:
         mode = _forced() or options.get("interpret")
         if interpret and not mode:
             for_tpu = any(map(_is_for_tpu, jax.tree.leaves((args, options))))
@@ -77,7 +77,7 @@ def _interpreting(
         with _unforced():
             call = build(*args, **options | {"interpret": mode})
 
-        def announced(*operands: Any, **keywords: Any) -> Any:
+        def announced(*operands: object, **keywords: object) -> object:
             on_launch()
             if any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(operands)):
                 jax.debug.callback(on_launch)  # under jit, later calls do not come through here
@@ -89,7 +89,7 @@ def _interpreting(
     return build_call
 
 
-def _is_for_tpu(part: Any) -> bool:
+def _is_for_tpu(part: object) -> bool:
     """Whether a part of a call (its body, a spec, its parameters) uses something of the TPU's."""
     while isinstance(part, functools.partial):
         part = part.func

@@ -12,7 +12,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, SupportsInt
 
 import jax
 import numpy as np
@@ -21,6 +21,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from oracle.declare import UsageError
+
+if TYPE_CHECKING:
+    from jax._src.pallas.mosaic.interpret.shared_memory import Buffer
+    from jax._src.state.indexing import NDIndexer
+    from jax._src.state.types import Transform
 
 __all__ = ["JAX_TESTED", "apply"]
 
@@ -49,7 +54,11 @@ class Access:
     """The bytes of one buffer that a transformed ref stands for."""
 
     def __init__(
-        self, shape: Sequence[int], dtype: np.dtype, transforms: Sequence[Any], mask: Any = None
+        self,
+        shape: Sequence[int],
+        dtype: np.dtype,
+        transforms: Sequence[Transform],
+        mask: np.ndarray | None = None,
     ) -> None:
         self.shape, self.stored, self.dtype = tuple(shape), dtype, dtype
         addresses = _addresses(math.prod(shape) * dtype.itemsize).reshape(*shape, dtype.itemsize)
@@ -71,7 +80,7 @@ class Access:
         return values.reshape(self.addresses.shape[:-1])
 
     def write(
-        self, value: np.ndarray, old: np.ndarray, store: Callable[[Box, np.ndarray], Any]
+        self, value: np.ndarray, old: np.ndarray, store: Callable[[Box, np.ndarray], object]
     ) -> None:
         """`old` is the buffer, of which an element keeps the bytes that are not written."""
         image = np.empty(self.shape, self.stored)
@@ -109,7 +118,7 @@ def _bytes(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def _index(index: Any, size: int) -> int | slice:
+def _index(index: pl.Slice | jax.Array, size: int) -> int | slice:
     """A NumPy index. NumPy would clip or wrap one that is out of bounds, so it is refused here."""
     is_slice = hasattr(index, "stride")
     start, count, step = (index.start, index.size, index.stride) if is_slice else (index, 1, 1)
@@ -139,38 +148,45 @@ def _install() -> None:
         getattr(interpreter, name).__wrapped__ for name in ("get", "store", "swap")
     )
 
-    def buffer(device: Any, core: Any, space: Any, number: Any) -> Any:
+    def buffer(
+        device: SupportsInt, core: SupportsInt, space: SupportsInt, number: SupportsInt
+    ) -> Buffer:
         space = interpreter.TPU_MEMORY_SPACE_NAMES[int(space)]
         core = interpreter._local_core_id_or_zero_if_hbm(int(core), space)
         return interpreter._get_shared_memory().mem[space, int(number), int(device), core]
 
-    def access(kind: str, ref: Sequence[Any], *how: Any) -> Access:
+    def access(
+        kind: str,
+        ref: Sequence[jax.Array],
+        transforms: Sequence[Transform],
+        mask: np.ndarray | None = None,
+    ) -> Access:
         try:
-            return Access(buffer(*ref).logical_shape, buffer(*ref).dtype, *how)
+            return Access(buffer(*ref).logical_shape, buffer(*ref).dtype, transforms, mask)
         except IndexError as error:
             raise IndexError(f"Out-of-bounds {kind} of {error}") from None
 
-    def write(ref: Sequence[Any], place: Access, value: Any, **context: Any) -> None:
+    def write(ref: Sequence[jax.Array], place: Access, value: jax.Array, **context: object) -> None:
         def store_box(box: Box, part: np.ndarray) -> None:
             stock_store(None, *ref, _indexer(box), part, **context)
 
         place.write(np.asarray(value), buffer(*ref).content, store_box)
 
-    def get(token: Any, *arguments: Any, **context: Any) -> Any:
+    def get(token: object, *arguments: jax.Array, **context: object) -> object:
         *ref, transforms = arguments[:5]
         if _are_plain(transforms):
             return stock_get(token, *arguments, **context)
         place = access("read", ref, transforms)
         return token, place.read(lambda box: stock_get(None, *ref, _indexer(box), **context)[1])
 
-    def store(token: Any, *arguments: Any, **context: Any) -> Any:
+    def store(token: object, *arguments: jax.Array, **context: object) -> object:
         *ref, transforms, value = arguments[:6]
         if _are_plain(transforms):
             return stock_store(token, *arguments, **context)
         write(ref, access("write", ref, transforms), value, **context)
         return token
 
-    def swap(token: Any, *arguments: Any, **context: Any) -> Any:
+    def swap(token: object, *arguments: jax.Array, **context: object) -> object:
         *ref, transforms, value, mask = arguments
         if _are_plain(transforms) and mask is None:
             return stock_swap(token, *arguments, **context)
@@ -185,11 +201,11 @@ def _install() -> None:
         setattr(interpreter, callback.__name__, interpreter.fail_on_exception(callback))
 
 
-def _are_plain(transforms: Sequence[Any]) -> bool:
+def _are_plain(transforms: Sequence[Transform]) -> bool:
     return all(hasattr(each, "indices") for each in transforms)
 
 
-def _indexer(box: Box) -> tuple[Any]:
+def _indexer(box: Box) -> tuple[NDIndexer]:
     from jax._src.state.indexing import NDIndexer
 
     indices = tuple(pl.ds(each.start, each.stop - each.start) for each in box)
@@ -199,7 +215,7 @@ def _indexer(box: Box) -> tuple[Any]:
 def _self_test() -> None:
     """Each repaired access must agree with the same operation on values."""
 
-    def body(x: Any, words: Any, copied: Any) -> None:
+    def body(x: jax.Ref, words: jax.Ref, copied: jax.Ref) -> None:
         words[...] = pltpu.bitcast(x[0, :4], jnp.uint32)
         words[1:] = x.bitcast(jnp.uint32).reshape(8, 4)[pl.ds(5, 1)]
         pltpu.sync_copy(x.reshape(16, 4).at[pl.ds(6, 8)], copied.reshape(8, 4))

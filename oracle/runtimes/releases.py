@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from oracle.declare import Unsupported, UsageError
 from oracle.runtimes import wheels
 
 __all__ = ["ENGINES", "TESTED", "Release", "cache_folder", "load", "request"]
 
-Stubs = Mapping[str, Mapping[str, Any]]  # the contents of each stand-in module, by its name
+Stubs = Mapping[str, Mapping[str, object]]  # the contents of each stand-in module, by its name
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ class Release:
         except _Moved as error:
             reason = str(error)
 
-        def refuse(*args: Any, **kwargs: Any) -> Any:
+        def refuse(*args: object, **kwargs: object) -> NoReturn:
             raise Unsupported(reason)
 
         return refuse
@@ -183,7 +183,7 @@ class Release:
         path = self._path(module)
         return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         """As a finder: each folder of the release is an empty package."""
         if name.partition(".")[0] != self.root.name or not self._path(name).is_dir():
             return None
@@ -256,6 +256,11 @@ def _fetch(engine: str, version: str) -> None:
 def _fetching(engine: str, version: str) -> Iterator[None]:
     try:
         yield
+    except wheels.NoPip:
+        raise UsageError(
+            f"downloading {engine} {version} needs pip, which this environment lacks."
+            f" Add it, as with: uv pip install --python {sys.executable} pip"
+        ) from None
     except wheels.PipError as error:
         raise UsageError(
             f"pip could not download {engine} {version} ({error}). {_advice(engine)}"

@@ -1,5 +1,7 @@
 """Compile for TPUs that are not here, with libtpu's compiler. Importing this imports no JAX."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import hashlib
@@ -7,11 +9,14 @@ import importlib.util
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from oracle.runtimes import compiled, pallas_interpreter
-from oracle.runtimes.pallas_checks import Fault
+from oracle.runtimes.faults import Fault
 from oracle.runtimes.releases import cache_folder
+
+if TYPE_CHECKING:
+    import jax
 
 __all__ = ["CHIPS", "for_chips"]
 
@@ -28,7 +33,7 @@ _SETTINGS = {
 }
 
 
-def for_chips(function: Callable[..., Any], *arrays: Any) -> None:
+def for_chips(function: Callable[..., object], *arrays: jax.Array) -> None:
     """Compile `function(*arrays)` for each chip, if libtpu is installed. Nothing is run.
 
     Only the arrays' shapes count, so under `jax.jit` this happens once for each. A function that
@@ -43,7 +48,9 @@ def for_chips(function: Callable[..., Any], *arrays: Any) -> None:
         compiled.for_chip(chip)
 
 
-def _lowered(function: Callable[..., Any], arrays: tuple[Any, ...], device: Any) -> Any:
+def _lowered(
+    function: Callable[..., object], arrays: tuple[jax.Array, ...], device: jax.Device
+) -> jax.stages.Lowered:
     """Arrays are donated and laid out as XLA likes: a copy compiles slower than most kernels."""
     import jax
     from jax.experimental.layout import Format, Layout
@@ -56,7 +63,7 @@ def _lowered(function: Callable[..., Any], arrays: tuple[Any, ...], device: Any)
         return jitted.lower(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays))
 
 
-def _compile_once(chip: str, lowered: Any) -> None:
+def _compile_once(chip: str, lowered: jax.stages.Lowered) -> None:
     """Workers, and later runs, learn from an empty file that this program has compiled."""
     version = importlib.import_module("libtpu").__version__
     digest = hashlib.sha256(f"{version} {chip} {lowered.as_text()}".encode()).hexdigest()
@@ -69,7 +76,7 @@ def _compile_once(chip: str, lowered: Any) -> None:
 
 
 @functools.cache
-def _device(chip: str) -> Any:
+def _device(chip: str) -> jax.Device:
     from jax.experimental import topologies
 
     os.environ.update(_SETTINGS | dict(os.environ))
@@ -77,7 +84,7 @@ def _device(chip: str) -> Any:
 
 
 @contextlib.contextmanager
-def _compiling_for(chip: str, device: Any) -> Iterator[None]:
+def _compiling_for(chip: str, device: jax.Device) -> Iterator[None]:
     from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
     mesh = AbstractMesh((), (), abstract_device=AbstractDevice(device.device_kind, 1, "tpu"))

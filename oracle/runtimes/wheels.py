@@ -2,14 +2,16 @@
 
 import contextlib
 import fcntl
+import importlib.util
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-__all__ = ["PipError", "add_file", "install", "unpack"]
+__all__ = ["NoPip", "PipError", "add_file", "install", "unpack"]
 
 # Wheels only: pip would run the build script of a source distribution.
 _FLAGS = ("--no-deps", "--only-binary=:all:", "--no-cache-dir", "--no-input", "--quiet")
@@ -17,6 +19,10 @@ _FLAGS = ("--no-deps", "--only-binary=:all:", "--no-cache-dir", "--no-input", "-
 
 class PipError(Exception):
     """pip failed. The message is its last line."""
+
+
+class NoPip(Exception):
+    """Neither the environment nor its Python has pip."""
 
 
 def unpack(requirement: str, keep: Callable[[str], bool], folder: Path) -> None:
@@ -61,8 +67,18 @@ def _download(requirement: str, folder: Path) -> zipfile.ZipFile:
     return zipfile.ZipFile(next(folder.glob("*.whl")))
 
 
+def _pip_program() -> list[str]:
+    """The environment's pip. `uv venv` makes none, but Python keeps a wheel of it that can run."""
+    if importlib.util.find_spec("pip"):
+        return ["-m", "pip"]
+    bundled = Path(sysconfig.get_path("stdlib"), "ensurepip", "_bundled")
+    for wheel in Path(sysconfig.get_config_var("WHEEL_PKG_DIR") or bundled).glob("pip-*.whl"):
+        return [str(wheel / "pip")]
+    raise NoPip
+
+
 def _pip(*arguments: str) -> None:
-    command = [sys.executable, "-m", "pip", *arguments, *_FLAGS, "--disable-pip-version-check"]
+    command = [sys.executable, *_pip_program(), *arguments, *_FLAGS, "--disable-pip-version-check"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
         raise PipError(result.stderr.strip().rpartition("\n")[2].removeprefix("ERROR: "))

@@ -19,7 +19,7 @@ os.environ.setdefault("FLASHINFER_NO_DOWNLOAD", "1")  # it would fetch compiled 
 release = releases.load("flashinfer")
 VERSION = release.version
 
-Run = Callable[[], Any]
+Run = Callable[[], object]
 WORKSPACE = 2**29  # bytes, which "must be initialized to 0 for its first use"
 HEAD_SIZES = [64, 128, 256, 512]  # DISPATCH_HEAD_DIM
 GPU: dict[str, Any] = {"device": "cuda"}
@@ -91,7 +91,7 @@ def planned(
     plan: dict[str, Any],
     q: Tensor,
     *cache: Tensor,
-    **run: Any,
+    **run: object,
 ) -> Run:
     """`window_left` counts the keys before the query's own."""
     _, page_size, kv_heads, head_size = cache[0].shape

@@ -6,7 +6,7 @@ import functools
 import resource
 import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +19,11 @@ sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]  # 
 release = releases.load("openvino")
 VERSION = release.version
 attention_op = release.function("_PagedAttentionExtension", "openvino.op")
-ov, opset = sys.modules["openvino"], sys.modules["openvino.opset13"]
+if TYPE_CHECKING:
+    import openvino as ov
+else:
+    ov = sys.modules["openvino"]
+opset = sys.modules["openvino.opset13"]
 
 CORE = ov.Core()
 HAS_BF16 = "BF16" in CORE.get_property("CPU", "OPTIMIZATION_CAPABILITIES")  # AVX-512 or AMX
@@ -58,14 +62,14 @@ class Signature(NamedTuple):
     sinks: bool
 
 
-def shared(tensor: Tensor) -> Any:
+def shared(tensor: Tensor) -> ov.Tensor:
     """The same memory as an OpenVINO tensor."""
     raw = tensor.view(torch.int16 if tensor.dtype == torch.bfloat16 else tensor.dtype).numpy()
     return ov.Tensor(raw, ov.Shape(tensor.shape), TYPES[tensor.dtype])
 
 
 @functools.lru_cache(maxsize=32)
-def request(of: Signature) -> Any:
+def request(of: Signature) -> ov.InferRequest:
     """A model of the one op. Of its 28 inputs, those for cache eviction and sparsity are off."""
     real, f32, i32 = TYPES[of.dtype], ov.Type.f32, ov.Type.i32
     widths = of.q_heads * of.k_size, of.kv_heads * of.k_size, of.kv_heads * of.v_size
@@ -74,7 +78,7 @@ def request(of: Signature) -> Any:
     kinds += [(f32, [of.q_heads * of.alibi]), (i32, []), (f32, [1, of.q_heads * of.sinks, 1, 1])]
     parameters = [opset.parameter(ov.PartialShape(shape), kind) for kind, shape in kinds]
 
-    def off(dtype: type, *shapes: Any) -> list[Any]:
+    def off(dtype: type, *shapes: int | tuple[int, ...]) -> list[ov.Node]:
         return [opset.constant(np.zeros(shape, dtype)) for shape in shapes]
 
     inputs = [*parameters[:13], *off(np.int32, 0, 0, 0), *off(np.float32, 0, 0)]
@@ -231,7 +235,7 @@ def decoded(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
 def copy_blocks(source: Tensor, target: Tensor, pairs: Tensor) -> None:
     """`copy_to` between regions of interest, as vLLM's OpenVINO backend copies and swaps."""
 
-    def block(cache: Any, page: int) -> Any:
+    def block(cache: ov.Tensor, page: int) -> ov.Tensor:
         return ov.Tensor(cache, [page, 0, 0, 0], [page + 1, *source.shape[1:]])
 
     sources, targets = shared(source), shared(target)

@@ -16,7 +16,7 @@ from oracle.declare import kernel
 from oracle.runtimes import releases
 from oracle.runtimes.forms import token_rows
 from oracle.runtimes.stand_ins import gpu
-from oracle.runtimes.stand_ins.vllm import FP8, STUBS, answering_for_cuda
+from oracle.runtimes.stand_ins.vllm import FP8, STUBS
 
 release = releases.load("vllm", STUBS)
 VERSION = release.version
@@ -77,7 +77,7 @@ def attend(
     kv_heads = k_cache.shape[2]
     if not SCALES_Q:  # the same logits, from a model whose q_scale is 1
         scale, q_scale_tensor = scale * q_scale, None
-    extras: dict[str, Any] = {}
+    extras: dict[str, object] = {}
     if scratch and "seq_threshold_3D" in ACCEPTS:
         extras |= split_buffers(q, kv_heads, max_query_len, scratch)
     if "kv_quant_mode" in ACCEPTS:
@@ -94,7 +94,7 @@ def attend(
 
 def split_buffers(
     q: Tensor, kv_heads: int, max_query_len: int, scratch: Callable[..., Tensor]
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """The workspace: 16 segments, for up to 128 / kv_heads sequences of up to 8 queries each."""
     (tokens, q_heads, head_size), threshold, segments = q.shape, 128 // kv_heads, 16
     if max_query_len > 8 or tokens > threshold * max_query_len:
@@ -125,10 +125,9 @@ if reshape_and_cache := launcher("triton_reshape_and_cache_flash", *WRITE):
         key: Tensor, value: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor,
         k_scale_tensor: Tensor, v_scale_tensor: Tensor,
     ) -> None:
-        with answering_for_cuda(key):
-            reshape_and_cache(
-                key, value, k_cache, v_cache, slots, kind(k_cache), k_scale_tensor, v_scale_tensor
-            )
+        reshape_and_cache(
+            key, value, k_cache, v_cache, slots, kind(k_cache), k_scale_tensor, v_scale_tensor
+        )
 
 
 def kind(cache: Tensor) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import importlib.util
 import os
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -93,6 +92,6 @@ def _slices(slots: Tensor, page_size: int) -> tuple[Tensor, Tensor]:
     return padded.int(), torch.tensor([len(rows)], dtype=torch.int32)
 
 
-def _pallas(function: Callable[..., Any], *tensors: Tensor, **scalars: Any) -> Tensor:
+def _pallas(function: Callable[..., object], *tensors: Tensor, **scalars: object) -> Tensor:
     with contextlib.nullcontext() if ON_TPU else pallas_interpreter.plain():
         return call_jax(function, tuple(x.to("xla") for x in tensors), scalars)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sysconfig
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -74,6 +75,17 @@ def test_a_release_is_fetched_once_and_its_kernel_files_load_alone(python, wheel
     assert list(folder.rglob("*.so")) == [folder / "vllm-0.0.1" / "vllm" / LIBRARY]
     wheel.unlink()
     assert python(LOAD.format(first='releases.request("vllm", "0.0.1")')) == "0.0.1 11"
+
+
+def test_an_environment_without_pip_uses_pythons_own_or_says_what_to_add(monkeypatch, tmp_path):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with monkeypatch.context() as patch:
+        patch.setattr(sysconfig, "get_config_var", lambda name: str(tmp_path))
+        with pytest.raises(UsageError, match=r"needs pip.*uv pip install"):
+            releases.request("vllm", "0.0.1")
+    pytest.importorskip("ensurepip")
+    releases.request("vllm", "0.0.1")
+    assert releases.load("vllm").has("vllm.ops.kernel")
 
 
 def test_an_installed_engine_is_used_as_it_is(python, installed):

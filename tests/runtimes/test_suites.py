@@ -17,6 +17,8 @@ SUITES = Path(__file__).parent / "suites"
         ("language", "triton", True),
         ("bounds", "triton", True),
         ("kernels", "triton", True),
+        ("rejections", "triton", True),
+        ("device", "triton", True),
         ("forms", "triton", True),
         ("compilation", "triton", False),
         ("pallas", "jax", True),
@@ -35,6 +37,10 @@ def test_suite_passes(python, tmp_path, suite, needs, interpret):
         sys.exit(pytest.main({arguments}))
     """
     printed = python(
-        script, TRITON_CACHE_DIR=tmp_path, PYTEST_DISABLE_PLUGIN_AUTOLOAD=1, PYTEST_ADDOPTS=""
+        script,
+        TRITON_CACHE_DIR=tmp_path,
+        ORACLE_CACHE=tmp_path,
+        PYTEST_DISABLE_PLUGIN_AUTOLOAD=1,
+        PYTEST_ADDOPTS="",
     )
     assert re.fullmatch(r"\d+ passed(, \d+ warnings?)? in .*", printed.splitlines()[-1]), printed

@@ -8,7 +8,7 @@ import threading
 import pytest
 import torch
 
-from oracle.declare import UsageError
+from oracle.declare import Unsupported, UsageError
 from oracle.runtimes import compiled, nvrtc
 from tests.skips import NO_NVRTC
 
@@ -53,6 +53,17 @@ def test_an_instruction_that_the_older_chip_lacks_is_an_error(file):
     assert nvrtc.build(file, "sm_90").cubin
     with pytest.raises(nvrtc.CompileError, match=r"requires \.target sm_90"):
         nvrtc.Kernel(file, "wait")(grid=1, block=1)
+
+
+def test_hoppers_own_instructions_compile_and_count_for_hopper_alone(file, monkeypatch):
+    file.write_text('extern "C" __global__ void f() { asm volatile("wgmma.fence.sync.aligned;"); }')
+    assert nvrtc.build(file, "sm_90").cubin
+    monkeypatch.setattr(compiled, "chips", set())
+    with pytest.warns(UserWarning, match="not run"):
+        nvrtc.Kernel(file, "f", ["--gpu-architecture=sm_90a"])(grid=1, block=128)
+    assert compiled.chips == {"sm_90"}
+    with pytest.raises(Unsupported, match="built for sm_90, and not for sm_80"):
+        nvrtc.build(file, "sm_80", ("-arch=sm_90a",))
 
 
 def test_the_cache_holds_until_a_header_changes(file, monkeypatch):

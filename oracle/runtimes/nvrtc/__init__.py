@@ -3,7 +3,8 @@
     axpy = Kernel("axpy.cu", "axpy")
     axpy(x, y, 2.0, len(x), grid=(len(x) + 255) // 256, block=256)
 
-No CUDA toolkit is needed. On CPU tensors a kernel is compiled for `CHIPS`, and not run.
+No CUDA toolkit is needed. On CPU tensors a kernel is compiled for `CHIPS`, or for the chip that
+its options name, and not run.
 """
 
 from __future__ import annotations
@@ -13,12 +14,11 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from oracle.declare import UsageError, unknown
 from oracle.runtimes import compiled
 from oracle.runtimes.nvrtc.arguments import as_parameter, device_of
-from oracle.runtimes.nvrtc.compiler import Binary, CompileError, build, version
+from oracle.runtimes.nvrtc.compiler import Binary, CompileError, build, named_chip, version
 from oracle.runtimes.nvrtc.device import chip_of, launch
 
 __all__ = ["CHIPS", "Binary", "CompileError", "Kernel", "build", "version"]
@@ -40,7 +40,7 @@ class Kernel:
 
     def __call__(
         self,
-        *arguments: Any,
+        *arguments: object,
         grid: Extent,
         block: Extent,
         shared: int = 0,
@@ -63,15 +63,15 @@ class Kernel:
         if all(grid):
             launch(device, binary.cubin, self.name, values, grid=grid, block=block, shared=shared)
 
-    def _only_compile(self, arguments: Sequence[Any], options: tuple[str, ...]) -> None:
+    def _only_compile(self, arguments: Sequence[object], options: tuple[str, ...]) -> None:
         compiled.launch_skipped()
-        for chip in CHIPS:
+        for chip in [named] if (named := named_chip(options)) else CHIPS:
             self._packed(arguments, self._build(chip, options))
             compiled.for_chip(chip)
         if "ORACLE_WORKER" not in os.environ:  # whose report says so
             warnings.warn(f"{self.name} got no CUDA tensor: compiled, and not run", stacklevel=3)
 
-    def _packed(self, arguments: Sequence[Any], binary: Binary) -> list[bytes]:
+    def _packed(self, arguments: Sequence[object], binary: Binary) -> list[bytes]:
         if self.name not in binary.kernels:
             complaint = unknown("kernel", self.name, binary.kernels)
             raise UsageError(f'{self.file.name}: {complaint}. Is it declared extern "C"?')

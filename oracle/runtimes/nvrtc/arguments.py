@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -14,7 +13,7 @@ from oracle.declare import UsageError
 _INTEGERS, _FLOATS = (int, np.integer), (float, np.floating)
 
 
-def as_parameter(value: Any, is_float: bool, size: int) -> bytes:
+def as_parameter(value: object, is_float: bool, size: int) -> bytes:
     if isinstance(value, _INTEGERS) and not is_float:
         if not -(256**size) // 2 <= int(value) < 256**size:
             raise OverflowError(f"{value} does not fit in {size} bytes")
@@ -29,7 +28,7 @@ def as_parameter(value: Any, is_float: bool, size: int) -> bytes:
     return packed
 
 
-def _as_member(value: Any) -> tuple[bytes, int]:
+def _as_member(value: object) -> tuple[bytes, int]:
     """The bytes of a value as C lays it out in a struct, and its alignment."""
     if isinstance(value, _INTEGERS):
         return int(value).to_bytes(8, "little", signed=True), 8
@@ -46,7 +45,7 @@ def _as_member(value: Any) -> tuple[bytes, int]:
     raise TypeError(f"a {type(value).__name__} is no tensor, number, tuple or None")
 
 
-def _tensors(arguments: Sequence[Any]) -> Iterator[Tensor]:
+def _tensors(arguments: Sequence[object]) -> Iterator[Tensor]:
     for argument in arguments:
         if isinstance(argument, tuple):
             yield from _tensors(argument)
@@ -54,7 +53,7 @@ def _tensors(arguments: Sequence[Any]) -> Iterator[Tensor]:
             yield argument
 
 
-def device_of(arguments: Sequence[Any]) -> int | None:
+def device_of(arguments: Sequence[object]) -> int | None:
     """The GPU of the tensors, which can also reach pinned host memory. None if they have none."""
     tensors = list(_tensors(arguments))
     if not any(tensor.is_cuda for tensor in tensors):

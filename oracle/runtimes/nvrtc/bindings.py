@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import importlib
+from types import ModuleType
 from typing import Any
 
 
 @functools.cache
-def library(name: str) -> Any:
+def library(name: str) -> ModuleType:
     return importlib.import_module(f"cuda.bindings.{name}")
 
 
-def _call(library_name: str, function: str, *arguments: Any) -> Any:
+def _call(library_name: str, function: str, *arguments: object) -> Any:
     status, *results = getattr(library(library_name), function)(*arguments)
     if status:
         raise RuntimeError(f"{function} failed with {status.name}")

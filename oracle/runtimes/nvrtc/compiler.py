@@ -13,12 +13,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from oracle.declare import UsageError
+from oracle.declare import Unsupported, UsageError
 from oracle.runtimes.nvrtc.bindings import nvrtc
 from oracle.runtimes.releases import cache_folder
 
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--generate-line-info")
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
+_CHIP = re.compile(r"(?:--gpu-architecture|-arch)[= ](sm_\d+)[af]?")
 _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*\(([^)]*)\)")
 _PARAMETER = re.compile(r"\.param[^,]*?\.([busf])(\d+)\b[^,\[]*(?:\[(\d+)\])?")
 
@@ -48,8 +49,17 @@ def version() -> tuple[int, int]:
         ) from None
 
 
+def named_chip(options: Sequence[str]) -> str | None:
+    """The one chip that these options build for, if they name it."""
+    return next((found[1] for each in options[::-1] if (found := _CHIP.fullmatch(each))), None)
+
+
 def build(file: Path, chip: str, options: tuple[str, ...] = ()) -> Binary:
     """Compile a file, unless `ORACLE_CACHE` holds it for the same source, headers and options."""
+    if (named := named_chip(options)) not in (None, chip):
+        raise Unsupported(f"{file.name} is built for {named}, and not for {chip}")
+    if not named:  # from Hopper on, the suffix allows a chip's own instructions, such as wgmma
+        options = f"--gpu-architecture={chip}{'a' * (int(chip[3:]) >= 90)}", *options
     folders = [Path(each[2:]) for each in options if each.startswith("-I")]
     sources = _with_headers(file, folders, {})
     key = hashlib.sha256(repr((version(), chip, _OPTIONS, options, sources)).encode()).hexdigest()
@@ -57,7 +67,7 @@ def build(file: Path, chip: str, options: tuple[str, ...] = ()) -> Binary:
     with contextlib.suppress(OSError, ValueError):
         kernels, cubin = saved.read_bytes().split(b"\n", 1)
         return Binary(cubin, json.loads(kernels))
-    binary = _compile(file, sources[file], [f"--gpu-architecture={chip}", *_OPTIONS, *options])
+    binary = _compile(file, sources[file], [*_OPTIONS, *options])
     with contextlib.suppress(OSError):  # the cache only saves time
         saved.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=saved.parent, delete=False) as partial:

@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 
@@ -37,7 +36,7 @@ def launch(
 
 
 @functools.cache
-def _primary_context(device: int) -> Any:
+def _primary_context(device: int) -> object:
     return driver("cuDevicePrimaryCtxRetain", driver("cuDeviceGet", device))
 
 
@@ -52,12 +51,12 @@ def _context(device: int) -> Iterator[None]:
 
 
 @functools.cache
-def _module(device: int, cubin: bytes) -> Any:
+def _module(device: int, cubin: bytes) -> object:
     return driver("cuModuleLoadData", cubin)
 
 
 @functools.cache
-def _function(device: int, cubin: bytes, name: str, shared: int) -> Any:
+def _function(device: int, cubin: bytes, name: str, shared: int) -> object:
     function = driver("cuModuleGetFunction", _module(device, cubin), name.encode())
     limit = library("driver").CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     if shared > driver("cuFuncGetAttribute", limit, function):

@@ -3,10 +3,8 @@
 They report the GPU that is present or, for the interpreter, an H100.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
-
-import torch
 
 __all__ = ["H100", "UNUSED", "Gpu", "gpu"]
 
@@ -21,6 +19,8 @@ H100 = Gpu((9, 0), 132, 232_448)
 
 
 def gpu() -> Gpu:
+    import torch
+
     if not torch.cuda.is_available():
         return H100
     found = torch.cuda.get_device_properties()
@@ -28,7 +28,7 @@ def gpu() -> Gpu:
     return Gpu((found.major, found.minor), found.multi_processor_count, shared)
 
 
-def _anything(name: str) -> Any:
+def _anything(name: str) -> type:
     if name.startswith("__"):
         raise AttributeError(name)
     return mock.MagicMock

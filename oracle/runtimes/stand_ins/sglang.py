@@ -4,7 +4,6 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any
 from unittest import mock
 
 import torch
@@ -40,7 +39,7 @@ def _never() -> bool:
     return False
 
 
-def _tensor(values: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _tensor(values: object, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     return torch.tensor(values, dtype=dtype, device=device)
 
 

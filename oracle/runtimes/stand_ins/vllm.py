@@ -2,8 +2,6 @@
 
 import enum
 import math
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 from unittest import mock
 
 import torch
@@ -13,7 +11,7 @@ import triton.language as tl
 from oracle.runtimes.releases import Stubs
 from oracle.runtimes.stand_ins import UNUSED, gpu
 
-__all__ = ["FP8", "STUBS", "Platform", "answering_for_cuda"]
+__all__ = ["FP8", "STUBS", "Platform"]
 
 FP8 = torch.float8_e4m3fn  # the backends view every 8-bit float cache as this
 QuantMode = enum.IntEnum(
@@ -51,17 +49,11 @@ class Platform:
         return FP8
 
 
-def answering_for_cuda(tensor: torch.Tensor) -> AbstractContextManager[Any]:
-    """For a launcher that asks CUDA about this tensor's device, even under the interpreter."""
-    answer = mock.patch.object(torch.cuda, "get_device_capability", lambda _: gpu().capability)
-    return answer if tensor.is_cpu else nullcontext()
-
-
 def _is_quantised(cache_dtype: str) -> bool:
     return cache_dtype.startswith("fp8")
 
 
-def _never(*args: Any) -> bool:
+def _never(*args: object) -> bool:
     return False
 
 

@@ -5,7 +5,6 @@ Holding them as `ml_dtypes` arrays mends most operations at once; the rest are r
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +12,8 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle as Handle
 
 from oracle.declare import Unsupported
+
+Patches = dict[tuple[object, str], Callable[..., object]]  # by the owner and name that each takes
 
 NARROW = {
     "bf16": ml_dtypes.bfloat16,
@@ -53,8 +54,9 @@ def _widened(value: Handle) -> np.ndarray:
 
 
 def _to_integer(data: np.ndarray, dtype: tl.dtype) -> np.ndarray:
-    """Truncate. The GPU saturates at 32 or 64 bits and makes NaN 0; a narrower type then wraps."""
-    limits = np.iinfo(numpy_dtype(dtype) if dtype.int_bitwidth >= 32 else np.int32)
+    """Truncate. The GPU saturates and makes NaN 0. A byte is cut from the result for 16 bits."""
+    sign = "" if dtype.is_int_signed() else "u"
+    limits = np.iinfo(f"{sign}int{max(dtype.int_bitwidth, 16)}")
     data = np.nan_to_num(data.astype(np.float64))
     whole = np.maximum(data, limits.min).astype(limits.dtype)
     return np.where(data >= limits.max, limits.max, whole)
@@ -72,7 +74,7 @@ class Arithmetic:
             data = np.clip(data, -most, most)
         return handle(data, dtype)
 
-    def create_fp_to_fp(self, source: Handle, dtype: tl.dtype, rounding: Any) -> Handle:
+    def create_fp_to_fp(self, source: Handle, dtype: tl.dtype, rounding: object) -> Handle:
         nearest = self.cast_impl(source, dtype)
         if getattr(rounding, "name", rounding) not in ("RTZ", "rtz"):
             return nearest
@@ -101,7 +103,7 @@ class Arithmetic:
     def create_maxnumf(self, lhs: Handle, rhs: Handle) -> Handle:
         return self.binary_op(lhs, rhs, np.fmax)
 
-    def create_clampf(self, value: Handle, low: Handle, high: Handle, nans: Any) -> Handle:
+    def create_clampf(self, value: Handle, low: Handle, high: Handle, nans: object) -> Handle:
         keep = nans == tl.PropagateNan.ALL
         raised = self.binary_op(value, low, np.maximum if keep else np.fmax)
         return self.binary_op(raised, high, np.minimum if keep else np.fmin)
@@ -110,7 +112,7 @@ class Arithmetic:
         a, b, c = (each.data.astype(np.float64) for each in (x, y, z))
         return handle(a * b + c, z.dtype.scalar)
 
-    def create_dot(self, a: Handle, b: Handle, total: Handle, *precision: Any) -> Handle:
+    def create_dot(self, a: Handle, b: Handle, total: Handle, *precision: object) -> Handle:
         start = _widened(total)
         # In float32, BLAS rounds a row differently by its place in the tile. No GPU does.
         exact = np.float64 if total.dtype.scalar.is_floating() else start.dtype
@@ -133,15 +135,18 @@ class Reductions:
                     data = np.add(*np.split(data, 2, each))
         return self.to_tensor(data.sum(axis, keepdims=self.keep_dims), block.dtype)
 
-    def min_max(self, block: tl.tensor, val_reduce_op: Any, idx_reduce_op: Any = None) -> Any:
+    def min_max(
+        self, block: tl.tensor, val_reduce_op: object, idx_reduce_op: object = None
+    ) -> tl.tensor | tuple[tl.tensor, tl.tensor]:
         data = _widened(block.handle)
-        options: dict[str, Any] = {"axis": self.axis, "keepdims": self.keep_dims}
         pick = np.fmax if val_reduce_op in (np.max, np.nanmax) else np.fmin  # NaN loses
-        value = self.to_tensor(pick.reduce(data, **options), block.dtype)
+        best = pick.reduce(data, self.axis, keepdims=True)
+        value = self.to_tensor(best if self.keep_dims else best.squeeze(self.axis)[()], block.dtype)
         if idx_reduce_op is None:
             return value
-        is_best = data == pick.reduce(data, axis=self.axis, keepdims=True)
-        return value, self.to_tensor(np.argmax(is_best, **options), tl.int32)
+        return value, self.to_tensor(
+            (data == best).argmax(self.axis, keepdims=self.keep_dims), tl.int32
+        )
 
     def cumsum(self, block: tl.tensor) -> list[tl.tensor]:
         return [self.to_tensor(np.cumsum(_widened(block.handle), self.axis), block.dtype)]

@@ -1,8 +1,7 @@
-"""The common functions of `libdevice`, which the stock interpreter lacks, computed in float64."""
+"""NVIDIA's extras, which the stock interpreter lacks. `libdevice` is computed in float64."""
 
 import importlib
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +9,7 @@ import triton.language as tl
 from triton.runtime.interpreter import interpreter_semantic as semantic
 
 from oracle.declare import Unsupported
-from oracle.runtimes.triton_repair.arithmetic import handle
+from oracle.runtimes.triton_repair.arithmetic import Patches, handle
 
 _LIKE_NUMPY = (
     *("abs", "ceil", "floor", "trunc", "rint", "sqrt", "cbrt", "hypot", "copysign", "fmod", "pow"),
@@ -37,16 +36,21 @@ FORMULAS: dict[str, Callable[..., np.ndarray]] = {
 _INTEGRAL = {"llrint": tl.int64, "llround": tl.int64, "float2int_rn": tl.int32}
 
 
-def replacements() -> dict[tuple[Any, str], Any]:
+def replacements() -> Patches:
     """A stand-in for each function of the portable module and of NVIDIA's."""
     portable = importlib.import_module("triton.language.extra.libdevice")
     nvidia = importlib.import_module("triton.language.extra.cuda.libdevice")
     names = [name for name, member in vars(portable).items() if callable(member)]
-    return {(module, name): _function(name) for module in (portable, nvidia) for name in names}
+    patches: Patches = {
+        (each, name): _function(name) for each in (portable, nvidia) for name in names
+    }
+    for module in (tl.extra.cuda, tl.extra.cuda.gdc):  # launches never overlap here
+        patches |= {(module, name): lambda: None for name in ("gdc_wait", "gdc_launch_dependents")}
+    return patches
 
 
 def _function(name: str) -> Callable[..., tl.tensor]:
-    def function(*arguments: Any) -> tl.tensor:
+    def function(*arguments: object) -> tl.tensor:
         if name not in FORMULAS:
             raise Unsupported(f"Triton's interpreter has no libdevice.{name}: run on a GPU")
         operands = [semantic.to_tensor(argument) for argument in arguments]

@@ -1,7 +1,5 @@
 """Loads, stores and atomics that are checked against the bounds before they touch memory."""
 
-from typing import Any
-
 import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
@@ -42,19 +40,19 @@ class Memory:
         return chosen
 
     def create_masked_load(
-        self, pointers: Handle, mask: Handle, other: Handle | None, *hints: Any, **more: Any
+        self, pointers: Handle, mask: Handle, other: Handle | None, *hints: object, **more: object
     ) -> Handle:
         chosen, dtype = self.check("load", pointers, mask), pointers.dtype.scalar.element_ty
         fill = np.zeros(chosen.shape, numpy_dtype(dtype)) if other is None else other.data
         return Handle(_load(pointers.data, chosen, fill), dtype)
 
     def create_masked_store(
-        self, pointers: Handle, value: Handle, mask: Handle, *hints: Any, **more: Any
+        self, pointers: Handle, value: Handle, mask: Handle, *hints: object, **more: object
     ) -> None:
         _store(pointers.data, self.check("store", pointers, mask), value.data)
 
     def create_atomic_rmw(
-        self, op: Any, pointers: Handle, value: Handle, mask: Handle, *ordering: Any
+        self, op: object, pointers: Handle, value: Handle, mask: Handle, *ordering: object
     ) -> Handle:
         chosen = self.check("store", pointers, mask)
         if value.dtype.scalar not in (tl.bfloat16, tl.float16):
@@ -68,7 +66,7 @@ class Memory:
             old[index] = before[0]
         return Handle(old, value.dtype.scalar)
 
-    def create_atomic_cas(self, pointers: Handle, *operands: Any) -> Handle:
+    def create_atomic_cas(self, pointers: Handle, *operands: object) -> Handle:
         self.check("store", pointers, np.ones(pointers.data.shape, bool))
         return _stock_cas(self, pointers, *operands)
 

@@ -1,7 +1,6 @@
 """A quick comparison of the repaired interpreter with torch, made before any kernel is judged."""
 
 import math
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,8 +24,8 @@ def run() -> None:
         bounds.watched.reset(token)
 
 
-def _launch(function: Any, *args: Any) -> None:
-    launch(SimpleNamespace(fn=function, pre_run_hooks=[]), (1,), args, {})
+def _launch(function: Any, *args: object) -> None:
+    launch(function, (1,), args, {})
 
 
 def _expect(what: str, actual: torch.Tensor, expected: torch.Tensor) -> None:

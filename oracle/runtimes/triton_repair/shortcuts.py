@@ -3,16 +3,13 @@
 Each one covers only cases whose result type is plain, and leaves all others to Triton.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
 
-from oracle.runtimes.triton_repair.arithmetic import Handle
-
-Patches = dict[tuple[Any, str], Any]
+from oracle.runtimes.triton_repair.arithmetic import Handle, Patches
 
 _DTYPES = {
     np.dtype(bool): tl.int1,
@@ -43,10 +40,10 @@ OPERATORS: dict[str, tuple[Callable[..., np.ndarray], set[tuple[str, str]]]] = {
     "ne": (np.not_equal, _NUMBERS),
 }
 _REFLECTED = ("add", "sub", "mul", "truediv", "floordiv", "mod")
-_fields: dict[tuple[str, tuple[int, ...]], dict[str, Any]] = {}
+_fields: dict[tuple[str, tuple[int, ...]], dict[str, object]] = {}
 
 
-def replacements(stock: Mapping[tuple[Any, str], Any]) -> Patches:
+def replacements(stock: Patches) -> Patches:
     """Faster forms of the methods in `stock`, and of the constructors of tensors and types."""
     methods = {f"__{name}__": (*OPERATORS[name], False) for name in OPERATORS}
     methods |= {f"__r{name}__": (*OPERATORS[name], True) for name in _REFLECTED}
@@ -72,7 +69,7 @@ def _tensor(data: np.ndarray, dtype: tl.dtype, is_block: bool) -> tl.tensor:
     return result
 
 
-def _operand(value: Any) -> tuple[str, Any, bool]:
+def _operand(value: tl.tensor | tl.constexpr) -> tuple[str, np.ndarray | float, bool]:
     """A value's kind, its data and whether it is a block. The kind is empty if it is not plain."""
     if type(value) is tl.tensor:
         return value.dtype.name, value.handle.data, bool(value.shape.values)
@@ -86,12 +83,12 @@ def _operand(value: Any) -> tuple[str, Any, bool]:
 
 
 def _operator(
-    stock: Callable[..., Any],
+    stock: Callable[..., tl.tensor],
     compute: Callable[..., np.ndarray],
     pairs: set[tuple[str, str]],
     reflected: bool,
-) -> Callable[..., Any]:
-    def operator(self: tl.tensor, other: Any, **hints: Any) -> tl.tensor:
+) -> Callable[..., tl.tensor]:
+    def operator(self: tl.tensor, other: tl.tensor | tl.constexpr, **hints: object) -> tl.tensor:
         (kind, data, block), (other_kind, other_data, other_block) = _operand(self), _operand(other)
         if (kind, other_kind) not in pairs:
             return stock(self, other)
@@ -101,8 +98,8 @@ def _operator(
     return operator
 
 
-def _pointer_add(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def add(self: tl.tensor, other: Any, **hints: Any) -> tl.tensor:
+def _pointer_add(stock: Callable[..., tl.tensor]) -> Callable[..., tl.tensor]:
+    def add(self: tl.tensor, other: tl.tensor | tl.constexpr, **hints: object) -> tl.tensor:
         if type(self.dtype) is tl.pointer_type and not self.dtype.element_ty.is_ptr():
             (_, address, block), (kind, offset, other_block) = _operand(self), _operand(other)
             if kind in ("int32", "int64", "int") and isinstance(address, np.ndarray):
@@ -114,10 +111,10 @@ def _pointer_add(stock: Callable[..., Any]) -> Callable[..., Any]:
     return add
 
 
-def _subscript(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _subscript(stock: Callable[..., tl.tensor]) -> Callable[..., tl.tensor]:
     column, row = (slice(None), None), (None, slice(None))
 
-    def subscript(self: tl.tensor, index: Any, **hints: Any) -> tl.tensor:
+    def subscript(self: tl.tensor, index: object, **hints: object) -> tl.tensor:
         if len(self.shape.values) == 1 and type(index) is tuple and index in (column, row):
             return _tensor(self.handle.data[index], self.dtype, True)
         return stock(self, index)
@@ -133,7 +130,9 @@ def _stretched(value: tl.tensor, shape: tuple[int, ...]) -> tl.tensor:
     return _tensor(data, value.dtype, True)
 
 
-def _broadcast_pair(semantic: Any, lhs: tl.tensor, rhs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _broadcast_pair(
+    semantic: TritonSemantic, lhs: tl.tensor, rhs: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     if not (lhs.shape.values or rhs.shape.values):
         return lhs, rhs
     shape = np.broadcast(lhs.handle.data, rhs.handle.data).shape
@@ -141,7 +140,7 @@ def _broadcast_pair(semantic: Any, lhs: tl.tensor, rhs: tl.tensor) -> tuple[tl.t
 
 
 def _broadcast(stock: Callable[..., tl.tensor]) -> Callable[..., tl.tensor]:
-    def broadcast(semantic: Any, value: tl.tensor, shape: Any) -> tl.tensor:
+    def broadcast(semantic: TritonSemantic, value: tl.tensor, shape: Iterable[int]) -> tl.tensor:
         sizes = tuple(map(int, shape))
         if sizes and len(value.shape.values) in (0, len(sizes)):
             return _stretched(value, sizes)
@@ -151,9 +150,9 @@ def _broadcast(stock: Callable[..., tl.tensor]) -> Callable[..., tl.tensor]:
 
 
 def _tensor_init(stock: Callable[..., None]) -> Callable[..., None]:
-    known: dict[str, dict[str, Any]] = {}
+    known: dict[str, dict[str, object]] = {}
 
-    def init(self: tl.tensor, handle: Any, type: tl.dtype) -> None:
+    def init(self: tl.tensor, handle: object, type: tl.dtype) -> None:
         if type.name not in known:
             stock(self, None, type)
             known[type.name] = dict(vars(self))
@@ -163,9 +162,9 @@ def _tensor_init(stock: Callable[..., None]) -> Callable[..., None]:
 
 
 def _block_type_init(stock: Callable[..., None]) -> Callable[..., None]:
-    known: dict[tuple[Any, ...], dict[str, Any]] = {}
+    known: dict[tuple[object, ...], dict[str, object]] = {}
 
-    def init(self: tl.block_type, element_ty: tl.dtype, shape: Any) -> None:
+    def init(self: tl.block_type, element_ty: tl.dtype, shape: Iterable[int]) -> None:
         sizes = [getattr(size, "value", size) for size in shape]
         if not all(type(size) is int for size in sizes):
             return stock(self, element_ty, shape)

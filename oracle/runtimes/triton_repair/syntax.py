@@ -9,14 +9,16 @@ import builtins
 import functools
 import inspect
 import itertools
+import operator
 import sys
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FunctionType
-from typing import Any
 
 import triton.language as tl
 from triton.runtime.interpreter import interpreter_semantic as semantic
+
+from oracle.runtimes.triton_repair.arithmetic import Patches
 
 MARK = "__oracle_syntax__"  # the name under which a rewritten function finds this module
 _OPERATORS = (
@@ -25,7 +27,7 @@ _OPERATORS = (
 )
 
 
-def rewrite(function: FunctionType, swaps: Mapping[int, Any]) -> Callable[..., Any]:
+def rewrite(function: FunctionType, swaps: Mapping[int, object]) -> Callable[..., object]:
     """A copy of `function` to interpret. `swaps` replaces its globals, by their `id`."""
     lines, first = inspect.getsourcelines(function)
     tree = ast.parse(textwrap.dedent("".join(lines)))
@@ -43,17 +45,17 @@ def rewrite(function: FunctionType, swaps: Mapping[int, Any]) -> Callable[..., A
     visible = function.__globals__ | {name: cell.cell_contents for name, cell in cells}
     scope = {"min": minimum, "max": maximum, MARK: sys.modules[__name__]}
     scope |= {name: swaps.get(id(value), value) for name, value in visible.items()}
-    defined: dict[str, Any] = {}
+    defined: dict[str, FunctionType] = {}
     exec(compile(tree, function.__code__.co_filename, "exec"), scope, defined)
     copy = defined[definition.name]
     copy.__defaults__, copy.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
     return copy
 
 
-def replacements() -> dict[tuple[Any, str], Any]:
+def replacements() -> Patches:
     """Operators of `constexpr` that leave a tensor to answer, and do not wrap it as a constant."""
 
-    def yielding(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def yielding(stock: Callable[..., object]) -> Callable[..., object]:
         return lambda self, other: (
             NotImplemented if isinstance(other, tl.tensor) else stock(self, other)
         )
@@ -89,7 +91,11 @@ class _Compiled(ast.NodeTransformer):
         self.generic_visit(node)
         loop = node.iter
         if isinstance(loop, ast.Call) and ast.unparse(loop.func).split(".")[-1] == "range":
-            loop.func = _call("counter", loop.func)
+            steps = [*loop.args[2:3], *(each.value for each in loop.keywords if each.arg == "step")]
+            names = [
+                each for step in steps for each in ast.walk(step) if isinstance(each, ast.Name)
+            ]
+            loop.func = _call("counter", loop.func, *names)
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
@@ -115,34 +121,48 @@ class _Compiled(ast.NodeTransformer):
         return _call("conjunction", *map(_deferred, links))
 
 
-def variable(value: Any) -> Any:
+def variable(value: object) -> tl.tensor:
     """A number becomes a run-time scalar when it is assigned."""
     if isinstance(value, tl.constexpr):
         value = value.value
     return semantic.to_tensor(value) if isinstance(value, int | float) else value
 
 
-def variables(values: Any) -> list[Any]:
+def variables(values: Iterable[object]) -> list[tl.tensor]:
     return [variable(value) for value in values]
 
 
-def value_of(constant: Any) -> Any:
+def value_of(constant: object) -> object:
     """`constant.value`, although constexpr arguments are plain Python values here."""
     return getattr(constant, "value", constant)
 
 
-def counter(stock_range: Callable[..., range]) -> Callable[..., Iterator[tl.tensor]]:
-    """`range`, counting in the widest integer type of its bounds."""
+def counter(
+    stock_range: Callable[..., range], *in_step: object
+) -> Callable[..., Iterator[tl.tensor]]:
+    """`range`, counting in the widest integer type of its bounds.
 
-    def count(*bounds: Any, **hints: Any) -> Iterator[tl.tensor]:
+    `in_step` has the variables of the step. Only a constant step can count down: with any other,
+    the compiled loop goes on while the counter is below its end.
+    """
+    constant = all(not isinstance(x, tl.tensor) or hasattr(x, "is_constant") for x in in_step)
+
+    def count(*bounds: int, **hints: int) -> Iterator[tl.tensor]:
         dtypes = [variable(bound).dtype for bound in bounds[:3]]
         dtype = functools.reduce(semantic.integer_promote_impl, dtypes, tl.int32)
-        return (semantic.scalar_constant(i, dtype) for i in stock_range(*bounds, **hints))
+        step = operator.index(bounds[2] if bounds[2:] else hints.get("step", 1))
+        counts: Iterable[int]
+        if constant or step > 0:
+            counts = stock_range(*bounds, **hints)
+        else:
+            start, end = map(operator.index, bounds[:2])
+            counts = itertools.count(start, step) if start < end else ()
+        return (semantic.scalar_constant(i, dtype) for i in counts)
 
     return count
 
 
-def _logical(decisive: bool, join: str, *operands: Callable[[], Any]) -> Any:
+def _logical(decisive: bool, join: str, *operands: Callable[[], object]) -> object:
     """Constants short-circuit as in Python; tensors are joined element by element."""
     tensors = []
     for operand in operands:
@@ -158,11 +178,11 @@ conjunction = functools.partial(_logical, False, "logical_and")
 disjunction = functools.partial(_logical, True, "logical_or")
 
 
-def negation(value: Any) -> Any:
+def negation(value: object) -> object:
     return value == 0 if isinstance(value, tl.tensor) else not value
 
 
-def _extreme(name: str, *values: Any) -> Any:
+def _extreme(name: str, *values: object) -> object:
     if any(isinstance(value, tl.tensor) for value in values):
         return functools.reduce(getattr(tl, f"{name}imum"), values)
     return getattr(builtins, name)(*values)

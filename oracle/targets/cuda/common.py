@@ -51,8 +51,8 @@ def rows(x: Tensor) -> tuple[Tensor, int, int]:
 class Caches(NamedTuple):
     """K and V as two `Cache` structs, and the macros that describe them."""
 
-    k: tuple[Any, ...]
-    v: tuple[Any, ...]
+    k: tuple[object, ...]
+    v: tuple[object, ...]
     heads: int
     defines: dict[str, Any]
 

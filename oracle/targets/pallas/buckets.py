@@ -15,6 +15,7 @@ import numpy as np
 
 Array = Any  # JAX's, or NumPy's while a small call is on the host
 Ref = Any  # a kernel's view of an array
+Launch = Callable[..., Array]
 
 SMALL_CALL_BYTES = 64 * 2**20
 GROWTH = 8  # from one bucket to the next
@@ -26,14 +27,14 @@ _HASTE = {  # together they make an interpreted kernel compile five times as fas
 }
 
 
-def launcher(*donated: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def launcher(*donated: str) -> Callable[[Launch], Launch]:
     """Give a function NumPy arrays if its call is small, and otherwise jit it."""
 
-    def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap(function: Launch) -> Launch:
         whole = jax.jit(function, donate_argnames=donated)
 
         @functools.wraps(function)
-        def launch(*args: Any, **kwargs: Any) -> Any:
+        def launch(*args: object, **kwargs: object) -> Array:
             arrays = [x for x in (*args, *kwargs.values()) if isinstance(x, jax.Array)]
             if not arrays or not _small(arrays):
                 return whole(*args, **kwargs)
@@ -46,12 +47,12 @@ def launcher(*donated: str) -> Callable[[Callable[..., Any]], Callable[..., Any]
     return wrap
 
 
-def program(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def program(function: Launch, **options: object) -> Launch:
     """`jax.jit`. A small call on the CPU is interpreted, and its code is not worth optimising."""
     usual = jax.jit(function, **options)
     hasty = functools.cache(lambda: jax.jit(function, compiler_options=_haste(), **options))
 
-    def run(*args: Any) -> Any:
+    def run(*args: object) -> Array:
         small = isinstance(jax.tree.leaves(args)[0], np.ndarray)
         return (hasty() if small and jax.default_backend() == "cpu" else usual)(*args)
 
@@ -76,7 +77,7 @@ def trimmed(result: Array, like: Array) -> Array:
     return (np.asarray(result) if isinstance(like, np.ndarray) else result)[: len(like)]
 
 
-def by_rows(function: Callable[..., Array], x: Array, *others: Any) -> Array:
+def by_rows(function: Callable[..., Array], x: Array, *others: object) -> Array:
     """`function` of x as [rows, last axis], so that all numbers of heads share a program."""
     if x.size == 0:
         return x
@@ -94,7 +95,7 @@ def _small(arrays: list[Array]) -> bool:
 
 
 @functools.cache
-def _haste() -> dict[str, Any]:
+def _haste() -> dict[str, int]:
     """The options that this version of XLA knows."""
     known = {}
     for name, value in _HASTE.items():

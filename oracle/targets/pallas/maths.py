@@ -1,6 +1,6 @@
 """The arithmetic on tiles that the TPU's and the GPU's kernels share."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -46,7 +46,7 @@ def product(a: Array, b: Array, b_axis: int) -> Array:
     return lax.dot_general(a, b, (summed, (batch, batch)), precision, jnp.float32)
 
 
-def stored(x: Array, scale: Array, dtype: Any) -> Array:
+def stored(x: Array, scale: Array, dtype: jnp.dtype) -> Array:
     """x as a cache of this dtype holds it. In 8 bits: the code nearest to x / scale, saturating."""
     if dtype.itemsize > 1:
         return x.astype(dtype)

@@ -39,7 +39,7 @@ def chip_of(device: torch.device) -> Chip:
     return Chip(card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)
 
 
-def unspecialised_jit(function: Callable[..., None]) -> Any:
+def unspecialised_jit(function: Callable[..., None]) -> triton.JITFunction:
     """`triton.jit`, compiled once for all values of the run-time arguments.
 
     Triton would compile anew for every combination of integers that are 1 or multiples of 16.

@@ -47,6 +47,7 @@ MANY_ROWS = {
 }
 # For float32 and for rows that are not aligned, which unroll element by element.
 PLAIN = Tiling(16, 16, 1, warps=8, stages=1)
+PLAIN_INTERPRETED = Tiling(32, 32, 1, warps=8, stages=1)  # fewer steps, and still fits an H100
 
 
 def choose_tiling(
@@ -64,8 +65,8 @@ def choose_tiling(
     group, lanes = q_heads // kv_heads, lanes_for(head_size - tail)
     tuned = FEW_ROWS if max_query_len * group <= 32 and not invariant else MANY_ROWS
     tiling = next((each for most, each in tuned.items() if lanes <= most), PLAIN)
-    if (not aligned or q.dtype == torch.float32) and chip is not INTERPRETER:
-        tiling = PLAIN
+    if not aligned or q.dtype == torch.float32:
+        tiling = PLAIN_INTERPRETED if chip is INTERPRETER else PLAIN
     q_lanes = lanes + lanes_for(tail) if tail else lanes
     tiling = fitted(tiling, q_lanes, q_lanes if tail else 2 * lanes, chip.shared_bytes)
     if invariant:

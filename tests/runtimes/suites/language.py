@@ -56,6 +56,10 @@ def test_rounding_towards_zero_drops_the_low_bits():
 def test_casts_between_floats_and_integers():
     x = torch.tensor([math.nan, math.inf, -math.inf, -2.75], dtype=BF16)
     assert apply(lambda x, _: x, x, dtype=torch.int32).tolist() == [0, 2**31 - 1, -(2**31), -2]
+    large = torch.tensor([40000.0, -40000.0, 300.0, -1.5])  # a GPU converts to 16 bits first
+    assert apply(lambda x, _: x, large, dtype=torch.int8).tolist() == [-1, 0, 44, -1]
+    assert apply(lambda x, _: x, large, dtype=torch.uint8).tolist() == [64, 0, 44, 0]
+    assert apply(lambda x, _: x, large, dtype=torch.int16).tolist() == [32767, -32768, 300, -1]
     codes = torch.arange(-128, 128, dtype=torch.int8)
     assert_same(apply(lambda x, _: x, codes, dtype=BF16), codes)
 
@@ -166,6 +170,43 @@ def test_arguments_and_counters_have_the_compilers_types():
     out = torch.zeros(4, dtype=torch.int64)
     types[(1,)](out, 65536, 32768, 2**31 + 1, True)
     assert out.tolist() == [2**31, -(2**31) - 1, 0, -(2**31)]
+
+
+def test_only_a_constant_step_counts_down():
+    @triton.jit
+    def count(out, n, step, STEP: tl.constexpr):
+        for _ in range(n, 0, -step):
+            tl.store(out, tl.load(out) + 1)
+        for _ in tl.range(n, 0, -STEP):
+            tl.store(out + 1, tl.load(out + 1) + 1)
+
+    for step, expected in [(2, [0, 2]), (1, [4, 4])]:  # an argument of 1 is compiled as a constant
+        out = torch.zeros(2)
+        count[(1,)](out, 4, step, step)
+        assert out.tolist() == expected
+
+
+@pytest.mark.parametrize("packs_k", [True, False])
+def test_scaled_dots_decode_their_operands_and_scales(packs_k):
+    @triton.jit
+    def block(x, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+        return x + tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+
+    @triton.jit
+    def dot(a, b, scales, out, ROWS: tl.constexpr, PACKS_K: tl.constexpr):
+        x, y = tl.load(block(a, 32, 64)), tl.load(block(b, ROWS, 1024 // ROWS))
+        s = tl.load(block(scales, 32, 2))
+        tl.store(block(out, 32, 32), tl.dot_scaled(x, s, "e4m3", y, s, "e2m1", rhs_k_pack=PACKS_K))
+
+    a = normal(E4M3, 2048).view(32, 64)
+    codes = (torch.arange(2048) * 7 % 37 % 16).view(64, 32).to(torch.uint8)
+    low, high = (codes[::2], codes[1::2]) if packs_k else (codes[:, ::2], codes[:, 1::2])
+    scales, out = (125 + torch.arange(64) % 5).view(32, 2).to(torch.uint8), torch.empty(32, 32)
+    dot[(1,)](a, low | high << 4, scales, out, len(low), packs_k)
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]).double()
+    factors = (2.0 ** (scales.double() - 127)).repeat_interleave(32, 1)
+    b = torch.cat([sizes, -sizes])[codes.long()]
+    assert_same(out, ((a.double() * factors) @ (b * factors.T)).float())
 
 
 def test_autotuned_kernels_run_once_in_their_first_configuration():

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,9 @@ from oracle.targets.pallas.buckets import Ref
 DTYPES = ("bfloat16", "float16", "float32")
 
 
-def gpu_call(body: Callable[..., None], warps: int, stages: int = 1, **options: Any) -> Any:
+def gpu_call(
+    body: Callable[..., None], warps: int, stages: int = 1, **options: object
+) -> Callable[..., Array]:
     """`pl.pallas_call`, in which every program sees the whole of each array."""
     parameters = plgpu.CompilerParams(num_warps=warps, num_stages=stages)
     return pl.pallas_call(body, compiler_params=parameters, interpret=not _on_gpu(), **options)
@@ -43,13 +44,13 @@ def column(rows: int) -> Array:
     return lax.broadcasted_iota(jnp.int32, (rows, 1), 0)
 
 
-def load_rows(ref: Ref, index: tuple[Any, ...], live: Array) -> Array:
+def load_rows(ref: Ref, index: tuple[object, ...], live: Array) -> Array:
     """[rows, lanes] from indices [rows, 1]. Rows that are not live give 0, whatever they hold."""
     lane, mask = _lanes(ref, live)
     return plgpu.load(ref.at[(*index, lane)], mask=mask, other=jnp.zeros(mask.shape, ref.dtype))
 
 
-def store_rows(ref: Ref, index: tuple[Any, ...], live: Array, rows: Array) -> None:
+def store_rows(ref: Ref, index: tuple[object, ...], live: Array, rows: Array) -> None:
     """The interpreter writes masked elements back, so their index must be no live row's."""
     lane, mask = _lanes(ref, live)
     plgpu.store(ref.at[(*index, lane)], rows.astype(ref.dtype), mask=mask)

@@ -1,7 +1,7 @@
 """Ragged paged attention: prefill and decode in any mixture, with the cache left in HBM."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -126,7 +126,7 @@ def attend(
 
 def _attend(
     size_ref: Ref, factors: Ref, first_seqs: Ref, seq_lens: Ref, query_start: Ref, table: Ref,
-    q_ref: Ref, cache: Ref, out: Ref, buffers: Ref, arrived: Ref, *, stored: Any,
+    q_ref: Ref, cache: Ref, out: Ref, buffers: Ref, arrived: Ref, *, stored: jnp.dtype,
 ) -> None:  # fmt: skip
     """One program: a tile of rows, against the keys of each sequence that has rows in it."""
     sizes = Sizes(*(size_ref[index] for index in range(len(Sizes._fields))))
@@ -187,7 +187,7 @@ def _fetch(
     lax.while_loop(lambda done: done < block.count, copy, jnp.int32(0))
 
 
-def _keys_and_values(buffer: Array, count: Array, dtype: Any) -> tuple[Array, Array]:
+def _keys_and_values(buffer: Array, count: Array, dtype: jnp.dtype) -> tuple[Array, Array]:
     """Each [kv_heads, KEYS, lanes]. The buffer's stale rows become 0, as 0 x NaN would be NaN."""
     heads = buffer.astype(jnp.float32).swapaxes(0, 1)
     heads = jnp.where(lax.broadcasted_iota(jnp.int32, heads.shape, 1) < count, heads, 0)

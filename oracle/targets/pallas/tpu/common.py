@@ -1,7 +1,6 @@
 """How the TPU's kernels are declared and launched, with a TPU or without one."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax.experimental import pallas as pl
@@ -24,10 +23,10 @@ CHECKS = pltpu.InterpretParams(
 )
 
 
-def tpu_call(body: Callable[..., None], *operands: Array, **options: Any) -> Any:
+def tpu_call(body: Callable[..., None], *operands: Array, **options: object) -> Array:
     """`pl.pallas_call`. Without a TPU it is interpreted, and compiled too if libtpu is here."""
 
-    def call(*arrays: Array, interpret: Any = False) -> Any:
+    def call(*arrays: Array, interpret: bool | pltpu.InterpretParams = False) -> Array:
         parameters = pltpu.CompilerParams(vmem_limit_bytes=VMEM_BYTES)
         built = pl.pallas_call(body, compiler_params=parameters, interpret=interpret, **options)
         return built(*arrays)
