@@ -21,7 +21,7 @@ from oracle.runtimes.stand_ins import H100
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["Absent", "answer_for_torch", "answer_for_triton", "needs_gpu"]
+__all__ = ["HINT", "Absent", "answer_for_torch", "answer_for_triton", "needs_gpu"]
 
 HINT = "run on a GPU"
 _NAME, _MEMORY, _REGISTERS = "NVIDIA H100 80GB HBM3", 85_029_158_912, 65_536
@@ -179,6 +179,8 @@ def _refuse_launch(kernel: object, *args: object, **kwargs: object) -> NoReturn:
 
 def needs_gpu(error: BaseException) -> str | None:
     """A hint, if this was raised only because there is no GPU here."""
+    if isinstance(error, Unsupported):
+        return str(error) if str(error).endswith(HINT) else None
     torch = sys.modules.get("torch")
     if torch is None or torch.cuda.is_available():
         return None
