@@ -3,6 +3,7 @@ name: Kernel oracle
 
 on:
   pull_request:
+  merge_group:
   push:
     branches: ["main"]
   workflow_dispatch:
@@ -20,20 +21,22 @@ jobs:
     name: "triton, interpreted"
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - name: Install the oracle
-        run: "pip install ."
+        env:
+          ORACLE_SOURCE: "."
+        run: pip install "$ORACLE_SOURCE"
       - name: Install what the row needs
         run: "pip install '.[triton]'"
       - name: Check
         run: |
           oracle check --target triton --effort quick --out oracle-reports
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: row-triton-interpreted
@@ -44,20 +47,22 @@ jobs:
     name: "cuda, compiled"
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - name: Install the oracle
-        run: "pip install ."
+        env:
+          ORACLE_SOURCE: "."
+        run: pip install "$ORACLE_SOURCE"
       - name: Install what the row needs
         run: "pip install '.[cuda]'"
       - name: Check
         run: |
-          oracle check --target cuda --effort quick --out oracle-reports
-      - uses: actions/upload-artifact@v4
+          oracle check --target cuda --effort quick --compile-only --out oracle-reports
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: row-cuda-compiled
@@ -72,14 +77,16 @@ jobs:
       matrix:
         shard: [1, 2]
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - name: Install the oracle
-        run: "pip install ."
+        env:
+          ORACLE_SOURCE: "."
+        run: pip install "$ORACLE_SOURCE"
       - name: Install what the row needs
         run: "pip install '.[pallas]'"
       - name: Check
@@ -87,7 +94,7 @@ jobs:
           SHARD: ${{ matrix.shard }}
         run: |
           oracle check --target pallas --effort quick --out oracle-reports --shard "$SHARD/2"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: row-pallas-interpreted.${{ matrix.shard }}
@@ -102,14 +109,16 @@ jobs:
       matrix:
         shard: [1, 2]
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - name: Install the oracle
-        run: "pip install ."
+        env:
+          ORACLE_SOURCE: "."
+        run: pip install "$ORACLE_SOURCE"
       - name: Install what the row needs
         run: "pip install '.[triton]'"
       - name: Check
@@ -117,7 +126,7 @@ jobs:
           SHARD: ${{ matrix.shard }}
         run: |
           oracle check --target vllm@0.35.0:paged_attention --target vllm@0.35.0:cache_write --target vllm@0.35.0:merge_states --effort quick --known ci/known.toml --out oracle-reports --shard "$SHARD/2"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: row-vllm-interpreted.${{ matrix.shard }}
@@ -128,20 +137,22 @@ jobs:
     name: "SGLang, interpreted"
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - name: Install the oracle
-        run: "pip install ."
+        env:
+          ORACLE_SOURCE: "."
+        run: pip install "$ORACLE_SOURCE"
       - name: Install what the row needs
         run: "pip install '.[triton]'"
       - name: Check
         run: |
           oracle check --target sglang@1.0.1:extend --target sglang@1.0.1:merge_states --target sglang@1.0.1:cp_split --target sglang@1.0.1:cp_query_lens --effort quick --known ci/known.toml --out oracle-reports
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: row-sglang-interpreted
@@ -152,18 +163,20 @@ jobs:
     name: "OpenVINO on the CPU"
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - name: Install the oracle
-        run: "pip install ."
+        env:
+          ORACLE_SOURCE: "."
+        run: pip install "$ORACLE_SOURCE"
       - name: Check
         run: |
           oracle check --target openvino@2026.5.1 --effort quick --known ci/known.toml --out oracle-reports
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: row-openvino-on-the-cpu
@@ -174,20 +187,22 @@ jobs:
     name: "torch on the CPU"
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - name: Install the oracle
-        run: "pip install ."
+        env:
+          ORACLE_SOURCE: "."
+        run: pip install "$ORACLE_SOURCE"
       - name: Install what the row needs
         run: "pip install torch==2.13.0"
       - name: Check
         run: |
           oracle check --target torch --effort quick --known ci/known.toml --out oracle-reports
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: row-torch-on-the-cpu
@@ -196,23 +211,25 @@ jobs:
 
   row-triton-on-hopper:
     name: "triton on Hopper"
-    if: ${{ !github.event.pull_request.head.repo.fork }}
+    if: github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository
     runs-on: ${{ fromJSON('["self-hosted", "h100"]') }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - name: Install the oracle
-        run: "pip install ."
+        env:
+          ORACLE_SOURCE: "."
+        run: pip install "$ORACLE_SOURCE"
       - name: Install what the row needs
         run: "pip install '.[triton]'"
       - name: Check
         run: |
           oracle check --target triton --effort standard --require-hardware --out oracle-reports
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: row-triton-on-hopper
@@ -221,23 +238,25 @@ jobs:
 
   row-cuda-on-hopper:
     name: "cuda on Hopper"
-    if: ${{ !github.event.pull_request.head.repo.fork }}
+    if: github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository
     runs-on: ${{ fromJSON('["self-hosted", "h100"]') }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - name: Install the oracle
-        run: "pip install ."
+        env:
+          ORACLE_SOURCE: "."
+        run: pip install "$ORACLE_SOURCE"
       - name: Install what the row needs
         run: "pip install '.[cuda]'"
       - name: Check
         run: |
           oracle check --target cuda --effort standard --require-hardware --out oracle-reports
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: row-cuda-on-hopper
@@ -246,23 +265,25 @@ jobs:
 
   row-pallas-on-hopper:
     name: "pallas on Hopper"
-    if: ${{ !github.event.pull_request.head.repo.fork }}
+    if: github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository
     runs-on: ${{ fromJSON('["self-hosted", "h100"]') }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - name: Install the oracle
-        run: "pip install ."
+        env:
+          ORACLE_SOURCE: "."
+        run: pip install "$ORACLE_SOURCE"
       - name: Install what the row needs
         run: "pip install '.[pallas]' 'jax[cuda13]'"
       - name: Check
         run: |
           oracle check --target pallas:gpu_decode --target pallas:gpu_cache_write --target pallas:gpu_qk_norm --effort standard --require-hardware --out oracle-reports
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: row-pallas-on-hopper
@@ -274,20 +295,22 @@ jobs:
     runs-on: ubuntu-latest
     continue-on-error: true
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - name: Install the oracle
-        run: "pip install ."
+        env:
+          ORACLE_SOURCE: "."
+        run: pip install "$ORACLE_SOURCE"
       - name: Install what the row needs
         run: "ci/xla-env.sh .venv/xla"
       - name: Check
         run: |
           oracle check --target xla --effort quick --python .venv/xla/bin/python --out oracle-reports
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: row-xla-on-torch-xla-s-cpu-runtime
@@ -300,20 +323,22 @@ jobs:
     runs-on: ${{ fromJSON('["self-hosted", "tpu"]') }}
     continue-on-error: true
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - name: Install the oracle
-        run: "pip install ."
+        env:
+          ORACLE_SOURCE: "."
+        run: pip install "$ORACLE_SOURCE"
       - name: Install what the row needs
         run: "pip install '.[tpu]'"
       - name: Check
         run: |
           oracle check --target pallas --effort standard --require-hardware --out oracle-reports
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: row-pallas-on-a-tpu
@@ -337,15 +362,17 @@ jobs:
       - row-pallas-on-a-tpu
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - name: Install the oracle
-        run: "pip install ."
-      - uses: actions/download-artifact@v4
+        env:
+          ORACLE_SOURCE: "."
+        run: pip install "$ORACLE_SOURCE"
+      - uses: actions/download-artifact@v8
         with:
           pattern: row*
           path: oracle-reports
@@ -356,7 +383,7 @@ jobs:
       - name: Write the page
         if: ${{ !cancelled() }}
         run: oracle report --out oracle-page oracle-reports
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: page

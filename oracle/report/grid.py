@@ -72,6 +72,23 @@ def assumption(kernel: KernelReport, hazard: str) -> str:
     return "not measured" if hazard in kernel.waived else ""
 
 
+def gaps(kernel: KernelReport) -> list[str]:
+    """What a pass of this kernel does not cover."""
+    share = f"{kernel.refused_share:.0%}" if kernel.refused_share >= 0.01 else "under 1%"
+    reasons = "; ".join(sorted(kernel.refused, key=lambda each: -kernel.refused[each])[:3])
+    notes = {
+        f"{kernel.cases:,} of {kernel.planned:,} planned cases judged": kernel.cases
+        < kernel.planned,
+        f"{share} of cases refused: {reasons}": kernel.refused or kernel.refused_share,
+        f"cases out of memory: {kernel.out_of_memory:,}": kernel.out_of_memory,
+        f"waived: {', '.join(kernel.waived)}": kernel.waived,
+        f"not reached: {'; '.join(kernel.not_reached)}": kernel.not_reached,
+    }
+    if kernel.mode == "compiled only":
+        return ["no value was checked"]
+    return [note for note, applies in notes.items() if applies]
+
+
 def where(kernel: KernelReport) -> str:
     chips = f", compiled for {', '.join(kernel.compiled_for)}" if kernel.compiled_for else ""
     return f"{kernel.mode} on {kernel.device}{chips}" if kernel.mode else "not run"

@@ -13,6 +13,7 @@ from oracle.core.results import NO_SHARE, Finding, KernelReport, Report
 T = TypeVar("T")
 _WORST_FIRST = ("fail", "load_error", "incomplete", "not_run", "pass")
 _WEAKEST_FIRST = ("compiled only", "interpreted", "hardware", None)
+_ATTEMPTS = 6  # the draws that a refused case got, when reports did not say what was planned
 
 
 def merged(reports: Sequence[Report]) -> Report:
@@ -40,13 +41,15 @@ def _kernel(parts: list[KernelReport]) -> KernelReport:
     worst = min(parts, key=lambda each: _WORST_FIRST.index(each.verdict))
     cases, reached = sum(each.cases for each in parts), _union(each.reached for each in parts)
     findings = _findings([finding for each in parts for finding in each.findings])
-    refused = sum(each.refused_share * each.cases for each in parts) / cases if cases else 0
+    due = sum(map(_due, parts))
+    refused = sum(each.refused_share * _due(each) for each in parts) / due if due else 0
     absent = [set(each.no_longer_failing) for each in parts]
-    return replace(
+    whole = replace(
         worst,
         verdict="incomplete" if worst.verdict == "not_run" and cases else worst.verdict,
         mode=min((each.mode for each in parts), key=_WEAKEST_FIRST.index),
         cases=cases,
+        planned=due if any(each.planned for each in parts) else 0,
         findings=findings,
         laws=_sums(each.laws for each in parts),
         worst_share=max(each.worst_share for each in parts),
@@ -64,13 +67,31 @@ def _kernel(parts: list[KernelReport]) -> KernelReport:
         no_longer_failing=sorted(set.intersection(*absent)),
         sources=_sources(parts),
     )
+    return floored(whole)
+
+
+def floored(kernel: KernelReport) -> KernelReport:
+    """No pass with under half of the planned cases judged, whichever release wrote the report."""
+    due = _due(kernel)
+    if kernel.verdict != "pass" or not replace(kernel, planned=due).judged_too_few:
+        return kernel
+    reason = f"only {kernel.cases:,} of {due:,} cases were judged"
+    return replace(kernel, verdict="incomplete", reason=reason)
+
+
+def _due(kernel: KernelReport) -> int:
+    """The planned cases. Of a report that does not say, the fewest that it can have had."""
+    ended = kernel.cases + kernel.out_of_memory
+    given_up = (sum(kernel.refused.values()) - (_ATTEMPTS - 1) * ended) // _ATTEMPTS
+    return kernel.planned or ended + max(given_up, 0)
 
 
 def _findings(found: list[Finding]) -> list[Finding]:
     """Of each cause the one that comes first in the plan, as a whole run would have it."""
     kept: list[Finding] = []
     for finding in sorted(found, key=lambda each: each.index):
-        if twin := next((each for each in kept if each.covers(finding)), None):
+        alike = (each for each in kept if (each.known is None) == (finding.known is None))
+        if twin := next((each for each in alike if each.covers(finding)), None):
             twin.failures += finding.failures
         else:
             kept.append(copy.copy(finding))

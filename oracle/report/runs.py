@@ -8,10 +8,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from oracle.core import digests
 from oracle.core.results import NO_SHARE, ONE_LAW, KernelReport, Mode, Report
 from oracle.declare import UsageError
 from oracle.report.files import read_report
-from oracle.report.merge import merged
+from oracle.report.merge import floored, merged
 from oracle.report.timings import Benchmark, read_benchmark
 
 REPORT, BENCHMARK = "report.json", "bench.json"
@@ -28,6 +29,11 @@ class Run:
     @property
     def label(self) -> str:
         return ":".join(filter(None, (self.kernel.target, self.kernel.name)))
+
+    @property
+    def file(self) -> str | None:
+        """The target's own file, as the run named it."""
+        return next(iter(digests.files(self.kernel.sources)), None)
 
     @property
     def shard(self) -> tuple[int, int]:
@@ -47,7 +53,8 @@ class Run:
     def plan(self) -> tuple[object, ...]:
         """What shards must have in common to add up to a whole."""
         report, kernel = self.report, self.kernel
-        code = report.checks, kernel.version, next(iter(kernel.sources.values()), None)
+        own, op = self.file or "", f"{digests.OP}{kernel.op}"
+        code = report.checks, kernel.version, kernel.sources.get(own), kernel.sources.get(op)
         work = report.effort, report.seed, report.scope, self.shard[1]
         return kernel.name, kernel.op, frozenset(kernel.siblings), self.mode, code, work
 
@@ -66,6 +73,15 @@ class Found:
             Run(path, report, kernel)
             for path, report in self.reports.items()
             for kernel in report.kernels
+        ]
+
+    @property
+    def aborted(self) -> list[Run]:
+        """For each run that went wrong before it named a target, one that stands for them all."""
+        return [
+            Run(path, report, KernelReport("", ""))
+            for path, report in self.reports.items()
+            if not report.kernels and (report.interrupted or report.errors)
         ]
 
     @property
@@ -88,7 +104,7 @@ class Found:
             if all(run.shard[0] in each for each in attempts):
                 attempts.append({})
             next(each for each in attempts if run.shard[0] not in each)[run.shard[0]] = run
-        wholes = [_joined(shards) for attempts in groups.values() for shards in attempts]
+        wholes = [joined(shards) for attempts in groups.values() for shards in attempts]
         return sorted(wholes, key=lambda each: (each.kernel.target, str(each.mode), each.path))
 
 
@@ -157,12 +173,13 @@ def _from_here(report: Report, folder: Path) -> Report:
             )
             for each in kernel.findings
         ]
-        return replace(kernel, findings=findings)
+        return floored(replace(kernel, findings=findings))
 
     return replace(report, kernels=list(map(moved, report.kernels)))
 
 
-def _joined(shards: dict[int, Run]) -> Run:
+def joined(shards: dict[int, Run]) -> Run:
+    """One run of these shards, which are given by their numbers."""
     parts = [shards[index] for index in sorted(shards)]
     report = merged([replace(each.report, kernels=[each.kernel]) for each in parts])
     (kernel,), count = report.kernels, parts[0].shard[1]

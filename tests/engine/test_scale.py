@@ -14,6 +14,7 @@ from threading import Barrier
 import pytest
 
 import oracle
+from oracle.core import digests
 from oracle.core.results import MATCHES, Trial
 from oracle.engine.crew import in_order
 from oracle.engine.nursery import Nursery
@@ -179,7 +180,7 @@ def test_a_compilers_temporary_files_are_no_sources(search, tmp_path):
         "open(loose.name).close()\npathlib.Path(folder.name, 'main.c').write_text('')\n"
     )
     sources = search(tmp_path / "mine.py", shard="1/50").kernels[0].sources
-    assert {Path(name).suffix for name in sources} == {".py"}
+    assert {Path(name).suffix for name in digests.files(sources)} == {".py"}
 
 
 def test_another_environment_needs_only_torch_and_numpy_and_sees_none_of_ours(tmp_path):

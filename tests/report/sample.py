@@ -48,7 +48,10 @@ def kernel(name="attend", target="mine.py", **fields):
     }
     if "sources" not in fields and Path(target).is_file():
         usual["sources"] = {target: digests.of_file(Path(target))}
-    return KernelReport(target, name, **usual | fields)
+    made = KernelReport(target, name, **usual | fields)
+    if made.sources and made.op:
+        made.sources = made.sources | {digests.OP + made.op: digests.of_op(made.op)}
+    return made
 
 
 def failing(**fields):

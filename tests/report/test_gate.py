@@ -241,6 +241,9 @@ def test_every_file_of_a_folder_that_declares_a_kernel_needs_a_report(gate):
     save("out", both(target="lib/a.py"))
     assert met(gate(target="lib"))
     Path("lib/new.py").write_text("if True:\n    second = oracle.kernel('qk_norm')(f)")
+    assert unmet(gate(target="lib", ops=["paged_attention"]), "saw it as it is (lib/new.py)")
+    seen = digests.listing("lib/a.py", {"lib/new.py": ["qk_norm"]})
+    save("out", both(target="lib/a.py", sources=kernel(target="lib/a.py").sources | seen))
     assert unmet(gate(target="lib"), "no report (lib/new.py)")
     assert unmet(gate(target="lib", ops=["qk_norm"]), "no report (lib/new.py)")
     assert met(gate(target="lib", ops=["paged_attention"]))
@@ -364,9 +367,9 @@ def test_real_shards_meet_a_row_until_a_helper_changes(gate, few_cases):
     Path("mine.py").write_text(KERNEL)
     Path("helper.py").write_text(HELPER)
     for shard in (1, 2):
-        assert unmet(gate(), "no report" if shard == 1 else "missing shard 2/2")
+        assert unmet(gate(device="CPU"), "no report" if shard == 1 else "missing shard 2/2")
         check = f"check -t ./mine.py --effort quick -j 1 --shard {shard}/2 --out out/{shard}"
         subprocess.run([sys.executable, "-m", "oracle", *check.split()], check=True)
     assert met(gate(effort="quick", device="CPU"))
     Path("helper.py").write_text(HELPER + "# changed\n")
-    assert unmet(gate(), "stale: helper.py has changed")
+    assert unmet(gate(device="CPU"), "stale: helper.py has changed")

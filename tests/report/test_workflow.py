@@ -106,7 +106,8 @@ def test_accelerators_get_labelled_runners_and_the_gate_waits_for_all(jobs):
         for job in (gpu, tpu, named)
     ]
     assert labels == [["self-hosted", "gpu"], ["self-hosted", "tpu"], ["big: '${{ x }}' #"]]
-    assert "fork" in gpu["if"] and tpu["if"] == "inputs.optional" and tpu["continue-on-error"]
+    assert "full_name == github.repository" in gpu["if"] and named["if"] == gpu["if"]
+    assert "if" not in hosted and tpu["if"] == "inputs.optional" and tpu["continue-on-error"]
     assert gate["needs"] == [name for name, _ in jobs[:-1]] and gate["if"] == "always()"
 
 

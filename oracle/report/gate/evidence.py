@@ -1,69 +1,47 @@
 """Whether the reports meet a row, and if not, why.
 
 A row is met when each of its kernels has one whole, current and passing run of the mode, device and
-effort that it demands, and no current run of that mode and device has a finding.
+effort that it demands, no later run went wrong, and no current run of that mode and device has a
+finding.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
-from oracle.core.results import Finding, KernelReport, Report
-from oracle.report.gate.matrix import EFFORTS, Row
+from oracle.core.results import Finding
+from oracle.report.gate.matrix import Row
 from oracle.report.gate.places import Place
-from oracle.report.runs import Run, missing_shards
-
-Kernel = tuple[str, str | None]  # its name and its op
-Accepted = Callable[[KernelReport], Collection[str]]  # the causes that a file of known failures has
-
-_VERDICTS = {
-    "fail": "it failed; if all its findings are known, check it again with --known",
-    "load_error": "a load error",
-    "not_run": "not run",
-    "incomplete": "incomplete",
-}
+from oracle.report.gate.weighing import (
+    Accepted,
+    Kernel,
+    Weighed,
+    finding_reason,
+    outranked,
+    shortfalls,
+    weigh,
+)
+from oracle.report.runs import Run, joined, missing_shards
 
 
 @dataclass
 class State:
-    """A row's standing. `reasons` has the kernels that each reason applies to."""
+    """A row's standing. `reasons` has the kernels that each reason applies to.
+
+    `known` has, by kernel, cause and entry, each accepted finding and its run's count of cases.
+    """
 
     row: Row
     demanded: bool
     reasons: dict[str, list[str]] = field(default_factory=dict)
     evidence: list[Run] = field(default_factory=list)
-    known: dict[tuple[str, str], Finding] = field(default_factory=dict)  # by kernel and cause
+    known: dict[tuple[str, str, str], tuple[Finding, int]] = field(default_factory=dict)
 
     def lacks(self, reason: str, kernel: str = "") -> None:
         names = self.reasons.setdefault(reason, [])
         if kernel and kernel not in names:
             names.append(kernel)
-
-
-class _Weighed(NamedTuple):
-    run: Run
-    misplaced: list[str]  # another mode or device
-    stale: str | None
-    findings: list[Finding]  # that are not accepted
-    flaws: list[str]  # all else
-
-    @property
-    def kernel(self) -> Kernel:
-        kernel = self.run.kernel
-        return kernel.name, kernel.op or kernel.siblings.get(kernel.name)
-
-    @property
-    def reasons(self) -> list[str]:
-        stale = [f"stale: {self.stale}"] if self.stale else []
-        return self.misplaced or [*stale, *map(_finding, self.findings), *self.flaws]
-
-    @property
-    def distance(self) -> tuple[object, ...]:
-        """The run that comes closest to the row gives the reason."""
-        ran = self.run.mode is not None
-        return bool(self.misplaced), not ran, bool(self.stale), len(self.reasons)
 
 
 def judge(
@@ -73,18 +51,33 @@ def judge(
     state = State(row, row.required)
     newest_first = sorted(runs, key=lambda each: each.report.started, reverse=True)
     wanted: list[Kernel] = []
-    for place in places:
-        weighed = [_weigh(row, place, run, accepted) for run in newest_first if place.holds(run)]
-        _note_findings(state, row, weighed)
-        found = _closest(row, sorted(_with_shards(weighed), key=lambda each: each.distance))
+    held = [
+        [weigh(row, place, run, accepted) for run in newest_first if place.holds(run)]
+        for place in places
+    ]
+    listings = [
+        place.listing(each.run)
+        for place, weighed in zip(places, held, strict=True)
+        for each in weighed
+        if each.run.mode and not each.misplaced and not each.stale
+    ]
+    for place, weighed in zip(places, held, strict=True):
+        unloaded = [weigh(row, place, run, None) for run in newest_first if place.was_due(run)]
+        weighed = [outranked(row, each, [*weighed, *unloaded]) for each in weighed]
+        wholes = sorted(_with_shards(row, weighed), key=lambda each: each.distance)
+        _note_findings(state, row, wholes + weighed)
+        found = _closest(row, wholes)
         wanted += found
         for (name, _), best in found.items():
             for reason in best.reasons if best else ["no report"]:
-                state.lacks(reason, name or place.target.label)
+                state.lacks(reason, name or place.label)
             state.evidence += [best.run] if best and not best.reasons else []
-        in_folder = place.target.may_be_empty and not found and not row.kernels
-        if in_folder and any(_covers(row, "", op) for op in place.declared_ops()):
-            state.lacks("no report", place.target.label)
+        if place.target.may_be_empty and not found and not row.kernels:
+            ops = place.ops(listings)
+            if ops is None:
+                state.lacks("no report, and no check of the folder saw it as it is", place.label)
+            elif any(_covers(row, "", op) for op in ops):
+                state.lacks("no report", place.label)
     if state.evidence or not state.reasons:
         names, ops = {name.lower() for name, _ in wanted}, {op for _, op in wanted}
         absent = [name for name in row.kernels if name.lower() not in names]
@@ -101,26 +94,27 @@ def _covers(row: Row, name: str, op: str | None) -> bool:
     return by_name and (not row.ops or op in (None, *row.ops))
 
 
-def _note_findings(state: State, row: Row, weighed: list[_Weighed]) -> None:
+def _note_findings(state: State, row: Row, weighed: list[Weighed]) -> None:
     """No pass makes up for a finding in the same code, at whatever effort, seed or scope."""
     for each in weighed:
         kernel = each.run.kernel
         if not each.misplaced and not each.stale and _covers(row, kernel.name, kernel.op):
             for finding in kernel.findings:
-                if finding in each.findings:
-                    state.lacks(_finding(finding), kernel.name)
+                if finding.known is None:
+                    state.lacks(finding_reason(finding), kernel.name)
                 else:
-                    state.known.setdefault((kernel.name, finding.cause), finding)
+                    entry = kernel.name, finding.cause, finding.known
+                    state.known.setdefault(entry, (finding, kernel.cases))
 
 
-def _closest(row: Row, weighed: list[_Weighed]) -> dict[Kernel, _Weighed | None]:
+def _closest(row: Row, weighed: list[Weighed]) -> dict[Kernel, Weighed | None]:
     """Each kernel of one place that the row covers, with the first of its runs.
 
     Which kernels a target has depends on the engine's version and on the machine. Each run lists
     them, and it is enough to cover the list of one good run. A scenario counts only if it is named.
     """
 
-    def for_list_of(lister: _Weighed) -> dict[Kernel, _Weighed | None]:
+    def for_list_of(lister: Weighed) -> dict[Kernel, Weighed | None]:
         peers = [each for each in weighed if each.run.kernel.version == lister.run.kernel.version]
         listed = lister.run.kernel.siblings.items() or ([lister.kernel] if lister.reasons else [])
         named = [x.kernel for x in peers if x.kernel[0] in row.kernels or x.kernel[1] in row.ops]
@@ -134,14 +128,14 @@ def _closest(row: Row, weighed: list[_Weighed]) -> dict[Kernel, _Weighed | None]
     return min(map(for_list_of, good), key=_gaps, default={})
 
 
-def _gaps(found: dict[Kernel, _Weighed | None]) -> tuple[bool, int]:
+def _gaps(found: dict[Kernel, Weighed | None]) -> tuple[bool, int]:
     return not found, sum(not each or bool(each.reasons) for each in found.values())
 
 
-def _with_shards(weighed: list[_Weighed]) -> Iterator[_Weighed]:
+def _with_shards(row: Row, weighed: list[Weighed]) -> Iterator[Weighed]:
     """One run for each plan, which has the reasons of the plan's best other shards too."""
     weighed = sorted(weighed, key=lambda each: each.distance)
-    plans: dict[object, dict[int, _Weighed]] = {}
+    plans: dict[object, dict[int, Weighed]] = {}
     for each in weighed:
         plans.setdefault(each.run.plan, {}).setdefault(each.run.shard[0], each)
     for shards in plans.values():
@@ -160,55 +154,10 @@ def _with_shards(weighed: list[_Weighed]) -> Iterator[_Weighed]:
                 if index in missing and not new:
                     new = ["of another seed, effort, mode or code"]
                 flaws += [f"shard {index}/{count}: {reason}" for reason in new]
-        yield first._replace(flaws=flaws)
-
-
-def _weigh(row: Row, place: Place, run: Run, accepted: Accepted | None) -> _Weighed:
-    """If the row has a file of known failures, that has the last word on what is accepted."""
-    kernel = run.kernel
-    causes = accepted and accepted(replace(kernel, target=place.target.file or kernel.target))
-    findings = [
-        each
-        for each in kernel.findings
-        if (each.known is None if causes is None else each.cause not in causes)
-    ]
-    stale = place.stale(run) if run.mode else None
-    flaws = [*_flaws(row, run.report), *([] if findings or run.idle else _no_pass(kernel))]
-    return _Weighed(run, list(_misplaced(row, run)), stale, findings, flaws)
-
-
-def _misplaced(row: Row, run: Run) -> Iterator[str]:
-    """Hardware does for any mode. An interpreter shows that code compiles only if it did that."""
-    if run.mode is None:
-        return
-    compiled = row.mode == "compiled only" and run.kernel.compiled_for
-    if run.mode not in ("hardware", row.mode) and not compiled:
-        yield f"a weaker mode: {run.mode}, not {row.mode}"
-    elif not row.allows(run.kernel.device):
-        yield f"another device: {run.kernel.device}, not {row.device}"
-
-
-def _flaws(row: Row, report: Report) -> Iterator[str]:
-    if report.interrupted:
-        yield "an interrupted run"
-    if report.errors:
-        yield f"an error of the oracle's own: {_last_line(report.errors[0])}"
-    if report.scope:
-        yield f"only a part of a check: {report.scope}"
-    if row.effort and report.effort not in EFFORTS[EFFORTS.index(row.effort) :]:
-        yield f"too little effort: {report.effort}, not {row.effort}"
-
-
-def _no_pass(kernel: KernelReport) -> Iterator[str]:
-    if kernel.verdict != "pass":
-        yield ": ".join(filter(None, (_VERDICTS[kernel.verdict], kernel.reason)))
-    elif not kernel.mode or not (kernel.cases or kernel.mode == "compiled only"):
-        yield "not run: no case was judged"
-
-
-def _finding(finding: Finding) -> str:
-    return f"a finding: {finding.headline} [{finding.cause}]"
-
-
-def _last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2]
+        whole = first.run
+        if count > 1 and not first.reasons and not flaws:
+            kernel = joined({index: each.run for index, each in shards.items()}).kernel
+            whole = replace(whole, kernel=kernel)
+        if not first.reasons and not flaws:
+            flaws += shortfalls(row, whole.kernel)
+        yield first._replace(run=whole, flaws=flaws)

@@ -19,7 +19,7 @@ Effort = Literal["quick", "standard", "deep"]
 EFFORTS: tuple[str, ...] = typing.get_args(Effort)
 MAX_SHARDS = 256  # GitHub's limit on the jobs of one matrix
 
-_LISTS = ("ops", "kernels", "runner")
+_LISTS = ("ops", "kernels", "features", "runner")
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False}
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 _REGULAR = re.compile(r"\.[*+]|[\\^$|]")  # what marks a pattern as a regular expression
@@ -38,6 +38,8 @@ class Row:
     effort: Effort | None = None
     required: bool = True
     known: str | None = None
+    max_refused: float | None = None  # a share of the cases, from 0 to 1
+    features: list[str] = field(default_factory=list)
     runner: list[str] = field(default_factory=list)
     shards: int = 1
     install: str | None = None
@@ -52,6 +54,11 @@ class Row:
         return self.mode == "hardware" and "cpu" not in (self.device or "").lower()
 
     @property
+    def pinned(self) -> bool:
+        """Whether it is checked with other packages than the gate has."""
+        return bool(self.install or self.python)
+
+    @property
     def demand(self) -> str:
         device = f" on {self.device}" if self.device else ""
         return f"{self.mode}{device}" + (f", {self.effort} effort" if self.effort else "")
@@ -61,7 +68,8 @@ class Row:
 class Workflow:
     """The `[workflow]` table: what every job does first."""
 
-    install: str = "pip install ."
+    oracle: str | None = None
+    install: str | None = None
     python_version: str = "3.12"
     branches: list[str] = field(default_factory=lambda: ["main"])
 
@@ -97,7 +105,7 @@ def _plain(row: Row, built_in: Collection[str]) -> Row:
     """The row as `oracle check` would have it, with a target's `:name` among the kernels."""
     target, kernels = row.target.replace("\\", "/"), row.kernels
     place, _, name = target.rpartition(":")
-    if place and name.isidentifier():
+    if place and name.replace(".", "_").isidentifier():
         target, kernels = place, [name, *kernels]
     engine = target.partition("@")[0]
     if engine.lower() in built_in and not os.access(target, os.F_OK):
@@ -106,7 +114,7 @@ def _plain(row: Row, built_in: Collection[str]) -> Row:
 
 
 def _tidied(row: Any) -> Any:
-    """Stray spaces, one value for a list of them, and "True" or "2" in quotes are all clear."""
+    """Stray spaces, one value for a list, and "True", "2" or "5%" in quotes are all clear."""
 
     def tidy(key: str, value: Any) -> Any:
         if not isinstance(value, str):
@@ -116,6 +124,8 @@ def _tidied(row: Any) -> Any:
             return _TRUTH.get(value.lower(), value)
         if key == "shards" and re.fullmatch(r"\d{1,9}", value):
             return int(value)
+        if key == "max_refused" and re.fullmatch(r"\d{1,9}(\.\d{1,9})? ?%?", value):
+            return float(value.rstrip("%")) / (100 if value.endswith("%") else 1)
         return [value] if key in _LISTS else value
 
     return {key: tidy(key, value) for key, value in row.items()} if isinstance(row, dict) else row
@@ -131,6 +141,9 @@ def _validate(row: Row, given: dict[str, Any], where: str) -> None:
             raise UsageError(f"{where}: {key} has a control character: {value!r:.60}; {hint}")
     if not 1 <= row.shards <= MAX_SHARDS:
         raise UsageError(f"{where}: shards must be from 1 to {MAX_SHARDS}; got {row.shards}")
+    if row.max_refused is not None and not 0 <= row.max_refused <= 1:
+        hint = 'write 0.05 or "5%"'
+        raise UsageError(f"{where}: max_refused is from 0 to 1; got {row.max_refused}; {hint}")
     try:
         row.allows("")
     except re.error as error:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from oracle.report import markdown
+from oracle.report import grid, markdown
 from oracle.report.gate.evidence import State
 from oracle.report.text import printable
 
+MARK = "## Kernel oracle"  # how each summary begins
 _MARKS = {"MET": "✅", "UNMET": "❌", "unmet": "⚪"}
 
 
@@ -20,7 +21,8 @@ class Gate:
 
     @property
     def passed(self) -> bool:
-        return not self.unreadable and not any(x.demanded and x.reasons for x in self.states)
+        demanded = [each for each in self.states if each.demanded]
+        return bool(demanded) and not self.unreadable and not any(x.reasons for x in demanded)
 
     @property
     def headline(self) -> str:
@@ -55,7 +57,7 @@ class Gate:
         ]
         table = markdown.table(["State", "Row", "Demands", "Standing", "Evidence or reason"], rows)
         errors = [f"❌ {markdown.text(error)}" for error in self.unreadable]
-        return "\n\n".join(["## Kernel oracle", f"**{self.headline}**", table, *errors]) + "\n"
+        return "\n\n".join([MARK, f"**{self.headline}**", table, *errors]) + "\n"
 
 
 def _status(state: State) -> str:
@@ -70,15 +72,17 @@ def _standing(state: State) -> str:
 
 def _details(state: State) -> list[str]:
     known = [
-        f"known finding in {name}: {finding.headline} [{cause}] {finding.known or ''}"
-        for (name, cause), finding in state.known.items()
+        f"known finding in {name}, {finding.failures:,} of {cases:,} cases:"
+        f" {finding.headline} [{cause}] {finding.known}"
+        for (name, cause, _), (finding, cases) in state.known.items()
     ]
+    gaps: dict[str, list[str]] = {}
+    for run in state.evidence:
+        for gap in grid.gaps(run.kernel):
+            gaps.setdefault(gap, []).append(run.kernel.name)
+    caveats = [*known, *_grouped(gaps)]
     if state.reasons:
-        reasons = state.reasons.items()
-        return [
-            *(f"{why} ({', '.join(names)})" if names else why for why, names in reasons),
-            *known,
-        ]
+        return [*_grouped(state.reasons), *caveats]
     kinds: dict[str, list[str]] = {}
     for run in state.evidence:
         kernel = run.kernel
@@ -90,4 +94,9 @@ def _details(state: State) -> list[str]:
             run.report.started[:10],
         ]
         kinds.setdefault(", ".join(each for each in facts if each), []).append(kernel.name)
-    return [*(f"{facts} ({', '.join(names)})" for facts, names in kinds.items()), *known]
+    return [*_grouped(kinds), *caveats]
+
+
+def _grouped(kernels: dict[str, list[str]]) -> list[str]:
+    """Each line, with the kernels that it is true of."""
+    return [f"{line} ({', '.join(names)})" if names else line for line, names in kernels.items()]

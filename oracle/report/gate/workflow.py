@@ -10,10 +10,12 @@ from dataclasses import dataclass
 import jinja2
 
 from oracle.declare import COLLECTIVES
+from oracle.report.gate.installation import requirement
 from oracle.report.gate.matrix import Matrix, Row
 
 REPORTS = "oracle-reports"
 _SCENARIOS = {"serving": "serving", **dict.fromkeys(COLLECTIVES, "ranks")}  # the command, by op
+_GITHUBS = re.compile(r"(ubuntu|windows|macos)-(latest|slim|\d[\d.]*)(-(arm|intel|x?large))?")
 
 
 @dataclass
@@ -25,6 +27,13 @@ class Job:
     runner: str
     commands: list[str]
     environment: dict[str, str]
+
+    @property
+    def guarded(self) -> bool:
+        """Whether its runner may be a machine that GitHub does not throw away after the job."""
+        labels = self.row.runner
+        hosted = len(labels) == 1 and _GITHUBS.fullmatch(labels[0])
+        return not hosted if labels else self.row.accelerated
 
 
 def workflow(matrix: Matrix, path: str) -> str:
@@ -47,6 +56,7 @@ def workflow(matrix: Matrix, path: str) -> str:
     environment: dict[str, str] = {}
     return templates.get_template("workflow.yml.jinja").render(
         settings=matrix.workflow,
+        oracle=requirement(matrix.workflow, path),
         jobs=list(jobs.values()),
         reports=REPORTS,
         matrix=_word(path, environment),
@@ -65,6 +75,7 @@ def _job(name: str, row: Row) -> Job:
     commands = []
     for number, op in enumerate(row.ops or [""], 1):
         command = ["oracle", _SCENARIOS.get(op, "check"), *words]
+        command += ["--compile-only"] * (row.mode == "compiled only" and op not in _SCENARIOS)
         command += ["--op", op] if op and op not in _SCENARIOS else []
         command += ["--out", f"{REPORTS}/{number}" if len(row.ops) > 1 else REPORTS]
         commands.append(" ".join(_word(each, environment) for each in command) + shard)
