@@ -11,16 +11,18 @@ from typing import Any
 
 from oracle.core.case import Case
 from oracle.core.laws import ONLY_COMPILED, laws_of
-from oracle.core.op import OPTIONS, SWITCH, Config, Op
+from oracle.core.op import OPTIONS, SWITCH, Config, Law, Op
 from oracle.core.results import MATCHES, REPEATED
 from oracle.core.sizes import Size
 from oracle.declare import UsageError
 from oracle.engine.settings import EFFORTS, INTERPRETED_SHARE, JAX_SHARE
 from oracle.engine.worker.pairwise import pairwise, random_config
+from oracle.runtimes.compiled import WHOLE_LAW
 
 BOUNDARY_CASES = 16
 LARGE_EVERY = 24
 _CASES_TO_COMPILE = 8  # of each configuration, where nothing can be run
+_CONFIGURATIONS_PER_WHOLE = 8  # of those that a GPU compiles, for each one compiled without it
 _WARM_UP = 0.06  # of the cases are tiny or small, before any other
 
 # The longest sequence, and the work, of a tiny, small, medium, large and giant case.
@@ -56,6 +58,7 @@ class Plan:
         self.total = round(self.effort.cases * share)
         self.block = {"interpreted": 1, "cpu": 8, "accelerator": 16}[self.pace]
         self.laws = laws_of(op)
+        self.laws[WHOLE_LAW] = Law(WHOLE_LAW, self.laws[MATCHES].check, 0)
         if compiled_only:
             self.pace, self.block, self.laws = "accelerator", _CASES_TO_COMPILE, ONLY_COMPILED
             self.total = self.block * len(self._compiled)
@@ -93,6 +96,28 @@ class Plan:
         config = self._pinned(rng, goal) if goal else self._config(rng, index, attempt)
         size = self._size(BOUNDARY_CASES if goal else index)
         return self.op.settle(self.op.generate(rng, config, size))
+
+    @functools.cached_property
+    def compiled_whole(self) -> set[int]:
+        """The few indices at which interpreted Triton kernels go through the whole compiler.
+
+        Each has the most values that the others lack and, of those, the heaviest configuration.
+        """
+        if self.pace != "interpreted" or self.op.options.framework != "torch":
+            return set()
+        configs = {
+            index: self._config(Random(f"case {self.seed} {index} 0 None"), index, 0)
+            for index in range(BOUNDARY_CASES, min(self.total, 400))
+            if self.law(index) == MATCHES
+        }
+        values = {index: set(itertools.starmap(tag, x.items())) for index, x in configs.items()}
+        weights = {index: self.op.weight(config) for index, config in configs.items()}
+        chosen: set[int] = set()
+        while values and len(chosen) < self.effort.configurations // _CONFIGURATIONS_PER_WHOLE:
+            best = max(values, key=lambda index: (len(values[index]), weights[index]))
+            chosen.add(best)
+            values = {index: new for index, each in values.items() if (new := each - values[best])}
+        return chosen
 
     @functools.cached_property
     def required(self) -> dict[str, Config]:

@@ -28,10 +28,19 @@ from oracle.engine.worker.script.expectations import (
     shapes_of,
 )
 from oracle.engine.worker.script.literals import array, block
+from oracle.runtimes.compiled import WHOLE_LAW
 
 _MORE_REPEATS = 3  # a script tries a rare failure this many times as often as the search did
 _SAME_INPUTS = 21
-_COMMON_LAWS = (MATCHES, SECOND_CALL, REPEATED, SANITIZED, "stream order", "graph replay")
+_COMMON_LAWS = (
+    MATCHES,
+    SECOND_CALL,
+    REPEATED,
+    SANITIZED,
+    WHOLE_LAW,
+    "stream order",
+    "graph replay",
+)
 
 
 class Calls:
