@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import os
@@ -87,6 +88,8 @@ def _adopt_triton(interpreter: ModuleType, on_launch: Callable[[], None]) -> Non
     """
     from triton.runtime.jit import JITFunction
 
+    parsed = functools.cache(ast.parse)  # Triton parses a function for each call that it compiles
+
     class InterpretedFunction(JITFunction):
         """Unlike the class that it replaces, this is a kernel to the compiler too."""
 
@@ -94,6 +97,9 @@ def _adopt_triton(interpreter: ModuleType, on_launch: Callable[[], None]) -> Non
             super().__init__(fn, **options)
             if not str(fn.__module__).startswith(("triton.", "torch.")):
                 _repaired_launch()
+
+        def parse(self) -> ast.Module:
+            return parsed(self.src)
 
         @property
         def cache_key(self) -> str:

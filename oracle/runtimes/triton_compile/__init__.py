@@ -120,7 +120,7 @@ def _attempt(
 
 
 def _total(x: tl.tensor) -> None:
-    tl.store(x, tl.sum(tl.arange(0, 2)))
+    tl.store(x, max(tl.sum(tl.arange(0, 2)), tl.load(x)))
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
 import inspect
 import itertools
 import traceback
@@ -40,6 +41,9 @@ _ADDED = ("get_bf16", "bounds", "check", "create_dot_scaled")
 @functools.cache
 def repair() -> None:
     """Replace parts of the interpreter, for good. Compiled kernels use none of them."""
+    # These keep parts of the language for the compiler, so a launch must not be the first to ask.
+    importlib.import_module("triton.compiler.code_generator")
+    mangle_type(0)
     _replace(interpreter, {"_get_np_dtype": numpy_dtype})
     _replace(interpreter.TensorHandle, {"__post_init__": lambda self: None})
     _replace(interpreter.InterpreterBuilder, {**_members(Arithmetic), **_members(Memory)})

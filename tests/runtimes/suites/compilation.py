@@ -1,10 +1,12 @@
 """Our Triton kernels compile without a GPU, fit the chips they are cut for, and compile seldom."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 from oracle.targets import triton as ours
@@ -110,3 +112,15 @@ def test_the_other_kernels_compile_once_and_move_16_bytes_at_a_time(compiled, ar
     for kernel in compiled:
         assert "st.global.v4.b32" in kernel.asm["ptx"]
         assert "ld.global.b16" not in kernel.asm["ptx"]
+
+
+def test_a_masked_load_without_other_starts_from_zero():
+    """The interpreter relies on this, which Triton does not promise."""
+
+    @triton.jit
+    def load(x, n):
+        tl.store(x, tl.load(x, mask=n > 0))
+
+    source = triton.compiler.ASTSource(load, {"x": "*fp32", "n": "i32"})
+    ptx = triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["ptx"]
+    assert re.search(r"mov\.u32 (%r\d+), 0x0;\s+@%p\d+ ld\.global\.b32 \{ \1 \}", ptx)

@@ -172,6 +172,17 @@ def test_arguments_and_counters_have_the_compilers_types():
     assert out.tolist() == [2**31, -(2**31) - 1, 0, -(2**31)]
 
 
+def test_lanes_that_are_masked_off_hold_zero_as_on_a_gpu():
+    @triton.jit
+    def total(x, n):
+        i = tl.arange(0, 8)
+        tl.store(x, tl.sum(tl.load(x + i, mask=i < n)))
+
+    x = torch.ones(8)
+    total[(1,)](x, 3)
+    assert x[0] == 3
+
+
 def test_only_a_constant_step_counts_down():
     @triton.jit
     def count(out, n, step, STEP: tl.constexpr):

@@ -89,6 +89,14 @@ def test_the_front_end_names_the_line_every_time(kernel, words):
         assert caught.value.symptom == "triton-compile"
 
 
+def test_the_compiler_sees_nothing_of_the_interpreter():
+    @triton.jit
+    def builtins(x, n):
+        tl.store(x, max(min(n, 7), tl.arange(0, 4).max()) + tl.extra.libdevice.tanh(0.0 * n))
+
+    assert [run(builtins, n) for n in (2, 2**40)] == [3, 7]
+
+
 @pytest.mark.parametrize(("bad", "good"), [(1, 2), (2**31, 2**31 - 1), (None, 16)])
 def test_a_launch_is_specialised_as_on_a_gpu(bad, good):
     @triton.jit
