@@ -45,7 +45,8 @@ def gate(
         raise UsageError(
             f"every required row of {matrix} needs an accelerator, so --cpu-rows leaves none"
         )
-    write = _summary_writer(summary, [matrix, *folders]) if summary else None
+    known = [_root(row.known, matrix) / row.known for row in rows if row.known]
+    write = _summary_writer(summary, [matrix, *known, *folders]) if summary else None
     found = runs.find(folders)
     states = [_state(row, matrix, [*found.runs, *found.aborted]) for row in rows]
     for state in states:

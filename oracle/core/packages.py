@@ -44,7 +44,7 @@ class Package:
 
     info: Path
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return re.sub(r"[-_.]+", "-", self.info.stem.rpartition("-")[0]).lower()
 
@@ -101,7 +101,14 @@ class Site:
 
     def owner(self, file: str) -> Package | None:
         """The package that installed this file, whose path starts at the folder."""
-        sharing = self._by_top.get(re.split(r"[/.]", file)[0], [])
+        top = re.split(r"[/.]", file)[0]
+        likely = top.lower().replace("_", "-")
+        for each in self.packages:  # which mostly saves reading every RECORD
+            if (
+                each.name.startswith(likely) or each.name in likely
+            ) and f"\n{file}," in each.record:
+                return each
+        sharing = self._by_top.get(top, [])
         if len(sharing) > 1:  # a namespace
             sharing = [each for each in sharing if f"\n{file}," in each.record]
         return sharing[0] if sharing else None

@@ -51,6 +51,7 @@ class Sources:
         self._imported |= {engine.package for engine in ENGINES.values()}
         self._sites: dict[str, Site] = {}
         self._installed: dict[Package, set[str]] = {}  # with the names that each is imported by
+        self._settled: set[tuple[str, str]] = set()  # packages whose further files tell no more
         self._seen: set[str] = set()
         self._told: set[str] = set()
         self._started = time.time()
@@ -72,11 +73,18 @@ class Sources:
         return found
 
     def _first(self) -> list[str]:
-        """The target's own file, and the packages that were loaded before it."""
+        """The target's own file, and what was loaded before it, such as a package of ops."""
         modules = sys.modules.copy()
         own = self._target.file or _file_of(modules.get(self._target.module or ""))
-        tops = [_file_of(module) for name, module in modules.items() if "." not in name]
-        return [own, *filter(_IN_SITE.match, [*tops, *sorted(self._touched.mapped_before)])]
+        tops = {
+            name: _file_of(module)
+            for name, module in modules.items()
+            if name.isidentifier() and name[0] != "_" and name not in sys.stdlib_module_names
+        }
+        loose = {name for name, file in tops.items() if not _IN_SITE.match(file)} - {"oracle"}
+        files = [_file_of(each) for name, each in modules.items() if name.split(".")[0] in loose]
+        installed = filter(_IN_SITE.match, [*tops.values(), *sorted(self._touched.mapped_before)])
+        return [own, *files, *installed]
 
     def _entries(self, name: str) -> Iterator[tuple[str, str]]:
         if name in self._seen and name not in self._touched.written:
@@ -156,11 +164,16 @@ class Sources:
         top = re.split(r"[/.]", file)[0]
         if ".dist-info/" in file or file.endswith(".pyc") or top.startswith("__"):
             return
+        if (folder, top) in self._settled or not Path(folder, file).is_file():
+            return
         site = self._sites.get(folder) or self._sites.setdefault(folder, Site(Path(folder)))
         if package := site.owner(file):
             if package.name != "kernel-oracle":
                 self._installed.setdefault(package, set()).add(top)
-                yield from self._original(package, file) if package.origin else ()
+                if package.origin:
+                    yield from self._original(package, file)
+                elif package.name.replace("-", "_") == top:
+                    self._settled.add((folder, top))
         elif file.endswith(".py") and top in self._imported - _FRAMEWORKS:
             yield f"{digests.OUTSIDE}{folder}/{file}", digests.of_outside(Path(folder, file))
 
