@@ -45,7 +45,7 @@ class Sources:
         self._built_in = (target.module or "").startswith("oracle.targets.")
         self._absolute = Path(target.label).expanduser().is_absolute()
         caches = [value for name, value in os.environ.items() if _CACHE_VARIABLE.search(name)]
-        folders = (sysconfig.get_path("stdlib"), cache_folder(), *caches)
+        folders = (sysconfig.get_path("stdlib"), str(cache_folder()), *caches)
         self._foreign = [Path(each).absolute() for each in folders if each]
         self._imported = {(target.module or "").partition(".")[0]}  # by the project's own files
         self._imported |= {engine.package for engine in ENGINES.values()}

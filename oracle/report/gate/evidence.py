@@ -73,10 +73,10 @@ def judge(
                 state.lacks(reason, name or place.label)
             state.evidence += [best.run] if best and not best.reasons else []
         if place.target.may_be_empty and not found and not row.kernels:
-            ops = place.ops(listings)
-            if ops is None:
+            declared = place.ops(listings)
+            if declared is None:
                 state.lacks("no report, and no check of the folder saw it as it is", place.label)
-            elif any(_covers(row, "", op) for op in ops):
+            elif any(_covers(row, "", op) for op in declared):
                 state.lacks("no report", place.label)
     if state.evidence or not state.reasons:
         names, ops = {name.lower() for name, _ in wanted}, {op for _, op in wanted}
