@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import dataclasses
 import functools
 import json
@@ -23,7 +22,34 @@ _hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 or UTF-16, with or without a mark, or else what Windows calls ANSI."""
+    """UTF-8, UTF-16 with its mark, or Windows-1252, with any line ends."""
+    from bs4 import UnicodeDammit  # not at the top: a worker under --python may lack it
+
+    text = UnicodeDammit(_read_bytes(path), user_encodings=["utf-8", "cp1252"]).unicode_markup
+    return (text or "").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        fields = tomllib.loads(text)
+        repr(fields)  # a number may be short enough in hexadecimal, and too long to print
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {_cause(error)}") from None
+    return fields
+
+
+def read_json(path: Path, noun: str) -> dict[str, Any]:
+    """The one object that a person's file holds. `noun` says what it should be: "a config"."""
+    return _json_object(read_text(path), path, noun)
+
+
+def read_record(path: Path, noun: str) -> dict[str, Any]:
+    """As `read_json`, for a file that the oracle wrote. It takes JSON's own encodings."""
+    return _json_object(_read_bytes(path), path, noun)
+
+
+def _read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -31,33 +57,24 @@ def read_text(path: Path) -> str:
         raise UsageError(f"cannot read {path} ({error.strerror}); check the path") from None
     if len(raw) > MAX_BYTES:
         raise UsageError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in raw[:2]
-    try:
-        text = raw.decode(json.detect_encoding(raw) if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", "replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return raw
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {error}") from None
-
-
-def read_json(path: Path, noun: str) -> dict[str, Any]:
-    """The one object that a file holds. `noun` says what it should be, as in "a report"."""
-    text = read_text(path)
+def _json_object(text: str | bytes, path: Path, noun: str) -> dict[str, Any]:
     try:
         fields = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise UsageError(
-            f"{path} is damaged or cut short: it is not valid JSON ({error}); save it again"
+            f"{path} is damaged or cut short: it is not valid JSON ({_cause(error)}); save it again"
         ) from None
     if not isinstance(fields, dict):
         raise UsageError(f"{path} is not {noun}: it should hold one JSON object")
     return fields
+
+
+def _cause(error: Exception) -> str:
+    """Without Python's advice to programmers on numbers of thousands of digits."""
+    return str(error).partition("; use sys.")[0]
 
 
 def check_format(fields: dict[str, Any], newest: int, path: Path, noun: str) -> None:

@@ -116,7 +116,8 @@ class LawTest(pytest.Item):
         super().__init__(**node)
         self.candidate = candidate
         self.law = law
-        self.settings = replace(settings, law=law)
+        # The search finds out by itself that a kernel only compiles, and then has no other law.
+        self.settings = replace(settings, law=None if law == COMPILES else law)
 
     def runtest(self) -> None:
         folder = re.sub(r"[^\w.]+", "-", self.name).strip("-.")

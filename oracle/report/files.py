@@ -159,7 +159,7 @@ def _existing(name: str | Path) -> Path | None:
 
 def read_report(path: Path) -> Report:
     """A report.json of this release or an earlier one."""
-    fields = typed.read_json(path, "a report")
+    fields = typed.read_record(path, "a report")
     typed.check_format(fields, FORMAT, path, "a report")
     for key in ("kernels", "interrupted", "errors", "effort"):
         if key not in fields:
@@ -173,7 +173,7 @@ def read_case(path: Path) -> SavedCase:
 
 
 def _read_stored(path: Path) -> _Stored:
-    fields = typed.read_json(path, "a case")
+    fields = typed.read_record(path, "a case")
     if "format" not in fields or not isinstance(fields.get("op"), str):
         raise UsageError(
             f'{path} is not a case: it needs "format" and "op". Look in the folder cases/'
