@@ -94,6 +94,8 @@ class InputsPlan(Plan):
         whole = index < len(op.calls) and not goal
         calls = [each for each in op.calls if goal in _kinds(each)] if goal else op.calls
         call = calls[index] if whole else rng.choice(calls)
+        if not whole and "page_size" in config:  # so that lengths fall beside its pages' edges
+            call = call.but(page_size=config["page_size"])
         part = op.part(rng, call, None if whole else self._size(index))
         # A call is first tried in the dtype in which it was made.
         exact = [{**config, "dtype": call.dtype, "cache_dtype": "auto"}] if whole else []

@@ -186,24 +186,50 @@ class RecordedAttention(RecordedPaged, PagedAttention[Any]):
         return with_spans(case, batch)
 
     def part(self, rng: Random, case: Any, size: Size | None) -> Any:
-        """Prefills and decodes that the engine could have run on the way to this call."""
-        batch = spans(case)
+        """Prefills and decodes that an engine could run on these values."""
         if size:
-            live, page = [each for each in batch if each.new and each.total], [_USUAL_PAGE]
-            room = _PART_ELEMENTS // (case.max_seq_len * case.kv_heads * case.head_size)
-            count = rng.randint(1, max(min(3 if size.interpreted else 8, room), 1))
-            batch = [x.ending(edgy(rng, x.new, 1, page)) for x in rng.choices(live, k=count)]
-            most = 40 if size.interpreted else 160
-            news = [rng.choice((1, edgy(rng, min(each.new, most), 1, page))) for each in batch]
-            batch = list(map(Span.last_new, batch, news))
-            if chance(rng, 0.2):
-                batch.insert(rng.randint(0, count), Span(0, 0, 0, 0))
-            case = case.but(shared=chance(rng, 0.5))
+            case = self._served_otherwise(rng, case, size)
+            on_the_way = not size.extreme and chance(rng, 0.35)
+            case = (self._on_the_way if on_the_way else self._any_batch)(rng, case, size)
+        batch = spans(case)
         if not self.ragged:
             batch = [each.last_new(min(each.new, 1)) for each in batch]
         elif "no_prefix" in self.waived:
             batch = [each.last_keys(min(each.new, each.total)) for each in batch]
         return with_spans(case, batch)
+
+    def _served_otherwise(self, rng: Random, case: Any, size: Size) -> Any:
+        """Perhaps as one tensor-parallel rank, with another scale, or without the causal mask."""
+        named, group = self.named_features(), case.q_heads // case.kv_heads
+        if not self.options.heads and chance(rng, 0.8 if size.extreme else 0.3):
+            kept = rng.randrange(case.kv_heads)
+            case = case.with_heads(range(kept * group, (kept + 1) * group), [kept])
+        if "scale" in named and chance(rng, 0.4):
+            factor = rng.choice((rng.uniform(0.5, 2), case.head_size**0.5))
+            case = case.but(scale=as_float32(case.softmax_scale * factor))
+        if "causal" in named and not (case.window or case.alibi_slopes) and chance(rng, 0.25):
+            case = case.but(causal=False)
+        return case
+
+    def _on_the_way(self, rng: Random, case: Any, size: Size) -> Any:
+        """A few steps that lead up to the recorded call."""
+        live, page = [each for each in spans(case) if each.new and each.total], [case.page_size]
+        room = _PART_ELEMENTS // (case.max_seq_len * case.kv_heads * case.head_size)
+        count = rng.randint(1, max(min(3 if size.interpreted else 8, room), 1))
+        batch = [x.ending(edgy(rng, x.new, 1, page)) for x in rng.choices(live, k=count)]
+        most = 40 if size.interpreted else 160
+        news = [rng.choice((1, edgy(rng, min(each.new, most), 1, page))) for each in batch]
+        batch = list(map(Span.last_new, batch, news))
+        if chance(rng, 0.2):
+            batch.insert(rng.randint(0, count), Span(0, 0, 0, 0))
+        return with_spans(case.but(shared=chance(rng, 0.5)), batch)
+
+    def _any_batch(self, rng: Random, case: Any, size: Size) -> Any:
+        """The lengths of any check. A sequence that outgrows the recording goes round it again."""
+        live = [each for each in spans(case) if each.new and each.total]
+        lengths = self.blank(rng, self.config(case), size._replace(edge=None)).lengths
+        batch = [rng.choice(live).resized(new, total) for new, total in lengths]
+        return with_spans(case.but(shared=False), batch)
 
     def arranged(self, rng: Random, case: Any, config: Config) -> Any:
         case, named = super().arranged(rng, case, config), self.named_features()

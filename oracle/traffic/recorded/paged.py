@@ -35,6 +35,11 @@ class Span(NamedTuple):
     def last_new(self, new: int) -> Span:
         return self._replace(new=new, row=self.row + self.new - new)
 
+    def resized(self, new: int, total: int) -> Span:
+        """Other lengths from the same first key, with the queries of those positions if it can."""
+        first = (total - new) - (self.total - self.new)
+        return Span(new, total, self.row + first % self.new, self.key)
+
     def last_keys(self, total: int) -> Span:
         kept = self.last_new(min(self.new, total))
         return kept._replace(total=total, key=self.key + self.total - total)
