@@ -68,8 +68,9 @@ def verify(op: str, result: Any, /, **arguments: Any) -> Verified:
         evidence["inputs"], evidence["outputs"] = inputs, outputs = judge.adopt(given, returned)
         score = judge.judge(inputs, outputs)
     except Violation as violation:
-        # The study of a long context may take as long as judging it did.
-        violation.evidence |= evidence | {"deadline": 2 * time.process_time() - started}
+        # The study of a long context may take half as long as judging it did.
+        now = time.process_time()
+        violation.evidence |= evidence | {"deadline": now + (now - started) / 2}
         raise AssertionError(_diagnosis(judge, violation)) from None
     if op == "cache_write":
         reason = _written_already(given, returned, cache_names(LAYOUTS[options.layout]))

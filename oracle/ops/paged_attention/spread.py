@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 TRIALS = 16
 DEVIATIONS = 7  # that an element may be off by
-TREND_DEVIATIONS = 12  # that a trend may be off by: its deviation is known only from the trials
+# A trend may be off by more, since only the trials tell its deviation. Heads are many.
+CALL_DEVIATIONS, HEAD_DEVIATIONS = 8, 12
 _SPLIT = 16  # keys in the smallest split whose output a kernel may store
 
 
@@ -62,7 +63,8 @@ def trends(out: Tensor, whole: Spread) -> dict[str, Trend]:
     for index, (name, direction) in enumerate({"gain": out, "scale": whole.slope}.items()):
         signal, steady, variance, *trials = _pooled(whole.sums[:, :, index]).T
         variance = variance.maximum(torch.stack(trials).square().mean(0))
-        allowance = (steady + TREND_DEVIATIONS * variance.sqrt()) / signal.abs()
+        deviations = torch.tensor([HEAD_DEVIATIONS] * out.shape[1] + [CALL_DEVIATIONS])
+        allowance = (steady + deviations * variance.sqrt()) / signal.abs()
         allowance = allowance.nan_to_num(math.inf, math.inf)
         found[name] = Trend(direction, whole.weights[:, :, index], signal, allowance)
     return found
