@@ -180,7 +180,9 @@ def _is_slip(given: str, name: str) -> bool:
     ours, theirs = given.split("_"), name.split("_")
     rest = ["".join(w for w in a if w not in b) for a, b in ((ours, theirs), (theirs, ours))]
     shorter, longer = sorted(rest, key=len)
-    return longer.startswith(shorter) or difflib.SequenceMatcher(None, *rest).ratio() >= 0.6
+    return (
+        longer.startswith(shorter) or difflib.SequenceMatcher(None, shorter, longer).ratio() >= 0.6
+    )
 
 
 def dtype_name(dtype: object) -> str:

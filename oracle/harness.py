@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from oracle.core.results import MATCHES, KernelReport, Trial
 from oracle.declare import Unsupported, UsageError
+from oracle.engine.listener import Listener
 from oracle.engine.nursery import Nursery
 from oracle.engine.replay import examine_trial
 from oracle.engine.settings import Settings
@@ -40,7 +41,7 @@ class Harness:
         kernel = self._kernel
         mode = "interpreted" if self._worker.subject.interpreted else kernel.mode
         report = KernelReport(kernel.target, kernel.name, kernel.op, mode, kernel.device)
-        examine_trial(self._worker, Trial(law, case.to_json()), report)
+        examine_trial(self._worker, Trial(law, case.to_json()), report, Listener())
         if report.findings:
             raise AssertionError(finding_text(report, report.findings[0]))
         if report.verdict != "pass":

@@ -18,6 +18,7 @@ Targets = Annotated[
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", help=HELP["timeout"])]
 CompileTimeout = Annotated[float, typer.Option(metavar="SECONDS", help=HELP["compile_timeout"])]
 RequireHardware = Annotated[bool, typer.Option("--require-hardware", help=HELP["require_hardware"])]
+CompileOnly = Annotated[bool, typer.Option("--compile-only", help=HELP["compile_only"])]
 KnownFile = Annotated[Path | None, typer.Option(metavar="FILE", help=HELP["known"])]
 Python = Annotated[str | None, typer.Option(metavar="PATH", help=HELP["python"])]
 
@@ -32,6 +33,7 @@ def check(
     timeout: Timeout = Settings.timeout,
     compile_timeout: CompileTimeout = Settings.compile_timeout,
     require_hardware: RequireHardware = False,
+    compile_only: CompileOnly = False,
     sanitize: Annotated[bool, typer.Option("--sanitize", help=HELP["sanitize"])] = False,
     out: Annotated[Path, typer.Option(metavar="DIR", help=HELP["out"])] = Path("reports/latest"),
     time: Annotated[str | None, typer.Option(metavar="DURATION", help=HELP["time"])] = None,
@@ -51,6 +53,7 @@ def check(
         timeout=timeout,
         compile_timeout=compile_timeout,
         require_hardware=require_hardware,
+        compile_only=compile_only,
         sanitize=sanitize,
         time=time,
         shard=shard,
@@ -72,6 +75,8 @@ def replay(
     timeout: Timeout = Settings.timeout,
     compile_timeout: CompileTimeout = Settings.compile_timeout,
     require_hardware: RequireHardware = False,
+    compile_only: CompileOnly = False,
+    debug: Annotated[bool, typer.Option("--debug", help=HELP["debug"])] = False,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help=HELP["out"])] = None,
     known: KnownFile = None,
     python: Python = None,
@@ -81,10 +86,13 @@ def replay(
         timeout=timeout,
         compile_timeout=compile_timeout,
         require_hardware=require_hardware,
+        compile_only=compile_only,
+        debug=debug,
         known=known,
         python=python,
     )
     out = out or traffic.default_out(case)
-    with Terminal(out) as terminal, terminal.recording(target or [], settings, A_REPLAY):
+    terminal = Terminal(out, bar=not debug)
+    with terminal, terminal.recording(target or [], settings, A_REPLAY):
         report = traffic.replay(case, target or [], settings, terminal)
     raise typer.Exit(terminal.conclude(report))

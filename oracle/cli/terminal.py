@@ -16,7 +16,15 @@ from rich.text import Text
 from oracle.core.results import Exit, Finding, KernelReport, Report
 from oracle.recorder import Recorder
 from oracle.report.layers import layers_text
-from oracle.report.text import finding_text, gone_text, printable, summary_text, verdict_text
+from oracle.report.text import (
+    causes_text,
+    finding_text,
+    gone_text,
+    printable,
+    printed_text,
+    summary_text,
+    verdict_text,
+)
 
 _COLOURS = {
     "PASS": "green",
@@ -27,7 +35,7 @@ _console = Console(soft_wrap=True)
 
 
 class Terminal(Recorder):
-    def __init__(self, out: Path | None) -> None:
+    def __init__(self, out: Path | None, bar: bool = True) -> None:
         super().__init__(out)
         self._progress = Progress(
             TextColumn("{task.description}", markup=False),
@@ -36,7 +44,7 @@ class Terminal(Recorder):
             TimeElapsedColumn(),
             console=_console,
             transient=True,
-            disable=not sys.stdout.isatty(),
+            disable=not (bar and sys.stdout.isatty()),
         )
         self._task = self._progress.add_task("loading", total=None)
 
@@ -54,12 +62,16 @@ class Terminal(Recorder):
     def advanced(self, kernel: KernelReport) -> None:
         self._progress.update(self._task, advance=1, description=printable(kernel.name))
 
+    def printed(self, kernel: KernelReport, text: str) -> None:
+        say(printed_text(kernel, text) + "\n")
+
     def failing(self, kernel: KernelReport, facts: str) -> None:
         say(printable(f"{kernel.name} fails; shrinking. {facts}") + "\n")
 
     def found(self, kernel: KernelReport, finding: Finding) -> None:
         super().found(kernel, finding)
-        say(finding_text(kernel, finding, self.out) + "\n")
+        if not finding.known:
+            say(finding_text(kernel, finding, self.out) + "\n")
 
     def finished(self, kernel: KernelReport, report: Report) -> None:
         super().finished(kernel, report)
@@ -71,7 +83,7 @@ class Terminal(Recorder):
         self.write(report)
         for error in report.errors:
             print(f"oracle: an error of our own:\n{printable(error)}", file=sys.stderr)
-        for closing in filter(None, (gone_text(report), layers_text(report))):
+        for closing in filter(None, (gone_text(report), layers_text(report), causes_text(report))):
             say(closing + "\n")
         where = f". Report: {self.out / 'report.json'}" if self.out else ""
         say(printable(summary_text(report) + where))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from oracle.core.layers import LayerCoverage
 
@@ -16,9 +17,11 @@ SANITIZED = "under compute-sanitizer"
 REPEATED = "repeated calls"
 COMPILES = "compiles"
 NO_SHARE = "no case of the plan falls to this part of the run"
+LEAKS = "leaks-memory"
 ONE_LAW = "one law"  # the scope of a pytest test's own report; the run's report is in its parent
 
 Recipe = dict[str, Any]
+When = dict[str, Any]  # conditions on the fields of a case: see engine/when.py
 Verdict = Literal["pass", "fail", "load_error", "not_run", "incomplete"]
 Mode = Literal["hardware", "interpreted", "compiled only"]
 
@@ -32,6 +35,20 @@ class Exit(IntEnum):
     NOT_CHECKED = 3
     OUR_ERROR = 4
     INTERRUPTED = 130
+
+
+class Signature(NamedTuple):
+    """Failures with different ones are different faults. Only an exception has a `line`."""
+
+    symptom: str
+    line: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, kind: str, symptom: str, trace: str) -> Signature:
+        """The line is the one that raised, and the last one before it that is not a library's."""
+        frames = re.findall(r'^  File (".*", line \d+)', trace, re.M) if kind == "exception" else []
+        own = [frame for frame in frames if not re.search(r"(site|dist)-packages", frame)]
+        return cls(symptom, (*own[-1:], *frames[-1:]))
 
 
 class Record:
@@ -88,6 +105,11 @@ class Outcome(Record):
     spoiled: bool = False  # the worker can no longer be trusted
     compiled_for: list[str] = field(default_factory=list)
     sources: dict[str, str] = field(default_factory=dict)  # those that were new to the worker
+    held: int = 0  # bytes that the worker has gained since the kernel's first call
+
+    @property
+    def signature(self) -> Signature:
+        return Signature.of(self.kind, self.symptom, self.trace)
 
     @property
     def other_mode(self) -> Mode | None:
@@ -122,21 +144,41 @@ class Finding(Record):
     case_file: str | None = None  # relative to the report
     script_file: str | None = None
     known: str | None = None  # why it is accepted, from the file of known failures
+    terms: str | None = None  # a digest of the entry that each of its failures was matched with
+    when: When | None = None  # its conditions, if its cause says too little for a known failure
     picture: dict[str, Any] | None = None  # what `oracle report` draws
     index: int = 0  # in the plan, of its first failure
     files: dict[str, str] = field(default_factory=dict)  # that its case reads: base64, by name
 
+    @property
+    def signature(self) -> Signature:
+        return Signature.of(self.kind, self.symptom, self.traceback)
+
     def covers(self, new: Finding) -> bool:
         """Short of two explanations that differ, a further feature only helps one fault show."""
-        if self.cause == new.cause:
-            return True
-        if new.known not in (None, self.known):
+        if self.known or new.known:
+            return (self.cause, self.known, self.terms) == (new.cause, new.known, new.terms)
+        ours, theirs = self.signature.line, new.signature.line
+        if ours and theirs and ours != theirs:
             return False
+        if self.cause == new.cause or (ours and same_words(self.traceback, new.traceback)):
+            return True
         if self.symptom != new.symptom or (self.explained and new.explained):
             return False
+        if self.hazards and new.hazards and self.remedy == new.remedy:
+            return True
         old_needs, new_needs = set(self.needs), set(new.needs)
         helped = bool(old_needs) and old_needs < new_needs and self.hazards == new.hazards
         return old_needs == new_needs or (helped and not new.explained)
+
+
+def same_words(trace: str, other: str) -> bool:
+    """Whether two tracebacks end in one message, but for its numbers."""
+    ours, theirs = (
+        [re.sub(r"\d+", "0", line) for line in each.splitlines()[1:] if not line.startswith(" ")]
+        for each in (trace, other)
+    )
+    return ours == theirs
 
 
 @dataclass
@@ -170,9 +212,10 @@ class KernelReport(Record):
     seconds: float = 0.0
     tolerates: dict[str, bool] = field(default_factory=dict)  # each waived hazard, as measured
     compiled_for: list[str] = field(default_factory=list)  # chips that were not there to run it
-    no_longer_failing: list[str] = field(default_factory=list)  # known causes that did not occur
+    no_longer_failing: list[str] = field(default_factory=list)  # known, but their cases pass
     sources: dict[str, str] = field(default_factory=dict)  # a digest of each of its files
     declares_device: bool = False  # if so, `--require-hardware` takes the CPU too
+    printed: str = ""  # by the kernel, in a replay
     python: str | None = None  # as `--python` gave it
     siblings: dict[str, str] = field(default_factory=dict)  # the op of each kernel of its target
 

@@ -1,4 +1,4 @@
-"""What a run tells whoever is watching. Each method does nothing unless it is overridden."""
+"""What a run tells whoever is watching. Most methods do nothing unless overridden."""
 
 from __future__ import annotations
 
@@ -18,6 +18,10 @@ class Listener:
 
     def advanced(self, kernel: KernelReport) -> None:
         """One more case of the plan has run."""
+
+    def printed(self, kernel: KernelReport, text: str) -> None:
+        """The kernel printed this in a replay. It is shown, as if it had run in this process."""
+        print(text.rstrip("\n"))
 
     def failing(self, kernel: KernelReport, facts: str) -> None:
         """The kernel's first failure was seen, and is being shrunk."""

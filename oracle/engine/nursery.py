@@ -36,6 +36,7 @@ missing = [name for name in ("torch", "numpy") if not importlib.util.find_spec(n
 print("it has no " + " and no ".join(missing) if missing else "ready")
 """
 _LOG_TAIL = 4000
+_PRINTED_TAIL = 2**18
 PLAIN, WITH_ML_DTYPES = b"w", b"m"  # the requests for a worker
 
 
@@ -81,6 +82,13 @@ class Channel:
         except OSError:
             pass
         raise OurError(f"the worker processes could not run:\n{_tail(self._zygote_log)}")
+
+    def printed(self) -> str:
+        """What the worker has printed, or the end of that."""
+        return _tail(self._log, _PRINTED_TAIL)
+
+    def forget_printed(self) -> None:
+        os.ftruncate(self._log.fileno(), 0)
 
     def hang_up(self) -> None:
         """Also wakes a thread that waits in `receive`."""
@@ -195,6 +203,6 @@ def _log_file() -> IO[bytes]:
     return tempfile.TemporaryFile("a+b")
 
 
-def _tail(log: IO[bytes]) -> str:
+def _tail(log: IO[bytes], most: int = _LOG_TAIL) -> str:
     size = os.fstat(log.fileno()).st_size
-    return os.pread(log.fileno(), _LOG_TAIL, max(size - _LOG_TAIL, 0)).decode(errors="replace")
+    return os.pread(log.fileno(), min(size, most), max(size - most, 0)).decode(errors="replace")

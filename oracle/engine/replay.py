@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
 from oracle.core.results import (
     COMPILES,
+    LEAKS,
     MATCHES,
     SANITIZED,
     SECOND_CALL,
     KernelReport,
+    Outcome,
     Report,
     SavedCase,
     Trial,
 )
 from oracle.declare import UsageError
+from oracle.engine.debug import Debugged, debugged
 from oracle.engine.diagnose import bare_finding, diagnose
+from oracle.engine.excuses import Excuses
 from oracle.engine.listener import Listener
+from oracle.engine.modes import mode_behind
 from oracle.engine.run import each_kernel, session
 from oracle.engine.sanitize import Unavailable, run_watched, sanitized
-from oracle.engine.search import NO_HARDWARE, tally
 from oracle.engine.settings import Settings
 from oracle.engine.shrink import Failure, Shrinker
-from oracle.engine.subject import Worker, hired
+from oracle.engine.subject import Subject, Worker, hired
 from oracle.engine.survey import Candidate
 from oracle.engine.targets import recorded
+from oracle.engine.verdict import NO_HARDWARE, grant_pass, tally
 
 
 def replay(saved: SavedCase, specs: list[Any], settings: Settings, listener: Listener) -> Report:
@@ -39,10 +46,9 @@ def replay(saved: SavedCase, specs: list[Any], settings: Settings, listener: Lis
 
         def examine(candidate: Candidate) -> None:
             assert candidate.subject
-            hire = sanitized if saved.trial.law == SANITIZED else hired
             try:
-                with hire(candidate.subject) as worker:
-                    examine_trial(worker, saved.trial, candidate.report)
+                with hire_for([saved], candidate.subject) as worker:
+                    examine_trial(worker, saved.trial, candidate.report, listener)
             except Unavailable as error:
                 candidate.report.reason = str(error)
             for finding in candidate.report.findings:
@@ -53,6 +59,13 @@ def replay(saved: SavedCase, specs: list[Any], settings: Settings, listener: Lis
     return report
 
 
+def hire_for(cases: Sequence[SavedCase], subject: Subject) -> AbstractContextManager[Worker]:
+    if subject.settings.debug:
+        return debugged(subject)
+    watched = any(each.trial.law == SANITIZED for each in cases)
+    return sanitized(subject) if watched else hired(subject)
+
+
 def _namesakes(candidates: list[Candidate], saved: SavedCase) -> list[Candidate]:
     """Of a target that has a kernel with the saved one's name, only that kernel."""
     name = (saved.target or "").rpartition(":")[2]
@@ -60,35 +73,56 @@ def _namesakes(candidates: list[Candidate], saved: SavedCase) -> list[Candidate]
     return [c for c in candidates if c.report.name == name or c.target.label not in having]
 
 
-def examine_trial(worker: Worker, trial: Trial, report: KernelReport) -> None:
+def examine_trial(worker: Worker, trial: Trial, report: KernelReport, listener: Listener) -> None:
     """Give the report the verdict of this one trial."""
+    settings = worker.subject.settings
+    trial, outcome = run_in_its_mode(worker, trial, report, listener)
+    report.planned += 1
+    tally(report, trial, outcome)
+    if outcome.status == "failed":
+        failure, stateful = Failure(trial, outcome), bool(trial.before) or trial.law == SECOND_CALL
+        if settings.debug or outcome.symptom in ("sanitizer", LEAKS):  # no further call is made
+            finding = bare_finding(failure, worker.ask("describe", case=trial.case))
+        else:
+            finding = diagnose(Shrinker(worker, failure, fresh=stateful))
+        excuses = Excuses(worker, report)
+        if not settings.debug:
+            list(excuses.try_saved())
+        report.findings.append(excuses.adopt(finding, failure))
+    if report.unexpected:
+        report.verdict, report.reason = "fail", None
+    elif outcome.status in ("passed", "failed"):
+        grant_pass(report, settings)
+    else:
+        report.verdict, report.reason = "not_run", why_not_judged(outcome)
+
+
+def run_in_its_mode(
+    worker: Worker, trial: Trial, report: KernelReport, listener: Listener
+) -> tuple[Trial, Outcome]:
+    """Run a trial, again if that shows another mode, and show what the kernel printed."""
     compiles = trial.law == COMPILES  # a kernel that can be run is judged on such a case
     trial = replace(trial, law=MATCHES) if compiles else trial
     outcome = run_watched(worker, trial) if trial.law == SANITIZED else worker.run(trial)
-    if outcome.other_mode:
-        report.mode = outcome.other_mode
+    printed = worker.printed
+    if mode := outcome.other_mode or mode_behind(worker, outcome.kind):
+        report.mode = mode
         if worker.subject.settings.require_hardware:
-            report.reason = NO_HARDWARE
-            return
-        worker.subject = worker.subject.in_mode(outcome.status)
-        if compiles and worker.subject.compiled_only:
+            return trial, Outcome("interpreted")
+        worker.switch_to(mode)
+        if worker.subject.compiled_only and (compiles or worker.subject.settings.compile_only):
             trial = replace(trial, law=COMPILES)
-        outcome = worker.run(trial)
-    tally(report, trial, outcome)
-    if outcome.status == "passed":
-        report.verdict, report.reason = "pass", None
-    elif outcome.symptom == "sanitizer":
-        report.verdict, report.reason = "fail", None
-        report.findings.append(bare_finding(Failure(trial, outcome)))
-    elif outcome.status == "failed":
-        report.verdict, report.reason = "fail", None
-        stateful = bool(trial.before) or trial.law == SECOND_CALL
-        report.findings.append(diagnose(Shrinker(worker, Failure(trial, outcome), fresh=stateful)))
-    else:
-        report.verdict, report.reason = "not_run", f"{outcome.status}: {outcome.message}"
-    for finding in report.findings:
-        finding.known = worker.subject.known.reasons(report).get(finding.cause)
-        report.verdict = "fail" if report.unexpected else "pass"
+        outcome, printed = worker.run(trial), worker.printed
+    if isinstance(worker, Debugged) and worker.interprets:
+        report.mode = "interpreted"
+    if printed:
+        report.printed = printed
+        listener.printed(report, printed)
+    return trial, outcome
+
+
+def why_not_judged(outcome: Outcome) -> str:
+    return NO_HARDWARE if outcome.other_mode else f"{outcome.status}: {outcome.message}"
 
 
 def _validate(worker: Worker, saved: SavedCase) -> None:

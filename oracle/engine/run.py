@@ -23,6 +23,8 @@ from oracle.engine.survey import Candidate, Survey
 
 def check(specs: Iterable[Any], settings: Settings, listener: Listener) -> Report:
     """Search every kernel of these targets. Ctrl-C gives a report of what was done by then."""
+    if settings.debug:
+        raise UsageError("debug is for a replay: check first, and replay the case that fails")
     deadline = time.monotonic() + settings.seconds
     with session(settings, scope=ONE_LAW if settings.law else None) as (report, survey):
         candidates = survey.candidates(specs)

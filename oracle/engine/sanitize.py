@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 
-from oracle.core.results import SANITIZED, KernelReport, Outcome, Trial
+from oracle.core.results import MATCHES, SANITIZED, KernelReport, Outcome, Trial
 from oracle.engine.diagnose import bare_finding
+from oracle.engine.excuses import Excuses
 from oracle.engine.listener import Listener
 from oracle.engine.nursery import Lost, Nursery
-from oracle.engine.search import tally
 from oracle.engine.shrink import Failure
 from oracle.engine.subject import Subject, Worker, hired
+from oracle.engine.verdict import tally
 
 # The boundary cases, and then a few small ones of each of the next configurations.
 _INDICES = [*range(16), *(16 * block + i for block in range(1, 7) for i in range(3))]
+_ERROR = re.compile(
+    r"^={9} (?! |$|COMPUTE-SANITIZER|(ERROR|LEAK) SUMMARY|Warning|Target app)", re.M
+)
 _OPTIONS = ("--tool=memcheck", "--padding=256", "--report-api-errors=no", "--show-backtrace=device")
 
 
@@ -29,28 +34,42 @@ def sanitize(subject: Subject, report: KernelReport, listener: Listener) -> None
     """Add to a kernel's report. Where the sanitizer cannot run, a pass becomes incomplete."""
     try:
         with sanitized(subject) as worker:
+            excuses = Excuses(worker, report)
             for index in _INDICES:
                 drawn = worker.ask("draw", index=index, attempt=0, goal=None, law=None, avoid=[])
                 trial = Trial(SANITIZED, drawn["case"])
                 outcome = run_watched(worker, trial)
                 tally(report, trial, outcome)
-                if outcome.symptom == "sanitizer":
-                    finding = bare_finding(
-                        Failure(trial, outcome), worker.ask("describe", case=trial.case)
-                    )
-                    finding.digest = worker.ask("digest", case=trial.case)
-                    finding.known = subject.known.reasons(report).get(finding.cause)
-                    subject.settings.focus.keep(worker, finding)
-                    report.findings.append(finding)
-                    if report.unexpected:
-                        report.verdict, report.reason = "fail", None
-                    listener.found(report, finding)
+                report.planned += outcome.status in ("passed", "failed")
+                failure = Failure(trial, outcome)
+                if outcome.status == "failed" and _counts(failure, excuses, subject.nursery):
+                    report.verdict, report.reason = "fail", None
+                    listener.found(report, report.findings[-1])
                     return
         if not report.laws.get(SANITIZED):
             raise Unavailable("the kernel refused every boundary case")
     except Unavailable as error:
         report.verdict = "fail" if report.unexpected else "incomplete"
         report.reason = f"not sanitized: {error}"
+
+
+def _counts(failure: Failure, excuses: Excuses, unwatched: Nursery) -> bool:
+    """Any failure is a new finding, unless it is known or the plain search has it already."""
+    worker, report, case = excuses.worker, excuses.report, failure.trial.case
+    finding = bare_finding(failure, worker.ask("describe", case=case))
+    if any(each.signature == finding.signature for each in report.unexpected):
+        return False
+    if excuses:  # the search has matched this case with the entries, if it fails there too
+        with hired(replace(worker.subject, nursery=unwatched)) as plain:
+            if plain.run(replace(failure.trial, law=MATCHES)).signature == finding.signature:
+                return False
+    finding.digest = worker.ask("digest", case=case)
+    worker.subject.settings.focus.keep(worker, finding)
+    if (twin := excuses.adopt(finding, failure)) is finding:
+        report.findings.append(finding)
+    else:
+        twin.failures += 1
+    return not twin.known
 
 
 @contextlib.contextmanager
@@ -68,16 +87,17 @@ def sanitized(subject: Subject) -> Iterator[Worker]:
         slow = replace(subject.settings, timeout=subject.settings.compile_timeout)
         with hired(Subject(nursery, slow, on_cpu=False)) as worker, contextlib.suppress(Lost):
             worker.ask("read_out_of_bounds")
-        if not _complaint(nursery):
+        if not any(line.startswith("Invalid") for line in _complaint(nursery)):
             raise Unavailable("compute-sanitizer did not notice a planted error on this device")
         with hired(replace(subject, nursery=nursery, settings=slow)) as worker:
             yield worker
 
 
 def run_watched(worker: Worker, trial: Trial) -> Outcome:
-    """An invalid access brings the device down, and the sanitizer says which it was."""
+    """A bad access brings the device down as a rule, and the sanitizer says which it was."""
     outcome = worker.run(trial)
-    if outcome.kind == "crash" and (lines := _complaint(worker.subject.nursery)):
+    lines = _complaint(worker.subject.nursery)
+    if lines and (outcome.kind == "crash" or lines[0].startswith("Invalid")):
         facts = f"compute-sanitizer reports: {lines[0]}, {lines[1] if lines[1:] else ''}".rstrip(
             ", "
         )
@@ -87,6 +107,8 @@ def run_watched(worker: Worker, trial: Trial) -> Outcome:
 
 def _complaint(nursery: Nursery) -> list[str]:
     """The first error among what the sanitizer has printed since it was last asked."""
-    _, found, rest = nursery.take_output().partition("========= Invalid ")
-    lines = [line.removeprefix("=========").strip() for line in f"Invalid {rest}".splitlines()]
-    return lines[: [*lines, ""].index("")][:12] if found else []
+    output = nursery.take_output()
+    found = _ERROR.search(output)
+    report = output[found.start() :] if found else ""
+    lines = [line.removeprefix("=========").strip() for line in report.splitlines()]
+    return lines[: [*lines, ""].index("")][:12]

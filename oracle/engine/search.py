@@ -4,26 +4,37 @@ from __future__ import annotations
 
 import functools
 import itertools
+import logging
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from oracle.core.results import MATCHES, NO_SHARE, KernelReport, Outcome, Recipe, Trial
+from oracle.core.results import MATCHES, NO_SHARE, KernelReport, Mode, Outcome, Recipe, Trial
 from oracle.declare import UsageError
 from oracle.engine.crew import Block, Crew
 from oracle.engine.listener import Listener
+from oracle.engine.modes import mode_behind
 from oracle.engine.shrink import HANG_PATIENCE, Failure
 from oracle.engine.subject import Subject, Worker, hired
 from oracle.engine.tolerance import tolerance
 from oracle.engine.triage import MAX_FINDINGS, TooSlow, Triage
+from oracle.engine.verdict import (
+    COMPILED_ONLY,
+    NO_HARDWARE,
+    grant_pass,
+    tally,
+    told_anything,
+    why_too_few,
+    why_unjudged,
+)
 
-NO_HARDWARE = "hardware is required, and it would run in an interpreter or on the CPU"
 _BLOCKS_AHEAD = 16
 _ATTEMPTS = 6  # to replace a case that is refused
 _GIVE_UP_REFUSED = 200  # indices, all refused
 _TOP_UP = 40  # cases for each size or feature that has had none
 _MAX_LOSSES = {"crash": 60, "hang": 12}
 _MAX_REASONS = 20
+_FAIR_SAMPLE = 32  # cases
 
 
 class Step(NamedTuple):
@@ -54,7 +65,8 @@ class Search:
         self._started = time.monotonic()
         self._deadline = self._started + seconds
         self._reached: set[str] = set()
-        self._steps = self._first_refused = 0
+        self._first_refused = 0
+        self._mode_shown = False
         self._losses = dict.fromkeys(_MAX_LOSSES, 0)
 
     def run(self) -> None:
@@ -71,6 +83,8 @@ class Search:
         finally:
             if report.unexpected:
                 report.verdict = "fail"
+                if report.reason == COMPILED_ONLY:
+                    report.reason = None
             report.seconds = round(time.monotonic() - self._started, 2)
 
     def _run_plan(self) -> bool:
@@ -81,25 +95,40 @@ class Search:
             (outline,) = crew.in_order(iter([lambda worker: [worker.ask("outline")]]), 1)
             report.waived, report.untested = outline["waived"], outline["untested"]
             report.not_applicable = outline["not_applicable"]
-            known = self.subject.known.reasons(report)
-            self._triage = Triage(scout, report.findings, known)
+            self._triage = Triage(scout, report)
             self._goals = outline["goals"]
             self._required = outline["required"] if settings.law in (None, outline["first"]) else []
-            for blocks in self._rounds(outline):
-                for step in crew.in_order(iter(blocks), max(_BLOCKS_AHEAD, settings.workers)):
-                    if step.outcome.other_mode:
-                        report.mode = step.outcome.other_mode
-                        return False
-                    self._record(step)
-                    if reason := self._reason_to_stop():
-                        report.verdict = "incomplete" if report.cases else "not_run"
-                        report.reason = reason
-                        return True
+            self._first_law = outline["first"]
+            ahead = max(_BLOCKS_AHEAD, settings.workers)
+            rounds = (crew.in_order(iter(blocks), ahead) for blocks in self._rounds(outline))
+            for step in itertools.chain(self._known_cases(), itertools.chain.from_iterable(rounds)):
+                if mode := step.outcome.other_mode or self._hidden_mode(scout, step.outcome):
+                    report.mode = mode
+                    return False
+                self._record(step)
+                if reason := self._reason_to_stop():
+                    report.verdict = "incomplete" if told_anything(report) else "not_run"
+                    report.reason = reason
+                    return True
             if report.cases and settings.law in (None, MATCHES) and settings.part[0] == 1:
                 self._measure_waivers(crew)
-        report.no_longer_failing = sorted(known.keys() - {each.cause for each in report.findings})
+        report.no_longer_failing = self._triage.excuses.gone()
         self._conclude()
         return True
+
+    def _known_cases(self) -> Iterator[Step]:
+        """The saved cases of the known failures. Each belongs to the part that has its law."""
+        for trial, outcome in self._triage.excuses.try_saved():
+            if outcome.other_mode or self.subject.settings.law in (None, trial.law):
+                yield Step([], trial, outcome, [], extra=True)
+
+    def _hidden_mode(self, scout: Worker, outcome: Outcome) -> Mode | None:
+        """Asked once, of a kernel that raises before any call has shown how it runs."""
+        if outcome.kind != "exception" or self._mode_shown:
+            self._mode_shown |= outcome.telling
+            return None
+        self._mode_shown = True
+        return mode_behind(scout, outcome.kind)
 
     def _rounds(self, outline: dict[str, Any]) -> Iterator[Iterable[Block[Step]]]:
         """Each round begins when the one before it has been recorded."""
@@ -171,11 +200,13 @@ class Search:
         return Step(refusals, trial, outcome, history, index)
 
     def _saved(self, trial: Trial, worker: Worker) -> Iterator[Step]:
-        """A case that has been edited into something invalid is left out: `replay` says why."""
+        """A case that has been edited into something invalid is named, and left out."""
         try:
             for case in (*trial.before, trial.case):
                 worker.ask("validate", op=self.report.op, case=case)
-        except UsageError:
+        except UsageError as error:
+            note = "oracle: a saved case of %s is invalid, and is not run: %s"
+            logging.getLogger("oracle").warning(note, self.report.name, error)
             return
         history = worker.history[:]
         yield Step([], trial, worker.run(trial), history, extra=True)
@@ -207,9 +238,9 @@ class Search:
 
     def _count_refusals(self, reasons: list[str]) -> None:
         refused = self.report.refused
-        self._steps += 1
+        self.report.planned += 1
         self._first_refused += bool(reasons)
-        self.report.refused_share = round(self._first_refused / self._steps, 4)
+        self.report.refused_share = round(self._first_refused / self.report.planned, 4)
         for reason in reasons:
             reason = reason if reason in refused or len(refused) < _MAX_REASONS else "other"
             refused[reason] = refused.get(reason, 0) + 1
@@ -219,7 +250,7 @@ class Search:
         if outcome.kind in self._losses:
             self._losses[outcome.kind] += 1
         seconds = round(time.monotonic() - self._started, 2)
-        if not report.findings:
+        if not report.findings and not self._triage.excuses:
             self.listener.failing(report, outcome.message)
         if finding := self._triage.consider(Failure(step.trial, outcome), step.history):
             if step.extra and self._reason_to_stop():
@@ -237,41 +268,29 @@ class Search:
         for kind, most in _MAX_LOSSES.items():
             if self._losses[kind] >= most:
                 return f"stopped after {most} cases that ended in a {kind}"
-        if self._steps >= _GIVE_UP_REFUSED and not report.cases:
+        if report.planned >= _GIVE_UP_REFUSED and not told_anything(report):
             return why_unjudged(report)
         return None
 
     def _conclude(self) -> None:
         report = self.report
-        if not report.cases:
+        if not told_anything(report):
             report.verdict, report.reason = (
                 "not_run",
-                why_unjudged(report) if self._steps else NO_SHARE,
+                why_unjudged(report) if report.planned else NO_SHARE,
             )
         elif report.vacuous == report.cases:
             report.reason = "under these `numerics` every bound was too wide to tell anything"
+        elif report.judged_too_few and self._speaks_for_the_plan and not report.unexpected:
+            report.reason = why_too_few(report)
         elif self._unmet() and not report.unexpected:
             report.reason = f"no case was judged with {', '.join(self._unmet())}"
         else:
-            report.verdict, report.reason = "pass", None
+            grant_pass(report, self.subject.settings)
 
-
-def tally(report: KernelReport, trial: Trial, outcome: Outcome) -> None:
-    """Count one outcome. Only a case that was judged is a case."""
-    report.out_of_memory += outcome.status == "out of memory"
-    if outcome.status not in ("passed", "failed"):
-        return
-    report.cases += 1
-    report.laws[trial.law] = report.laws.get(trial.law, 0) + 1
-    report.vacuous += outcome.status == "passed" and not outcome.telling
-    report.worst_share = max(report.worst_share, round(outcome.share, 4))
-    for name, held in outcome.traits.items():
-        report.traits[name] = report.traits.get(name, True) and held
-    for name, value in outcome.measures.items():
-        report.measures[name] = max(report.measures.get(name, 0), round(value, 4))
-
-
-def why_unjudged(report: KernelReport) -> str:
-    if report.out_of_memory or not report.refused:
-        return f"no case was judged: {report.out_of_memory} ran out of memory"
-    return f"every case was refused: {max(report.refused, key=report.refused.__getitem__)}"
+    @property
+    def _speaks_for_the_plan(self) -> bool:
+        """A small shard, or a lesser law, leaves the share that was judged to the whole run."""
+        settings = self.subject.settings
+        fair = settings.part[1] == 1 or self.report.planned >= _FAIR_SAMPLE
+        return fair and settings.law in (None, self._first_law)

@@ -44,6 +44,7 @@ HELP = {
     "require_hardware": "Do not fall back to an interpreter or to the CPU.",
     "sanitize": "Also run the boundary cases under compute-sanitizer.",
     "compile_only": "Accept a kernel that can be compiled here but not run.",
+    "debug": "Run the kernel in this process, so that breakpoint() works.",
     "time": "After the effort's cases, go on searching until this has passed: 90s, 10m, 1h30m.",
     "shard": "Run part I of N. The parts add up to the whole run.",
     "known": "A TOML file of accepted findings, which do not fail the run.",
@@ -68,6 +69,7 @@ class Settings:
     require_hardware: bool = False
     sanitize: bool = False
     compile_only: bool = False
+    debug: bool = False  # of a replay
     law: str | None = None  # only the cases of this law
     time: str | float | None = None
     shard: str | None = None
@@ -82,6 +84,8 @@ class Settings:
         for name in ("timeout", "compile_timeout"):
             if not 0 < getattr(self, name) < math.inf:
                 raise UsageError(f"{name} must be a positive number of seconds")
+        if self.debug and self.python:
+            raise UsageError("--debug runs the kernel in this process; leave out --python")
         _ = self.seconds, self.part
 
     @property

@@ -61,16 +61,22 @@ class Shrinker:
         return self.outcome(self.with_case(case)).status == "passed"
 
     def fails(self, trial: Trial) -> bool:
-        return self.outcome(trial).symptom == self.best.outcome.symptom
+        return self.outcome(trial).signature == self.best.outcome.signature
 
     def conditions(self) -> list[dict[str, Any]]:
         return self.worker.ask("conditions", case=self.best.trial.case)
 
     def needs(self) -> list[dict[str, Any]]:
-        """The conditions without any one of which the best case passes."""
+        """The conditions without any one of which the best failure goes away."""
         return [
-            each for each in self.conditions() if each["without"] and self.passes(each["without"])
+            each for each in self.conditions() if each["without"] and self._spares(each["without"])
         ]
+
+    def _spares(self, case: Recipe) -> bool:
+        """A case that gets past the line that raised is spared, whatever fault it meets next."""
+        outcome, raises = self.outcome(self.with_case(case)), self.best.outcome.kind == "exception"
+        past = raises and outcome.status == "failed" and outcome.kind != "exception"
+        return past or outcome.status == "passed"
 
     def strip(self) -> None:
         """Only take out what the failure does not need."""
@@ -111,15 +117,15 @@ class Shrinker:
                 pass
 
     def _simpler(self, case: Recipe, move: str) -> list[Recipe]:
-        return [] if self._spent else self.worker.ask("simpler", case=case, move=move)
+        return [] if self.spent else self.worker.ask("simpler", case=case, move=move)
 
     @property
-    def _spent(self) -> bool:
+    def spent(self) -> bool:
         return min(self._attempts, *self._losses.values()) <= 0 or time.monotonic() > self._deadline
 
     def _adopt_first(self, trials: Iterator[Trial]) -> bool:
         for trial in trials:
-            if self._spent:
+            if self.spent:
                 return False
             if self.fails(trial) and self.admits(trial):
                 self.best = Failure(trial, self.outcome(trial))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from oracle.core.results import Outcome, Recipe, Trial
+from oracle.core.results import LEAKS, Outcome, Recipe, Trial
 from oracle.declare import UsageError
 from oracle.engine.known import Known
 from oracle.engine.nursery import Channel, Lost, Nursery, OurError, oom_kills
@@ -18,6 +18,7 @@ from oracle.engine.settings import Settings
 from oracle.engine.targets import Target
 
 _OWN_WORK_SECONDS = 1800
+_LEAK_BYTES = 2**27
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Worker:
         self.gpu = gpu
         self.history: list[Recipe] = []  # the cases that this process has run
         self.errors: list[str] = []  # our own, in extras that a finding can do without
+        self.printed = ""  # in the last trial
+        self._held = 0  # bytes that its process had gained by then
         self._channel: Channel | None = None
         self._dismissed = False
         self._calling = self._called = False
@@ -78,19 +81,44 @@ class Worker:
         self, trial: Trial, patience: float | None = None, lifted: str | None = None
     ) -> Outcome:
         """A crash or a hang is an outcome like any other. `lifted` is a waiver to disregard."""
+        earlier, held = len(self.history) + len(trial.before), self._held
+        outcome = self._run(trial, patience, lifted)
+        if outcome.status != "out of memory" or not self._is_small(trial):
+            return outcome
+        held = max(held, outcome.held)
+        if outcome.kind == "crash" or (earlier and held >= _LEAK_BYTES):  # once may be bad luck
+            self.reset()
+            outcome = self._run(replace(trial, before=[]), patience, lifted)
+            if outcome.status == "passed" and held >= _LEAK_BYTES:
+                return _leak(held, earlier)
+        # Only the kernel's own requests have a kind. A full machine is not its fault.
+        if outcome.status == "out of memory" and outcome.kind and self.ask("has_room"):
+            facts = f"The kernel runs out of memory on a small case: {outcome.message}"
+            return replace(outcome, status="failed", message=facts, symptom="out-of-memory")
+        return outcome
+
+    def _is_small(self, trial: Trial) -> bool:
+        if (small := self.ask("is_small", case=trial.case)) is None:  # it could not be built
+            self.reset()
+            small = self.ask("is_small", case=trial.case)
+        return bool(small)
+
+    def _run(self, trial: Trial, patience: float | None, lifted: str | None) -> Outcome:
         used, kills = bool(self.history), oom_kills()
-        self._called = False
+        self._called, self.printed = False, ""
         try:
             outcome = Outcome(**self.ask("run", patience, trial=vars(trial), lifted=lifted))
         except Lost as lost:
             if lost.status == -signal.SIGKILL and oom_kills() != kills:
-                return Outcome("out of memory", "the system killed the worker")
+                kind = "crash" if self._calling else ""
+                return Outcome("out of memory", "the system killed the worker", kind)
             if self._calling or (self._called and lost.status is not None):
                 return _failure(lost, patience or self.subject.settings.timeout)
             if used:  # an earlier call may have damaged the process
-                return self.run(trial, patience, lifted)
+                return self._run(trial, patience, lifted)
             raise OurError(str(lost)) from None
         self.history += [*trial.before, trial.case]
+        self._held, self.printed = outcome.held, self._channel.printed() if self._channel else ""
         if outcome.spoiled:
             self.reset()
         return outcome
@@ -98,8 +126,14 @@ class Worker:
     def reset(self) -> None:
         """The next request gets a fresh process."""
         channel, self._channel, self.history = self._channel, None, []
+        self._held = 0
         if channel:
             channel.close()
+
+    def switch_to(self, mode: str) -> None:
+        """A trial has shown that the kernel does not run on hardware."""
+        self.subject = self.subject.in_mode(mode)
+        self.reset()
 
     def dismiss(self) -> None:
         """End the worker for good, from any thread."""
@@ -108,10 +142,14 @@ class Worker:
             channel.hang_up()
 
     def _start(self) -> None:
-        subject, settings = self.subject, self.subject.settings
-        self._channel = subject.nursery.spawn()
+        self._channel = self.subject.nursery.spawn()
         if self._dismissed:
             raise OurError("the worker was dismissed")
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """Load the target, and select the kernel."""
+        subject, settings = self.subject, self.subject.settings
         try:
             if subject.target:
                 path = [*filter(None, [] if settings.python else sys.path), str(Path.cwd())]
@@ -143,6 +181,7 @@ class Worker:
         assert self._channel
         settings, timeout = self.subject.settings, limit
         self._calling = False
+        self._channel.forget_printed()
         self._channel.send(do=request, **arguments)
         while "calling" in (message := self._channel.receive(timeout)):
             self._calling, self._called = message["calling"], True
@@ -165,6 +204,14 @@ def hired(subject: Subject) -> Iterator[Worker]:
         worker.reset()
     if worker.errors:
         raise OurError(worker.errors[0])
+
+
+def _leak(held: int, calls: int) -> Outcome:
+    facts = (
+        f"The kernel leaks memory: its process gained {held / 2**20:,.0f} MiB in {calls:,} cases,"
+        " and then ran out on a small one, which passes in a new process."
+    )
+    return Outcome("failed", facts, "out of memory", LEAKS)
 
 
 def _failure(lost: Lost, timeout: float) -> Outcome:

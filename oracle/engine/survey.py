@@ -9,17 +9,17 @@ from functools import cached_property
 from typing import Any
 
 from oracle.core import digests
-from oracle.core.results import COMPILES, KernelReport, Trial
+from oracle.core.results import COMPILES, KernelReport
 from oracle.declare import UsageError, choose
 from oracle.engine import targets
 from oracle.engine.known import Known
+from oracle.engine.modes import other_mode
 from oracle.engine.nursery import Nursery
-from oracle.engine.search import NO_HARDWARE
 from oracle.engine.settings import Settings
 from oracle.engine.subject import Subject, hired
 from oracle.engine.targets import Target
-
-_MODE_TRIALS = 24
+from oracle.engine.verdict import NO_HARDWARE
+from oracle.runtimes.stand_ins.device import HINT
 
 
 @dataclass
@@ -43,14 +43,15 @@ class Survey:
             return worker.ask("environment")
 
     def candidates(self, specs: Iterable[Any]) -> list[Candidate]:
-        """The kernels of these targets. No target means those of ours that load here."""
+        """The kernels of these targets. No target means those of ours that run here."""
         op = self.settings.op and choose("op", self.settings.op, self.environment["ops"])
         groups = [targets.resolve(spec) for spec in specs]
         if groups:
             found = [candidate for group in groups for candidate in self._of_group(group)]
         else:
-            found = [candidate for target in targets.ours() for candidate in self._of(target)]
-            found = [each for each in found if each.subject] or found
+            ours = [self._of(target) for target in targets.ours()]
+            running = [each for group in filter(self._runs, ours) for each in group if each.subject]
+            found = running or [each for group in ours for each in group]
         unique = {
             (each.target.file, each.target.label, each.report.name, each.target.pickled): each
             for each in found
@@ -60,6 +61,13 @@ class Survey:
             present = ", ".join(sorted({str(each.report.op) for each in found}))
             raise UsageError(f"no kernel of these targets computes {op}; they have: {present}")
         return self.settings.focus.choose(chosen, self)
+
+    def _runs(self, group: list[Candidate]) -> bool:
+        """Whether a target of ours runs here, or has only to compile."""
+        subject = next((each.subject for each in group if each.subject), None)
+        if not subject or self.settings.compile_only or not subject.on_cpu:
+            return bool(subject)
+        return preview(subject)[1] != [COMPILES]
 
     def _of_group(self, group: list[Target]) -> list[Candidate]:
         found = [candidate for target in group for candidate in self._of(target)]
@@ -78,7 +86,9 @@ class Survey:
 
     def _unloadable(self, target: Target, reason: str) -> Candidate:
         report = KernelReport(target.label, target.name or "", verdict="load_error", reason=reason)
-        if self.settings.require_hardware and not self.environment["accelerator"]:
+        if reason.endswith(HINT):  # it needs a GPU, which is no fault of the file's
+            report.verdict = "not_run"
+        elif self.settings.require_hardware and not self.environment["accelerator"]:
             report.verdict = "not_run"
             report.reason = (
                 f"hardware is required, and there is no accelerator here. Also, {reason}"
@@ -117,16 +127,7 @@ def _list_folder(group: list[Target], found: list[Candidate]) -> None:
 
 
 def preview(subject: Subject) -> tuple[bool, list[str]]:
-    """Whether a kernel is interpreted, as its first cases show, and the laws that apply to it."""
+    """Whether a kernel is interpreted, and the laws that apply to it."""
     with hired(subject) as worker:
-        laws = worker.ask("outline")["laws"]
-        for index in range(_MODE_TRIALS if subject.on_cpu else 0):
-            drawn = worker.ask(
-                "draw", index=index, attempt=index % 2, goal=None, law=None, avoid=[]
-            )
-            outcome = worker.run(Trial(**drawn), min(subject.settings.timeout, 10))
-            if outcome.status == "compiled only":
-                return False, [COMPILES]
-            if outcome.status in ("interpreted", "passed") or outcome.kind == "hang":
-                return outcome.status == "interpreted", laws
-    return False, laws
+        laws, mode = worker.ask("outline")["laws"], other_mode(worker)
+    return mode == "interpreted", [COMPILES] if mode == "compiled only" else laws

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 
-from oracle.core.results import Finding, Recipe, Trial
+from oracle.core.results import LEAKS, Finding, KernelReport, Recipe, Signature, Trial, same_words
 from oracle.engine.diagnose import bare_finding, diagnose
+from oracle.engine.excuses import Excuses
 from oracle.engine.shrink import Failure, Shrinker, afresh, reproduce
 from oracle.engine.subject import Worker
 
 MAX_FINDINGS = 10
 # What each step may cost in all, for a kernel on hardware and for an interpreted one.
 _BUDGETS = {"recheck": (200, 40), "strip": (30, 10), "shrink": (14, 8)}
-_UNSTEADY = ("intermittent", "previous-call", "unrepeatable", "hang")
-_SECOND_LOOKS = (10, 40)  # failures that are shrunk although they look like a known one
+_UNSTEADY = ("intermittent", "previous-call", "unrepeatable", "hang", LEAKS)
+_SECOND_LOOKS = (10, 40)  # failures that are shrunk although they look like an earlier one
 
 
 class TooSlow(Exception):
@@ -25,16 +26,14 @@ class TooSlow(Exception):
 class Triage:
     """Failures with the same symptom that need the same conditions are taken to be one."""
 
-    def __init__(
-        self, worker: Worker, findings: list[Finding], known: Mapping[str, str] | None = None
-    ) -> None:
-        """`known` has the reason for each cause that is accepted."""
-        self._reasons = known or {}
+    def __init__(self, worker: Worker, report: KernelReport) -> None:
         self.worker = worker
-        self.findings = findings
+        self.findings = report.findings
+        self.excuses = Excuses(worker, report)
         interpreted = worker.subject.interpreted
         self._left = Counter({step: costs[interpreted] for step, costs in _BUDGETS.items()})
-        self._by_needs: dict[tuple[str, frozenset[str]], Finding] = {}
+        self._by_needs: dict[tuple[Signature, frozenset[str]], Finding] = {}
+        self._hazards: list[str] = []  # of the failures that were filed under another's finding
 
     def avoid(self) -> list[str]:
         """Conditions to leave out of later cases, where their failures would only mask others."""
@@ -42,48 +41,68 @@ class Triage:
         costly = [
             each for each in self.findings if each.kind in ("crash", "hang") and not each.hazards
         ]
-        return hazards + [name for each in costly for name in each.needs[:1]]
+        return hazards + self._hazards + [name for each in costly for name in each.needs[:1]]
 
     def consider(self, failure: Failure, history: list[Recipe]) -> Finding | None:
         """Account for a failure. Returns its finding, if that is a new one."""
-        known = self._lookalike(failure)
-        if known and not self._worth_a_look(known, failure):
-            known.failures += 1
+        rest = self.excuses.take(failure)
+        if not isinstance(rest, Failure):
+            return rest
+        failure, alike = rest, self._lookalike(rest)
+        if alike and not self._worth_a_look(alike, failure):
+            alike.failures += 1
             return None
-        shrinker = Shrinker(self.worker, failure)
+        shrinker = self._shrinker(failure)
         needs: frozenset[str] = frozenset()
-        if self.findings and failure.outcome.kind != "hang" and shrinker.fails(failure.trial):
+        if self._new and failure.outcome.kind != "hang" and shrinker.fails(failure.trial):
             shrinker.strip()
             needs = frozenset(each["name"] for each in shrinker.needs())
-            same = self._by_needs.get((failure.outcome.symptom, needs))
+            same = self._by_needs.get((failure.outcome.signature, needs))
             if same and same.failures not in _SECOND_LOOKS:
                 same.failures += 1
                 return None
-        if not self._spend("shrink") and known and not known.known:
-            known.failures += 1
+        if not self._spend("shrink") and alike:
+            alike.failures += 1
             return None
-        finding = self._investigate(shrinker.best, history, needs)
-        return self._file(finding, needs)
+        return self._file(self._investigate(shrinker.best, history, needs), failure, needs)
+
+    @property
+    def _new(self) -> list[Finding]:
+        return [each for each in self.findings if not each.known]
+
+    def _shrinker(self, failure: Failure, fresh: bool = False) -> Shrinker:
+        """One that never turns a new failure into a known one."""
+        shrinker = Shrinker(self.worker, failure, fresh=fresh)
+        shrinker.admits = lambda trial: (
+            not self.excuses.covers(Failure(trial, shrinker.outcome(trial)))
+        )
+        return shrinker
 
     def _lookalike(self, failure: Failure) -> Finding | None:
         """The most specific finding whose symptom and conditions the failure has."""
         conditions = {
             each["name"] for each in self.worker.ask("conditions", case=failure.trial.case)
         }
-        alike = [each for each in self.findings if each.symptom == failure.outcome.symptom]
-        covering = [each for each in alike if conditions >= set(each.needs)]
+        alike = [each for each in self._new if each.signature == failure.outcome.signature]
+        covering = [
+            each
+            for each in alike
+            if conditions >= set(each.needs) or _same_exception(each, failure)
+        ]
         if not covering and self._left["shrink"] <= 0:
-            covering = [each for each in alike if not each.known]
+            covering = alike
         return max(covering, key=lambda each: len(each.needs), default=None)
 
-    def _worth_a_look(self, known: Finding, failure: Failure) -> bool:
-        """Whether the failure needs more than the known finding, and a look can be afforded."""
-        if known.cause in _UNSTEADY or not self._spend("recheck", 1 + 9 * (known.kind == "crash")):
+    def _worth_a_look(self, alike: Finding, failure: Failure) -> bool:
+        """Whether the failure needs more than that finding, and a look can be afforded."""
+        if alike.cause in _UNSTEADY or _same_exception(alike, failure):
             return False
-        if known.failures in _SECOND_LOOKS and not self.worker.subject.interpreted:
+        if not self._spend("recheck", 1 + 9 * (alike.kind == "crash")):
+            return False
+        if alike.failures in _SECOND_LOOKS and not self.worker.subject.interpreted:
             return True
-        bare = self._without(failure.trial, lambda name: name not in known.needs)
-        return self.worker.run(bare).symptom != known.symptom and self._spend("strip")
+        bare = self._without(failure.trial, lambda name: name not in alike.needs)
+        return self.worker.run(bare).symptom != alike.symptom and self._spend("strip")
 
     def _without(self, trial: Trial, unwanted: Callable[[str], bool]) -> Trial:
         names = [each["name"] for each in self.worker.ask("conditions", case=trial.case)]
@@ -96,8 +115,11 @@ class Triage:
         self, failure: Failure, history: list[Recipe], needs: frozenset[str]
     ) -> Finding:
         self.findings.append(bare_finding(failure))  # it stands if the run is cut short here
-        if repeatable := reproduce(self.worker, failure, history):
-            finding = diagnose(self._smallest(*repeatable, needs))
+        if failure.outcome.symptom == LEAKS:  # twice the calls, so that a replay runs out too
+            failure = replace(failure, trial=replace(failure.trial, before=history * 2))
+            finding = bare_finding(failure, self.worker.ask("describe", case=failure.trial.case))
+        elif repeatable := reproduce(self.worker, failure, history):
+            finding = diagnose(self._smallest(*repeatable, needs), failure)
         else:
             finding = bare_finding(failure, self.worker.ask("describe", case=failure.trial.case))
             finding.cause = "unrepeatable"
@@ -112,11 +134,14 @@ class Triage:
 
     def _smallest(self, failure: Failure, fresh: bool, needs: frozenset[str]) -> Shrinker:
         """Shrink, and confirm in a new process that the result fails by itself."""
-        shrinker = Shrinker(self.worker, failure, fresh=fresh)
-        if needs and any(each.symptom == failure.outcome.symptom for each in self.findings[:-1]):
-            # Keep what made it a new failure, or it would shrink into the known one.
+        shrinker = self._shrinker(failure, fresh)
+        if self.excuses.is_saved(failure.trial):
+            return shrinker
+        if needs and any(each.symptom == failure.outcome.symptom for each in self._new[:-1]):
+            # Keep what made it a new failure, or it would shrink into the earlier one.
+            unknown = shrinker.admits
             shrinker.admits = lambda trial: (
-                not shrinker.fails(self._without(trial, needs.__contains__))
+                not shrinker.fails(self._without(trial, needs.__contains__)) and unknown(trial)
             )
         shrinker.shrink()
         if fresh or shrinker.best is failure:
@@ -130,28 +155,37 @@ class Triage:
             raise TooSlow
         return self._smallest(failure, True, needs)
 
-    def _file(self, finding: Finding, needs: frozenset[str]) -> Finding | None:
-        finding.known = self._reasons.get(finding.cause)
-        twin = next((each for each in self.findings if each.covers(finding)), None)
-        for key in {needs or frozenset(finding.needs), frozenset(finding.needs)}:
-            self._by_needs.setdefault((finding.symptom, key), twin or finding)
-        if twin:
-            twin.failures += 1
-            return None
-        self.findings.append(finding)
-        return finding
+    def _file(self, finding: Finding, first: Failure, needs: frozenset[str]) -> Finding | None:
+        twin = self.excuses.adopt(finding, first)
+        if not twin.known:
+            twin = next((each for each in self._new if each.covers(finding)), finding)
+            for key in {needs or frozenset(finding.needs), frozenset(finding.needs)}:
+                self._by_needs.setdefault((finding.signature, key), twin)
+        if twin is finding:
+            self.findings.append(finding)
+            return finding
+        twin.failures += 1
+        if not twin.known and twin.hazards and not set(finding.hazards) <= set(twin.hazards):
+            self._hazards += finding.hazards[:1]
+            twin.details.append(f"It also fails on {finding.smallest}.")
+        return None
 
     def _spend(self, step: str, amount: int = 1) -> bool:
         self._left[step] -= amount
         return self._left[step] >= 0
 
 
+def _same_exception(finding: Finding, failure: Failure) -> bool:
+    return bool(finding.signature.line) and same_words(finding.traceback, failure.outcome.trace)
+
+
 def _script(worker: Worker, finding: Finding) -> str | None:
-    if worker.subject.compiled_only:  # a script would have to run the kernel
+    # A script would have to run the kernel, or to use up the memory.
+    if worker.subject.compiled_only or finding.symptom == LEAKS:
         return None
     if finding.cause in _UNSTEADY:
         worker.reset()
-    call = finding.symptom not in ("crash", "hang")
+    call = finding.kind not in ("crash", "hang")
     return worker.ask_extra(
         "script", trial=vars(finding.trial), headline=finding.headline, call=call
     )

@@ -22,7 +22,10 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def finding_text(kernel: KernelReport, finding: Finding, out: Path | None = None) -> str:
-    status = "KNOWN" if finding.known else "HAZARD" if finding.kind == "hazard" else "FAIL"
+    """A known finding gets its reason and its count, and any other all that is known of it."""
+    title = f"{_status(finding)}  {kernel.name}  {kernel.op}  {finding.law}  {_where(kernel)}"
+    if finding.known:
+        return _block(title, [f"{finding.cause}, {_taken(kernel, finding)}: {finding.known}"])
     lines = [
         finding.headline,
         *([f"Smallest case: {finding.smallest}"] if finding.smallest else []),
@@ -31,12 +34,27 @@ def finding_text(kernel: KernelReport, finding: Finding, out: Path | None = None
     lines += [f"| {line}" for line in finding.traceback.splitlines()[-_TRACE_LINES:]]
     if finding.remedy:
         lines.append(f"If that is by design, declare it: {finding.remedy}")
-    lines.append(f"Cause: {finding.cause}" + (f". Known: {finding.known}" if finding.known else ""))
+    lines.append(f"Cause: {finding.cause}")
     if out and finding.case_file:
         lines.append(f"Replay: {replay_command(kernel, out / finding.case_file)}")
     if out and finding.script_file:
         lines.append(f"Script: {out / finding.script_file}")
-    return _block(f"{status}  {kernel.name}  {kernel.op}  {finding.law}  {_where(kernel)}", lines)
+    return _block(title, lines)
+
+
+def causes_text(report: Report) -> str:
+    """One line for each cause, the known ones last."""
+    found = [(kernel, finding) for kernel in report.kernels for finding in kernel.findings]
+    lines = [
+        f"{_status(finding):<6}  {kernel.target}:{kernel.name}  {finding.cause}"
+        f"  {_taken(kernel, finding)}: {' '.join((finding.known or finding.headline).split())}"
+        for kernel, finding in sorted(found, key=lambda pair: bool(pair[1].known))
+    ]
+    return _block("Causes", lines) if lines else ""
+
+
+def printed_text(kernel: KernelReport, text: str) -> str:
+    return _block(f"{kernel.name} printed:", text.splitlines())
 
 
 def replay_command(kernel: KernelReport, case: Path) -> str:
@@ -88,9 +106,9 @@ def verdict_text(kernel: KernelReport) -> str:
 
 
 def gone_text(report: Report) -> str:
-    """The known failures that did not occur. One shard cannot tell."""
+    """The known failures whose saved cases pass. One shard cannot tell that no other fails."""
     gone = {f"{k.target} {cause}": None for k in report.kernels for cause in k.no_longer_failing}
-    title = f"GONE  known failures that no longer occur at {report.effort} effort"
+    title = "GONE  known failures that are no longer found: their saved cases pass"
     return _block(title, list(gone)) if gone and not report.shard and not report.scope else ""
 
 
@@ -108,6 +126,16 @@ def summary_text(report: Report) -> str:
 def printable(text: str) -> str:
     """A kernel's words stay text: nothing in them can steer a terminal."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _status(finding: Finding) -> str:
+    """A hazard is what `assumes` can waive, whether it ends in a wrong value or otherwise."""
+    hazard = finding.hazards or finding.kind == "hazard"
+    return "KNOWN" if finding.known else "HAZARD" if hazard else "FAIL"
+
+
+def _taken(kernel: KernelReport, finding: Finding) -> str:
+    return f"in {finding.failures:,} of {_count(max(kernel.cases, finding.failures), 'case')}"
 
 
 def _where(kernel: KernelReport) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -19,7 +18,6 @@ from oracle.scenarios.player import INTERPRETED
 
 def judged(service: Service, calls: Callable[[], tuple[Score, Iterable[str]]]) -> dict[str, Any]:
     """`calls` returns its score and the goals that it reached, or raises."""
-    os.ftruncate(1, 0)  # keep only what these calls print
     try:
         with torch.no_grad():
             score, reached = calls()
@@ -32,7 +30,7 @@ def judged(service: Service, calls: Callable[[], tuple[Score, Iterable[str]]]) -
             "failed", broken.facts, broken.kind, broken.symptom, broken.trace, spoiled=spoiled
         )
     except Unsupported as refusal:
-        outcome = Outcome("refused", str(refusal)[:200] or "the kernel raised Unsupported")
+        outcome = Outcome("refused", str(refusal)[:600] or "the kernel raised Unsupported")
     except Exception as error:
         if not out_of_memory(error):
             raise

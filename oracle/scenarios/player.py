@@ -28,6 +28,9 @@ class Player(Worker):
         self.module = module
         self.context = context
 
+    def _is_small(self, trial: Trial) -> bool:
+        return False  # a scenario's case does not say what memory it takes
+
     def ask(self, request: str, patience: float | None = None, **arguments: Any) -> Any:
         arguments.pop("lifted", None)  # a scenario measures no waiver
         arguments |= self.context

@@ -39,6 +39,8 @@ def replay(saved: SavedCase, specs: list[Any], settings: Settings, listener: Lis
     """Run a saved case again, be it a scenario's or an op's."""
     if saved.op not in (on_a_pool.NAME, *COLLECTIVES):
         return replay_op(saved, specs, settings, listener)
+    if settings.debug:
+        raise UsageError(f"--debug takes one kernel's case, and {saved.source} is a scenario's")
     if not specs and not saved.target:
         raise UsageError(f"{saved.source} names no target; give one with --target")
     with session(settings, "a replay") as (report, survey):

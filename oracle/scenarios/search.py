@@ -12,8 +12,8 @@ from functools import partial
 
 from oracle.core.results import Finding, Outcome, Recipe, Trial
 from oracle.engine.listener import Listener
-from oracle.engine.search import NO_HARDWARE, tally, why_unjudged
 from oracle.engine.survey import Candidate
+from oracle.engine.verdict import NO_HARDWARE, tally, why_too_few, why_unjudged
 from oracle.scenarios.player import INTERPRETED, Failure, Player
 
 _HANG_SECONDS = 5  # of patience, while a hang is being shrunk
@@ -52,6 +52,10 @@ class Search(ABC):
     def reset(self) -> None:
         """The next attempt gets fresh processes."""
 
+    def printed(self) -> str:
+        """What the kernels printed in the last attempt."""
+        return self.clerk.printed
+
     def run(self) -> None:
         with self._concluding():
             self.explore()
@@ -59,6 +63,9 @@ class Search(ABC):
     def replay(self, trial: Trial) -> None:
         with self._concluding():
             self._record(trial, outcome := self.afresh(trial))
+            if printed := self.printed():
+                self.report.printed = printed
+                self.listener.printed(self.report, printed)
             if outcome.status == "failed":
                 self._found(self.explain(Failure(self.clerk, trial, outcome)))
 
@@ -112,6 +119,8 @@ class Search(ABC):
                 missed = [goal for goal in report.not_reached if goal not in self.optional_goals]
                 if report.verdict == "incomplete" and missed:
                     report.reason = f"no judged case had {', '.join(missed)}"
+                elif report.verdict == "incomplete" and report.judged_too_few:
+                    report.reason = why_too_few(report)
                 elif report.verdict == "incomplete":
                     report.verdict, report.reason = "pass", None
         finally:
@@ -127,6 +136,7 @@ class Search(ABC):
             if self.settings.require_hardware:
                 report.verdict, report.reason = "not_run", NO_HARDWARE
                 raise _Stop
+        report.planned += 1
         tally(report, trial, replace(outcome, measures={}))
         if outcome.status == "refused":
             report.refused[outcome.message] = report.refused.get(outcome.message, 0) + 1

@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from oracle.core.results import MATCHES, SANITIZED, KernelReport, Outcome, Report, SavedCase, Trial
+from oracle.core.results import MATCHES, KernelReport, Report, SavedCase, Trial
 from oracle.declare import UsageError
 from oracle.engine import targets
 from oracle.engine.listener import Listener
-from oracle.engine.replay import examine_trial
+from oracle.engine.replay import examine_trial, hire_for, run_in_its_mode, why_not_judged
 from oracle.engine.run import each_kernel, session
-from oracle.engine.sanitize import Unavailable, sanitized
-from oracle.engine.search import NO_HARDWARE, tally
+from oracle.engine.sanitize import Unavailable
 from oracle.engine.settings import Settings
 from oracle.engine.shrink import Failure
-from oracle.engine.subject import Worker, hired
+from oracle.engine.subject import Worker
 from oracle.engine.survey import Candidate
 from oracle.engine.triage import MAX_FINDINGS, TooSlow, Triage
+from oracle.engine.verdict import COMPILED_ONLY, NO_HARDWARE, grant_pass, tally
 
 WORKER = "oracle.traffic.worker"
 _FAR_PAGES = ["big_pool", "high_pages"]
@@ -70,9 +70,8 @@ def _examine(candidate: Candidate, calls: list[SavedCase], listener: Listener) -
     report, started = candidate.report, time.monotonic()
     report.verdict, report.reason = "incomplete", "the replay was cut short"
     listener.planned(report, len(calls))
-    hire = sanitized if any(each.trial.law == SANITIZED for each in calls) else hired
     try:
-        with hire(candidate.subject) as worker:
+        with hire_for(calls, candidate.subject) as worker:
             _Replay(worker, report, listener).run(calls)
     except Unavailable as error:
         report.verdict, report.reason = "not_run", str(error)
@@ -91,7 +90,6 @@ class _Replay:
         self.worker = worker
         self.report = report
         self.listener = listener
-        self._known = worker.subject.known.reasons(report)
         self._triage: Triage | None = None
         self._unjudged: list[str] = []
 
@@ -101,13 +99,14 @@ class _Replay:
             cases = [call.trial.case, *call.trial.before]
             case, *before = self.worker.ask("extend", module=WORKER, function="fitted", cases=cases)
             trial = replace(call.trial, case=case, before=before)
-            plain = trial == Trial(MATCHES, case)
+            plain = trial == Trial(MATCHES, case) and not self.worker.subject.settings.debug
             if reason := self._search(trial) if plain else self._repeat(trial):
                 self._unjudged.append(f"{call.source}: {reason}")
             self.listener.advanced(report)
             if len(report.unexpected) >= MAX_FINDINGS or reason == NO_HARDWARE:
                 break
-        report.verdict, report.reason = "pass", None
+        report.planned = len(calls)
+        grant_pass(report, self.worker.subject.settings)
         if self._unjudged:
             count = f"{len(self._unjudged)} of {len(calls)} calls were not judged, such as "
             report.verdict = "incomplete" if report.cases else "not_run"
@@ -115,36 +114,28 @@ class _Replay:
 
     def _search(self, trial: Trial) -> str | None:
         """Run a call, and shrink it if it fails. Gives the reason if it was not judged."""
-        history, outcome = self.worker.history[:], self._outcome(trial)
+        history = self.worker.history[:]
+        trial, outcome = run_in_its_mode(self.worker, trial, self.report, self.listener)
         if outcome.status == "out of memory":  # the recorded pool need not fit here
             case = self.worker.ask("strip", case=trial.case, unwanted=_FAR_PAGES)
-            outcome = self._outcome(trial := replace(trial, case=case))
+            outcome = self.worker.run(trial := replace(trial, case=case))
         tally(self.report, trial, outcome)
         if outcome.status == "failed":
             if not self._triage:  # its budget depends on the mode, which is known by now
-                self._triage = Triage(self.worker, self.report.findings, self._known)
+                self._triage = Triage(self.worker, self.report)
+                list(self._triage.excuses.try_saved())
                 self.listener.failing(self.report, outcome.message)
             if finding := self._triage.consider(Failure(trial, outcome), history):
                 self.listener.found(self.report, finding)
         elif outcome.status != "passed":
-            return NO_HARDWARE if outcome.other_mode else f"{outcome.status}: {outcome.message}"
+            return why_not_judged(outcome)
         return None
-
-    def _outcome(self, trial: Trial) -> Outcome:
-        outcome = self.worker.run(trial)
-        if outcome.other_mode:
-            self.report.mode = outcome.other_mode
-            if not self.worker.subject.settings.require_hardware:
-                self.worker.subject = self.worker.subject.in_mode(outcome.status)
-                return self.worker.run(trial)
-        return outcome
 
     def _repeat(self, trial: Trial) -> str | None:
         """A case that a check saved under another law, or with earlier calls, is small already."""
         report, count = self.report, len(self.report.findings)
-        examine_trial(self.worker, trial, report)
+        examine_trial(self.worker, trial, report, self.listener)
         for finding in report.findings[count:]:
-            finding.known = self._known.get(finding.cause)
             self.worker.subject.settings.focus.keep(self.worker, finding)
             self.listener.found(report, finding)
-        return report.reason
+        return None if report.reason == COMPILED_ONLY else report.reason

@@ -50,6 +50,7 @@ segfaults = when(lambda tokens: tokens == 9, lambda: ctypes.string_at(0))
 hangs = when(lambda tokens: tokens == 3, lambda: time.sleep(1000))
 always_out_of_memory = when(lambda tokens: True, lambda: fail(torch.OutOfMemoryError("full")))
 sometimes_out_of_memory = when(lambda tokens: tokens > 50, lambda: torch.empty(2**50))
+out_of_memory_when_large = when(lambda tokens: tokens > 6000, lambda: torch.empty(2**50))
 refuses_all = when(lambda tokens: True, lambda: fail(oracle.Unsupported("not today")))
 refuses_some = when(lambda tokens: tokens % 2, lambda: fail(oracle.Unsupported("odd")))
 

@@ -19,7 +19,7 @@ def known(tmp_path):
     path = tmp_path / "known.toml"
     path.write_text(
         f"[[known]]\ntarget = '{KERNELS}'\nversion = '>=1.2'\n"
-        "cause = 'raises-keyerror'\nreason = 'seven is unlucky'\n"
+        "cause = 'raises-keyerror'\nreason = 'seven is unlucky'\nwhen = { tokens = 7 }\n"
     )
     return path
 
@@ -40,7 +40,10 @@ def test_it_hides_no_other_fault(search, known):
     assert sorted(bool(each.known) for each in kernel.findings) == [False, True]
 
 
-def test_one_that_no_longer_occurs_is_reported(search, known):
+def test_one_is_gone_only_if_its_case_passes(search, known, tmp_path):
+    assert not gone_text(search(f"{KERNELS}:right", known=known))
+    (found,) = search(f"{KERNELS}:raises_on_seven", tmp_path, fail_fast=True).kernels[0].findings
+    known.write_text(f"{known.read_text()}kernel = 'right'\ncase = '{found.case_file}'")
     report = search(f"{KERNELS}:right", known=known)
     assert report.passed and "raises-keyerror" in gone_text(report)
 
@@ -61,7 +64,7 @@ def test_one_that_no_longer_occurs_is_reported(search, known):
 )
 def test_an_entry_applies_only_where_it_says(tmp_path, line, applies):
     (tmp_path / "k.toml").write_text(ENTRY + line, "utf-8")
-    assert bool(Known(tmp_path / "k.toml").reasons(VLLM)) == applies
+    assert bool(Known(tmp_path / "k.toml").of(VLLM)) == applies
 
 
 @pytest.mark.parametrize(
@@ -70,14 +73,15 @@ def test_an_entry_applies_only_where_it_says(tmp_path, line, applies):
 )
 def test_a_target_is_written_as_on_the_command_line(tmp_path, target, applies):
     (tmp_path / "k.toml").write_text(ENTRY.replace("vllm", target), "utf-8")
-    assert bool(Known(tmp_path / "k.toml").reasons(VLLM)) == applies
+    assert bool(Known(tmp_path / "k.toml").of(VLLM)) == applies
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_the_file_is_read_as_windows_saves_it(tmp_path, encoding):
     text = ENTRY.replace("missed-key", "Missed-Key").replace("\n", "\r\n")
     (tmp_path / "k.toml").write_bytes(text.encode(encoding))
-    assert Known(tmp_path / "k.toml").reasons(VLLM) == {"missed-key": "caf\xe9"}
+    (entry,) = Known(tmp_path / "k.toml").of(VLLM)
+    assert (entry.cause, entry.reason) == ("missed-key", "caf\xe9")
 
 
 @pytest.mark.parametrize(
@@ -89,6 +93,8 @@ def test_the_file_is_read_as_windows_saves_it(tmp_path, encoding):
         (ENTRY.replace("caf\xe9", " "), "reason is empty"),
         (ENTRY.replace("cause", "#"), "'cause' is missing"),
         (ENTRY.replace("[[known]]", "[known]"), "should be a list"),
+        (ENTRY + "when = { tokens = '>many' }", "is no condition"),
+        (ENTRY + "case = 'lost.json'", "case: .*lost.json"),
         (ENTRY[:-5], "not valid TOML"),
     ],
 )
@@ -96,3 +102,7 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, text, words):
     (tmp_path / "k.toml").write_text(text, "utf-8")
     with pytest.raises(UsageError, match=f"k.toml.*{words}"):
         Known(tmp_path / "k.toml")
+
+
+def test_our_own_file_loads():
+    assert Known(Path(__file__).parents[2] / "ci" / "known.toml").entries

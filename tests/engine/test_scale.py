@@ -58,7 +58,8 @@ def test_a_shard_without_cases_is_no_pass(search):
 def test_pytest_on_workers_behind_sockets_gives_the_whole_report(search, tmp_path):
     target = f"{KERNELS}:raises_on_seven"
     known = tmp_path / "known.toml"
-    known.write_text(f"[[known]]\ntarget = '{KERNELS}'\ncause = 'raises-keyerror'\nreason = 'why'")
+    entry = "cause = 'raises-keyerror'\nwhen = { tokens = 7 }\nreason = 'why'"
+    known.write_text(f"[[known]]\ntarget = '{KERNELS}'\n{entry}")
     with contextlib.ExitStack() as stack:
         gateways, environment = [], {**os.environ, "PYTHONPATH": str(ROOT)}
         for _ in range(2):
@@ -138,7 +139,9 @@ def test_what_is_waived_is_measured_and_is_no_finding(search, name, copes):
 
 
 def test_a_kernel_that_is_only_compiled_says_so_and_can_fail(search, tmp_path):
-    (kernel,) = search(f"{KERNELS}:only_compiles").kernels
+    unasked = search(f"{KERNELS}:only_compiles")
+    assert unasked.exit_code == 3 and "--compile-only" in unasked.kernels[0].reason
+    (kernel,) = search(f"{KERNELS}:only_compiles", compile_only=True).kernels
     assert (kernel.verdict, kernel.mode, kernel.compiled_for) == (
         "pass",
         "compiled only",

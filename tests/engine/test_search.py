@@ -83,12 +83,12 @@ def test_a_bad_result_is_named(checked, name, words):
     assert words in " ".join([finding.headline, *finding.details])
 
 
-def test_out_of_memory_is_neither_a_pass_nor_a_finding(checked):
-    never, mostly = checked("always_out_of_memory"), checked("sometimes_out_of_memory")
-    assert (never.verdict, never.cases, never.findings) == ("not_run", 0, [])
-    assert mostly.verdict == "pass" and mostly.out_of_memory > 0
-    assert mostly.cases + mostly.out_of_memory == 400
-    assert "over 1,024 tokens" in mostly.not_reached
+def test_out_of_memory_is_a_finding_on_a_small_case_only(checked):
+    finding = only_finding(checked("sometimes_out_of_memory"))
+    assert (finding.cause, finding.trial.case["tokens"]) == ("out-of-memory", 51)
+    assert only_finding(checked("always_out_of_memory", fail_fast=True)).cause == "out-of-memory"
+    large = checked("out_of_memory_when_large")
+    assert large.verdict == "pass" and large.cases + large.out_of_memory == 400 > large.cases
 
 
 def test_a_refusal_is_never_a_pass(checked):

@@ -18,7 +18,9 @@ from oracle.core.buffer import POISON
 from oracle.core.memory import Memory
 
 _M_PERTURB = -6  # glibc fills new blocks with the complement of this parameter's low byte
-_mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
+_libc = ctypes.CDLL(None)
+_mallopt = getattr(_libc, "mallopt", lambda *_: None)
+_ROOM = 2**30
 _ALLOWANCE = 336 * 2**20
 _ALLOWANCE_PER_THREAD = 48 * 2**20  # a stack, and a BLAS buffer
 
@@ -62,12 +64,38 @@ def poisoned_heap(memory: Memory) -> Iterator[None]:
         _mallopt(_M_PERTURB, 0)
 
 
+def footprint(device: torch.device) -> int:
+    """The bytes that this process holds, on the device and off it."""
+    return _mapped() + (torch.cuda.memory_allocated() if device.type == "cuda" else 0)
+
+
+def has_room(device: torch.device) -> bool:
+    """Whether far more can be allocated than a small case has any use for."""
+    try:
+        torch.empty(_ROOM, dtype=torch.uint8, device=device)
+    except (MemoryError, RuntimeError):
+        return False
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    return True
+
+
+def flush_c_streams() -> None:
+    """What C code prints to a file would otherwise wait in its buffer."""
+    _libc.fflush(None)
+
+
+def _mapped() -> int:
+    with contextlib.suppress(OSError):
+        return int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+    return 0
+
+
 @contextlib.contextmanager
 def capped() -> Iterator[None]:
     """A kernel that copies a whole huge pool runs out of memory, and the machine does not."""
-    before, status = resource.getrlimit(resource.RLIMIT_DATA), Path("/proc/self/statm")
-    if before[0] == resource.RLIM_INFINITY and status.exists():
-        mapped = int(status.read_text().split()[5]) * resource.getpagesize()
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    if before[0] == resource.RLIM_INFINITY and (mapped := _mapped()):
         allowance = _ALLOWANCE + _ALLOWANCE_PER_THREAD * torch.get_num_threads()
         resource.setrlimit(resource.RLIMIT_DATA, (mapped + allowance, before[1]))
     try:

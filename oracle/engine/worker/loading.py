@@ -18,6 +18,7 @@ from oracle.declare import Kernel, UsageError, choose, declaration, unknown
 from oracle.engine import discovery
 from oracle.engine.targets import StopLoading, Target, built_in
 from oracle.runtimes import releases
+from oracle.runtimes.stand_ins.device import needs_gpu
 
 _EXTRAS = {"triton": "triton", "jax": "pallas", "jaxlib": "pallas"}
 _PLUMBING = (
@@ -58,6 +59,8 @@ def describe_failure(error: BaseException) -> str:
     """Why something could not be loaded, and where in the user's code, without a traceback."""
     frames = [frame for frame in user_frames(error) if "site-packages" not in frame.filename]
     where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    if hint := needs_gpu(error):
+        return f"when it is imported{where}, {hint}"
     if isinstance(error, UsageError):
         return f"{error}{where}"
     if isinstance(error, ModuleNotFoundError) and (package := (error.name or "").split(".")[0]):

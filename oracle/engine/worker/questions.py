@@ -5,13 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from oracle.core import registry
-from oracle.core.case import Case, digest
+from oracle.core.buffer import VIEWS
+from oracle.core.case import Case, _tensors, digest
 from oracle.core.op import OPTIONS, Op
 from oracle.core.results import Recipe
 from oracle.engine.worker import neighbours
 from oracle.engine.worker.runner import out_of_memory
 
 Json = Any
+_SMALL_BYTES = 2**20
 
 
 class Questions:
@@ -47,15 +49,27 @@ class Questions:
         found = self.op.nearby(self.op.parse(case))
         return {phrase: recipe for phrase, other in found if (recipe := self._recipe(other))}
 
-    def variants(self, case: Recipe, axis: str) -> Json:
-        """The case with each value of an axis, unless the kernel has declared that axis."""
-        if self.op.options.declares(OPTIONS[axis]):
+    def variants(self, case: Recipe, axis: str, declared: bool = False) -> Json:
+        """The case with each value of an axis. One that the kernel has `declared` only if asked."""
+        if not declared and self.op.options.declares(OPTIONS[axis]):
             return []
         found = neighbours.variants(self.op, self.op.parse(case), axis)
         return [[value, recipe] for value, other in found if (recipe := self._recipe(other))]
 
     def describe(self, case: Recipe) -> Json:
-        return self.op.describe(self.op.parse(case))
+        parsed = self.op.parse(case)
+        views = (f"{name} as {VIEWS[view]}" for name, view in parsed.views.items())
+        return ", ".join([self.op.describe(parsed), *views])
+
+    def is_small(self, case: Recipe) -> bool | None:
+        """Whether no kernel has cause to run out of memory on it. None if it cannot be built."""
+        parsed = self.op.parse(case)
+        try:
+            return not parsed.huge and _bytes(self.op.build(parsed)) <= _SMALL_BYTES
+        except Exception as error:
+            if out_of_memory(error):
+                return None
+            raise
 
     def digest(self, case: Recipe) -> str:
         return _digest(self.op, self.op.parse(case))
@@ -68,6 +82,10 @@ class Questions:
 
     def _recipe(self, case: Case) -> Recipe | None:
         return case.to_json() if neighbours.takes(self.op, case) else None
+
+
+def _bytes(inputs: object) -> int:
+    return sum(each.nbytes for each in _tensors(inputs))
 
 
 def _digest(op: Op, case: Case) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import traceback
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from oracle.core.case import Case
 from oracle.core.memory import Memory
 from oracle.core.violation import Violation
 from oracle.declare import Unsupported, UsageError
-from oracle.engine.worker.hygiene import Defaults, capped, gpu_turn, poisoned_heap
+from oracle.engine.worker.hygiene import Defaults, capped, footprint, gpu_turn, poisoned_heap
 from oracle.engine.worker.loading import user_frames
 from oracle.runtimes.frameworks import Torch
 from oracle.runtimes.interpreters import Fault, OutOfBounds, watch
@@ -33,6 +34,19 @@ _MOST_TO_COPY = 2**28
 
 class Interpreted(BaseException):
     """The kernel runs in an interpreter, and the plan was made for hardware."""
+
+
+class KernelOutOfMemory(MemoryError):
+    """It was the kernel's own request that failed."""
+
+    def __init__(self, error: BaseException) -> None:
+        super().__init__(str(error) or type(error).__name__)
+        self.trace = _trace(error)
+
+
+def _trace(error: BaseException) -> str:
+    lines = [*traceback.format_list(user_frames(error)), *traceback.format_exception_only(error)]
+    return "".join(["Traceback (most recent call last):\n", *lines])[-20_000:]
 
 
 def out_of_memory(error: BaseException) -> bool:
@@ -53,6 +67,7 @@ class Runner:
         self.device = framework.memory_device
         self.kept: dict[str, Buffer] = {}
         self.spoiled = False
+        self._first_footprint = 0
         self._announce = announce
         self._defaults = defaults or Defaults()
 
@@ -68,6 +83,7 @@ class Runner:
         copied = lazy and self.framework.copies  # and XLA aborts if it is refused memory
         if copied and sum(each.nbytes for each in memory.tensors.values()) > _MOST_TO_COPY:
             raise MemoryError("the pool is too large to copy")
+        process = os.getpid()
         self._announce(case)
         try:
             cap = capped() if lazy and not copied else contextlib.nullcontext()
@@ -86,10 +102,17 @@ class Runner:
         except BaseException as error:
             self.spoiled = not self._healthy()
             if out_of_memory(error):
-                raise MemoryError(str(error)) from None
+                raise KernelOutOfMemory(error) from None
             raise self._blame(error) from None
         finally:
+            if os.getpid() != process:  # the kernel has forked, and its child has come back too
+                os._exit(0)
             self._announce(None)
+            self._first_footprint = self._first_footprint or footprint(self.device)
+
+    def gained(self) -> int:
+        """The bytes that the process has come to hold since the kernel's first call."""
+        return footprint(self.device) - self._first_footprint if self._first_footprint else 0
 
     def exclusive(self, case: Case) -> AbstractContextManager[None]:
         """A pool of gigabytes takes real memory on a GPU, so the workers take turns."""
@@ -97,10 +120,7 @@ class Runner:
         return gpu_turn() if crowded else contextlib.nullcontext()
 
     def _blame(self, error: BaseException) -> Violation:
-        frames = user_frames(error)
-        lines = [*traceback.format_list(frames), *traceback.format_exception_only(error)]
-        trace = "".join(["Traceback (most recent call last):\n", *lines])[-20_000:]
-        name = type(error).__name__
+        trace, name = _trace(error), type(error).__name__
         text = next(filter(str.strip, str(error).splitlines()), "")[:_MESSAGE_LENGTH]
         if self.spoiled:
             return Violation("crash", f"The kernel brought the device down: {text}", trace=trace)

@@ -32,7 +32,8 @@ from oracle.core.violation import Violation
 from oracle.declare import COLLECTIVES, Kernel, Unsupported, UsageError
 from oracle.engine.targets import IN_WORKER, Target
 from oracle.engine.worker import loading, neighbours, script, trials, waivers
-from oracle.engine.worker.hygiene import Defaults
+from oracle.engine.worker.coarser import coarser_kernels
+from oracle.engine.worker.hygiene import Defaults, flush_c_streams, has_room
 from oracle.engine.worker.pairwise import random_config
 from oracle.engine.worker.plan import Plan
 from oracle.engine.worker.questions import Questions
@@ -50,6 +51,9 @@ def serve(channel: socket.socket) -> None:
     faulthandler.enable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.environ[IN_WORKER] = "1"
+    sys.breakpointhook = lambda *_, **__: print(
+        "breakpoint() is skipped: use oracle replay --debug"
+    )
     with contextlib.suppress(OSError):  # if memory runs out, let it be a worker that goes
         Path("/proc/self/oom_score_adj").write_text("1000")
 
@@ -76,6 +80,7 @@ class Service(Questions):
         self._interpreted = False
         self._lifted: dict[str, Plan] = {}
         self._compiled: set[str] = set()
+        compiled.listeners.append(lambda started: send(calling=True, compiling=started))
 
     def environment(self) -> Json:
         versions = {"python": sys.version.split()[0]}
@@ -88,7 +93,7 @@ class Service(Questions):
     def load(self, target: Json, path: list[str], on_cpu: bool, gpu: str | None = None) -> bool:
         """Returns whether the target needs `ml_dtypes`."""
         if gpu is not None:
-            os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+            os.environ[_visible_devices()] = gpu
         sys.path += [entry for entry in path if entry not in sys.path]
         interpreters.prepare(on_cpu, self._on_interpreted_launch)
         self.target = Target(**target)
@@ -168,7 +173,8 @@ class Service(Questions):
         if law not in (None, planned):
             return None
         case = neighbours.stripped(self.op, plan.case(index, attempt, goal), set(avoid))
-        return {"law": planned, "case": case.to_json()}
+        whole = not goal and index in plan.compiled_whole
+        return {"law": compiled.WHOLE_LAW if whole else planned, "case": case.to_json()}
 
     def exposing(self, waiver: str, avoid: list[str]) -> Json:
         """Cases with a waived hazard, each with its control. `run` takes them as `lifted`."""
@@ -176,12 +182,28 @@ class Service(Questions):
         return [[case.to_json(), control and control.to_json()] for case, control in pairs]
 
     def run(self, trial: Json, lifted: str | None = None) -> Json:
-        with contextlib.suppress(OSError):  # the kernel may have closed it
-            os.ftruncate(1, 0)  # keep only what this trial prints
         plan = self._plan_without(lifted) if lifted else self.plan
         outcome = self._attempt(Trial(**trial), lambda violation: None, plan)
         learnt = replace(outcome, compiled_for=sorted(compiled.chips), sources=self._sources.news())
-        return vars(learnt)
+        flush_c_streams()
+        return vars(replace(learnt, held=self.runner.gained()))
+
+    def coarser(self, trials: list[Json]) -> dict[str, str] | None:
+        """The least change to `numerics` under which these trials pass, with bounds that tell."""
+        for kernel in coarser_kernels(self.kernels[self.name], trials[0]["case"]["dtype"]):
+            plan = self._plan_for(self.runner_for(kernel)[0])
+            first, *later = (self._attempt(Trial(**each), lambda _: None, plan) for each in trials)
+            if first.telling and all(each.status == "passed" for each in later):
+                return dict(kernel.options.numerics)
+        return None
+
+    def has_room(self) -> bool:
+        return has_room(self.runner.device)
+
+    def has_interpreted_kernels(self) -> bool:
+        """Whether the target has Triton or Pallas kernels, which would not run on hardware."""
+        signs = ("oracle.runtimes.triton_repair.launch", "jax.experimental.pallas")
+        return self.op.device == "cpu" and any(name in sys.modules for name in signs)
 
     def explain(self, trial: Json) -> Json:
         """Run a failing trial again, and ask the op why it failed."""
@@ -272,9 +294,15 @@ def _framework(kernel: Kernel) -> Torch:
     return FRAMEWORKS[kernel.options.framework](kernel.options.device)
 
 
+def _visible_devices() -> str:
+    """The variable that picks GPUs. On ROCm, torch heeds HIP's before CUDA's."""
+    hip = torch.version.hip and "HIP_VISIBLE_DEVICES" in os.environ
+    return "HIP_VISIBLE_DEVICES" if hip else "CUDA_VISIBLE_DEVICES"
+
+
 def _gpus() -> list[str]:
-    """The GPUs of the same model as the first, as CUDA_VISIBLE_DEVICES names them."""
+    """The GPUs of the same model as the first, as that variable names them."""
     models = [torch.cuda.get_device_name(each) for each in range(torch.cuda.device_count())]
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = os.environ.get(_visible_devices())
     names = visible.split(",") if visible else map(str, range(len(models)))
     return [name for name, model in zip(names, models, strict=False) if model == models[0]]

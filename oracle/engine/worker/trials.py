@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -13,10 +14,11 @@ from oracle.core.results import Outcome, Trial
 from oracle.core.violation import Violation
 from oracle.declare import Unsupported
 from oracle.engine.worker.plan import Plan
-from oracle.engine.worker.runner import Interpreted, Runner, out_of_memory
+from oracle.engine.worker.runner import Interpreted, KernelOutOfMemory, Runner, out_of_memory
+from oracle.runtimes import compiled
 
 OnViolation = Callable[[Violation], None]
-_REASON_LENGTH = 200
+_REASON_LENGTH = 600
 
 
 def attempt(plan: Plan, runner: Runner, trial: Trial, on_violation: OnViolation) -> Outcome:
@@ -26,7 +28,8 @@ def attempt(plan: Plan, runner: Runner, trial: Trial, on_violation: OnViolation)
         return Outcome("refused", reason)
     if trial.law not in plan.laws:
         return Outcome("refused", f"the law {trial.law!r} does not apply to this kernel here")
-    with runner.exclusive(case), torch.no_grad():
+    depth: compiled.Depth = "whole" if trial.law == compiled.WHOLE_LAW else "resources"
+    with runner.exclusive(case), torch.no_grad(), compiled.as_far_as(depth):
         try:
             return _judged(plan, runner, trial, case, on_violation)
         except Unsupported as refusal:
@@ -37,7 +40,10 @@ def attempt(plan: Plan, runner: Runner, trial: Trial, on_violation: OnViolation)
         except Exception as error:
             if not out_of_memory(error):
                 raise
-            return Outcome("out of memory", str(error)[:_REASON_LENGTH], spoiled=runner.spoiled)
+            outcome = Outcome("out of memory", str(error)[:_REASON_LENGTH], spoiled=runner.spoiled)
+            if isinstance(error, KernelOutOfMemory):
+                return replace(outcome, kind="exception", trace=error.trace)
+            return outcome
 
 
 def _judged(

@@ -10,9 +10,9 @@ from oracle.core.results import Finding, Outcome, Trial
 from oracle.core.sizes import counted
 from oracle.declare import UsageError
 from oracle.engine.listener import Listener
-from oracle.engine.search import NO_HARDWARE
 from oracle.engine.settings import EFFORTS
 from oracle.engine.survey import Candidate, Survey
+from oracle.engine.verdict import NO_HARDWARE
 from oracle.scenarios.player import Failure, Player
 from oracle.scenarios.ranks.team import SERVICE, Team
 from oracle.scenarios.ranks.terms import EMPTY_RANK, LAW, MAX_RANKS, SIZES, UNEVEN
@@ -102,6 +102,9 @@ class RanksSearch(Search):
             self.reset()
             self._team = self._new_team(ranks, device)
         return self._team.run(trial)
+
+    def printed(self) -> str:
+        return self._team.printed if self._team else ""
 
     def reset(self) -> None:
         if self._team:

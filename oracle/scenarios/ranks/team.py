@@ -37,6 +37,7 @@ class Team:
         self.ranks = ranks
         self.device = device
         self.timeout = timeout
+        self.printed = ""  # in the last trial
         self._players: list[Player] = []
 
     def run(self, trial: Trial) -> Outcome:
@@ -48,6 +49,11 @@ class Team:
         except BaseException:
             self.disband()
             raise
+        self.printed = "\n".join(
+            f"rank {rank}: {line}"
+            for rank, player in enumerate(self._players)
+            for line in player.printed.splitlines()
+        )
         if len(outcomes) < self.ranks or not all(map(_returned, outcomes.values())):
             self.disband()
         return _verdict(outcomes, self.timeout)

@@ -1,0 +1,155 @@
+"""Decides of each failing case whether a known failure covers it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from oracle.core.results import Finding, KernelReport, Outcome, Signature, Trial
+from oracle.declare import UsageError
+from oracle.engine import when
+from oracle.engine.diagnose import account_of, bare_finding
+from oracle.engine.known import Accepted
+from oracle.engine.shrink import Failure, Shrinker
+from oracle.engine.subject import Worker
+
+
+@dataclass
+class _Claim:
+    """An entry, and what this run has seen of its failure."""
+
+    entry: Accepted
+    signature: Signature | None = None  # so that it covers the exceptions of one line only
+    finding: Finding | None = None
+    forms: list[Finding] = field(default_factory=list)  # each diagnosis that gave its cause
+    confirmed: set[str] = field(default_factory=set)  # traits of the cases that were explained
+    mended: bool = False  # its saved case passes
+
+
+class Excuses:
+    """An entry with a broad cause takes the failures that meet its conditions.
+
+    One with a named cause takes those that need what its finding needs, and can be explained so.
+    """
+
+    def __init__(self, worker: Worker, report: KernelReport) -> None:
+        self.worker = worker
+        self.report = report
+        self._claims = [_Claim(entry) for entry in worker.subject.known.of(report)]
+
+    def __bool__(self) -> bool:
+        return bool(self._claims)
+
+    def try_saved(self) -> Iterator[tuple[Trial, Outcome]]:
+        """Run the entries' own cases."""
+        for claim in self._claims:
+            if trial := claim.entry.trial:
+                try:
+                    self.worker.ask("validate", op=self.report.op, case=trial.case)
+                except UsageError as error:
+                    raise UsageError(f"{claim.entry.case} is not a valid case: {error}") from None
+                outcome = self.worker.run(trial)
+                claim.mended = outcome.status == "passed"
+                if outcome.status == "failed" and outcome.signature.line:
+                    claim.signature = outcome.signature
+                yield trial, outcome
+
+    def is_saved(self, trial: Trial) -> bool:
+        return any(trial == claim.entry.trial for claim in self._claims)
+
+    def gone(self) -> list[str]:
+        """The causes whose saved cases were run and passed, and that took no other case."""
+        mended = {each.entry.cause for each in self._claims if each.mended}
+        return sorted(mended - {each.cause for each in self.report.findings})
+
+    def take(self, failure: Failure) -> Failure | Finding | None:
+        """What is left of the failure if it is not known; else its finding, if that is new."""
+        features = self._features(failure.trial) if self._claims else set()
+        for claim in self._claims:
+            if (needs := self._needs(claim, failure, features)) is None:
+                continue
+            if needs and (rest := self._without(failure, needs)):
+                return self.take(rest)
+            traits = when.traits(failure.trial.case, features)
+            if claim.finding and not traits <= claim.confirmed:
+                if not self._explained(claim, failure):
+                    continue
+                claim.confirmed |= traits
+            if claim.finding:
+                claim.finding.failures += 1
+                return None
+            finding = bare_finding(failure, self.worker.ask("describe", case=failure.trial.case))
+            finding.needs, finding.digest = (
+                needs,
+                self.worker.ask("digest", case=failure.trial.case),
+            )
+            self.worker.subject.settings.focus.keep(self.worker, finding)
+            self.report.findings.append(self._accept(claim, finding))
+            return finding
+        return failure
+
+    def covers(self, failure: Failure) -> bool:
+        """Whether a new failure would be a known one if it were shrunk to this."""
+        features = self._features(failure.trial) if self._claims else set()
+        return any(
+            self._needs(claim, failure, features) is not None and self._explained(claim, failure)
+            for claim in self._claims
+        )
+
+    def adopt(self, finding: Finding, first: Failure) -> Finding:
+        """Mark a diagnosed failure if it is known. Gives the finding that it counts under."""
+        features = self._features(first.trial) if self._claims else set()
+        for claim in self._claims:
+            entry = claim.entry
+            named = entry.cause == finding.cause or entry.needs(first.outcome, features) is not None
+            if named and self._admits(claim, first, features):
+                claim.forms.append(finding)
+                claim.confirmed |= when.traits(first.trial.case, features)
+                return claim.finding or self._accept(claim, finding)
+        if any(claim.entry.cause == finding.cause for claim in self._claims):
+            finding.details.append("A known failure has this cause, but does not describe this.")
+        return finding
+
+    def _accept(self, claim: _Claim, finding: Finding) -> Finding:
+        entry = claim.entry
+        finding.cause, finding.known, finding.terms = entry.cause, entry.reason, entry.terms
+        claim.finding, claim.signature = finding, finding.signature
+        return finding
+
+    def _needs(self, claim: _Claim, failure: Failure, features: set[str]) -> list[str] | None:
+        """What the entry's failure needs, if this one looks like it."""
+        if not self._admits(claim, failure, features):
+            return None
+        if (needs := claim.entry.needs(failure.outcome, features)) is not None:
+            return needs
+        alike = (each for each in claim.forms if each.signature == failure.outcome.signature)
+        return next((each.needs for each in alike if features >= set(each.needs)), None)
+
+    def _admits(self, claim: _Claim, failure: Failure, features: set[str]) -> bool:
+        entry, outcome = claim.entry, failure.outcome
+        if claim.mended and entry.by_case_alone:
+            return False
+        if claim.signature and claim.signature.line != outcome.signature.line:
+            return False
+        return entry.describes(failure.trial.case, features, f"{outcome.message}\n{outcome.trace}")
+
+    def _explained(self, claim: _Claim, failure: Failure) -> bool:
+        """Whether the entry's explanation holds of this very case. A smaller one would not do."""
+        if claim.entry.broad or not any(each.explained for each in claim.forms):
+            return True
+        if any(each.hazards for each in claim.forms):  # that it needs the hazard is the cause
+            return True
+        account = account_of(Shrinker(self.worker, failure), failure)
+        return account is not None and account.cause == claim.entry.cause
+
+    def _without(self, failure: Failure, needs: list[str]) -> Failure | None:
+        """The failure that is left without these features."""
+        case = self.worker.ask("strip", case=failure.trial.case, unwanted=needs)
+        trial = replace(failure.trial, case=case)
+        if set(needs) <= self._features(trial):  # the kernel takes no case without them
+            return None
+        outcome = self.worker.run(trial)
+        return Failure(trial, outcome) if outcome.status == "failed" else None
+
+    def _features(self, trial: Trial) -> set[str]:
+        return {each["name"] for each in self.worker.ask("conditions", case=trial.case)}

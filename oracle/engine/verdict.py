@@ -1,0 +1,50 @@
+"""What counts as a judged case, and why a kernel with no finding may still not pass."""
+
+from __future__ import annotations
+
+from oracle.core.results import KernelReport, Outcome, Trial
+from oracle.engine.settings import Settings
+
+NO_HARDWARE = "hardware is required, and it would run in an interpreter or on the CPU"
+COMPILED_ONLY = "it compiles, but cannot run here, so no value was checked; see --compile-only"
+
+
+def grant_pass(report: KernelReport, settings: Settings) -> None:
+    """Nothing is wrong. That is a pass if values were checked, or if none was asked for."""
+    if report.mode == "compiled only" and not settings.compile_only:
+        report.verdict, report.reason = "not_run", COMPILED_ONLY
+    else:
+        report.verdict, report.reason = "pass", None
+
+
+def told_anything(report: KernelReport) -> bool:
+    """Not if a kernel takes only calls that hold nothing to judge, and refuses the rest."""
+    return report.cases > (report.vacuous if report.refused and report.judged_too_few else 0)
+
+
+def tally(report: KernelReport, trial: Trial, outcome: Outcome) -> None:
+    """Count one outcome. Only a case that was judged is a case."""
+    report.out_of_memory += outcome.status == "out of memory"
+    if outcome.status not in ("passed", "failed"):
+        return
+    report.cases += 1
+    report.laws[trial.law] = report.laws.get(trial.law, 0) + 1
+    report.vacuous += outcome.status == "passed" and not outcome.telling
+    report.worst_share = max(report.worst_share, round(outcome.share, 4))
+    for name, held in outcome.traits.items():
+        report.traits[name] = report.traits.get(name, True) and held
+    for name, value in outcome.measures.items():
+        report.measures[name] = max(report.measures.get(name, 0), round(value, 4))
+
+
+def why_too_few(report: KernelReport) -> str:
+    count = f"only {report.cases:,} of {report.planned:,} planned cases were judged"
+    if 2 * report.out_of_memory > report.planned - report.cases or not report.refused:
+        return f"{count}: {report.out_of_memory:,} ran out of memory"
+    return f"{count}. Most were refused: {max(report.refused, key=report.refused.__getitem__)}"
+
+
+def why_unjudged(report: KernelReport) -> str:
+    if report.out_of_memory or not report.refused:
+        return f"no case was judged: {report.out_of_memory} ran out of memory"
+    return f"every case was refused: {max(report.refused, key=report.refused.__getitem__)}"
