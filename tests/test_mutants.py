@@ -122,5 +122,5 @@ def test_a_target_without_triton_is_a_usage_error(tmp_path):
 
 def test_a_bad_folder_is_refused_first(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(UsageError, match="choose another --out"):
+    with pytest.raises(UsageError, match="cannot write"):
         audit_target(["missing.py"], QUICK, tmp_path / "file")

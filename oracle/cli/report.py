@@ -62,11 +62,3 @@ def report(
         say(printable(f"Wrote {file.path}"))
     if found.unreadable:
         raise UsageError("\n".join(found.unreadable))
-
-
-def write(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise UsageError(f"cannot write {path} ({error.strerror}); choose another place") from None

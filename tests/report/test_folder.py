@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 
 import oracle
+from oracle.cli import audit, bench, mutants
 from oracle.core.results import MATCHES, Report, Trial
 from oracle.engine.settings import Settings
 from oracle.recorder import Recorder
 from oracle.report.files import Folder, read_case, read_report
+from oracle.report.writing import Output
 from tests.report.sample import command, finding, kernel, save
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -177,3 +179,11 @@ def test_a_second_run_in_one_folder_is_refused_while_the_first_lasts(capsys):
     assert "another run is writing to out" in capsys.readouterr().err
     assert read_report(Path("out/report.json")).kernels[0].target == "other.py"
     first.close()
+
+
+def test_the_files_of_bench_and_audit_are_known_again():
+    Output(Path(shutil.copy(ROOT / "reports/h100/bench/bench.json", ".")), bench._MARK).write("")
+    for _ in range(2):
+        audit._save(Output(Path("audit.json"), audit._MARK), Settings(), [])
+        mutants._write(Output(Path("mutants.json"), mutants._MARK), [], Settings(), True)
+    assert json.loads(Path("mutants.json").read_text())["mutants"] == []
