@@ -88,6 +88,11 @@ class InputsPlan(Plan):
         calls = len(self.op.calls)
         return self.first_law if index < calls else super().law(index)
 
+    def _grade(self, index: int) -> tuple[int, str | None]:
+        """The parts go through the sizes of a check from its start, so none of them is skipped."""
+        calls = len(self.op.calls)
+        return super()._grade(index if index < calls else index - calls)
+
     def case(self, index: int, attempt: int = 0, goal: str | None = None) -> Case:
         op, rng = self.op, Random(f"inputs {self.seed} {index} {attempt} {goal}")
         config = self._config(rng, index, attempt)

@@ -37,6 +37,7 @@ from oracle.traffic.recorded.paged import (
 _USUAL_PAGE = 16  # for a call that had no pages
 _SPARE_COLUMNS = 16  # of a table that is wider than the call needs, at most
 _PART_ELEMENTS = 2**22  # of K, in a batch that is drawn from a recording
+_DECODES, _DECODE_KEYS = 8, 1500  # that share a batch with it, and the most keys of each
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -228,6 +229,11 @@ class RecordedAttention(RecordedPaged, PagedAttention[Any]):
         """The lengths of any check. A sequence that outgrows the recording goes round it again."""
         live = [each for each in spans(case) if each.new and each.total]
         lengths = self.blank(rng, self.config(case), size._replace(edge=None)).lengths
+        if not (size.extreme or size.interpreted) and chance(rng, 0.7):  # among others' decodes
+            room = _PART_ELEMENTS // (_DECODES * case.kv_heads * case.head_size)
+            most = min(max(room, 2), _DECODE_KEYS)
+            lengths += [(1, edgy(rng, most, 1, [case.page_size])) for _ in range(_DECODES)]
+            rng.shuffle(lengths)
         batch = [rng.choice(live).resized(new, total) for new, total in lengths]
         return with_spans(case.but(shared=False), batch)
 
