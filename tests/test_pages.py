@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from oracle.cli.pages import pages
 from oracle.declare import UsageError
-from oracle.tools.model_config import MAX_CONFIG_BYTES, Model, read_model
+from oracle.models.read import read_model
 from oracle.tools.pages import parse_bytes
 
 LLAMA = {
@@ -91,7 +91,7 @@ def test_devices_share_the_heads_down_to_one_each(saved, devices, kv_heads):
 def test_latent_attention_caches_one_row_on_every_device(saved):
     assert plan(f"{saved(LATENT)} --tensor-parallel 8")["token_bytes"] == 61 * 576 * 2
     assert plan("--layers 61 --latent-size 576 --max-len 9")["token_bytes"] == 61 * 576 * 2
-    assert plan(f"{saved(LATENT)} --head-size 192")["token_bytes"] == 61 * 2 * 8 * 192 * 2
+    assert plan(f"{saved(LATENT)} --head-size 192")["token_bytes"] == 61 * 2 * 32 * 192 * 2
 
 
 def test_a_tpu_pads_lanes_and_heads():
@@ -144,16 +144,15 @@ def test_the_overflowing_page_is_the_first_with_an_offset_past_int32():
         (LLAMA | {"full_attention_interval": 4}, (8, 8, 128)),
         ({"num_hidden_layers": 2, "text_config": LLAMA}, (32, 8, 128)),
         ({"thinker_config": {"text_config": LLAMA}}, (32, 8, 128)),
-        ({"text_config": LLAMA | {"model_type": "gemma3_text"}}, (32, 8, 256)),
     ],
 )
 def test_each_family_names_the_sizes_its_own_way(saved, config, layers_heads_size):
-    model = read_model(saved(config))
-    assert (model.layers, model.kv_heads, model.head_size) == layers_heads_size
+    cache = plan(f"{saved(config)} --max-len 9")["cache"]
+    assert (cache["layers"], cache["kv_heads"], cache["head_size"]) == layers_heads_size
 
 
 def test_a_nested_config_takes_the_outer_dtype(saved):
-    assert read_model(saved({"dtype": "float16", "text_config": {}})) == Model(dtype="float16")
+    assert read_model(saved({"dtype": "float16", "text_config": {}})).dtype == "float16"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
@@ -165,8 +164,14 @@ def test_a_config_saved_on_windows_reads_the_same(saved, encoding):
 def test_what_is_not_modelled_is_said(saved):
     windowed = LLAMA | {"sliding_window": 4096}
     assert "Note              sliding_window: " in run(str(saved(windowed))).stdout
-    assert not read_model(saved(windowed | {"use_sliding_window": False})).notes
-    assert read_model(saved(LLAMA | {"v_head_dim": 64})).notes[0].startswith("v_head_dim")
+    assert not plan(saved(windowed | {"use_sliding_window": False}))["notes"]
+
+
+def test_values_are_counted_at_their_own_size(saved):
+    result = plan(saved(LLAMA | {"v_head_dim": 64}))
+    assert result["token_bytes"] == 32 * 8 * (128 + 64) * 2
+    first_pages = [each["first_page"] for each in result["int32_overflow"]]
+    assert first_pages == [2**31 // (16 * 8 * lanes) for lanes in (128, 256, 192, 384)]
 
 
 @pytest.mark.parametrize(
@@ -204,10 +209,10 @@ def test_a_count_below_one_is_a_usage_error():
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (b"", "is not JSON"),
-        (b'{"a": 1,}', "is not JSON .*line 1"),
-        (b"[" * 10**5, "is not JSON"),
-        (b" " * (MAX_CONFIG_BYTES + 1), "not its weights"),
+        (b"", "not valid JSON"),
+        (b'{"a": 1,}', "not valid JSON .*line 1"),
+        (b"[" * 10**5, "not valid JSON"),
+        (LLAMA | {"global_head_dim": 512}, "global_head_dim is not understood"),
         ([LLAMA], "one JSON object"),
         (LLAMA | {"num_key_value_heads": [8, 4]}, "config.json: num_key_value_heads must be"),
         (LLAMA | {"num_hidden_layers": 0}, "num_hidden_layers must be a positive"),

@@ -5,15 +5,16 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from oracle.tools.model_config import Model, read_model
+from oracle.models.cache import Flags, cache_sizes
+from oracle.models.read import read_model
+from oracle.traffic.hub import config_of
 
 if TYPE_CHECKING:
-    from oracle.tools.pages import Plan
+    from oracle.tools.pages import Cache, Plan
 
 
 def _count(meaning: str) -> Any:
@@ -22,7 +23,7 @@ def _count(meaning: str) -> Any:
 
 def pages(
     config: Annotated[
-        Path | None, typer.Argument(help="A Hugging Face config.json, or its folder.")
+        str | None, typer.Argument(help="A config.json, its folder, or a name on the hub.")
     ] = None,
     layers: Annotated[int | None, _count("Layers that keep a cache.")] = None,
     kv_heads: Annotated[int | None, _count("KV heads of the whole model.")] = None,
@@ -40,9 +41,9 @@ def pages(
     """Work out a KV cache: bytes a page and a token, what fits, and where offsets overflow."""
     from oracle.tools.pages import parse_bytes, plan_pages
 
-    flags = Model(layers, kv_heads, head_size, latent_size, max_len, dtype)
+    flags = Flags(layers, kv_heads, head_size, latent_size, max_len, dtype)
     plan = plan_pages(
-        (read_model(config) if config else Model()).overridden_by(flags),
+        cache_sizes(read_model(config_of(config), config) if config else None, flags),
         backend=backend,
         page_size=page_size,
         tensor_parallel=tensor_parallel,
@@ -58,16 +59,23 @@ def pages(
 
 def _cost_rows(plan: Plan) -> Iterator[tuple[str, str]]:
     cache = plan.cache
-    heads = "one latent row" if cache.latent else _counted(cache.kv_heads, "KV head")
-    layers = _counted(cache.layers, "layer")
-    yield "Cache", f"{layers}, {heads} of {cache.head_size}, {cache.dtype}, {cache.backend}"
+    for index, kind in enumerate(plan.kinds):
+        yield "" if index else "Cache", _shape(kind.cache)
     yield "Page size", _counted(cache.page_size, "token")
-    yield "A page", f"{_bytes(plan.page_bytes)}; {_bytes(plan.layer_page_bytes)} in each layer"
+    sizes = " or ".join(dict.fromkeys(_bytes(kind.layer_page_bytes) for kind in plan.kinds))
+    yield "A page", f"{_bytes(plan.page_bytes)}; {sizes} in each layer"
     yield "A token", _bytes(plan.token_bytes)
     tokens, pages = _counted(cache.max_len, "token"), _counted(plan.seq_pages, "page")
     yield "A full sequence", f"{_bytes(plan.seq_bytes)}: {tokens} in {pages}"
     yield "Padding waste", f"{plan.layout_waste:.1%} of every page, by its layout"
     yield "", f"{plan.last_page_waste:.1%} of a full sequence, in its last page"
+
+
+def _shape(cache: Cache) -> str:
+    heads = "one latent row" if cache.latent else _counted(cache.kv_heads, "KV head")
+    values = "" if cache.value_size in (0, cache.head_size) else f" (V of {cache.value_size})"
+    layers = _counted(cache.layers, "layer")
+    return f"{layers}, {heads} of {cache.head_size}{values}, {cache.dtype}, {cache.backend}"
 
 
 def _limit_rows(plan: Plan) -> Iterator[tuple[str, str]]:

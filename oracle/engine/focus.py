@@ -32,3 +32,20 @@ class Focus:
 
     def keep(self, worker: Worker, finding: Finding) -> None:
         """Give the finding all that its case needs in order to be replayed."""
+
+
+def concerned(
+    candidates: list[Candidate], reasons: list[str | None], *, served: bool = True
+) -> list[Candidate]:
+    """Leave out the kernels that have a reason, provided that the others give a verdict.
+
+    If they do not, or if such a kernel was asked for by name, it is reported as not run.
+    """
+    served, kept = served and None in reasons, []
+    for each, reason in zip(candidates, reasons, strict=True):
+        if reason and each.report.verdict != "load_error":
+            if served and not each.target.name:
+                continue
+            each.subject, each.report.reason = None, reason
+        kept.append(each)
+    return kept

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from decimal import Decimal
 
 import torch
 
 from oracle import reference
 from oracle.declare import UsageError
+from oracle.models.cache import Sizes
 from oracle.reference.page_maths import TPU_LANES, ceil_div, round_up
-from oracle.tools.model_config import Model
 
 BACKENDS = ("gpu", "tpu", "openvino")
 DTYPES = (  # torch's name, then other spellings
@@ -28,7 +29,7 @@ DTYPES = (  # torch's name, then other spellings
 
 @dataclass(frozen=True)
 class Cache:
-    """One device's cache. With latent attention it has one head, which serves as K and as V."""
+    """One device's cache for layers of one shape. A latent row is one head, for K and for V."""
 
     backend: str
     layers: int
@@ -38,6 +39,15 @@ class Cache:
     dtype: str
     page_size: int
     max_len: int
+    value_size: int  # 0 with a latent row
+
+
+@dataclass(frozen=True)
+class Kind:
+    """Layers whose caches have one shape, and a page in one of them."""
+
+    cache: Cache
+    layer_page_bytes: int
 
 
 @dataclass(frozen=True)
@@ -73,7 +83,10 @@ class Overflow:
 
 @dataclass(frozen=True)
 class Plan:
-    """Bytes are of K and V together, and of all layers unless the name says otherwise."""
+    """Bytes are of K and V together, and of all layers unless the name says otherwise.
+
+    Where layers differ, what is said of one layer is of the one with the largest page.
+    """
 
     cache: Cache
     layer_page_bytes: int
@@ -87,10 +100,11 @@ class Plan:
     tpu_table: TpuTable
     int32_overflow: list[Overflow]
     notes: tuple[str, ...]
+    kinds: list[Kind]
 
 
 def plan_pages(
-    model: Model,
+    sizes: Sizes,
     *,
     backend: str = "gpu",
     page_size: int | None = None,
@@ -99,9 +113,13 @@ def plan_pages(
     memory_bytes: int | None = None,
 ) -> Plan:
     """Everything that `oracle pages` prints."""
-    cache = _cache(model, backend, page_size, tensor_parallel)
-    logical_bytes, layer_page_bytes = _layer_page_bytes(cache)
-    page_bytes = cache.layers * layer_page_bytes
+    caches = list(_caches(sizes, backend, page_size, tensor_parallel))
+    kinds = [Kind(each, _layer_page_bytes(each)) for each in caches]
+    largest = max(kinds, key=lambda each: each.layer_page_bytes)
+    cache = replace(largest.cache, layers=sum(each.layers for each in caches))
+    layer_page_bytes = largest.layer_page_bytes
+    page_bytes = sum(each.cache.layers * each.layer_page_bytes for each in kinds)
+    logical_bytes = sum(each.layers * _logical_bytes(each) for each in caches)
     seq_pages = ceil_div(cache.max_len, cache.page_size)
     budget = None
     if memory_bytes is not None:
@@ -114,7 +132,7 @@ def plan_pages(
         token_bytes=ceil_div(page_bytes, cache.page_size),
         seq_pages=seq_pages,
         seq_bytes=seq_pages * page_bytes,
-        layout_waste=1 - logical_bytes / layer_page_bytes,
+        layout_waste=1 - logical_bytes / page_bytes,
         last_page_waste=1 - cache.max_len / (seq_pages * cache.page_size),
         budget=budget,
         tpu_table=_tpu_table(cache, max_seqs),
@@ -122,7 +140,8 @@ def plan_pages(
             Overflow(offset, 2**31 // stride, budget.pages > 2**31 // stride if budget else None)
             for offset, stride in _page_strides(cache, layer_page_bytes).items()
         ],
-        notes=model.notes,
+        notes=sizes.notes,
+        kinds=kinds,
     )
 
 
@@ -136,38 +155,35 @@ def parse_bytes(text: str) -> int:
     return int(Decimal(number) * (1024 if binary else 1000) ** power)
 
 
-def _cache(model: Model, backend: str, page_size: int | None, tensor_parallel: int) -> Cache:
+def _caches(
+    sizes: Sizes, backend: str, page_size: int | None, tensor_parallel: int
+) -> Iterator[Cache]:
     if backend not in BACKENDS:
         raise UsageError(f"--backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
-    if model.latent_size and backend != "gpu":
-        raise UsageError(
-            f"--backend {backend} has no layout for latent attention. Use --backend gpu, "
-            "or give --kv-heads and --head-size"
+    usual_page_size = {"gpu": 16, "tpu": reference.tpu_page_size(sizes.max_len), "openvino": 32}
+    for shape, layers in sizes.layers.items():
+        if shape.value_size != shape.head_size and backend != "gpu":
+            kind = "V heads of another size than K's" if shape.value_size else "latent attention"
+            raise UsageError(
+                f"--backend {backend} has no layout for {kind}. Use --backend gpu, "
+                "or give --kv-heads and --head-size"
+            )
+        if shape.kv_heads % tensor_parallel and tensor_parallel % shape.kv_heads:
+            raise UsageError(
+                f"--tensor-parallel must divide the {shape.kv_heads} KV heads, or be a multiple of"
+                f" them; got {tensor_parallel}"
+            )
+        yield Cache(
+            backend=backend,
+            layers=layers,
+            kv_heads=ceil_div(shape.kv_heads, tensor_parallel),
+            head_size=shape.head_size,
+            latent=not shape.value_size,
+            dtype=_dtype_name(sizes.dtype or "bfloat16"),
+            page_size=page_size or usual_page_size[backend],
+            max_len=sizes.max_len,
+            value_size=shape.value_size,
         )
-    layers, max_len = model.layers, model.max_len
-    heads, head = (1, model.latent_size) if model.latent_size else (model.kv_heads, model.head_size)
-    if not (layers and heads and head and max_len):
-        sizes = {"--layers": layers, "--kv-heads": heads, "--head-size": head, "--max-len": max_len}
-        missing = ", ".join(flag for flag, size in sizes.items() if not size)
-        raise UsageError(
-            f"the model's sizes are incomplete. Give {missing}, or a config that has them"
-        )
-    if heads % tensor_parallel and tensor_parallel % heads:
-        raise UsageError(
-            f"--tensor-parallel must divide the {heads} KV heads, or be a multiple of them; "
-            f"got {tensor_parallel}"
-        )
-    usual_page_size = {"gpu": 16, "tpu": reference.tpu_page_size(max_len), "openvino": 32}
-    return Cache(
-        backend=backend,
-        layers=layers,
-        kv_heads=ceil_div(heads, tensor_parallel),
-        head_size=head,
-        latent=bool(model.latent_size),
-        dtype=_dtype_name(model.dtype or "bfloat16"),
-        page_size=page_size or usual_page_size[backend],
-        max_len=max_len,
-    )
 
 
 def _dtype_name(text: str) -> str:
@@ -178,19 +194,24 @@ def _dtype_name(text: str) -> str:
     raise UsageError(f"the cache's dtype {text!r} is not known. Give --dtype, one of {known}")
 
 
-def _layer_page_bytes(cache: Cache) -> tuple[int, int]:
-    """The bytes that one layer's page has to hold, and those that the backend spends on it."""
+def _logical_bytes(cache: Cache) -> int:
+    """The bytes that one layer's page has to hold."""
+    bits = reference.dtype_bits(getattr(torch, cache.dtype))
+    head = ceil_div(cache.head_size * bits, 8) + ceil_div(cache.value_size * bits, 8)
+    return cache.page_size * cache.kv_heads * head
+
+
+def _layer_page_bytes(cache: Cache) -> int:
+    """The bytes that the backend spends on one layer's page."""
     dtype, sizes = getattr(torch, cache.dtype), (cache.page_size, cache.kv_heads, cache.head_size)
     bits = reference.dtype_bits(dtype)
-    heads = cache.kv_heads if cache.latent else 2 * cache.kv_heads
-    logical = cache.page_size * heads * ceil_div(cache.head_size * bits, 8)
     if cache.backend == "tpu":
-        return logical, reference.tpu_page_bytes(*sizes, bits)
+        return reference.tpu_page_bytes(*sizes, bits)
     if cache.backend == "gpu":
-        return logical, logical
+        return _logical_bytes(cache)
     if bits < 16 and dtype != torch.uint8:
         raise UsageError(f"--backend openvino quantises only to --dtype uint8; got {cache.dtype}")
-    return logical, reference.openvino_page_bytes(*sizes, dtype)
+    return reference.openvino_page_bytes(*sizes, dtype)
 
 
 def _page_strides(cache: Cache, layer_page_bytes: int) -> dict[str, int]:
@@ -201,15 +222,16 @@ def _page_strides(cache: Cache, layer_page_bytes: int) -> dict[str, int]:
     k_elements = cache.page_size * cache.kv_heads * lanes
     if cache.latent:
         return {"elements": k_elements, "bytes": layer_page_bytes}
+    both, wider = cache.head_size + cache.value_size, max(cache.head_size, cache.value_size)
     together = {
-        "elements, K and V together": 2 * k_elements,
+        "elements, K and V together": k_elements * both // cache.head_size,
         "bytes, K and V together": layer_page_bytes,
     }
     if cache.backend == "tpu":
         return together
     return {
-        "elements, K or V alone": k_elements,
-        "bytes, K or V alone": layer_page_bytes // 2,
+        "elements, K or V alone": k_elements * wider // cache.head_size,
+        "bytes, K or V alone": layer_page_bytes * wider // both,
     } | together
 
 

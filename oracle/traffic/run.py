@@ -10,16 +10,17 @@ from typing import Any
 
 from oracle.core.results import Finding, Report, SavedCase
 from oracle.declare import UsageError
-from oracle.engine.focus import Focus
+from oracle.engine.focus import Focus, concerned
 from oracle.engine.listener import Listener
 from oracle.engine.settings import Settings
 from oracle.engine.subject import Worker, hired
 from oracle.engine.survey import Candidate, Survey
+from oracle.models.read import for_kernels, read_model
 from oracle.report.files import read_case
 from oracle.scenarios import run as scenarios
 from oracle.traffic.files import is_capture, read_captures
 from oracle.traffic.hub import config_of
-from oracle.traffic.model_config import Attention, read_attention
+from oracle.traffic.on_model import on_model
 from oracle.traffic.replaying import WORKER, replay_captures
 
 PathLike = str | os.PathLike[str]
@@ -34,9 +35,7 @@ def focus(model: PathLike | None = None, inputs: PathLike | None = None) -> Focu
         raise UsageError("--model needs a name or a path, and --inputs a folder")
     if model is not None:
         name = os.fspath(model)
-        facts = read_attention(config_of(name))
-        arguments = {"name": name, "model": vars(facts)}
-        return OnModel(f"the model {name}", "oracle.traffic.narrowing", arguments, facts)
+        return on_model(for_kernels(read_model(config_of(name), name)))
     if inputs is not None:
         calls = read_captures(Path(inputs).expanduser())
         return OnCaptures(f"the inputs in {inputs}", WORKER, {"files": _by_op(calls)}, calls)
@@ -59,18 +58,6 @@ def default_out(path: Path) -> Path | None:
 
 
 @dataclass(frozen=True)
-class OnModel(Focus):
-    model: Attention | None = None
-
-    def choose(self, candidates: list[Candidate], survey: Survey) -> list[Candidate]:
-        assert self.model
-        reasons = [self.model.unused(each.report.op or "") for each in candidates]
-        # Attention of the wrong kind is passed over only if the right kind is there too.
-        attending = [x for x, each in zip(reasons, candidates, strict=True) if _attends(each)]
-        return _concerned(candidates, reasons, served=not attending or None in attending)
-
-
-@dataclass(frozen=True)
 class OnCaptures(Focus):
     calls: Sequence[SavedCase] = ()
 
@@ -81,7 +68,7 @@ class OnCaptures(Focus):
         served = _by_op(self.calls)
         ops = ", ".join(dict.fromkeys(each.op for each in self.calls))
         reason = f"no call of its op was recorded, only of {ops}"
-        return _concerned(
+        return concerned(
             candidates, [None if x.report.op in served else reason for x in candidates]
         )
 
@@ -101,24 +88,3 @@ def _by_op(calls: Sequence[SavedCase]) -> dict[str, list[str]]:
         for op in _ONE_FAMILY if call.op in _ONE_FAMILY else [call.op]:
             files.setdefault(op, []).append(str(Path(call.source).absolute()))
     return files
-
-
-def _attends(candidate: Candidate) -> bool:
-    return candidate.report.op in (*_ONE_FAMILY, "mla_attention", "sparse_attention")
-
-
-def _concerned(
-    candidates: list[Candidate], reasons: list[str | None], *, served: bool = True
-) -> list[Candidate]:
-    """Leave out the kernels that have a reason, provided that the others give a verdict.
-
-    If they do not, or if such a kernel was asked for by name, it is reported as not run.
-    """
-    served, kept = served and None in reasons, []
-    for each, reason in zip(candidates, reasons, strict=True):
-        if reason and each.report.verdict != "load_error":
-            if served and not each.target.name:
-                continue
-            each.subject, each.report.reason = None, reason
-        kept.append(each)
-    return kept

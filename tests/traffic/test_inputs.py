@@ -11,10 +11,10 @@ from oracle.cli.capture import capture as capture_command
 from oracle.core import registry
 from oracle.core.violation import Violation
 from oracle.declare import declaration
+from oracle.models.read import read_model
 from oracle.tools import zoo
 from oracle.traffic import huggingface, run, worker
 from oracle.traffic.hub import config_of, library
-from oracle.traffic.model_config import read_attention
 from tests.traffic import kernels
 from tests.traffic.helping import bench_of, reopened
 
@@ -47,7 +47,7 @@ def smol(transformers, tmp_path_factory):
         if os.environ.get("ORACLE_NEEDS_TOOLS"):
             raise
         pytest.skip(str(error))
-    assert read_attention(config).heads == (9, 3)
+    assert read_model(config).attention[0].heads == (9, 3)
     capture_command(SMOL, folder, tokens=40, steps=1, layers="0,12,28-29")
     return folder
 

@@ -1,22 +1,25 @@
 """`--model`: what a config says, and the cases that are drawn for it."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 import oracle
 from oracle.core import registry
 from oracle.core.laws import follower
 from oracle.declare import declaration
+from oracle.models.read import read_model
+from oracle.report.layers import layers_text
 from oracle.tools import zoo
 from oracle.traffic import narrowing, run
-from oracle.traffic.model_config import read_attention
 from tests.traffic import kernels
 from tests.traffic.helping import idle
 
 LLAMA = {"num_attention_heads": 6, "num_key_value_heads": 2, "hidden_size": 192}
 GEMMA = LLAMA | {
-    "model_type": "gemma2",
+    "sliding_window_pattern": 2,
     "head_dim": 48,
     "query_pre_attn_scalar": 64,
     "sliding_window": 700,
@@ -32,63 +35,64 @@ def saved(folder, config):
     return folder
 
 
+def arguments_of(folder, config):
+    return json.loads(json.dumps(run.focus(model=saved(folder, config)).arguments))
+
+
 def plan_of(kernel, folder, config):
-    arguments = json.loads(json.dumps(run.focus(model=saved(folder, config)).arguments))
-    return narrowing.plan_for(registry.bind(declaration(kernel)), "quick", 0, False, **arguments)
+    op = registry.bind(declaration(kernel))
+    return narrowing.plan_for(op, "quick", 0, False, **arguments_of(folder, config))
 
 
 @pytest.mark.parametrize(
-    ("config", "facts"),
+    ("config", "kinds"),
     [
-        (LLAMA, {"heads": (6, 2), "head_size": 32, "dtype": None, "windows": (None,)}),
-        (GEMMA, {"head_size": 48, "windows": (700, None), "softcap": 50, "scale": 1 / 8}),
+        (LLAMA, ["6/2 heads of 32"]),
         (
-            GEMMA | {"attn_logit_softcapping": None, "head_dim": 64},
-            {"softcap": None, "scale": None},
+            GEMMA,
+            [
+                "6/2 heads of 48, window 700, scale 0.125, softcap 50",
+                "6/2 heads of 48, scale 0.125, softcap 50",
+            ],
         ),
-        (LLAMA | {"sliding_window": 4096}, {"windows": (4096,)}),
-        (LLAMA | {"sliding_window": 4096, "use_sliding_window": "False"}, {"windows": (None,)}),
-        (LLAMA | {"sliding_window": 4096, "max_position_embeddings": 2048}, {"windows": (None,)}),
-        (LLAMA | {"sliding_window": 9, "layer_types": ["full_attention"]}, {"windows": (None,)}),
         (
-            LLAMA | {"model_type": "gpt_oss", "sliding_window": 9},
-            {"sinks": True, "windows": (9, None)},
+            LLAMA | {"query_pre_attn_scalar": 32, "attn_logit_softcapping": None},
+            ["6/2 heads of 32"],
         ),
-        ({"n_head": 4, "hidden_size": 64, "model_type": "bloom"}, {"alibi": True, "heads": (4, 4)}),
-        (LATENT, {"heads": (6, 1), "head_size": 112, "value_size": 96}),
-        (
-            {
-                "dtype": "bfloat16",
-                "text_config": {"model_type": "gemma3_text", "sliding_window": 9},
-            },
-            {"heads": (8, 4), "head_size": 256, "dtype": "bfloat16", "windows": (9, None)},
-        ),
+        (LLAMA | {"sliding_window": 4096}, ["6/2 heads of 32, window 4096"]),
+        (LLAMA | {"sliding_window": 4096, "use_sliding_window": "False"}, ["6/2 heads of 32"]),
+        (LLAMA | {"sliding_window": 4096, "max_position_embeddings": 2048}, ["6/2 heads of 32"]),
+        (LLAMA | {"sliding_window": 9, "layer_types": ["full_attention"]}, ["6/2 heads of 32"]),
+        ({"n_head": 4, "hidden_size": 64, "alibi": True}, ["4/4 heads of 16, ALiBi"]),
+        (LATENT, ["6/1 heads of 112, values of 96"]),
     ],
 )
-def test_a_config_gives_the_attention_of_its_model(config, facts, tmp_path):
-    assert facts.items() <= vars(read_attention(saved(tmp_path, config))).items()
+def test_a_config_by_hand_gives_its_kinds_of_layer(config, kinds, tmp_path):
+    found = read_model(saved(tmp_path, config)).attention
+    assert [str(each).partition(", ")[2] for each in found] == kinds
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_is_read_as_people_save_it(encoding, tmp_path):
     text = json.dumps(GEMMA | {"sliding_window": "700"}, indent=2).upper().replace("\n", "\r\n")
     (tmp_path / "mine.JSON").write_text(text, encoding=encoding)
-    assert read_attention(tmp_path / "mine.JSON") == read_attention(saved(tmp_path, GEMMA))
+    assert read_model(tmp_path / "mine.JSON", "m") == read_model(saved(tmp_path, GEMMA), "m")
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"num_attention_heads": None, "model_type": "vit"}, "no num_attention_heads"),
+        ({"num_attention_heads": None}, "no num_attention_heads"),
         ({"num_key_value_heads": 4}, "do not divide"),
         ({"sliding_window": -1}, "sliding_window must be"),
         ({"attn_logit_softcapping": "high"}, "attn_logit_softcapping must be"),
         ({"torch_dtype": "float61"}, "unknown dtype"),
-        ({"head_dim": 10**9}, "the limits are"),
+        ({"head_dim": 10**9}, "the limit is"),
+        ({"layer_types": ["chunked_attention"]}, "unknown kind of layer"),
     ],
 )
 def test_a_bad_config_is_named_with_the_cause(change, words, tmp_path):
-    with pytest.raises(oracle.UsageError, match=rf"config\.json: .*{words}"):
+    with pytest.raises(oracle.UsageError, match=rf"{tmp_path.name}.*: .*{words}"):
         oracle.check(kernels.attend, model=saved(tmp_path, GEMMA | change))
 
 
@@ -102,11 +106,12 @@ def test_every_case_is_one_of_the_model_and_some_outgrow_its_window(tmp_path):
     cases = [plan.case(index) for index in range(plan.total)]
     assert not any(map(plan.op.refusal, cases))
     cases += [follower(plan.op, case) for case in cases]
-    kinds = {(x.heads, x.head_size, x.dtype, x.softcap, x.sinks, x.alibi_slopes) for x in cases}
-    assert kinds == {((6, 2), 48, "float16", 50, None, None)}
+    kinds = {(x.heads, x.head_size, x.dtype, x.softcap, x.scale, x.sinks) for x in cases}
+    assert kinds == {((6, 2), 48, "float16", 50, 0.125, None)}
     assert {case.window for case in cases} == {None, 700}
     assert sum(case.max_seq_len > (case.window or 2**31) for case in cases) > len(cases) / 12
-    assert {"window", "softcap"} <= plan.required.keys() and "sinks" in plan.op.untested()
+    assert {"window", "softcap"} <= plan.required.keys()
+    assert not {"sinks", "alibi_slopes", "causal"} & {*plan.op.untested(), *plan.required}
 
 
 @pytest.mark.parametrize(
@@ -138,13 +143,43 @@ def test_the_other_ops_get_the_sizes_that_concern_them(name, config, sizes, tmp_
         (idle("paged_attention", ATTEND, cache_dtypes=["bfloat16"]), "cannot hold"),
         (idle("paged_attention", ATTEND.replace("softcap", "")), "uses softcap"),
         (idle("paged_attention", ATTEND.replace("scale", "")), "uses scale"),
-        (zoo.mla, "no latent attention"),
+        (idle("paged_attention", ATTEND, supports=lambda head_size: head_size > 48), "`supports`"),
     ],
 )
-def test_a_kernel_that_cannot_serve_the_model_takes_no_case(kernel, words, tmp_path):
-    plan = plan_of(kernel, tmp_path, GEMMA)
-    (reason,) = {plan.op.refusal(plan.case(index)) for index in range(20)}
-    assert "it cannot serve" in reason and words in reason
+def test_a_kernel_that_cannot_serve_the_model_is_not_run(kernel, words, tmp_path):
+    service = SimpleNamespace(
+        kernels={"k": declaration(kernel)}, runner_for=lambda each: (registry.bind(each), None)
+    )
+    reasons = narrowing.obstacles(service, "k", **arguments_of(tmp_path, GEMMA))
+    assert len(reasons) == 2 and all(words in reason for reason in reasons)
+
+
+def test_a_kernel_gets_the_kinds_that_it_can_serve(tmp_path):
+    plan = plan_of(idle("paged_attention", ATTEND.replace("window", "")), tmp_path, GEMMA)
+    assert {plan.case(index).window for index in range(60)} == {None}
+    assert "window" in plan.op.untested()
+
+
+def test_a_run_says_what_it_covered(tmp_path):
+    @oracle.kernel("paged_attention", supports=lambda window: not window)
+    def full(q, k_cache, v_cache, block_table, seq_lens, window):
+        out = torch.zeros_like(q)
+        for s, length in enumerate(seq_lens.tolist()):
+            at, page = torch.arange(length), k_cache.shape[1]
+            pages = block_table[s, at // page].long()
+            k, v = (each[pages, at % page].transpose(0, 1).float() for each in (k_cache, v_cache))
+            grouped = q[s].float().unflatten(0, (len(k), -1))
+            out[s] = ((grouped @ k.mT / q.shape[2] ** 0.5).softmax(2) @ v).flatten(0, 1)
+        return out
+
+    kinds = ["linear_attention", "sliding_attention", "full_attention"]
+    model = saved(tmp_path, LLAMA | {"sliding_window": 9, "layer_types": kinds})
+    report = oracle.check(full, model=model, effort="quick", jobs=1, out=tmp_path / "out")
+    assert [each.verdict for each in report.kernels] == ["pass"]
+    window, whole, state = (each for each in report.layers if each.mixes)
+    assert window.missed and "`supports` is false" in window.reasons[0]
+    assert whole.kernels and not state.missed and not state.kernels
+    assert "NOT COVERED: there is no op yet for recurrent state" in layers_text(report)
 
 
 def test_a_check_finds_what_only_the_models_window_shows(tmp_path):
@@ -153,7 +188,7 @@ def test_a_check_finds_what_only_the_models_window_shows(tmp_path):
     config = GEMMA | {"sliding_window": 70}
     report = oracle.check(targets, model=saved(tmp_path, config), **flags)
     unfit, faulty = report.kernels
-    assert (unfit.verdict, unfit.reason) == ("not_run", "the model has no latent attention")
+    assert unfit.verdict == "not_run" and "does not need mla_attention" in unfit.reason
     case = faulty.findings[0].trial.case
     assert (case["window"], case["seq_lens"], case["heads"]) == (70, [71], [6, 2])
     assert faulty.findings[0].explained and str(tmp_path) in report.scope

@@ -1,0 +1,1 @@
+"""Language models as their kinds of layer, and what each kind needs of a kernel."""

@@ -1,0 +1,103 @@
+"""A model, described as its kinds of layer. No torch."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+# What a layer of attention reads its keys and values from:
+#   own      K and V that it wrote itself
+#   latent   one row a token, whose first `value_size` lanes are also the value (MLA)
+#   tied     its own K, which is also its V
+#   shared   the cache of an earlier layer
+#   cross    the output of an encoder
+#   none     only the tokens of the same call, as an encoder does
+Cache = Literal["own", "latent", "tied", "shared", "cross", "none"]
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`count` layers of softmax attention that are all alike."""
+
+    heads: tuple[int, int]  # of queries, and of keys and values
+    head_size: int
+    value_size: int
+    count: int = 1
+    cache: Cache = "own"
+    scale: float | None = None  # None is head_size^-1/2
+    causal: bool = True
+    window: int | None = None
+    chunk: int | None = None  # a query sees only the keys in its own chunk of this length
+    topk: int | None = None  # an indexer picks this many keys for each query
+    compression: int | None = None  # it also sees one compressed key for so many tokens
+    softcap: float | None = None
+    sinks: bool = False
+    alibi: bool = False
+    unusual: str | None = None  # what it computes that none of these fields can say
+    rotary_size: int | None = None  # 0 without RoPE, and None where that is not known
+    rotary_last: bool = False  # the lanes that turn are a head's last, and not its first
+    mrope: bool = False  # positions have three axes
+    qk_norm: bool | None = None  # an RMS norm on each head of q and k. None is not known
+
+    @property
+    def writes_cache(self) -> bool:
+        return self.cache in ("own", "latent", "tied")
+
+    @property
+    def sizes(self) -> str:
+        words = "{}/{} heads of {}".format(*self.heads, self.head_size)
+        return words + (f", values of {self.value_size}" * (self.value_size != self.head_size))
+
+    def __str__(self) -> str:
+        kinds = {"latent": "latent attention", "cross": "cross attention"}
+        features = {
+            f"window {self.window}": self.window,
+            f"chunks of {self.chunk}": self.chunk,
+            f"keys compressed {self.compression} to 1": self.compression,
+            f"top {self.topk}": self.topk,
+            "not causal": not self.causal and self.cache != "cross",
+            f"scale {self.scale or 0:.4g}": self.scale,
+            f"softcap {self.softcap or 0:g}": self.softcap,
+            "sinks": self.sinks,
+            "ALiBi": self.alibi,
+            "K is also V": self.cache == "tied",
+            "an earlier layer's cache": self.cache == "shared",
+            str(self.unusual): self.unusual,
+        }
+        words = [phrase for phrase, used in features.items() if used]
+        return ", ".join([kinds.get(self.cache, "attention"), self.sizes, *words])
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """`count` layers that keep a state of a fixed size: linear attention, Mamba, a convolution."""
+
+    name: str  # of its class in transformers
+    count: int = 1
+
+    def __str__(self) -> str:
+        return f"linear attention or other recurrent state ({self.name})"
+
+
+@dataclass(frozen=True)
+class Model:
+    """A language model. A size that is None is not known."""
+
+    name: str
+    attention: tuple[Attention, ...]
+    recurrences: tuple[Recurrence, ...] = ()
+    hidden_size: int | None = None
+    norm_widths: tuple[int, ...] = ()  # of its RMS norms, but those on the heads of q and k
+    max_len: int | None = None
+    dtype: str | None = None
+    counted: bool = True  # False if its config does not say how many layers it has
+
+
+def grouped(layers: Iterable[Attention]) -> tuple[Attention, ...]:
+    """Layers that are alike as one kind, in the order of their first appearance."""
+    counts: Counter[Attention] = Counter()
+    for layer in layers:
+        counts[replace(layer, count=1)] += layer.count
+    return tuple(replace(kind, count=count) for kind, count in counts.items() if count)

@@ -1,0 +1,143 @@
+"""What each kind of layer needs of a kernel: an op, and values for its axes and features.
+
+This is the only place where `--model` names ops. No torch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from oracle.models.model import Attention, Model
+
+# By the field of a case. None is off, and True is on with values that are drawn.
+Values = dict[str, bool | int | float | str | tuple[int, int] | None]
+
+# The ops that can do each part of a layer.
+ATTENTION = {
+    "own": ("paged_attention", "partitioned_decode", "write_attention"),
+    "read only": ("paged_attention", "partitioned_decode"),
+    "latent": ("mla_attention",),
+    "sparse": ("sparse_attention",),
+}
+PARTS = {
+    "attention": tuple({op: None for ops in ATTENTION.values() for op in ops}),
+    "merge of states": ("merge_states",),
+    "cache write": ("cache_write",),
+    "page copy": ("copy_pages",),
+    "RoPE": ("rope",),
+    "RoPE with cache write": ("rope_write",),
+    "QK norm": ("qk_norm",),
+    "RMS norm": ("rms_norm",),
+}
+# Ways in which an engine may do a part. No layer lacks anything without them.
+OPTIONAL = ("merge of states", "page copy", "RoPE with cache write")
+
+
+@dataclass(frozen=True)
+class Need:
+    """One part of a kind of layer. Without `ops`, `gap` says what today's ops cannot express."""
+
+    layer: str
+    part: str
+    ops: tuple[str, ...] = ()
+    values: Values = field(default_factory=dict)
+    gap: str | None = None
+    mixes: bool = False  # it is how the layer mixes tokens: attention or recurrence
+
+
+def needs(model: Model) -> list[Need]:
+    found: list[Need] = []
+    for kind in model.attention:
+        layer = _title(kind.count if model.counted else None, str(kind))
+        found += [*attention(layer, kind), *_around_attention(layer, kind)]
+    for each in model.recurrences:
+        layer = _title(each.count if model.counted else None, str(each))
+        found.append(Need(layer, "recurrence", gap="recurrent state", mixes=True))
+    for width in model.norm_widths:
+        layer = f"RMS norms of width {width}" if width else "RMS norms"
+        found.append(_need(layer, "RMS norm", {"head_size": width} if width else {}))
+    return found
+
+
+def attention(layer: str, kind: Attention) -> Iterator[Need]:
+    latent, sparse = kind.cache == "latent", kind.topk and not kind.compression
+    gaps = {
+        "cross attention": kind.cache == "cross",
+        "attention in chunks": kind.chunk,
+        "sparse latent attention": latent and sparse,
+        "latent attention without rotary lanes": latent and kind.value_size == kind.head_size,
+        "V heads of another size than K's": not latent and kind.value_size != kind.head_size,
+        "a window or ALiBi on both sides": not kind.causal and (kind.window or kind.alibi),
+        f"attention with {kind.unusual}": kind.unusual,
+    }
+    if gap := next((words for words, found in gaps.items() if found), None):
+        yield Need(layer, "attention", gap=gap, mixes=True)
+        return
+    values: Values = {
+        **_sizes(kind),
+        "scale": kind.scale,
+        "causal": kind.causal,
+        "window": kind.window,
+        "softcap": kind.softcap,
+        "sinks": kind.sinks or None,
+        "alibi_slopes": kind.alibi or None,
+    }
+    if latent:  # a kernel that does not name it takes the power of two below the width
+        usual = kind.value_size == 1 << (kind.head_size - 1).bit_length() >> 1
+        values["value_size"] = None if usual else kind.value_size
+    form = "sparse" if sparse else kind.cache
+    ops = ATTENTION.get(form, ATTENTION["read only"])
+    yield Need(layer, "attention", ops, values, mixes=True)
+    if kind.compression:
+        yield Need(layer, "compressed keys", gap="attention to compressed keys", mixes=True)
+
+
+def _around_attention(layer: str, kind: Attention) -> Iterator[Need]:
+    sizes = _sizes(kind)
+    plain = kind.cache == "own" and kind.value_size == kind.head_size
+    yield _need(layer, "merge of states", {**sizes, "head_size": kind.value_size})
+    if plain:
+        yield from (_need(layer, part, sizes) for part in ("cache write", "page copy"))
+    elif kind.writes_cache:
+        yield Need(layer, "cache write", gap="a cache other than K and V of one size")
+    if kind.rotary_size != 0:
+        yield _need(layer, "RoPE", _rotation(kind))
+        if plain and not kind.rotary_last:
+            yield _need(layer, "RoPE with cache write", _rotation(kind))
+    if kind.mrope:
+        yield Need(layer, "mRoPE", gap="positions on three axes, as images have")
+    if kind.qk_norm is not False:
+        yield _need(layer, "QK norm", sizes)
+
+
+def _rotation(kind: Attention) -> Values:
+    """Where a head's last lanes turn, engines hand the kernel just those."""
+    if kind.rotary_size is None:
+        return _sizes(kind)
+    head_size = kind.rotary_size if kind.rotary_last else kind.head_size
+    factor = kind.rotary_size / head_size
+    if int(head_size * factor) < kind.rotary_size:  # the quotient was rounded down
+        factor = (kind.rotary_size + 0.5) / head_size
+    return {"heads": kind.heads, "head_size": head_size, "rotary_factor": factor}
+
+
+def _sizes(kind: Attention) -> Values:
+    return {"heads": kind.heads, "head_size": kind.head_size}
+
+
+def _need(layer: str, part: str, values: Values) -> Need:
+    return Need(layer, part, PARTS[part], values)
+
+
+def _title(count: int | None, words: str) -> str:
+    return f"{count} layer{'s' * (count > 1)} of {words}" if count else f"layers of {words}"
+
+
+def goal(values: Values) -> str:
+    """What a report lists as reached, once a case with these values has been judged."""
+    shown = {name: value for name, value in values.items() if value and name != "causal"}
+    shown = {name: round(x, 6) if type(x) is float else x for name, x in shown.items()}
+    words = [name if value is True else f"{name} {value}" for name, value in shown.items()]
+    words += ["no causal mask"] * (values.get("causal") is False)
+    return f"the model's {' and '.join(words) or 'layers'}"
