@@ -61,7 +61,7 @@ def audit(
     if listing:
         print(table.catalogue(entries))
     else:
-        file = out and Output(out, _MARK)
+        file = Output(out, _MARK) if out else None
         searches = trials.audit(entries, seeds, settings, baselines, shrink)
         raise typer.Exit(_run(searches, len(entries) * len(seeds), settings, file))
 

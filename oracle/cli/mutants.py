@@ -28,7 +28,7 @@ _MARK = r'\A\W*"format": \d+,\s*"effort": "\w+",[^{]*"mutants":'
 
 def audit_target(targets: list[str], settings: Settings, out: Path | None) -> int:
     """Survivors are for the user to read, so a finished audit exits with 0."""
-    file = out and Output(out / "mutants.json", _MARK)
+    file = Output(out / "mutants.json", _MARK) if out else None
     with reserved(out) if out else contextlib.nullcontext():
         return _audit(targets, settings, file)
 
