@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -40,7 +41,9 @@ SWITCHES = ("fail_fast", "require_hardware", "sanitize", "compile_only")
 _COMPILED_ONLY = "it can only be compiled here; --oracle-compile-only accepts that"
 
 
+@functools.cache
 def settings_from(config: pytest.Config) -> Settings:
+    """Made once, since reading a model takes seconds and its focus learns from the survey."""
     given = {name: config.getoption(f"oracle_{name}") for name in (*FLAGS, *SWITCHES)}
     if given["jobs"] is None:
         given["jobs"] = max(Settings().workers // _processes(config), 1)

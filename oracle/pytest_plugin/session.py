@@ -14,6 +14,7 @@ from oracle.declare import UsageError
 from oracle.pytest_plugin.items import settings_from
 from oracle.recorder import Recorder
 from oracle.report import parts
+from oracle.report.layers import layers_text
 from oracle.report.text import gone_text, printable
 
 
@@ -99,12 +100,15 @@ class Collation(_Closing):
                 self._recorder.withdraw()
 
     def _conclude(self, session: pytest.Session, report: Report) -> None:
+        settings_from(self._config).focus.conclude(report)
         self._recorder.write(report)
         where = Path(self._config.getoption("oracle_out"), "report.json")
-        self._notes = [gone_text(report), f"oracle report: {where}"]
+        self._notes = [gone_text(report), layers_text(report), f"oracle report: {where}"]
         enough = self._config.getoption("oracle_compile_only")
         if not any(x.cases and (enough or x.mode != "compiled only") for x in report.kernels):
             self._fail(session, "no value of any kernel was checked; -rs shows why")
+        elif any(each.missed for each in report.layers):
+            self._fail(session, "no kernel covered one of the model's kinds of attention")
 
     def pytest_unconfigure(self) -> None:
         self._recorder.close()

@@ -24,7 +24,7 @@ MAX_REPEATS = 100_000
 REPORT_MARK = r'\A\W*"format": ?\d+,\s*"oracle":'
 # A case file has these keys beside the fields of its case.
 _TEXTS = ("target", "target_file", "kernel", "law", "digest")
-_ENVELOPE = ("format", "op", *_TEXTS, "finding", "before", "repeats")
+_ENVELOPE = ("format", "op", *_TEXTS, "finding", "when", "before", "repeats")
 _SEAL = b"\n# A check replaces this script only while the text above has this digest: "
 
 
@@ -95,6 +95,7 @@ def _case_text(kernel: KernelReport, finding: Finding, folder: Path) -> str:
         "kernel": kernel.name,
         "law": trial.law,
         "finding": finding.headline,
+        **({} if finding.when is None else {"when": finding.when}),
         "digest": finding.digest,
         **trial.case,
         **({"before": trial.before} if trial.before else {}),
@@ -109,7 +110,8 @@ def _holds(path: Path, kernel: KernelReport, finding: Finding) -> bool:
     with contextlib.suppress(UsageError):
         stored = _read_stored(path)
         same = (stored.case.trial, stored.case.digest) == (finding.trial, finding.digest)
-        return same and stored.belongs_to(kernel)
+        when = typed.read_record(path, "a case").get("when")
+        return same and finding.when in (None, when) and stored.belongs_to(kernel)
     return False
 
 
