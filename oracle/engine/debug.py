@@ -32,6 +32,10 @@ class Debugged(Worker):
     def interprets(self) -> bool:
         return bool(self._service.interpreted_launches)
 
+    def switch_to(self, mode: str) -> None:
+        super().switch_to(mode)
+        self._prepare()
+
     def ask(self, request: str, patience: float | None = None, **arguments: Any) -> Any:
         return self._exchange(request, patience, arguments)
 

@@ -104,7 +104,7 @@ class Excuses:
             named = entry.cause == finding.cause or entry.needs(first.outcome, features) is not None
             if named and self._admits(claim, first, features):
                 claim.forms.append(finding)
-                claim.confirmed |= when.traits(first.trial.case, features)
+                claim.confirmed |= when.traits(finding.trial.case, finding.needs)
                 return claim.finding or self._accept(claim, finding)
         if any(claim.entry.cause == finding.cause for claim in self._claims):
             finding.details.append("A known failure has this cause, but does not describe this.")
@@ -139,6 +139,10 @@ class Excuses:
             return True
         if any(each.hazards for each in claim.forms):  # that it needs the hazard is the cause
             return True
+        if claim.entry.cause == "narrow-arithmetic":  # on a long case the bound need not tell
+            trials = [vars(claim.forms[0].trial), vars(failure.trial)]
+            if self.worker.ask_extra("coarser", trials=trials):
+                return True
         account = account_of(Shrinker(self.worker, failure), failure)
         return account is not None and account.cause == claim.entry.cause
 

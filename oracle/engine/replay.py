@@ -115,6 +115,8 @@ def run_in_its_mode(
         outcome, printed = worker.run(trial), worker.printed
     if isinstance(worker, Debugged) and worker.interprets:
         report.mode = "interpreted"
+        if worker.subject.settings.require_hardware:
+            return trial, Outcome("interpreted")
     if printed:
         report.printed = printed
         listener.printed(report, printed)
