@@ -13,6 +13,7 @@ import torch
 
 from oracle.core import registry
 from oracle.declare import UsageError
+from oracle.models.presets import MODELS
 from oracle.report.timings import FASTEST_PEER, Benchmark, Ceilings, Shape, Timing, read_benchmark
 from oracle.tools.bench import clock, figures, models
 from oracle.tools.bench.request import Declared, Request
@@ -130,7 +131,7 @@ def test_a_missing_time_shows_in_the_exit_code(others, code):
 
 
 @pytest.mark.parametrize("cache_dtype", ["auto", "int8"])
-@pytest.mark.parametrize("model", [model.name for model in models.MODELS])
+@pytest.mark.parametrize("model", [model.name for model in MODELS])
 def test_every_work_of_every_model_is_a_valid_case(model, cache_dtype):
     ops = {op for work in WORKS.values() for op in (*work.ops, *work.latent_ops)}
     request = Request(models=[model], cache_dtype=cache_dtype)
@@ -206,7 +207,7 @@ def test_shares_ratios_and_means():
     [("Llama 3", "llama3-8b"), ("QWEN3_32B", "qwen3-32b"), ("gemma", "gemma3-12b")],
 )
 def test_a_model_is_found_however_it_is_spelt(name, model):
-    assert models.named(name).name == model
+    assert models.named(name)[0].name == model
 
 
 @pytest.mark.parametrize(
@@ -246,3 +247,13 @@ def test_a_damaged_file_is_refused(run, tmp_path, damage, words):
     (tmp_path / "bench.json").write_text(json.dumps(fields))
     with pytest.raises(UsageError, match=words):
         read_benchmark(tmp_path)
+
+
+def test_a_config_is_timed_by_kind_of_layer(tmp_path):
+    sizes = {"num_attention_heads": 4, "hidden_size": 128, "sliding_window": 9, "sinks": True}
+    kinds = ["sliding_attention", "linear_attention", "full_attention"]
+    (tmp_path / "config.json").write_text(json.dumps(sizes | {"layer_types": kinds}))
+    request = Request(models=[str(tmp_path)], shapes=["decode:2x64"])
+    tasks = request.tasks([Declared("paged_attention", *USUAL)], on_cpu=True)
+    cases = [registry.unbound("paged_attention").parse(x.lay_out().cases[0]) for x in tasks]
+    assert [(x.heads, x.window, len(x.sinks)) for x in cases] == [((4, 4), 9, 4), ((4, 4), None, 4)]

@@ -11,11 +11,12 @@ import typer
 from oracle.cli.check import CompileTimeout, Python, RequireHardware, Targets, Timeout
 from oracle.cli.terminal import say
 from oracle.engine.settings import HELP, Settings
+from oracle.models.presets import MODELS
 from oracle.report.files import Folder
 from oracle.report.text import printable
 from oracle.report.timings import Shape
 from oracle.report.writing import Output, reserved
-from oracle.tools.bench import models, run, text, works
+from oracle.tools.bench import run, text, works
 from oracle.tools.bench.request import Request
 
 
@@ -27,7 +28,7 @@ _SHAPE = (
     "WORK, or WORK:SIZE as in decode:8x8192, prefill:4x512+7680 or qk_norm:16384. May be repeated."
     f" By default, the usual sizes of each work that the targets do: {', '.join(works.WORKS)}."
 )
-_MODEL = f"May be repeated: {', '.join(model.name for model in models.MODELS)}, or a family."
+_MODEL = f"May be repeated: {', '.join(each.name for each in MODELS)}, a family or a config."
 _INSTEAD = "Instead of the model's."
 _MARK = r'\A\W*"format": \d+,\s*"kind": "bench"'
 

@@ -1,51 +1,41 @@
-"""The sizes of real models' attention layers."""
+"""The models that `oracle bench --model` names, one for each kind of layer."""
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass
+import functools
+import os
+from dataclasses import replace
 
 from oracle.declare import UsageError, unknown
+from oracle.models.model import Attention, Model
+from oracle.models.needs import attention
+from oracle.models.presets import MODELS, preset
+from oracle.models.read import for_kernels, read_model
+from oracle.traffic.hub import config_of
 
 
-@dataclass(frozen=True)
-class Model:
-    """With a `value_size` the attention is latent (MLA), and `head_size` is the cache's width.
-
-    It is the op's default for that width: the largest power of two below it.
-    """
-
-    name: str
-    heads: tuple[int, int]
-    head_size: int
-    hidden_size: int
-    value_size: int | None = None
-    window: int | None = None
-    softcap: float | None = None
-
-
-# A family's name stands for its first member. Gemma's are its layers without a window.
-MODELS = (
-    Model("llama3-8b", (32, 8), 128, 4096),
-    Model("llama3-70b", (64, 8), 128, 8192),
-    Model("qwen3-8b", (32, 8), 128, 4096),
-    Model("qwen3-32b", (64, 8), 128, 5120),
-    Model("qwen3-235b", (64, 4), 128, 4096),
-    Model("gemma3-12b", (16, 8), 256, 3840),
-    Model("gemma3-27b", (32, 16), 128, 5376),
-    Model("gemma2-9b", (16, 8), 256, 3584, softcap=50.0),
-    Model("deepseek-v3", (128, 1), 576, 7168, value_size=512),
-)
+@functools.cache
+def named(name: str) -> tuple[Model, ...]:
+    """A preset, or those kinds of a config's attention that the dense ops express in full."""
+    if "/" not in name and not name.lower().endswith(".json"):
+        if model := preset(name):
+            return (model,)
+        if not os.path.lexists(name):
+            raise UsageError(unknown("model", name, [model.name for model in MODELS]))
+    model = for_kernels(read_model(config_of(name), name))
+    kinds = dict.fromkeys(map(_as_timed, filter(_can_be_timed, model.attention)))
+    if not kinds:
+        layers = "; ".join(map(str, (*model.attention, *model.recurrences)))
+        raise UsageError(f"no layer of {name} can be timed. It has {layers}")
+    if not model.hidden_size:
+        raise UsageError(f"{name} has no hidden_size")
+    return tuple(replace(model, name=f"{name} ({kind})", attention=(kind,)) for kind in kinds)
 
 
-def named(name: str) -> Model:
-    """A model or a family, whatever the letter case and the punctuation."""
-    for model in MODELS:
-        family = model.name.partition("-")[0]
-        if _plain(name) in map(_plain, (model.name, family, family.rstrip("0123456789"))):
-            return model
-    raise UsageError(unknown("model", name, [model.name for model in MODELS]))
+def _can_be_timed(kind: Attention) -> bool:
+    return kind.causal and not kind.topk and not any(each.gap for each in attention("", kind))
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
+def _as_timed(kind: Attention) -> Attention:
+    """Whose cache a layer reads, and how many such layers there are, do not change a time."""
+    return replace(kind, count=1, cache="latent" if kind.cache == "latent" else "own")

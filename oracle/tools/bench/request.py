@@ -10,8 +10,9 @@ from typing import NamedTuple, TypeVar
 
 from oracle import declare
 from oracle.declare import DTYPES, QUANTISED, UsageError, choose, dtype_name
+from oracle.models.model import Model
+from oracle.models.needs import usual_values
 from oracle.tools.bench import models, works
-from oracle.tools.bench.models import Model
 from oracle.tools.bench.works import WORKS, Size, Task, Work
 
 T = TypeVar("T")
@@ -86,7 +87,8 @@ class Request:
 
     def _sizes(self, model: Model, on_cpu: bool) -> Iterator[tuple[Work, Size]]:
         """Engines do not prefill whole prompts on a latent cache, so that has to be asked for."""
-        usual = [work for work in WORKS.values() if work.name != "prefill" or not model.value_size]
+        latent = model.attention[0].cache == "latent"
+        usual = [work for work in WORKS.values() if work.name != "prefill" or not latent]
         for work, given in self._shapes() or [(work, None) for work in usual]:
             for size in [given] if given else work.cpu_sizes if on_cpu else work.sizes:
                 yield work, size
@@ -98,7 +100,7 @@ class Request:
         given = {name: value for name in fields if (value := getattr(self, name)) is not None}
         if self.heads is not None:
             given["heads"] = _heads(self.heads)
-        chosen = [models.named(name) for name in self.models or [usual]]
+        chosen = [each for name in self.models or [usual] for each in models.named(name)]
         return [_changed(model, given, bool(self.models)) for model in chosen]
 
 
@@ -111,11 +113,18 @@ def _usual(value: T, declared: Sequence[Sequence[T]]) -> T:
 def _changed(model: Model, given: dict, named: bool) -> Model:
     if not given:
         return model
-    changed = replace(model, **given, name=f"{model.name}, changed" if named else "given")
-    if not changed.value_size:
-        return changed
-    values = 1 << (changed.head_size - 1).bit_length() >> 1  # the op's own default
-    return replace(changed, heads=(changed.heads[0], 1), value_size=values)
+    layer = replace(model.attention[0], **{k: v for k, v in given.items() if k != "hidden_size"})
+    if layer.cache != "latent":
+        layer = replace(layer, value_size=layer.head_size)
+    else:
+        values = usual_values(layer.head_size) if "head_size" in given else layer.value_size
+        layer = replace(layer, heads=(layer.heads[0], 1), value_size=values)
+    return replace(
+        model,
+        name=f"{model.name}, changed" if named else "given",
+        attention=(layer,),
+        hidden_size=given.get("hidden_size", model.hidden_size),
+    )
 
 
 def _heads(text: str) -> tuple[int, int]:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from oracle.core.results import Recipe
 from oracle.declare import QUANTISED, UsageError, choose
-from oracle.tools.bench.models import Model
+from oracle.models.model import Attention, Model
+from oracle.models.needs import usual_values
 
 MAX_SEQUENCES = 2**16
 MAX_TOKENS = 2**24
@@ -31,7 +32,7 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    """One work on one model at one size."""
+    """One work on one model at one size. The model has one kind of layer."""
 
     work: Work
     model: Model
@@ -39,6 +40,10 @@ class Task:
     dtype: str
     cache_dtype: str
     page_size: int
+
+    @property
+    def layer(self) -> Attention:
+        return self.model.attention[0]
 
     @property
     def ops(self) -> Sequence[str]:
@@ -93,7 +98,7 @@ class Work:
         return self.lay_out is _attention
 
     def ops_of(self, model: Model) -> tuple[str, ...]:
-        return self.latent_ops if model.value_size else self.ops
+        return self.latent_ops if model.attention[0].cache == "latent" else self.ops
 
 
 def parse(text: str) -> tuple[Work, Size | None]:
@@ -121,8 +126,8 @@ def _paged(task: Task, lengths: Sequence[tuple[int, int]]) -> Recipe:
     return {
         "dtype": task.dtype,
         "cache_dtype": task.cache_dtype,
-        "heads": list(task.model.heads),
-        "head_size": task.model.head_size,
+        "heads": list(task.layer.heads),
+        "head_size": task.layer.head_size,
         "page_size": task.page_size,
         "query_lens": [new for new, _ in lengths],
         "seq_lens": [total for _, total in lengths],
@@ -135,8 +140,8 @@ def _lengths(sizes: Sequence[Size]) -> list[tuple[int, int]]:
     return [(tokens, tokens + cached) for seqs, tokens, cached in sizes for _ in range(seqs)]
 
 
-def _heads(model: Model) -> str:
-    return "{}/{} heads of {}".format(*model.heads, model.head_size)
+def _heads(layer: Attention) -> str:
+    return "{}/{} heads of {}".format(*layer.heads, layer.head_size)
 
 
 def _pool(task: Task) -> str:
@@ -146,23 +151,26 @@ def _pool(task: Task) -> str:
 
 def _attention(task: Task, sizes: Sequence[Size]) -> Layout:
     """Random values average a fault away, so three probes that do not come first."""
-    model, (q_heads, kv_heads) = task.model, task.model.heads
+    layer, (q_heads, kv_heads) = task.layer, task.layer.heads
     lengths = _lengths(sizes)
     if task.work.name != "prefill":
         lengths = [(1, total) for _, total in lengths]
     gain = 28.0 if task.cache_dtype == "int8" else 1.0
-    features = {"window": model.window, "softcap": model.softcap}
+    features = {"window": layer.window, "softcap": layer.softcap, "scale": layer.scale}
     # Sequences take turns with three contents, in pages of their own, so the reference is cheap.
     case = _paged(task, lengths) | features | {"variety": 3, "k_gain": gain, "v_gain": gain}
-    reach = model.window or MAX_TOKENS
+    case |= _by_head(layer)
+    if layer.cache == "latent" and layer.value_size != usual_values(layer.head_size):
+        case["value_size"] = layer.value_size
+    reach = layer.window or MAX_TOKENS
     if task.work.name == "sparse_decode":
         case, reach = case | {"topk": TOPK, "unsorted": True}, min(reach, TOPK)
-    peaks = {"census": 1.0, "needle": 12.0, "ladder": model.softcap or 8.0, "normal": 1.0}
-    lanes = model.head_size + (model.value_size or model.head_size)
-    row = model.head_size if model.value_size else kv_heads * lanes
+    peaks = {"census": 1.0, "needle": 12.0, "ladder": layer.softcap or 8.0, "normal": 1.0}
+    lanes = layer.head_size + layer.value_size
+    row = layer.head_size if layer.cache == "latent" else kv_heads * lanes
     read = sum(min(total, reach + new - 1) for new, total in lengths) * row * task.cache_itemsize
     pairs = sum(_pairs(total, reach) - _pairs(total - new, reach) for new, total in lengths)
-    words = [_heads(model), _pool(task), *(f"{k} {v:g}" for k, v in features.items() if v)]
+    words = [_heads(layer), _pool(task), *(f"{k} {v:g}" for k, v in features.items() if v)]
     return Layout(
         case,
         [{"probe": probe, "peak": peak} for probe, peak in peaks.items()],
@@ -172,6 +180,14 @@ def _attention(task: Task, sizes: Sequence[Size]) -> Layout:
     )
 
 
+def _by_head(layer: Attention) -> Recipe:
+    """Sinks and ALiBi's slopes, where the layer has them."""
+    heads = range(1, layer.heads[0] + 1)
+    sinks = {"sinks": [head % 8 / 2 for head in heads]} if layer.sinks else {}
+    slopes = [2.0 ** -(8 + head % 8) for head in heads]
+    return sinks | ({"alibi_slopes": slopes} if layer.alibi else {})
+
+
 def _pairs(queries: int, reach: int) -> int:
     """The keys that the first queries of a sequence see, if none sees more than `reach`."""
     rising = min(queries, reach)
@@ -179,10 +195,10 @@ def _pairs(queries: int, reach: int) -> int:
 
 
 def _write(task: Task, sizes: Sequence[Size]) -> Layout:
-    model, rows = task.model, sum(size.rows for size in sizes)
-    moved = 2 * rows * model.heads[1] * model.head_size * (task.itemsize + task.cache_itemsize)
+    layer, rows = task.layer, sum(size.rows for size in sizes)
+    moved = 2 * rows * layer.heads[1] * layer.head_size * (task.itemsize + task.cache_itemsize)
     probes = [{"probe": "ties"}] * (len(sizes) > 1) + [{"probe": "normal"}]
-    words = f"{model.heads[1]} KV heads of {model.head_size}, {_pool(task)}"
+    words = f"{layer.heads[1]} KV heads of {layer.head_size}, {_pool(task)}"
     return Layout(_paged(task, _lengths(sizes)), probes, words, moved)
 
 
@@ -190,7 +206,7 @@ def _copy(task: Task, sizes: Sequence[Size]) -> Layout:
     """The pages that hold so many tokens, of K."""
     write, pairs = _write(task, sizes), sum(s.seqs * -(-s.tokens // task.page_size) for s in sizes)
     case = {k: v for k, v in _paged(task, [(0, 0)]).items() if not k.endswith("scale")}
-    page = task.page_size * task.model.heads[1] * task.model.head_size * task.cache_itemsize
+    page = task.page_size * task.layer.heads[1] * task.layer.head_size * task.cache_itemsize
     return Layout(case | {"pairs": pairs}, [{}], write.description, 2 * pairs * page)
 
 
@@ -204,36 +220,36 @@ def _rows(task: Task, sizes: Sequence[Size], lanes: int, words: str, **fields: o
 
 
 def _qk(task: Task, sizes: Sequence[Size]) -> Layout:
-    heads, size = list(task.model.heads), task.model.head_size
+    heads, size = list(task.layer.heads), task.layer.head_size
     return _rows(
-        task, sizes, 2 * sum(heads) * size, _heads(task.model), heads=heads, head_size=size
+        task, sizes, 2 * sum(heads) * size, _heads(task.layer), heads=heads, head_size=size
     )
 
 
 def _rms(task: Task, sizes: Sequence[Size]) -> Layout:
-    width = task.model.hidden_size
+    width = task.model.hidden_size or 0
     return _rows(task, sizes, 2 * width, f"width {width}", head_size=width)
 
 
 def _merge(task: Task, sizes: Sequence[Size]) -> Layout:
-    heads, size = task.model.heads[0], task.model.value_size or task.model.head_size
+    heads, size = task.layer.heads[0], task.layer.value_size
     words, fields = f"{heads} heads of {size}", {"heads": [heads] * 2, "head_size": size, "gap": 3}
     return _rows(task, sizes, 3 * heads * size, words, **fields)
 
 
 def _rope(task: Task, sizes: Sequence[Size]) -> Layout:
     rows, positions = _qk(task, sizes), max(size.tokens for size in sizes)
-    table = 4 * positions * task.model.head_size
+    table = 4 * positions * task.layer.head_size
     return rows._replace(case=rows.case | {"max_position": positions - 1}, bytes=rows.bytes + table)
 
 
 def _rope_write(task: Task, sizes: Sequence[Size]) -> Layout:
     """k is read once for both."""
-    write, model = _write(task, sizes), task.model
-    k = sum(size.rows for size in sizes) * model.heads[1] * model.head_size * task.itemsize
+    write, layer = _write(task, sizes), task.layer
+    k = sum(size.rows for size in sizes) * layer.heads[1] * layer.head_size * task.itemsize
     return write._replace(
         case=write.case | {"cached_positions": True},
-        description=f"{_heads(model)}, {_pool(task)}",
+        description=f"{_heads(layer)}, {_pool(task)}",
         bytes=write.bytes + _rope(task, sizes).bytes - k,
     )
 
