@@ -163,10 +163,14 @@ class Finding(Record):
             return False
         if self.cause == new.cause or (ours and same_words(self.traceback, new.traceback)):
             return True
-        if self.symptom != new.symptom or (self.explained and new.explained):
+        if self.explained and new.explained:
             return False
+        alike = self.symptom == new.symptom
         if self.hazards and new.hazards and self.remedy == new.remedy:
-            return True
+            # One wrong stride gives a wrong value, a stray write or an overrun, as the view has it.
+            return alike or (self.remedy == 'assumes=["dense_inputs"]' and not ours and not theirs)
+        if not alike:
+            return False
         old_needs, new_needs = set(self.needs), set(new.needs)
         helped = bool(old_needs) and old_needs < new_needs and self.hazards == new.hazards
         return old_needs == new_needs or (helped and not new.explained)
@@ -265,6 +269,7 @@ class Report(Record):
             (self.errors, Exit.OUR_ERROR),
             ("load_error" in verdicts, Exit.USAGE),
             (verdicts != {"pass"}, Exit.NOT_CHECKED),
+            (any(each.missed for each in self.layers), Exit.NOT_CHECKED),
         ]
         return next((code for applies, code in ranked if applies), Exit.PASSED)
 

@@ -7,6 +7,7 @@ import shlex
 import textwrap
 from pathlib import Path
 
+from oracle.core.layers import in_short
 from oracle.core.results import Finding, KernelReport, Report
 
 STATUS = {
@@ -120,7 +121,7 @@ def summary_text(report: Report) -> str:
     interrupted = "Interrupted. " if report.interrupted else ""
     kernels = f"{_count(len(verdicts), 'kernel')} in {report.seconds:.0f} s"
     kernels += f" (shard {report.shard})" if report.shard else ""
-    return f"{interrupted}{kernels}: {', '.join(counts) or 'none ran'}"
+    return f"{interrupted}{kernels}: {', '.join(counts) or 'none ran'}{in_short(report.layers)}"
 
 
 def printable(text: str) -> str:

@@ -4,18 +4,21 @@ import contextlib
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import oracle
-from oracle.core.results import KernelReport, Outcome, Report
+from oracle.core.results import KernelReport, Outcome, Report, Trial
 from oracle.declare import UsageError
 from oracle.engine import sanitize, when
+from oracle.engine.diagnose import bare_finding
 from oracle.engine.known import Known
 from oracle.engine.listener import Listener
 from oracle.engine.nursery import Nursery
 from oracle.engine.settings import Settings
+from oracle.engine.shrink import Failure
 from oracle.engine.subject import hired
 from oracle.engine.survey import Survey
 from oracle.report.files import read_report
@@ -122,6 +125,17 @@ def test_one_assert_is_one_finding_with_its_views_and_remedy(check):
     (finding,) = kernel.findings
     assert finding.remedy == 'assumes=["dense_inputs"]' and " as a " in finding.smallest
     assert finding_text(kernel, finding).startswith("HAZARD")
+
+
+def test_one_wrong_stride_is_one_finding_whatever_it_ends_in():
+    def strided(name, symptom, explained):
+        found = bare_finding(Failure(Trial("", {}), Outcome("failed", symptom=symptom)))
+        remedy = 'assumes=["dense_inputs"]'
+        return replace(found, cause=name, hazards=[name], remedy=remedy, explained=explained)
+
+    first = strided("strided_k_cache", "stray-write", True)
+    assert first.covers(strided("strided_key", "out-of-bounds-store", False))
+    assert not first.covers(strided("strided_q", "wrong-value", True))
 
 
 def test_an_error_within_coarser_numerics_gets_that_remedy(check):

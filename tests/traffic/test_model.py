@@ -12,6 +12,7 @@ from oracle.core.laws import follower
 from oracle.declare import declaration
 from oracle.models.read import read_model
 from oracle.report.layers import layers_text
+from oracle.report.text import summary_text
 from oracle.tools import zoo
 from oracle.traffic import narrowing, run
 from tests.traffic import kernels
@@ -180,6 +181,8 @@ def test_a_run_says_what_it_covered(tmp_path):
     assert window.missed and "`supports` is false" in window.reasons[0]
     assert whole.kernels and not state.missed and not state.kernels
     assert "NOT COVERED: there is no op yet for recurrent state" in layers_text(report)
+    assert report.exit_code == 3
+    assert summary_text(report).endswith("covered: 1 of 3, so NOT the whole model")
 
 
 def test_a_check_finds_what_only_the_models_window_shows(tmp_path):
