@@ -83,14 +83,19 @@ def attention(layer: str, kind: Attention) -> Iterator[Need]:
         "sinks": kind.sinks or None,
         "alibi_slopes": kind.alibi or None,
     }
-    if latent:  # a kernel that does not name it takes the power of two below the width
-        usual = kind.value_size == 1 << (kind.head_size - 1).bit_length() >> 1
+    if latent:
+        usual = kind.value_size == usual_values(kind.head_size)
         values["value_size"] = None if usual else kind.value_size
     form = "sparse" if sparse else kind.cache
     ops = ATTENTION.get(form, ATTENTION["read only"])
     yield Need(layer, "attention", ops, values, mixes=True)
     if kind.compression:
         yield Need(layer, "compressed keys", gap="attention to compressed keys", mixes=True)
+
+
+def usual_values(width: int) -> int:
+    """The `value_size` of a latent row for a kernel that does not name it: a power of two."""
+    return 1 << (width - 1).bit_length() >> 1
 
 
 def _around_attention(layer: str, kind: Attention) -> Iterator[Need]:
