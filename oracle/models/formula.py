@@ -90,7 +90,7 @@ def _is_float(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point() and value.dim() > 1
 
 
-def of_logits(module: nn.Module, logits: Tensor, kv_heads: int | None, size: int) -> Attention:
+def of_logits(module: Any, logits: Tensor, kv_heads: int | None, size: int) -> Attention:
     """Attention that is written out in the model, from what it passes to softmax.
 
     q and K are all ones, so a query's logit for its own key is the scale times the head size, plus

@@ -75,7 +75,7 @@ class Observer(Weightless):
             if _attends(module) or (_is_a_layer(module) and _convolves(module)):
                 self._account_for(name, module)
 
-    def _account_for(self, name: str, module: nn.Module) -> None:
+    def _account_for(self, name: str, module: Any) -> None:
         """Nothing that mixes tokens may go unseen. Attention to images is idle on text alone."""
         if module in self._understood:
             return
@@ -159,7 +159,9 @@ class Observer(Weightless):
         attention_mask: Tensor | None = None,
         **handed: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        if q.shape[0] != 1:  # each token attends to its own earlier layers, and to no other token
+        if (
+            q.shape[2] != TOKENS
+        ):  # each token attends to its own earlier layers, and to no other token
             return eager(module, q, k, v, attention_mask, **handed)
         local = next((each for mask, each in self._local_masks if mask is attention_mask), None)
         with torch._C.DisableTorchFunction():
@@ -181,7 +183,7 @@ class Observer(Weightless):
         func: Callable[..., object],
         types: object,
         args: Sequence[Any] = (),
-        kwargs: Mapping[str, object] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
     ) -> object:
         if func in _MATMULS:
             keys = (kwargs or {}).get("batch2", args[-1])

@@ -45,7 +45,7 @@ def _agrees(value: object, field: str | None, model: Model) -> bool:
     if value is True:
         return any(getattr(each, field) for each in layers) if field else False
     if isinstance(value, list):  # the kind of each layer
-        counts = [each.count for each in (*layers, *model.recurrences)]
+        counts = [each.count for each in layers] + [each.count for each in model.recurrences]
         return sorted(Counter(map(str, value)).values()) == sorted(counts)
     if not isinstance(value, int | float):
         return False

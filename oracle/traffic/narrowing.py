@@ -130,7 +130,7 @@ class ModelOp(Op[Any, Any]):
         return [name for name in super().untested() if name not in self.absent]
 
     def axes(self) -> Mapping[str, Sequence[Any]]:
-        axes = dict(super().axes())
+        axes = dict(super().axes())  # type: ignore[safe-super]
         for axis in axes.keys() & self.kinds[0].keys() - OPTIONS.keys():
             if axes[axis] is not SWITCH:
                 axes[axis] = [each[axis] for each in self.kinds]
@@ -163,7 +163,8 @@ class OneKind(ModelOp):
         return {name: bool(values[name]) for name in switches if name in values}
 
     def generate(self, rng: Random, config: Config, size: Size) -> Case:
-        drawn = super(ModelOp, self).generate(rng, {**config, **self.switches}, size)
+        config = {**config, **self.switches}
+        drawn = super(ModelOp, self).generate(rng, config, size)  # type: ignore[safe-super]
         return drawn.but(**self.fixed)
 
     def mismatch(self, case: Case) -> str | None:

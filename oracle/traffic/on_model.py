@@ -69,8 +69,9 @@ class OnModel(Focus):
         assert candidate.subject and self.arguments
         kernel = candidate.report
         with hired(replace(candidate.subject, name=None)) as worker:
-            call = {"module": _PLANNER, "function": "obstacles", "name": kernel.name}
-            reasons = worker.ask("extend", **call, **self.arguments)
+            reasons = worker.ask(
+                "extend", module=_PLANNER, function="obstacles", name=kernel.name, **self.arguments
+            )
         for values, reason in zip(_kinds(self.needs, kernel.op or ""), reasons, strict=False):
             if reason:
                 self.obstacles[_label(kernel), goal(values)] = reason
