@@ -57,6 +57,7 @@ def _account(study: Study) -> Explanation | None:
         or leak(study.inquiry, study.query, [*study.twins[:3], *wrong[-2:]])
         or numbers.overflow(study)
         or numbers.fitted_scale(study)
+        or numbers.narrow_logits(study)
         or numbers.rounding(study)
         or numbers.fitted_gain(study)
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,6 +20,7 @@ from oracle.ops.paged_attention.explain.study import Study
 from oracle.ops.paged_attention.explain.trends import gain_in_words
 
 _PAST_EXP = 200.0  # a logit whose exp is out of float32's range, and far inside any finite mask
+_FEW_BOUNDS, _NUDGES = 16, 8
 
 
 def lse_base(study: Study) -> Explanation | None:
@@ -105,16 +107,62 @@ def _misfit(query: Query, factors: Tensor) -> Tensor:
     return errors.square().sum(1).log1p()
 
 
-def rounding(study: Study) -> Explanation | None:
-    def nudge(batch: Batch, stream: Stream) -> Batch:
-        seed = int(stream.integers(2**31, 1))  # sequences that share a page must agree on it
-        return _altered(batch, lambda x: nudged(x, Stream(seed)))
+def narrow_logits(study: Study) -> Explanation | None:
+    """Logits, maxima or LSEs are kept in the dtype, which only `sums` of that dtype allow.
 
+    The bound under such sums is too wide to show that. Instead, the error must be a few bounds at
+    most, change at random with the inputs, and be gone where logits and LSEs are small.
+    """
+    inquiry, query, case = study.inquiry, study.query, study.query.case
+    precision = study.op.precision(case.dtype)
+    if not inquiry.bench or precision.sums.unit >= precision.result.unit:
+        return None
+    numerics = {**study.op.options.numerics, "sums": case.dtype}
+    op, first = redeclared(study.op, numerics=numerics), _signed_shares(query)
+    if not first.abs().max() < _FEW_BOUNDS:
+        return None
+    short = case.with_lengths([(min(new, 12), min(total, 12)) for new, total in case.lengths])
+    small = (short.but(probe=probe, peak=1.0) for probe in ("ladder", "constant"))
+    if not all(map(inquiry.passes, small)):
+        return None
+    tries = (inquiry.call(_nudge(query.batch, Stream("logits", n))) for n in range(_NUDGES))
+    near = [each for each in tries if each]
+    calls = [*study.calls, *near]
+    if len(near) < _NUDGES or any(complaint(op, each.inputs, each.outputs) for each in calls):
+        return None
+    at = first.abs().argmax()
+    again = (
+        torch.stack([_signed_shares(replace(query, call=each))[at] for each in near]) / first[at]
+    )
+    if not (again.mean().abs() < 0.5 and again.std() > 0.1):
+        return None
+    line = f"numerics={json.dumps(numerics)}"
+    detail = (
+        "Its errors grow with the logits or their LSE, as if those were rounded to the dtype. They"
+        f" change at random with the inputs' low bits, and all of {len(calls)} calls pass"
+        f" under {line}."
+    )
+    return Explanation(
+        "narrow-arithmetic", "The arithmetic is narrower than declared.", (detail,), line
+    )
+
+
+def _signed_shares(query: Query) -> Tensor:
+    right, bound = query.right
+    return (query.got - right) / bound
+
+
+def _nudge(batch: Batch, stream: Stream) -> Batch:
+    seed = int(stream.integers(2**31, 1))  # sequences that share a page must agree on it
+    return _altered(batch, lambda x: nudged(x, Stream(seed)))
+
+
+def rounding(study: Study) -> Explanation | None:
     def errors(call: Call) -> Tensor:
         expected = study.op.expect(call.inputs)
         return ((call.outputs["out"].double() - expected.out) / expected.out_bound)[expected.judged]
 
-    return narrow_arithmetic(study.inquiry, study.calls, nudge, errors, _altered)
+    return narrow_arithmetic(study.inquiry, study.calls, _nudge, errors, _altered)
 
 
 def _altered(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
