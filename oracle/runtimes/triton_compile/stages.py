@@ -69,6 +69,7 @@ def compile_to(depth: Depth, launch: Specialisation) -> bool:
     metadata = {"target": TARGET, **vars(options)}
 
     def back_end() -> None:
+        triton.knobs.compilation.disable_line_info = True  # ptxas cannot read every file's name
         lowered = stages.pop("ttgir")(module, metadata)
         if depth != "whole":
             _require(_shared_memory(lowered, options), H100.shared_memory, "shared memory")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -83,7 +83,7 @@ class Decode:
         self.window = min(window or NO_WINDOW, NO_WINDOW)
         self.batch = block_table, block_table.stride(0), seq_lens, seqs, q_heads, kv_heads
         self.tasks = seqs * kv_heads * ceil_div(q_heads // kv_heads, TILE_HEADS)
-        self.defines = self.cache.defines | {
+        self.defines: dict[str, Any] = self.cache.defines | {
             "PART_DTYPE": dtype_name(q.dtype) if x_packed else "float32",
             "ALIGNED": is_aligned(8, q, k_cache) and is_aligned(4 if x_packed else 8, v_cache),
             "WARPS": WARPS,
