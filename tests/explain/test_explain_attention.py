@@ -152,7 +152,8 @@ FAULTS = [
 ]
 
 LOOKALIKES = {
-    "an output 1% too large": ({"rows": lambda s: s.rows * 1.01}, {"dtype": "float16"}),
+    "every other lane 1% too large": (
+        {"rows": lambda s: s.rows * (1 + torch.arange(s.head) % 2 / 100)}, {"dtype": "float16"}),
     "one key at half its weight": (
         {"logits": lambda s: s.logits - math.log(2) * (s.j == s.length - 1)}, {}),
     "the best key alone, which any huge scale would give": (
