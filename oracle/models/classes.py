@@ -35,7 +35,7 @@ def describe(fields: Config, name: str) -> Model:
     try:
         with warnings.catch_warnings(action="ignore"):
             config = _config(fields)
-            decoder = language_model(config)
+            decoder = _language_model(config)
             model = _observed(decoder, config.is_encoder_decoder, name)
     except UsageError:
         raise
@@ -59,7 +59,7 @@ def _config(fields: Config) -> PreTrainedConfig:
         if family in transformers.CONFIG_MAPPING:
             known = PreTrainedConfig._decode_special_floats({**fields, "model_type": family})
             known.pop("quantization_config", None)
-            return transformers.CONFIG_MAPPING[family].from_dict(known)
+            return transformers.CONFIG_MAPPING[family].from_dict(_as_spelt(known))
     if (inner := language_section(fields)) is not None:
         return _config(inner)
     raise UsageError(
@@ -68,7 +68,20 @@ def _config(fields: Config) -> PreTrainedConfig:
     )
 
 
-def language_model(config: PreTrainedConfig) -> PreTrainedModel:
+def _as_spelt(fields: Config) -> dict[str, object]:
+    """Keys come in lower case, and a few classes spell theirs otherwise, as in `H_cycles`."""
+    family = fields.get("model_type")
+    known = isinstance(family, str) and family in transformers.CONFIG_MAPPING
+    names = (
+        {name.lower(): name for name in dir(transformers.CONFIG_MAPPING[family])} if known else {}
+    )
+    return {
+        names.get(key, key): _as_spelt(value) if isinstance(value, dict) else value
+        for key, value in fields.items()
+    }
+
+
+def _language_model(config: PreTrainedConfig) -> PreTrainedModel:
     """The decoder without its head, on the meta device."""
     text = config.get_text_config(decoder=True)
     config = text if type(text) is not type(config) else config

@@ -13,15 +13,15 @@ from oracle.models.model import Model
 _TOPICS = {
     "sink": "sinks",
     "alibi": "alibi",
-    "window": "window",
+    "window(_size)?$": "window",
     "(attn|attention).*softcap": "softcap",
     "attention_chunk": "chunk",
-    "index_topk|sparse_attention": "topk",
+    "index_topk$|sparse_attention": "topk",
     "compress_ratio": "compression",
     "head_dim|(kv|key_value|attention)_heads|kv_lora|kv_shared|layer_(types|pattern)": None,
     "pre_attn_scalar|attention_multiplier": None,
 }
-_NOT_OF_TEXT = re.compile(r"vision|visual|audio|image|video|mtp|nextn|max_window_layers")
+_NOT_OF_TEXT = re.compile(r"vision|visual|audio|image|video|mtp|nextn")
 
 
 def refuse_unread(config: Config, source: str, model: Model, family: str) -> None:

@@ -82,6 +82,7 @@ def shallow(family, layers=2, **fields):
         ({"model_type": "a_wrapper", "llm_config": shallow("mixtral")}, ["2 32/8 heads of 128"]),
         ({"model_type": "bloom", "n_head": 4, "n_embed": 64}, ["2 4/4 heads of 16, ALiBi"]),
         (shallow("falcon", alibi=True, bias=True), ["2 71/1 heads of 64, ALiBi"]),
+        (shallow("hrm_text", H_cycles=1, L_cycles=2), ["6 12/12 heads of 128"]),
         ({"MODEL_TYPE": "OPT", "num_hidden_layers": "2"}, ["2 12/12 heads of 64"]),
     ],
 )
