@@ -27,8 +27,6 @@ from oracle.models.model import Model, Recurrence, grouped
 from oracle.models.observe import ENCODER_TOKENS, Observer
 from oracle.models.unread import refuse_unread
 
-_BY_CLASS = {name: family for family, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()}
-
 
 def describe(fields: Config, name: str) -> Model:
     """The language model of a config. Anything that goes wrong is a `UsageError`."""
@@ -55,7 +53,7 @@ def _config(fields: Config) -> PreTrainedConfig:
     """A wrapper that transformers does not have may still hold a language model that it has."""
     listed = fields.get("architectures")
     classes = listed if isinstance(listed, list) else []
-    for family in (fields.get("model_type"), *map(_BY_CLASS.get, classes)):
+    for family in (fields.get("model_type"), *map(_family_of, classes)):
         if family in transformers.CONFIG_MAPPING:
             known = PreTrainedConfig._decode_special_floats({**fields, "model_type": family})
             known.pop("quantization_config", None)
@@ -66,6 +64,12 @@ def _config(fields: Config) -> PreTrainedConfig:
         f"transformers {transformers.__version__} has no model_type {fields.get('model_type')!r},"
         " and a model's own code is never run. Upgrade transformers, or describe the model by hand"
     )
+
+
+def _family_of(architecture: object) -> str | None:
+    if architecture not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+        return None
+    return getattr(transformers, str(architecture)).config_class.model_type
 
 
 def _as_spelt(fields: Config) -> dict[str, object]:

@@ -42,6 +42,8 @@ def handed(
         softcap=arguments.get("softcap"),
         sinks=arguments.get("s_aux") is not None,
     )
+    if not layer.sinks and any("sink" in name for name, _ in module.named_parameters()):
+        return replace(layer, sinks=True, unusual="sinks of its own making")
     if sparse and not layer.topk:
         return replace(layer, unusual="keys that an indexer picks")
     if mask is not None and mask[mask > _MASKED].any():
@@ -77,7 +79,7 @@ def confirmed(
     if mask is not None:
         logits = logits + mask
     total = logits.logsumexp(3, keepdim=True)
-    if layer.sinks:
+    if arguments.get("s_aux") is not None:
         total = total.logaddexp(arguments["s_aux"].view(-1, 1, 1))
     if not torch.allclose(theirs.transpose(1, 2), (logits - total).exp() @ v, atol=1e-3):
         layer = replace(layer, unusual=layer.unusual or "a formula of its own")
