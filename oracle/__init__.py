@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from oracle import reference, strategies
     from oracle.api import check, check_ranks, check_serving, replay
     from oracle.harness import Harness
+    from oracle.spec.definition import op
+    from oracle.spec.keywords import axis, below, pool
     from oracle.traffic.capturing import capture
     from oracle.verification import verify
 
@@ -17,11 +19,15 @@ __all__ = [
     "Harness",
     "Unsupported",
     "UsageError",
+    "axis",
+    "below",
     "capture",
     "check",
     "check_ranks",
     "check_serving",
     "kernel",
+    "op",
+    "pool",
     "reference",
     "replay",
     "strategies",
@@ -31,6 +37,8 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("check", "check_ranks", "check_serving", "replay"), "api"),
     "Harness": "harness",
+    "op": "spec.definition",
+    **dict.fromkeys(("axis", "below", "pool"), "spec.keywords"),
     "capture": "traffic.capturing",
     "verify": "verification",
 }

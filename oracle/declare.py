@@ -8,9 +8,12 @@ import inspect
 import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from types import MethodType
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast, runtime_checkable
+
+if TYPE_CHECKING:
+    from oracle.core.op import Op
 
 __all__ = ["Kernel", "Options", "Unsupported", "UsageError", "declaration", "kernel"]
 
@@ -78,10 +81,42 @@ class Options:
     eps: float = 1e-6
     weight_offset: float = 0.0
     cp_mode: str = "round_robin"
+    own: Mapping[str, object] = field(default_factory=dict)  # for a defined op's axes and scalars
 
     def declares(self, option: str) -> bool:
         """Whether the option was given, as opposed to left at its default."""
         return getattr(self, option) is not getattr(Options, option, None)
+
+
+@runtime_checkable
+class Defined(Protocol):
+    """What `oracle.op` makes of a function."""
+
+    name: str
+
+    @property
+    def keywords(self) -> Collection[str]: ...
+
+    @property
+    def hazards(self) -> Collection[str]: ...
+
+    def op_type(self) -> type[Op]: ...
+
+
+DEFINED: dict[str, Defined] = {}  # by name; ours are not among them
+
+
+@functools.cache
+def load_shipped_ops() -> None:
+    """Import what installed packages list under the entry point `oracle.ops`."""
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group="oracle.ops"):
+        try:
+            entry.load()
+        except Exception as error:
+            message = f"the entry point {entry.name} = {entry.value} cannot be loaded: {error!r}"
+            raise UsageError(message) from None
 
 
 @dataclass(frozen=True)
@@ -94,21 +129,27 @@ class Kernel:
     options: Options
     declared: Callable[..., Any] | None = field(default=None, compare=False)  # as `kernel` gave it
     problem: str | None = None  # why it cannot be called
+    definition: Defined | None = None  # of its op, unless that is one of ours
 
     def names(self, *arguments: str) -> bool:
         """Whether the function takes any of these arguments."""
         return any(argument in self.wants for argument in arguments)
 
 
-def kernel(op: str, /, **options: Any) -> Callable[[Function], Function]:
+def kernel(op: str | Defined, /, **options: Any) -> Callable[[Function], Function]:
     """Declare that a function computes `op`. It stays callable as it was.
 
     The function is called by keyword with the arguments that it names. `Options` lists the
     options, and docs/adapters.md explains them.
     """
-    if not isinstance(op, str):
+    if not isinstance(op, str | Defined):
         raise UsageError('name the op first, as in @oracle.kernel("paged_attention")')
-    parsed = parse_options(options)
+    name, definition = (op, DEFINED.get(op)) if isinstance(op, str) else (op.name, op)
+    try:
+        parsed = parse_options(options, definition)
+    except UsageError:  # the options may be those of an op that a package ships
+        load_shipped_ops()
+        parsed = parse_options(options, definition := definition or DEFINED.get(name))
 
     def declare(function: Function) -> Function:
         wants = parameters(function)
@@ -118,7 +159,8 @@ def kernel(op: str, /, **options: Any) -> Callable[[Function], Function]:
             _announce(found, args, kwargs)
             return function(*args, **kwargs)
 
-        found = vars(declared)["__oracle__"] = Kernel(op, function, wants, parsed, declared)
+        found = Kernel(name, function, wants, parsed, declared, definition=definition)
+        vars(declared)["__oracle__"] = found
         for witness in WITNESSES:
             witness(found)
         return cast(Function, declared)
@@ -191,12 +233,16 @@ def dtype_name(dtype: object) -> str:
     return _DTYPE_ALIASES.get(name, name)
 
 
-def parse_options(given: Mapping[str, Any]) -> Options:
+def parse_options(given: Mapping[str, Any], definition: Defined | None = None) -> Options:
     """Validate and normalise the decorator's keywords. None stands for the default."""
-    known = [each.name for each in fields(Options)]
-    parsed = {}
+    keywords, hazards = (definition.keywords, definition.hazards) if definition else ((), ())
+    known = list(dict.fromkeys([*_PARSERS, *keywords]))
+    assumes = _each(lambda name: choose("hazard", name, (*HAZARDS, *hazards)), empty=True)
+    parsed: dict[str, Any] = {"own": {name: given[name] for name in given if name in keywords}}
     for name, value in given.items():
-        parser = _PARSERS[choose("option", name, known)]
+        if choose("option", name, known) in keywords:
+            continue
+        parser = assumes if name == "assumes" else _PARSERS[name]
         try:
             if value is not None:
                 parsed[name] = parser(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,19 +13,18 @@ from torch import Tensor
 
 from oracle.core import registry
 from oracle.core.bench import flattened
-from oracle.core.compare import Comparison, noting
+from oracle.core.expectations import Interval
 from oracle.core.explain import complaint, redeclared
 from oracle.core.formats import FORMATS, bits
 from oracle.core.op import Op, Outputs
 from oracle.core.paged.pool import cache_names
 from oracle.core.violation import Violation
-from oracle.declare import choose, parse_options
+from oracle.declare import Defined, choose, parse_options
 from oracle.ops.paged_attention.batch import Batch
 from oracle.reference.layouts import LAYOUTS
 from oracle.traffic.arrays import as_tensor
 
 _OPTIONS = ("layout", "numerics", "lse_base", "weight_offset", "cp_mode")
-_HINTS = ("kv_heads", "dtype")
 
 
 class Inconclusive(AssertionError):
@@ -43,7 +43,7 @@ class Verified(NamedTuple):
         )
 
 
-def verify(op: str, result: Any, /, **arguments: Any) -> Verified:
+def verify(op: str | Defined, result: Any, /, **arguments: Any) -> Verified:
     """Judge one call's result, and raise `AssertionError` with the diagnosis if it is wrong.
 
     The keywords are the op's arguments, as torch, NumPy or JAX arrays, and the options `layout`,
@@ -53,10 +53,12 @@ def verify(op: str, result: Any, /, **arguments: Any) -> Verified:
     """
     __tracebackhide__ = True
     started = time.process_time()
-    options = parse_options({name: arguments.pop(name) for name in _OPTIONS if name in arguments})
+    taken = registry.unbound(op).features  # a defined op may draw a scalar of an option's name
+    names = [name for name in _OPTIONS if name in arguments and name not in taken]
+    options = parse_options({name: arguments.pop(name) for name in names})
     judge = registry.unbound(op, options)
     for name in arguments:
-        choose(f"{op} argument", name, (*judge.arguments, *_HINTS, *_OPTIONS))
+        choose(f"{judge.name} argument", name, (*judge.arguments, *judge.hints, *_OPTIONS))
     given = {name: as_tensor(value) for name, value in arguments.items() if value is not None}
     devices = {value.device.type for value in given.values() if isinstance(value, torch.Tensor)}
     judge.device = "cuda" if "cuda" in devices else "cpu"
@@ -77,7 +79,7 @@ def verify(op: str, result: Any, /, **arguments: Any) -> Verified:
     else:
         reason = tells_nothing(judge, inputs, outputs)
     if reason:
-        raise Inconclusive(f"This call of {op} tells nothing: {reason}")
+        raise Inconclusive(f"This call of {judge.name} tells nothing: {reason}")
     return Verified(*dataclasses.astuple(score))
 
 
@@ -112,14 +114,15 @@ def tells_nothing(op: Op, inputs: Any, outputs: Outputs) -> str | None:
     """Why it means nothing that these outputs passed, and what to do about it."""
     if not any(each.numel() for each in outputs.values()):
         return "it has no rows, so no value was judged."
-    with noting() as noted:
-        op.judge(inputs, outputs)
+    expectations = op.expectations(inputs)
+    if not expectations:
+        return "a value of the reference overflows float32, or a result does not fit its dtype."
     sequences = inputs.row_ranges if isinstance(inputs, Batch) else [slice(None)]
     for name, tensor in outputs.items():
-        asked = next((each for each in noted if each.got is tensor), None)
-        if name == "lse" or asked is None or not tensor.numel():
+        asked = expectations[name].estimate(tensor.dtype) if name in expectations else None
+        if name == "lse" or not asked or asked.bounds is None or not tensor.numel():
             continue
-        blind = _blind(asked)
+        blind = _blind(asked, tensor.dtype)
         for index, rows in enumerate(sequences):
             if 2 * blind[rows].sum() > len(blind[rows]):
                 where = f" for sequence {index}" if len(sequences) > 1 else ""
@@ -131,11 +134,13 @@ def tells_nothing(op: Op, inputs: Any, outputs: Outputs) -> str | None:
     return None
 
 
-def _blind(asked: Comparison) -> Tensor:
+def _blind(asked: Interval, dtype: torch.dtype) -> Tensor:
     """The tokens for which zeros would pass, although they are not the right answer."""
-    got, expected, bound = asked
-    assert bound is not None
-    expected, bound = expected.abs().flatten(1), bound.flatten(1)
+    assert asked.bounds is not None
+    rows = len(torch.atleast_1d(asked.values))
+    expected, bound = asked.values.abs().reshape(rows, -1), asked.bounds.reshape(rows, -1)
+    expected = expected.nan_to_num(1)  # where the reference is NaN, nothing is judged
+    bound = bound.nan_to_num(math.inf)
     # A few steps among the subnormals are 0, as far as the dtype can tell.
-    nothing = 32 * FORMATS["float16"].tiny if got.dtype == torch.float16 else 2.0**-100
+    nothing = 32 * FORMATS["float16"].tiny if dtype == torch.float16 else 2.0**-100
     return (expected <= bound).all(1) & (expected > 0).any(1) & (bound > nothing).any(1)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from oracle.core.buffer import Buffer
 from oracle.core.case import Case
-from oracle.core.compare import Score
+from oracle.core.compare import Score, same_bits
 from oracle.core.formats import bits, torch_dtype
 from oracle.core.memory import Memory
 from oracle.core.op import Op, Outputs, Result
@@ -55,6 +55,12 @@ class Bench:
     def call(self, inputs: Any) -> Outputs:
         """The kernel's outputs, which are right: otherwise this raises `Violation`."""
         return Launch(self, inputs).run()
+
+    def agree(self, trait: str, got: Outputs, expected: Outputs) -> None:
+        """Measure a trait that holds if the results of two calls have the same bits."""
+        with self.trait(trait):
+            for name in got.keys() & expected.keys():
+                same_bits(name, got[name], expected[name])
 
     @contextlib.contextmanager
     def trait(self, name: str) -> Iterator[None]:

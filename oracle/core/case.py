@@ -92,7 +92,7 @@ def require_range(name: str, value: float, least: float, most: float) -> None:
 def digest(inputs: object) -> str:
     """A fingerprint of every tensor in an op's inputs."""
     state = hashlib.sha256()
-    for tensor in _tensors(inputs):
+    for tensor in tensors_in(inputs):
         state.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
         if tensor.numel():
             dense = tensor.clone(memory_format=torch.contiguous_format).flatten()
@@ -100,14 +100,14 @@ def digest(inputs: object) -> str:
     return state.hexdigest()[:32]
 
 
-def _tensors(thing: object) -> Iterator[torch.Tensor]:
+def tensors_in(thing: object) -> Iterator[torch.Tensor]:
     if isinstance(thing, torch.Tensor):
         yield thing
     elif dataclasses.is_dataclass(thing) and not isinstance(thing, Case):
-        yield from _tensors([getattr(thing, each.name) for each in dataclasses.fields(thing)])
-    elif isinstance(thing, list | tuple):
-        for each in thing:
-            yield from _tensors(each)
+        yield from tensors_in([getattr(thing, each.name) for each in dataclasses.fields(thing)])
+    elif isinstance(thing, list | tuple | dict):
+        for each in thing.values() if isinstance(thing, dict) else thing:
+            yield from tensors_in(each)
 
 
 def _plain(value: Any) -> Any:
@@ -121,7 +121,8 @@ def _typed(value: Any, hint: Any) -> Any:
     """A JSON value as the annotated type: a scalar, an optional, a tuple or a dict."""
     origin, inner = typing.get_origin(hint), typing.get_args(hint)
     if origin is types.UnionType:
-        return None if value is None else _typed(value, inner[0])
+        exact = value is None or type(value) in inner
+        return value if exact and value == value else _typed(value, inner[0])
     if origin is tuple and isinstance(value, list):
         hints = inner[:1] * len(value) if inner[-1] is Ellipsis else inner
         return tuple(_typed(*pair) for pair in zip(value, hints, strict=True))

@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from oracle.core.bench import Bench, Launch, differing, flattened
+from oracle.core.bench import Bench, Launch, flattened
 from oracle.core.buffer import BareBuffer
 from oracle.core.case import Case
-from oracle.core.compare import Score, same_bits
+from oracle.core.compare import Score
 from oracle.core.formats import as_float32, bits
 from oracle.core.memory import Memory
-from oracle.core.op import Law, Op, Outputs
+from oracle.core.op import Law, Op
 from oracle.core.results import COMPILES, MATCHES, REPEATED, SANITIZED, SECOND_CALL
 from oracle.core.violation import Violation
 
@@ -58,9 +58,7 @@ def repeated_calls(bench: Bench, case: Case) -> None:
         bench.measures.update(bench.op.measure(launch.inputs, first))
     for _ in range(20 if bench.runner.device.type == "cuda" else 5):
         later = launch.again()
-        with bench.trait("deterministic"):
-            if differing(later, first):
-                identical(*(bench.op.defined(launch.inputs, each) for each in (later, first)))
+        bench.agree("deterministic", *(bench.op.defined(launch.inputs, x) for x in (later, first)))
 
 
 def stream_order(bench: Bench, case: Case) -> None:
@@ -116,12 +114,6 @@ def compiles(bench: Bench, case: Case) -> None:
 
 
 ONLY_COMPILED = {COMPILES: Law(COMPILES, compiles, 100)}
-
-
-def identical(got: Outputs, expected: Outputs) -> None:
-    """The bitwise form of a law, for `Bench.trait`."""
-    for name in got.keys() & expected.keys():
-        same_bits(name, got[name], expected[name])
 
 
 def laws_of(op: Op) -> dict[str, Law]:

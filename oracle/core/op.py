@@ -14,6 +14,7 @@ from torch import Tensor
 from oracle.core import views
 from oracle.core.case import Case, require
 from oracle.core.compare import Score
+from oracle.core.expectations import Expectations, Outputs, judge
 from oracle.core.figures import Keys
 from oracle.core.formats import Precision
 from oracle.core.memory import Memory
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 C = TypeVar("C", bound=Case)
 Inputs = TypeVar("Inputs")
 Config = Mapping[str, Any]
-Outputs = Mapping[str, Tensor]
 
 # The option that declares the values of each axis.
 OPTIONS = {
@@ -56,6 +56,7 @@ class Result(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     optional: bool = False
+    axes: tuple[str, ...] = ()  # their names, for a picture
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,9 @@ class Op(ABC, Generic[C, Inputs]):
     case_type: type[C]
     arguments: tuple[str, ...]  # every name that a kernel may take
     features: tuple[str, ...] = ()  # those of them that are drawn only if named
+    hints: tuple[str, ...] = ("kv_heads", "dtype")  # what `oracle.verify` may be told besides
     extremes: tuple[str, ...] = ("tokens",)  # the axes of large cases, in rotation
+    judge_name = "derived bound"  # for the report
     stretches = False  # whether smaller cases may have an extreme too
 
     def __init__(self, kernel: Kernel, device: str = "cpu") -> None:
@@ -166,6 +169,16 @@ class Op(ABC, Generic[C, Inputs]):
     @abstractmethod
     def axes(self) -> Mapping[str, Sequence[Any]]:
         """The choices that kernels compile for, by the case's field. A feature's is `SWITCH`."""
+
+    def declared(self) -> Mapping[str, Sequence[Any]]:
+        """The axes whose values the kernel lists. A pass must have judged each of those."""
+        declares = self.options.declares
+        return {x: y for x, y in self.axes().items() if x in OPTIONS and declares(OPTIONS[x])}
+
+    def sized(self) -> Sequence[str]:
+        """The axes that a report accounts for value by value, in the order that they shrink."""
+        order = ("heads", "head_size", "page_size", "cache_dtype", "dtype")
+        return [axis for axis in order if axis in self.axes()]
 
     def allows(self, config: Config) -> bool:
         """Whether these choices go together."""
@@ -256,8 +269,12 @@ class Op(ABC, Generic[C, Inputs]):
         """What a call yields, in the order in which a kernel returns it."""
 
     @abstractmethod
+    def expectations(self, inputs: Inputs) -> Expectations:
+        """What each result, and each region that may be written, must be after the call."""
+
     def judge(self, inputs: Inputs, outputs: Outputs) -> Score:
-        """Raise `Violation` unless the results, and the regions that were written, are right."""
+        """Raise `Violation` unless the outputs are as expected."""
+        return judge(self.expectations(inputs), outputs)
 
     def defined(self, inputs: Inputs, outputs: Outputs) -> Outputs:
         """The outputs without the parts that may hold anything."""

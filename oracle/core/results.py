@@ -19,6 +19,11 @@ COMPILES = "compiles"
 NO_SHARE = "no case of the plan falls to this part of the run"
 LEAKS = "leaks-memory"
 ONE_LAW = "one law"  # the scope of a pytest test's own report; the run's report is in its parent
+# A case file has these keys beside the fields of its case.
+ENVELOPE = (
+    *("format", "op", "target", "target_file", "kernel", "law", "digest"),
+    *("finding", "when", "before", "repeats"),
+)
 
 Recipe = dict[str, Any]
 When = dict[str, Any]  # conditions on the fields of a case: see engine/when.py
@@ -218,6 +223,7 @@ class KernelReport(Record):
     compiled_for: list[str] = field(default_factory=list)  # chips that were not there to run it
     no_longer_failing: list[str] = field(default_factory=list)  # known, but their cases pass
     sources: dict[str, str] = field(default_factory=dict)  # a digest of each of its files
+    judge: str | None = None  # how its results were judged, as in "derived bound"
     declares_device: bool = False  # if so, `--require-hardware` takes the CPU too
     printed: str = ""  # by the kernel, in a replay
     python: str | None = None  # as `--python` gave it

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from random import Random
 from typing import NamedTuple, TypeVar
@@ -16,6 +17,8 @@ HEADS = (
     *((7, 1), (8, 1), (8, 2), (8, 8), (9, 3), (10, 2), (12, 2), (14, 2), (16, 1), (24, 1)),
     *((28, 4), (32, 8), (40, 2), (20, 20), (64, 4), (71, 1)),
 )
+EDGES = (1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65)  # of the boundary cases
+_COUNTS = {"1,024": 1024, "2^16": 2**16}
 
 
 class Size(NamedTuple):
@@ -31,6 +34,11 @@ class Size(NamedTuple):
     extreme: str | None = None
     interpreted: bool = False
     edge: int | None = None
+
+
+def goals_past(noun: str, count: float = math.inf) -> list[str]:
+    """The goals that so many of something meet: by default, all of them."""
+    return [f"over {name} {noun}" for name, least in _COUNTS.items() if count > least]
 
 
 def chance(rng: Random, probability: float) -> bool:
@@ -64,7 +72,7 @@ def utmost(rng: Random, most: int, steps: Iterable[int] = ()) -> int:
 def token_count(rng: Random, size: Size, cost: int, steps: Iterable[int] = ()) -> int:
     """How many rows a case has, for an op whose work is `cost` elements for each."""
     if size.edge is not None:
-        return (1, 2, 3, 4, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65)[size.edge % 16]
+        return EDGES[size.edge % len(EDGES)]
     affordable = size.work // (1 + cost // 8192) if size.interpreted else size.work // cost
     most = max(min(size.tokens, affordable), 3)
     return utmost(rng, most, steps) if size.extreme else edgy(rng, most, 1, steps)

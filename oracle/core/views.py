@@ -10,6 +10,8 @@ from oracle.core.sizes import chance
 from oracle.declare import Kernel
 
 Views = dict[str, str]
+TOKEN_VIEWS = ("fused", "fused", "spaced", "padded", "permuted")
+ROW_VIEWS = ("fused", "spaced")  # the only ones of a matrix
 _PAIRS = (("k_cache", "v_cache"), ("key", "value"), ("k", "v"))
 
 

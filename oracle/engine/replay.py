@@ -38,11 +38,15 @@ from oracle.engine.verdict import NO_HARDWARE, grant_pass, tally
 def replay(saved: SavedCase, specs: list[Any], settings: Settings, listener: Listener) -> Report:
     """Without targets, the case runs on the kernel that it was found on."""
     with session(replace(settings, op=saved.op), "a replay") as (report, survey):
-        with hired(survey.subject) as worker:
-            _validate(worker, saved)
+        if ours := saved.op in survey.environment["ops"]:
+            with hired(survey.subject) as worker:
+                _validate(worker, saved)
         if not specs and not saved.target:
             raise UsageError(f"{saved.source} names no target; give one with --target")
         candidates = _namesakes(survey.candidates(specs or [recorded(str(saved.target))]), saved)
+        for subject in [] if ours else [each.subject for each in candidates if each.subject][:1]:
+            with hired(subject) as worker:  # only the target knows an op of its own
+                _validate(worker, saved)
 
         def examine(candidate: Candidate) -> None:
             assert candidate.subject

@@ -44,7 +44,7 @@ class Survey:
 
     def candidates(self, specs: Iterable[Any]) -> list[Candidate]:
         """The kernels of these targets. No target means those of ours that run here."""
-        op = self.settings.op and choose("op", self.settings.op, self.environment["ops"])
+        op = self.settings.op
         groups = [targets.resolve(spec) for spec in specs]
         if groups:
             found = [candidate for group in groups for candidate in self._of_group(group)]
@@ -56,6 +56,8 @@ class Survey:
             (each.target.file, each.target.label, each.report.name, each.target.pickled): each
             for each in found
         }
+        if op and all(each.report.op for each in found):
+            choose("op", op, sorted({*self.environment["ops"], *(str(x.report.op) for x in found)}))
         chosen = [each for each in unique.values() if not op or each.report.op in (op, None)]
         if not chosen:
             present = ", ".join(sorted({str(each.report.op) for each in found}))
@@ -99,7 +101,8 @@ class Survey:
         report = KernelReport(target.label, kernel["name"], version=kernel["version"])
         report.siblings, report.sources = kernel["siblings"], kernel["sources"]
         report.python = os.fspath(self.settings.python or "") or None
-        report.op = kernel["op"] if kernel["op"] in self.environment["ops"] else None
+        report.op = kernel["op"] if kernel["known"] else None
+        report.judge = kernel.get("judge")
         if "invalid" in kernel:
             report.verdict, report.reason = "load_error", kernel["invalid"]
             return Candidate(report, target)

@@ -1,1 +1,1 @@
-"""One package for each op, or family of ops, which lists them in `OPS`."""
+"""Our ops. Each registers itself through `oracle.op`."""

@@ -15,16 +15,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 from oracle.core import typed
-from oracle.core.results import FORMAT, MATCHES, Finding, KernelReport, Report, SavedCase, Trial
+from oracle.core.results import (
+    ENVELOPE,
+    FORMAT,
+    MATCHES,
+    Finding,
+    KernelReport,
+    Report,
+    SavedCase,
+    Trial,
+)
 from oracle.declare import UsageError
 from oracle.report.writing import Output, create, require_folder
 
 MAX_CASE_BYTES = typed.MAX_BYTES
 MAX_REPEATS = 100_000
 REPORT_MARK = r'\A\W*"format": ?\d+,\s*"oracle":'
-# A case file has these keys beside the fields of its case.
 _TEXTS = ("target", "target_file", "kernel", "law", "digest")
-_ENVELOPE = ("format", "op", *_TEXTS, "finding", "when", "before", "repeats")
 _SEAL = b"\n# A check replaces this script only while the text above has this digest: "
 
 
@@ -191,10 +198,10 @@ def _read_stored(path: Path) -> _Stored:
         or not 1 <= repeats <= MAX_REPEATS
     ):
         raise UsageError(
-            f"{path} is damaged: one of {', '.join(_ENVELOPE[2:])} is invalid; save it again"
+            f"{path} is damaged: one of {', '.join(ENVELOPE[2:])} is invalid; save it again"
         )
     target, target_file, kernel, law, digest = texts
-    case = {key: value for key, value in fields.items() if key not in _ENVELOPE}
+    case = {key: value for key, value in fields.items() if key not in ENVELOPE}
     file = _located(target, target_file, path.resolve())
     moved = target.endswith(".py") and file and file != _existing(target)
     spec = f"{file if moved else target}:{kernel}" if target and kernel else target

@@ -93,6 +93,7 @@ def verdict_text(kernel: KernelReport) -> str:
         ),
     ]
     notes = {
+        "Judge": [kernel.judge] if kernel.judge else [],
         "Traits": traits,
         "Waived": [name + _NEED[kernel.tolerates.get(name)] for name in kernel.waived],
         "Compiled for": kernel.compiled_for,

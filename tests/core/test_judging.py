@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import oracle
-from oracle.core.compare import nearest, same_bits, within
+from oracle.core.compare import same_bits, within
+from oracle.core.expectations import Nearest
 from oracle.core.formats import FORMATS, Precision
 from oracle.core.sizes import edgy, fewer, sublists, utmost
 from oracle.core.stream import Stream
@@ -56,10 +57,10 @@ def test_a_copy_keeps_the_sign_of_zero():
 )
 def test_a_quantised_value_must_be_a_nearest_one(exact, dtype, right, wrong):
     for value in right:
-        assert nearest("x", torch.tensor([value]).to(dtype), wide(exact)).telling
+        assert Nearest(wide(exact)).check("x", {"x": torch.tensor([value]).to(dtype)}).telling
     for value in wrong:
         with pytest.raises(Violation):
-            nearest("x", torch.tensor([value]).to(dtype), wide(exact))
+            Nearest(wide(exact)).check("x", {"x": torch.tensor([value]).to(dtype)})
 
 
 def test_tf32_coarsens_float32_and_leaves_16_bits_alone():

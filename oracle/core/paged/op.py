@@ -24,7 +24,6 @@ from oracle.reference.layouts import LAYOUTS, CacheShape, Layout
 P = TypeVar("P", bound=PagedCase)
 
 CACHES = ("k_cache", "v_cache", "kv_cache")
-TOKEN_VIEWS = ("fused", "fused", "spaced", "padded", "permuted")
 POOL_GOALS = ("page ids past 2^16", "offsets past 2^31", "offsets past 2^32")
 _SCALES = ("q_scale", "k_scale", "v_scale")
 _HIGH_PAGE_POOL = 2**28

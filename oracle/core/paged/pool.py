@@ -60,7 +60,7 @@ class Pool:
         self.page_size = case.page_size
         tensors = [
             memory.empty(name, shape, dtype, sparse=case.huge)
-            for name, shape, dtype, _ in cache_results(layout, case, placement.num_pages)
+            for name, shape, dtype, *_ in cache_results(layout, case, placement.num_pages)
         ]
         self.k, self.v = layout.views(cache_shape(case, placement.num_pages), *tensors)
         if not case.huge and sum(map(torch.numel, tensors)) > self.k.numel() + self.v.numel():

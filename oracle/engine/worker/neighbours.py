@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from oracle.core.case import Case
-from oracle.core.op import OPTIONS, Op
+from oracle.core.op import Op
 from oracle.declare import UsageError
 from oracle.engine.shrink import OTHER_VALUES
 
@@ -31,7 +31,7 @@ def simpler(op: Op, case: Case) -> Iterator[tuple[str, Case]]:
         # Before a hazard takes the blame, see whether other values fail without it.
         for step in range(_SEEDS if each.waiver else 1):
             yield f"without {each.name}", each.without.but(seed=case.seed + step)
-    for axis in ("heads", "head_size", "page_size", "cache_dtype", "dtype"):
+    for axis in op.sized():
         for value, other in variants(op, case, axis):
             if value == getattr(case, axis):
                 break
@@ -44,7 +44,7 @@ def simpler(op: Op, case: Case) -> Iterator[tuple[str, Case]]:
 
 def variants(op: Op, case: Case, axis: str) -> Iterator[tuple[Any, Case]]:
     """The case with each value of an axis, from the simplest on."""
-    values = list(dict.fromkeys(op.axes().get(axis, ()) if axis in OPTIONS else ()))
+    values = list(dict.fromkeys(op.axes().get(axis, ()) if axis in op.sized() else ()))
     for value in values if axis.endswith("dtype") else sorted(values):
         yield value, op.reconfigure(case, axis, value)
 

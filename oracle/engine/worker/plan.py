@@ -11,7 +11,7 @@ from typing import Any
 
 from oracle.core.case import Case
 from oracle.core.laws import ONLY_COMPILED, laws_of
-from oracle.core.op import OPTIONS, SWITCH, Config, Law, Op
+from oracle.core.op import SWITCH, Config, Law, Op
 from oracle.core.results import MATCHES, REPEATED
 from oracle.core.sizes import Size
 from oracle.declare import UsageError
@@ -122,11 +122,10 @@ class Plan:
     @functools.cached_property
     def required(self) -> dict[str, Config]:
         """What a pass must have judged: each declared size and each named feature, and its pin."""
-        axes, options = self.op.axes(), self.op.options
+        axes = self.op.axes()
         sizes: dict[str, Config] = {
             tag(axis, value): {axis: value}
-            for axis, values in axes.items()
-            if axis in OPTIONS and options.declares(OPTIONS[axis])
+            for axis, values in self.op.declared().items()
             for value in values
         }
         features: dict[str, Config] = {
@@ -137,7 +136,7 @@ class Plan:
 
     def goals(self) -> list[str]:
         """All that the report accounts for: the required, the default sizes, and the op's goals."""
-        axes = {axis: values for axis, values in self.op.axes().items() if axis in OPTIONS}
+        axes = {axis: values for axis, values in self.op.axes().items() if axis in self.op.sized()}
         sizes = [tag(axis, value) for axis, values in axes.items() for value in values]
         return list(dict.fromkeys([*self.required, *sizes, *self.op.goals]))
 

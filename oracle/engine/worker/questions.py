@@ -6,8 +6,8 @@ from typing import Any
 
 from oracle.core import registry
 from oracle.core.buffer import VIEWS
-from oracle.core.case import Case, _tensors, digest
-from oracle.core.op import OPTIONS, Op
+from oracle.core.case import Case, digest, tensors_in
+from oracle.core.op import Op
 from oracle.core.results import Recipe
 from oracle.engine.worker import neighbours
 from oracle.engine.worker.runner import out_of_memory
@@ -51,7 +51,7 @@ class Questions:
 
     def variants(self, case: Recipe, axis: str, declared: bool = False) -> Json:
         """The case with each value of an axis. One that the kernel has `declared` only if asked."""
-        if not declared and self.op.options.declares(OPTIONS[axis]):
+        if not declared and axis in self.op.declared():
             return []
         found = neighbours.variants(self.op, self.op.parse(case), axis)
         return [[value, recipe] for value, other in found if (recipe := self._recipe(other))]
@@ -85,7 +85,7 @@ class Questions:
 
 
 def _bytes(inputs: object) -> int:
-    return sum(each.nbytes for each in _tensors(inputs))
+    return sum(each.nbytes for each in tensors_in(inputs))
 
 
 def _digest(op: Op, case: Case) -> str:

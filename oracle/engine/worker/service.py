@@ -108,10 +108,11 @@ class Service(Questions):
         """Each kernel's name and op, and where it runs or why it cannot."""
         siblings = {name: kernel.op for name, kernel in self._siblings.items()}
         shared = {"version": self.version, "siblings": siblings, "sources": self._loaded}
-        return [
+        found = [
             {"name": name, "op": kernel.op, **shared, **self._inspect(kernel)}
             for name, kernel in self.kernels.items()
         ]
+        return [each | {"known": each["op"] in registry.names()} for each in found]
 
     def select(
         self,
@@ -246,11 +247,12 @@ class Service(Questions):
             return {"device": None, "declares_device": True, "missing": reason}
         try:
             framework = _framework(kernel)
-            random_config(Random(0), registry.bind(kernel, framework.device))
+            random_config(Random(0), op := registry.bind(kernel, framework.device))
             missing = framework.missing()
         except (UsageError, ImportError) as error:
             return {"invalid": loading.describe_failure(error)}
         return {
+            "judge": op.judge_name,
             "device": framework.device,
             "declares_device": kernel.options.device is not None,
             "device_name": None if missing else framework.device_name(),

@@ -5,4 +5,4 @@ from oracle.ops.attention_forms.partitioned import PartitionedDecode
 from oracle.ops.attention_forms.sparse import SparseAttention
 from oracle.ops.attention_forms.write import WriteAttention
 
-OPS = (WriteAttention, PartitionedDecode, MlaAttention, SparseAttention)
+__all__ = ["MlaAttention", "PartitionedDecode", "SparseAttention", "WriteAttention"]

@@ -21,6 +21,7 @@ from oracle.ops.paged_attention.case import AttentionCase
 from oracle.ops.paged_attention.op import UNPAGED, PagedAttention, without
 from oracle.ops.paged_attention.probes import PROBES, Canvas, Probe, normal_values
 from oracle.reference.layouts import Layout
+from oracle.spec.definition import op
 
 _WIDTHS = (48, 80, 96, 96, 160, 192, 288, 320, 576, 576)
 _Q_HEADS = (1, 2, 2, 3, 4, 4, 5, 8, 16, 16, 20, 32, 40, 128)
@@ -53,6 +54,7 @@ def latent_layout(value_size: int) -> Layout:
     )
 
 
+@op
 class MlaAttention(PagedAttention[MlaCase]):
     name = "mla_attention"
     case_type = MlaCase

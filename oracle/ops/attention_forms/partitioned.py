@@ -18,6 +18,7 @@ from oracle.core.sizes import PAGE_SIZES, Size, chance, fewer
 from oracle.ops.paged_attention.batch import Batch
 from oracle.ops.paged_attention.case import AttentionCase
 from oracle.ops.paged_attention.op import PagedAttention, without
+from oracle.spec.definition import op
 
 PARTITION_SIZE = 512  # unless the kernel names it
 _RAGGED = ("query_start", "subsequence_begins")
@@ -47,6 +48,7 @@ class PartitionedCase(AttentionCase):
         require_range("the size of tmp_output", self.scratch_elements, 0, MAX_ELEMENTS)
 
 
+@op
 class PartitionedDecode(PagedAttention[PartitionedCase]):
     """The three buffers are the kernel's to use: they start poisoned, and only `out` is judged."""
 

@@ -18,6 +18,7 @@ from oracle.core.stream import Stream
 from oracle.ops.paged_attention.batch import Batch, Tokens
 from oracle.ops.paged_attention.case import AttentionCase
 from oracle.ops.paged_attention.op import PagedAttention
+from oracle.spec.definition import op
 
 _UNPICKED = 2**62
 
@@ -42,6 +43,7 @@ class SparseCase(AttentionCase):
         require_range("the number of pairs of a query and a key", pairs, 0, MAX_ELEMENTS)
 
 
+@op
 class SparseAttention(PagedAttention[SparseCase]):
     name = "sparse_attention"
     case_type = SparseCase

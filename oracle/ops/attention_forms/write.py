@@ -9,17 +9,19 @@ import torch
 from torch import Tensor
 
 from oracle.core.case import require
-from oracle.core.compare import Score
+from oracle.core.expectations import Expectations
 from oracle.core.formats import saturate, torch_dtype
 from oracle.core.memory import Memory
-from oracle.core.op import Op, Outputs, Result
+from oracle.core.op import Op, Result
 from oracle.core.paged.pool import Pool, cache_names, cache_results
-from oracle.ops.cache_write.judge import STORED, judge_stored
+from oracle.ops.cache_write.judge import STORED, expect_stored
 from oracle.ops.paged_attention.arguments import arguments, fill, joined, padded_rows
 from oracle.ops.paged_attention.batch import Batch
 from oracle.ops.paged_attention.op import UNPAGED, PagedAttention, without
+from oracle.spec.definition import op
 
 
+@op
 class WriteAttention(PagedAttention):
     name = "write_attention"
     arguments = (*without(PagedAttention.arguments, UNPAGED), "key", "value", "slots")
@@ -52,11 +54,11 @@ class WriteAttention(PagedAttention):
         out, lse = super().results(inputs)
         return [out, *cache_results(self.layout, inputs.case, inputs.placement.num_pages), lse]
 
-    def judge(self, inputs: Batch, outputs: Outputs) -> Score:
-        scales = (inputs.case.k_scale, inputs.case.v_scale)
-        for name, given, scale in zip(STORED, _new_tokens(inputs), scales, strict=True):
-            judge_stored(name, outputs[name], given, scale)
-        return super().judge(inputs, outputs)
+    def expectations(self, inputs: Batch) -> Expectations:
+        case = inputs.case
+        sides = zip(STORED, _new_tokens(inputs), (case.k_scale, case.v_scale), strict=True)
+        stored = {name: expect_stored(given, case.stored, scale) for name, given, scale in sides}
+        return {**stored, **super().expectations(inputs)}
 
 
 def _new_tokens(batch: Batch) -> tuple[Tensor, Tensor]:

@@ -2,4 +2,4 @@
 
 from oracle.ops.cache_write.op import CacheWrite
 
-OPS = (CacheWrite,)
+__all__ = ["CacheWrite"]

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
-from oracle.core.compare import Score, nearest, same_bits
+from oracle.core.compare import Score
+from oracle.core.expectations import Exact, Expectation, Nearest
 
 STORED = ("stored_key", "stored_value")  # the written slots, in the order of their tokens
 
 
-def judge_stored(name: str, stored: Tensor, given: Tensor, scale: float) -> Score:
+def expect_stored(given: Tensor, dtype: torch.dtype, scale: float) -> Expectation:
     """A copy is exact. Anything else is a nearest value to given / scale."""
-    stored = stored.flatten(2)
-    if stored.dtype == given.dtype:
-        return same_bits(name, stored, given)
-    return nearest(name, stored, given.double() / scale)
+    return Exact(given) if dtype == given.dtype else Nearest(given.double() / scale)
+
+
+def judge_stored(name: str, stored: Tensor, given: Tensor, scale: float) -> Score:
+    return expect_stored(given, stored.dtype, scale).check(name, {name: stored})

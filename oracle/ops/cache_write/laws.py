@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from oracle.core.bench import Bench
 from oracle.core.formats import bits
-from oracle.core.laws import identical
 from oracle.ops.cache_write.case import Write, WriteCase
 
 _PER_ROW = ("key", "value", "slots", "sequence", "position")
@@ -24,5 +23,6 @@ def alone_against_batched(bench: Bench, case: WriteCase) -> None:
     own = {name: getattr(write, name)[rows] for name in _PER_ROW}
     alone = bench.call(replace(write, case=first, placement=placement, **own))
     kept, stored = rows[write.slots >= 0], bench.op.defined(write, together)
-    with bench.trait("batch_invariant"):
-        identical(alone, {name: bits(x)[kept].view(x.dtype) for name, x in stored.items()})
+    bench.agree(
+        "batch_invariant", alone, {name: bits(x)[kept].view(x.dtype) for name, x in stored.items()}
+    )

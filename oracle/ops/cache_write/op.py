@@ -8,28 +8,31 @@ from typing import Any
 
 from oracle.core.bench import Bench
 from oracle.core.case import require
-from oracle.core.compare import Score
+from oracle.core.expectations import Expectations
 from oracle.core.memory import Memory
 from oracle.core.op import Condition, Config, Explanation, Law, Outputs, Result
 from oracle.core.paged.forms import FORMS, forms, int32
-from oracle.core.paged.op import CACHES, POOL_GOALS, TOKEN_VIEWS, PagedOp
+from oracle.core.paged.op import CACHES, POOL_GOALS, PagedOp
 from oracle.core.paged.pool import Pool, cache_names, cache_results
 from oracle.core.paged.shrink import smaller_batches
-from oracle.core.sizes import Size, chance, counted, edgy, sublists, token_count
+from oracle.core.sizes import Size, chance, counted, edgy, goals_past, sublists, token_count
+from oracle.core.views import TOKEN_VIEWS
 from oracle.core.violation import Violation
 from oracle.ops.cache_write import laws
 from oracle.ops.cache_write.adopt import adopt
 from oracle.ops.cache_write.case import Write, WriteCase, build
 from oracle.ops.cache_write.explain import explain
-from oracle.ops.cache_write.judge import STORED, judge_stored
+from oracle.ops.cache_write.judge import STORED, expect_stored
 from oracle.ops.cache_write.probes import PROBES
 from oracle.ops.cache_write.slices import padded_slices, slices
-from oracle.ops.rowwise.op import goals_past
+from oracle.spec.definition import op
 
 _KV_HEADS = (1, 1, 2, 2, 3, 4, 4, 5, 8, 8, 10, 16, 32, 40)
 
 
+@op
 class CacheWrite(PagedOp[WriteCase, Write]):
+    judge_name = "exact"
     name = "cache_write"
     case_type = WriteCase
     features: tuple[str, ...] = ("k_scale", "v_scale")
@@ -169,11 +172,13 @@ class CacheWrite(PagedOp[WriteCase, Write]):
     def defined(self, inputs: Write, outputs: Outputs) -> Outputs:
         return {name: outputs[name] for name in STORED}
 
-    def judge(self, inputs: Write, outputs: Outputs) -> Score:
+    def expectations(self, inputs: Write) -> Expectations:
         case, real = inputs.case, inputs.slots >= 0
         k_name, v_name = STORED
-        k_score = judge_stored(k_name, outputs[k_name], inputs.key[real], case.k_scale)
-        return k_score | judge_stored(v_name, outputs[v_name], inputs.value[real], case.v_scale)
+        return {
+            k_name: expect_stored(inputs.key[real], case.stored, case.k_scale),
+            v_name: expect_stored(inputs.value[real], case.stored, case.v_scale),
+        }
 
     def laws(self) -> Sequence[Law]:
         weight = self.weight_of("batch_invariant")

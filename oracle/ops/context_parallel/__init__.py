@@ -3,4 +3,4 @@
 from oracle.ops.context_parallel.lengths import CpQueryLens
 from oracle.ops.context_parallel.rows import CpGather, CpSplit
 
-OPS = (CpSplit, CpGather, CpQueryLens)
+__all__ = ["CpGather", "CpQueryLens", "CpSplit"]

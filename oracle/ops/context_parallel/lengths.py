@@ -12,18 +12,28 @@ from torch import Tensor
 
 from oracle.core.bench import Bench
 from oracle.core.case import require, require_range
-from oracle.core.compare import Score, same_bits
+from oracle.core.expectations import Exact, Expectations
 from oracle.core.explain import Inquiry, investigate, stray_write
 from oracle.core.memory import Memory
-from oracle.core.op import Condition, Config, Explanation, Outputs, Result
+from oracle.core.op import Condition, Config, Explanation, Result
 from oracle.core.paged.case import MAX_SEQUENCES
 from oracle.core.paged.forms import int32, starts
-from oracle.core.sizes import Size, chance, counted, edgy, fewer, sublists, token_count, utmost
+from oracle.core.sizes import (
+    Size,
+    chance,
+    counted,
+    edgy,
+    fewer,
+    goals_past,
+    sublists,
+    token_count,
+    utmost,
+)
 from oracle.core.violation import Violation
 from oracle.ops.context_parallel.explain import reproduced
 from oracle.ops.context_parallel.ranks import RankCase, RankOp
-from oracle.ops.rowwise.op import goals_past
 from oracle.reference.context import cp_query_lens
+from oracle.spec.definition import op
 
 RESULTS = ("counts", "indices")
 _SHOWN = 8  # sequences that are listed, or shortened one by one
@@ -52,6 +62,7 @@ class Lengths:
     query_lens: Tensor
 
 
+@op
 class CpQueryLens(RankOp[LengthsCase, Lengths]):
     name = "cp_query_lens"
     case_type = LengthsCase
@@ -156,11 +167,8 @@ class CpQueryLens(RankOp[LengthsCase, Lengths]):
         expected = self.expected(inputs)
         return [Result(name, tuple(x.shape), torch.int64) for name, x in expected.items()]
 
-    def judge(self, inputs: Lengths, outputs: Outputs) -> Score:
-        score = Score()
-        for name, expected in self.expected(inputs).items():
-            score |= same_bits(name, outputs[name], expected)
-        return score
+    def expectations(self, inputs: Lengths) -> Expectations:
+        return {name: Exact(values) for name, values in self.expected(inputs).items()}
 
     def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
         return investigate(self, violation, bench, stray_write, _miscounted)

@@ -31,6 +31,8 @@ K = TypeVar("K", bound=RankCase)
 
 
 class RankOp(Op[K, Inputs]):
+    judge_name = "exact"
+
     def facts(self) -> tuple[str, ...]:
         return ("tokens", "rank", "ranks", *super().facts())
 

@@ -14,21 +14,22 @@ from torch import Tensor
 
 from oracle.core.bench import Bench
 from oracle.core.case import MAX_ELEMENTS, require, require_range
-from oracle.core.compare import Score, same_bits
+from oracle.core.expectations import Exact, Expectations
 from oracle.core.explain import Inquiry, investigate, stray_write, unwritten
 from oracle.core.formats import torch_dtype
 from oracle.core.memory import Memory
-from oracle.core.op import Config, Explanation, Outputs, Result
-from oracle.core.paged.op import TOKEN_VIEWS
-from oracle.core.sizes import Size, chance, counted, edgy, fewer
+from oracle.core.op import Config, Explanation, Result
+from oracle.core.sizes import Size, chance, counted, edgy, fewer, goals_past
 from oracle.core.stream import Stream
+from oracle.core.views import TOKEN_VIEWS
 from oracle.core.violation import Violation
 from oracle.declare import choose
 from oracle.ops.context_parallel.explain import Rival, other_mode, reproduced
 from oracle.ops.context_parallel.ranks import RankCase, RankOp
 from oracle.ops.rowwise.case import any_bits
-from oracle.ops.rowwise.op import draw_count, goals_past
+from oracle.ops.rowwise.op import draw_count
 from oracle.reference.context import CpMode, cp_split
+from oracle.spec.definition import op
 
 _ROW_SHAPES = (
     *((), (), (), (1,), (3,), (8,), (64,), (100,), (576,), (1025,), (4096,), (7168,)),
@@ -138,8 +139,8 @@ class ShardOp(RankOp[ShardCase, Whole]):
     def results(self, inputs: Whole) -> Sequence[Result]:
         return [Result("out", tuple(self.expected(inputs).shape), inputs.x.dtype)]
 
-    def judge(self, inputs: Whole, outputs: Outputs) -> Score:
-        return same_bits("out", outputs["out"], self.expected(inputs))
+    def expectations(self, inputs: Whole) -> Expectations:
+        return {"out": Exact(self.expected(inputs))}
 
     @abstractmethod
     def rivals(self) -> Mapping[Explanation, Rival]:
@@ -152,6 +153,7 @@ class ShardOp(RankOp[ShardCase, Whole]):
         return other_mode(inquiry, cases) or reproduced(inquiry, cases[:3], self.rivals())
 
 
+@op
 class CpSplit(ShardOp):
     name = "cp_split"
     arguments = ("x", "rank", "ranks", "out")
@@ -170,6 +172,7 @@ class CpSplit(ShardOp):
         return investigate(self, violation, bench, stray_write, unwritten, self.misdealt)
 
 
+@op
 class CpGather(ShardOp):
     name = "cp_gather"
     arguments = ("shards", "ranks", "out")

@@ -2,4 +2,4 @@
 
 from oracle.ops.copy_pages.op import CopyPages
 
-OPS = (CopyPages,)
+__all__ = ["CopyPages"]

@@ -7,30 +7,33 @@ from collections.abc import Iterator, Mapping, Sequence
 from random import Random
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from oracle.core.bench import Bench
 from oracle.core.case import require
-from oracle.core.compare import EXACT, Score, same_bits
+from oracle.core.compare import Score
+from oracle.core.expectations import Exact, Expectations
 from oracle.core.explain import Inquiry, investigate, stray_write, unwritten
 from oracle.core.explain.inquiry import Spent
 from oracle.core.formats import bits
 from oracle.core.memory import Memory
 from oracle.core.op import Condition, Config, Explanation, Outputs, Result
 from oracle.core.paged.op import POOL_GOALS, PagedOp
-from oracle.core.sizes import HEAD_SIZES, Size, chance, counted, edgy, fewer
+from oracle.core.sizes import HEAD_SIZES, Size, chance, counted, edgy, fewer, goals_past
 from oracle.core.violation import Violation
 from oracle.ops.copy_pages.case import POOLS, Copy, CopyCase, Pages, build, by_page
 from oracle.ops.copy_pages.explain import backwards, wrapped
-from oracle.ops.rowwise.op import draw_count, goals_past
+from oracle.ops.rowwise.op import draw_count
+from oracle.spec.definition import op
 
 COPIED = "copied"  # the target pages, in the order of their pairs
 _KV_HEADS = (1, 1, 1, 2, 2, 3, 4, 5, 8, 8, 16)
 _HEAD_SIZES = (*HEAD_SIZES, 72, 100, 132, 576)  # also rows that carry their scales, and MLA's
 
 
+@op
 class CopyPages(PagedOp[CopyCase, Copy]):
+    judge_name = "exact"
     name = "copy_pages"
     case_type = CopyCase
     arguments = (*POOLS, "pairs", "page_size")
@@ -130,15 +133,14 @@ class CopyPages(PagedOp[CopyCase, Copy]):
     def results(self, inputs: Copy) -> Sequence[Result]:
         return [Result("target", inputs.target.shape, inputs.case.stored)]
 
+    def expectations(self, inputs: Copy) -> Expectations:
+        pages = inputs.source.at(inputs.pairs[:, 0])
+        return {COPIED: Exact(pages.flatten(1).view(inputs.case.stored))}
+
     def judge(self, inputs: Copy, outputs: Outputs) -> Score:
-        """Bit for bit, except that one NaN is as good as another."""
-        got, expected = outputs[COPIED], inputs.source.at(inputs.pairs[:, 0])
-        if torch.equal(bits(got), expected):
-            return EXACT
-        both_nan = got.float().isnan() & expected.view(got.dtype).float().isnan()
-        expected = torch.where(both_nan, bits(got), expected).view(got.dtype)
+        """A failure also names its pair."""
         try:
-            return same_bits(COPIED, got.flatten(1), expected.flatten(1))
+            return super().judge(inputs, outputs)
         except Violation as violation:
             pair = violation.evidence["index"][0]
             source, target = inputs.pairs[pair].tolist()

@@ -2,4 +2,4 @@
 
 from oracle.ops.page_maths.tpu import TpuMaxSeqs, TpuMinPageSize, TpuPageBytes, TpuPageSize
 
-OPS = (TpuPageSize, TpuMinPageSize, TpuMaxSeqs, TpuPageBytes)
+__all__ = ["TpuMaxSeqs", "TpuMinPageSize", "TpuPageBytes", "TpuPageSize"]

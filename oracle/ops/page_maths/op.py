@@ -12,10 +12,10 @@ import torch
 
 from oracle.core.bench import Bench
 from oracle.core.case import Case, require, require_range
-from oracle.core.compare import Score, same_bits
+from oracle.core.expectations import Exact, Expectations
 from oracle.core.explain import Inquiry, investigate
 from oracle.core.memory import Memory
-from oracle.core.op import Config, Explanation, Op, Outputs, Result
+from oracle.core.op import Config, Explanation, Op, Result
 from oracle.core.sizes import Size, fewer
 from oracle.core.violation import Violation
 from oracle.declare import MAX_HEAD_SIZE, MAX_HEADS, MAX_PAGE_SIZE
@@ -56,6 +56,7 @@ class Question:
 
 
 class PageMaths(Op[Numbers, Question]):
+    judge_name = "exact"
     case_type = Numbers
     formula: ClassVar[Callable[..., int]]
     rivals: ClassVar[Mapping[Explanation, Callable[..., int]]] = {}  # common wrong formulas
@@ -113,9 +114,8 @@ class PageMaths(Op[Numbers, Question]):
     def results(self, inputs: Question) -> Sequence[Result]:
         return [Result("result", (), torch.int64)]
 
-    def judge(self, inputs: Question, outputs: Outputs) -> Score:
-        expected = type(self).formula(**self.numbers(inputs.case))
-        return same_bits("result", outputs["result"], torch.tensor(expected))
+    def expectations(self, inputs: Question) -> Expectations:
+        return {"result": Exact(torch.tensor(type(self).formula(**self.numbers(inputs.case))))}
 
     def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
         return investigate(self, violation, bench, self._other_formula)

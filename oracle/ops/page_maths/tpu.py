@@ -11,6 +11,7 @@ from oracle.core.sizes import HEAD_SIZES, PAGE_SIZES, chance, edgy
 from oracle.ops.page_maths.op import LIMITS, PageMaths
 from oracle.reference import page_maths
 from oracle.reference.page_maths import TPU_LANES, TPU_TABLE_ENTRIES, next_power_of_2, round_up
+from oracle.spec.definition import op
 
 _ROUNDED_DOWN = Explanation("rounded-down", "A quotient that must be rounded up is rounded down.")
 _NO_THRESHOLD = Explanation("missing-threshold", "The page size does not fall to 16 past 8,192.")
@@ -58,6 +59,7 @@ def _page_size(rng: Random, most: int) -> int:
     return rng.choice(PAGE_SIZES) if chance(rng, 0.5) else _count(rng, most)
 
 
+@op
 class TpuPageSize(PageMaths):
     name = "tpu_page_size"
     arguments = ("max_model_len",)
@@ -68,6 +70,7 @@ class TpuPageSize(PageMaths):
         return {"max_model_len": edgy(rng, 2**14, 128) if chance(rng, 0.4) else _length(rng)}
 
 
+@op
 class TpuMinPageSize(PageMaths):
     name = "tpu_min_page_size"
     arguments = ("max_model_len", "max_seqs")
@@ -81,6 +84,7 @@ class TpuMinPageSize(PageMaths):
         return {"max_model_len": full if fits else _length(rng), "max_seqs": seqs}
 
 
+@op
 class TpuMaxSeqs(PageMaths):
     name = "tpu_max_seqs"
     arguments = ("max_model_len", "page_size")
@@ -95,6 +99,7 @@ class TpuMaxSeqs(PageMaths):
         return {"max_model_len": full if fits else _length(rng), "page_size": page_size}
 
 
+@op
 class TpuPageBytes(PageMaths):
     name = "tpu_page_bytes"
     arguments = ("page_size", "kv_heads", "head_size", "bits")

@@ -2,4 +2,4 @@
 
 from oracle.ops.paged_attention.op import PagedAttention
 
-OPS = (PagedAttention,)
+__all__ = ["PagedAttention"]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 from oracle.core.bench import Bench
-from oracle.core.laws import identical
 from oracle.core.op import Outputs
 from oracle.core.paged.placement import place
 from oracle.ops.paged_attention.batch import Batch, Tokens
@@ -18,8 +17,7 @@ def pages_moved(bench: Bench, case: AttentionCase) -> None:
     moved = case.but(page_seed=(case.page_seed or 0) + 1)
     elsewhere = replace(batch, case=moved, placement=place(moved))
     here, there = _defined(bench, batch), _defined(bench, elsewhere)
-    with bench.trait("page_invariant"):
-        identical(there, here)
+    bench.agree("page_invariant", there, here)
 
 
 def alone_against_batched(bench: Bench, case: AttentionCase) -> None:
@@ -30,8 +28,7 @@ def alone_against_batched(bench: Bench, case: AttentionCase) -> None:
     live = sorted((pair for pair in pairs if _is_live(pair[0])), key=lambda pair: len(pair[0].k))
     for tokens, rows in [live[0], live[-1]] if case.num_seqs > 1 else []:
         if alone := _call_if_supported(bench, batch.rebatched([tokens])):
-            with bench.trait("batch_invariant"):
-                identical(_rows(alone, slice(None)), _rows(together, rows))
+            bench.agree("batch_invariant", _rows(alone, slice(None)), _rows(together, rows))
 
 
 def chunked_against_whole(bench: Bench, case: AttentionCase) -> None:
@@ -48,8 +45,7 @@ def chunked_against_whole(bench: Bench, case: AttentionCase) -> None:
         if (part := _call_if_supported(bench, batch.rebatched([chunk]))) and len(
             whole["out"]
         ) == new:
-            with bench.trait("chunk_invariant"):
-                identical(_rows(part, slice(None)), _rows(whole, rows))
+            bench.agree("chunk_invariant", _rows(part, slice(None)), _rows(whole, rows))
 
 
 def _is_live(tokens: Tokens) -> bool:

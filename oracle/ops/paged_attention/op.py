@@ -12,15 +12,17 @@ import torch
 
 from oracle.core.bench import Bench, match_results
 from oracle.core.case import require
-from oracle.core.compare import Score, shares, within
+from oracle.core.compare import shares
+from oracle.core.expectations import AllOf, Expectations, Within
 from oracle.core.figures import Keys
 from oracle.core.formats import torch_dtype
 from oracle.core.memory import Memory
 from oracle.core.op import SWITCH, Condition, Config, Explanation, Law, Outputs, Result
 from oracle.core.paged.forms import FORMS, table_form
-from oracle.core.paged.op import CACHES, POOL_GOALS, TOKEN_VIEWS, PagedOp, heads_in_words
+from oracle.core.paged.op import CACHES, POOL_GOALS, PagedOp, heads_in_words
 from oracle.core.paged.pool import Pool, cache_names
 from oracle.core.sizes import Size, chance, counted
+from oracle.core.views import TOKEN_VIEWS
 from oracle.core.violation import Violation
 from oracle.declare import QUANTISED, choose
 from oracle.ops.paged_attention import adopt, generate, laws, shrink
@@ -32,7 +34,8 @@ from oracle.ops.paged_attention.explain import explain
 from oracle.ops.paged_attention.lengths import PALETTE, Batcher
 from oracle.ops.paged_attention.picture import keys_seen
 from oracle.ops.paged_attention.probes import PROBES
-from oracle.ops.paged_attention.spread import Trend
+from oracle.ops.paged_attention.spread import WithinTrend
+from oracle.spec.definition import op
 
 UNPAGED = ("k", "v", "key_start")
 _SWITCHES = ("window", "softcap", "alibi_slopes", "sinks")
@@ -47,6 +50,7 @@ _GOALS = {
 }
 
 
+@op
 class PagedAttention(PagedOp[A, Batch]):
     name = "paged_attention"
     case_type: type = AttentionCase
@@ -240,16 +244,15 @@ class PagedAttention(PagedOp[A, Batch]):
             self._last = batch, (precision, scales_q), expected
         return expected
 
-    def judge(self, inputs: Batch, outputs: Outputs) -> Score:
-        expected = self.expect(inputs)
-        score = within("out", outputs["out"], expected.out, expected.out_bound, expected.judged)
-        if "lse" in outputs:
-            unit = math.log(self.options.lse_base)
-            lse, bound = expected.lse / unit, expected.lse_bound / unit
-            score |= Score(within("lse", outputs["lse"], lse, bound, expected.judged).share)
-        for name, trend in expected.trends.items():
-            score |= _judge_trend(name, trend, outputs["out"] - expected.out)
-        return score
+    def expectations(self, inputs: Batch) -> Expectations:
+        expected, unit = self.expect(inputs), math.log(self.options.lse_base)
+        out = Within(expected.out, expected.out_bound, expected.judged)
+        trends = (WithinTrend(name, each, expected.out) for name, each in expected.trends.items())
+        lse, bound = expected.lse / unit, expected.lse_bound / unit
+        return {
+            "out": AllOf(out, *trends),
+            "lse": Within(lse, bound, expected.judged, secondary=True),
+        }
 
     def defined(self, inputs: Batch, outputs: Outputs) -> Outputs:
         pairs = zip(inputs.row_ranges, inputs.case.seq_lens, strict=True)
@@ -291,19 +294,6 @@ class PagedAttention(PagedOp[A, Batch]):
         batch = adopt.adopt(q, k, v, table, self.given(arguments, "seq_lens", 1), arguments)
         outputs = match_results(returned, self.results(batch), {})
         return batch, {name: tensor.cpu() for name, tensor in outputs.items()}
-
-
-def _judge_trend(name: str, trend: Trend, error: torch.Tensor) -> Score:
-    excess = trend.excess(error)
-    share = shares(excess, torch.zeros_like(excess), trend.allowance)
-    if share.max() <= 1:
-        return Score(float(share.max()))
-    at = -1 if share[-1] > 1 else int(share.argmax())
-    facts = (
-        f"Over {'all heads' if at < 0 else f'head {at}'}, out fits a {name} of"
-        f" {1 + excess[at]:.4f} times the right one, expected 1 +- {trend.allowance[at]:.2g}."
-    )
-    raise Violation("wrong value", facts, trend=name)
 
 
 def _decodes_first(lengths: list[tuple[int, int]]) -> list[tuple[int, int]]:

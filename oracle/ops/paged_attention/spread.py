@@ -8,12 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from random import Random
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
+from oracle.core.compare import Score, shares
+from oracle.core.expectations import Expectation, Outputs
+from oracle.core.violation import Violation
 from oracle.ops.paged_attention.bound import TANH, Exact, Rounding, RowErrors, row_errors
 from oracle.reference.dense import grouped_matmul
 
@@ -55,6 +59,27 @@ class Trend(NamedTuple):
         """By how much the factor exceeds 1, by weighted least squares."""
         along = (self.weights * error).where(self.weights != 0, 0)
         return (_pooled(along.sum(2)) / self.signal).nan_to_num(0)
+
+
+@dataclass(frozen=True)
+class WithinTrend(Expectation):
+    """The factor that the errors have in common is no larger than rounding makes it."""
+
+    title: str
+    trend: Trend
+    exact: Tensor
+
+    def check(self, name: str, outputs: Outputs) -> Score:
+        excess, allowance = self.trend.excess(outputs[name] - self.exact), self.trend.allowance
+        share = shares(excess, torch.zeros_like(excess), allowance)
+        if share.max() <= 1:
+            return Score(float(share.max()))
+        at = -1 if share[-1] > 1 else int(share.argmax())
+        facts = (
+            f"Over {'all heads' if at < 0 else f'head {at}'}, {name} fits a {self.title} of"
+            f" {1 + excess[at]:.4f} times the right one, expected 1 +- {allowance[at]:.2g}."
+        )
+        raise Violation("wrong value", facts, trend=self.title)
 
 
 def trends(out: Tensor, whole: Spread) -> dict[str, Trend]:

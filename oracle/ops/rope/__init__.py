@@ -2,4 +2,4 @@
 
 from oracle.ops.rope.op import Rope
 
-OPS = (Rope,)
+__all__ = ["Rope"]

@@ -5,9 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from oracle.core.compare import Score, within
+from oracle.core.expectations import Expectations, Within
 from oracle.core.formats import FORMATS, Precision
-from oracle.core.op import Outputs
 from oracle.ops.rope.case import Rotation
 from oracle.reference.rotary import rope
 
@@ -35,10 +34,11 @@ def rope_bound(
     return bound
 
 
-def judge_rope(rotation: Rotation, outputs: Outputs, precision: Precision) -> Score:
+def expect_rope(rotation: Rotation, precision: Precision) -> Expectations:
     cos_sin, interleaved = rotation.table.at(rotation.positions), rotation.case.interleaved
-    score = Score()
-    for name, x in (("q", rotation.q), ("k", rotation.k)):
+
+    def expect(x: Tensor) -> Within:
         y = rope(x, torch.arange(len(x)), cos_sin, interleaved=interleaved)
-        score |= within(name, outputs[name], y, rope_bound(x, y, cos_sin, interleaved, precision))
-    return score
+        return Within(y, rope_bound(x, y, cos_sin, interleaved, precision))
+
+    return {"q": expect(rotation.q), "k": expect(rotation.k)}

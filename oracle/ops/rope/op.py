@@ -10,21 +10,24 @@ import torch
 
 from oracle.core.bench import Bench, match_results
 from oracle.core.case import require
-from oracle.core.compare import Score
+from oracle.core.expectations import Expectations
 from oracle.core.explain import Inquiry, investigate, stray_write, unwritten
 from oracle.core.memory import Memory
 from oracle.core.op import Config, Explanation, Outputs, Result
-from oracle.core.paged.op import TOKEN_VIEWS, heads_in_words
+from oracle.core.paged.op import heads_in_words
 from oracle.core.sizes import HEAD_SIZES, HEADS, Size
+from oracle.core.views import TOKEN_VIEWS
 from oracle.core.violation import Violation
 from oracle.declare import dtype_name
-from oracle.ops.rope.bound import judge_rope
+from oracle.ops.rope.bound import expect_rope
 from oracle.ops.rope.case import RopeCase, Rotation, Table, build
 from oracle.ops.rope.explain import overread, wrong_rotation
 from oracle.ops.rope.rotary import ARGUMENTS, RotaryOp, rotary_in_words
 from oracle.ops.rowwise.op import RowOp
+from oracle.spec.definition import op
 
 
+@op
 class Rope(RotaryOp[RopeCase, Rotation], RowOp[RopeCase, Rotation]):
     name = "rope"
     case_type = RopeCase
@@ -67,8 +70,8 @@ class Rope(RotaryOp[RopeCase, Rotation], RowOp[RopeCase, Rotation]):
     def results(self, inputs: Rotation) -> Sequence[Result]:
         return results(inputs)
 
-    def judge(self, inputs: Rotation, outputs: Outputs) -> Score:
-        return judge_rope(inputs, outputs, self.precision(inputs.case.dtype))
+    def expectations(self, inputs: Rotation) -> Expectations:
+        return expect_rope(inputs, self.precision(inputs.case.dtype))
 
     def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
         def rotation(inquiry: Inquiry) -> Explanation | None:

@@ -2,4 +2,4 @@
 
 from oracle.ops.rope_write.op import RopeWrite
 
-OPS = (RopeWrite,)
+__all__ = ["RopeWrite"]

@@ -10,7 +10,8 @@ from torch import Tensor
 from oracle.ops.cache_write import case as writes
 from oracle.ops.cache_write.case import Write, WriteCase
 from oracle.ops.rope.case import Rotary, Rotation, Table, draw_positions, draw_table
-from oracle.ops.rowwise.case import HeadsCase, within_half
+from oracle.ops.rowwise.case import HeadsCase
+from oracle.spec.probes import within_half
 
 
 @dataclass(frozen=True, kw_only=True)

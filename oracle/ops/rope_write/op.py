@@ -7,33 +7,35 @@ from dataclasses import replace
 from random import Random
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from oracle.core.bench import Bench
-from oracle.core.compare import EXACT, Score, same_bits, within
+from oracle.core.expectations import Depending, Exact, Expectation, Expectations, Nearest
 from oracle.core.explain import Inquiry, investigate, stray_write, unwritten
-from oracle.core.formats import FORMATS, Precision, saturate
-from oracle.core.laws import identical
+from oracle.core.formats import FORMATS, Precision
 from oracle.core.memory import Memory
 from oracle.core.op import Config, Explanation, Law, Op, Outputs, Result
-from oracle.core.paged.op import TOKEN_VIEWS, heads_in_words
+from oracle.core.paged.op import heads_in_words
 from oracle.core.sizes import HEADS, Size, chance, counted
+from oracle.core.views import TOKEN_VIEWS
 from oracle.core.violation import Violation
 from oracle.ops.cache_write.judge import STORED, judge_stored
 from oracle.ops.cache_write.op import CacheWrite
 from oracle.ops.rope import op as rope
-from oracle.ops.rope.bound import judge_rope
+from oracle.ops.rope.bound import expect_rope
 from oracle.ops.rope.explain import wrong_rotation
 from oracle.ops.rope.rotary import ARGUMENTS, RotaryOp, rotary_in_words
 from oracle.ops.rope_write.case import RopeWriteCase, build
-from oracle.ops.rowwise.op import draw_sizes, narrower, sizes_in_words
+from oracle.spec.definition import op
+from oracle.spec.magnitudes import draw_sizes, narrower, sizes_in_words
 
 _PER_ROW = ("q", "key", "value", "slots", "sequence", "position", "positions")
 
 
+@op
 class RopeWrite(RotaryOp[Any, Any], CacheWrite):
     name = "rope_write"
+    judge_name = "derived bound"
     case_type = RopeWriteCase
     features = ("interleaved", *CacheWrite.features)
     arguments = tuple(
@@ -106,13 +108,12 @@ class RopeWrite(RotaryOp[Any, Any], CacheWrite):
     def defined(self, inputs: Any, outputs: Outputs) -> Outputs:
         return {name: outputs[name] for name in ("q", "k", *STORED)}
 
-    def judge(self, inputs: Any, outputs: Outputs) -> Score:
+    def expectations(self, inputs: Any) -> Expectations:
         case, real = inputs.case, inputs.slots >= 0
-        precision, (k_name, v_name) = self.precision(case.dtype), STORED
-        score = judge_rope(inputs.rotation, outputs, precision)
-        judge_stored_key(k_name, outputs[k_name], outputs["k"][real], case.k_scale, precision)
-        judge_stored(v_name, outputs[v_name], inputs.value[real], case.v_scale)
-        return score
+        precision = self.precision(case.dtype)
+        key = Depending(lambda outputs: _stored_key(outputs["k"][real], case, precision))
+        rotated = expect_rope(inputs.rotation, precision)
+        return {**rotated, **super().expectations(inputs), STORED[0]: key}
 
     def laws(self) -> Sequence[Law]:
         return [Law("alone against batched", self._alone, self.weight_of("batch_invariant"))]
@@ -126,8 +127,7 @@ class RopeWrite(RotaryOp[Any, Any], CacheWrite):
             own = {name: getattr(write, name)[rows] for name in _PER_ROW}
             placement = replace(write.placement, table=write.placement.table[:1])
             alone = bench.call(replace(write, case=first, placement=placement, **own))
-            with bench.trait("batch_invariant"):
-                identical(alone, {name: together[name][rows] for name in "qk"})
+            bench.agree("batch_invariant", alone, {name: together[name][rows] for name in "qk"})
 
     def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
         return investigate(self, violation, bench, stray_write, _rotation, unwritten, _unrotated)
@@ -136,18 +136,13 @@ class RopeWrite(RotaryOp[Any, Any], CacheWrite):
         return Op.adopt(self, arguments, returned)
 
 
-def judge_stored_key(
-    name: str, stored: Tensor, k: Tensor, scale: float, precision: Precision
-) -> Score:
+def _stored_key(k: Tensor, case: RopeWriteCase, precision: Precision) -> Expectation:
     """The cache holds the kernel's own k. It may convert that before or after rounding it."""
-    stored = stored.flatten(2)
-    if stored.dtype == k.dtype:
-        return same_bits(name, stored, k)
+    if case.stored == k.dtype:
+        return Exact(k)
     k, result = k.double(), precision.result
     slack = (result.unit + 4 * FORMATS["float32"].unit) * k.abs() + result.tiny
-    low, high = (saturate((k + side * slack) / scale, stored.dtype).double() for side in (-1, 1))
-    within(name, stored.to(torch.float64), (low + high) / 2, (high - low) / 2)
-    return EXACT
+    return Nearest(k / case.k_scale, slack / case.k_scale)
 
 
 def _rotation(inquiry: Inquiry) -> Explanation | None:

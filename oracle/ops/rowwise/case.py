@@ -12,9 +12,8 @@ from oracle.core.formats import bits, torch_dtype
 from oracle.core.paged.pool import garbage
 from oracle.core.stream import Stream
 from oracle.declare import MAX_HEAD_SIZE, MAX_HEADS, choose
-from oracle.ops.rowwise import probes
-
-HALF_EXPONENT = 13  # float16 holds a probe's rows up to this size, turned by any angle
+from oracle.spec import probes
+from oracle.spec.probes import within_half
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,10 +59,6 @@ class HeadsCase(RowCase):
             require_range("a number of heads", count, 1, MAX_HEADS)
         elements = self.tokens * max(self.heads) * self.head_size
         require_range("the number of elements", elements, 0, MAX_ELEMENTS)
-
-
-def within_half(exponents: tuple[int, int]) -> tuple[int, int]:
-    return min(exponents[0], HALF_EXPONENT), min(exponents[1], HALF_EXPONENT)
 
 
 def any_bits(stream: Stream, dtype: torch.dtype, *shape: int, rest: Tensor | None = None) -> Tensor:

@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from random import Random
 from typing import Any, TypeVar
 
 from oracle.core.bench import Bench
-from oracle.core.formats import Precision
-from oracle.core.laws import identical
 from oracle.core.op import Condition, Config, Inputs, Law, Op
-from oracle.core.sizes import Size, chance, counted, fewer, token_count
+from oracle.core.sizes import Size, chance, counted, fewer, goals_past, token_count
 from oracle.ops.rowwise.case import RowCase
-from oracle.ops.rowwise.probes import PROBES
+from oracle.spec.magnitudes import draw_sizes, narrower, sizes_in_words
+from oracle.spec.probes import PROBES
 
 R = TypeVar("R", bound=RowCase)
 
-_COUNTS = {"1,024": 1024, "2^16": 2**16}
 _BULK = 5 * 2**23  # the work of a case with many wide rows: some millions of elements
-
-
-def goals_past(noun: str, count: float = math.inf) -> list[str]:
-    """The goals that so many of something meet: by default, all of them."""
-    return [f"over {name} {noun}" for name, least in _COUNTS.items() if count > least]
 
 
 def draw_count(rng: Random, size: Size, cost: float) -> int:
@@ -32,29 +24,6 @@ def draw_count(rng: Random, size: Size, cost: float) -> int:
     if size.edge is None and not size.extreme and chance(rng, 0.02):
         return 0
     return token_count(rng, size, max(int(cost), 1) * (8 if size.interpreted else 1))
-
-
-def draw_exponents(rng: Random, precision: Precision, eps: float) -> tuple[int, int]:
-    """Ordinary sizes, sizes at which eps matters, or the ends of what the arithmetic can hold."""
-    # The sum of up to 2^16 squares of 4.5 x 2^high must fit, and so must one such value.
-    high = min(
-        int(math.log2(precision.largest)) - 2, (int(math.log2(precision.sums.largest)) - 21) // 2
-    )
-    high = max(high, 0)
-    low = round(math.log2(precision.tiny)) - (1 if precision.tiny > 2**-100 else 8)
-    if eps < 2.0**-100 or precision.rounds_inputs or precision.sums.tiny > 2**-100:
-        low = -3  # nothing would hide a square that underflows
-    root = max(round(math.log2(eps or 1) / 2), low)
-    ranges = [(0, 0), (-3, 5), (root - 2, root + 2), (root - 2, root + 2), (low, high), (7, 13)]
-    first, last = rng.choice([*ranges, (low, low + 12), (high - 3, high)])
-    return min(max(first, low), high), min(max(last, low), high)
-
-
-def draw_sizes(rng: Random, precision: Precision, eps: float) -> tuple[int, int]:
-    """The exponents of the norm's rows, but none so low that a result may be flushed to 0."""
-    low, high = draw_exponents(rng, precision, eps)
-    least = min(round(math.log2(precision.tiny)) + 6, 0)
-    return max(low, least), max(high, least)
 
 
 class RowOp(Op[R, Inputs]):
@@ -131,18 +100,6 @@ class RowOp(Op[R, Inputs]):
         if case.tokens > 1 and not self.refusal(one):
             last = {name: getattr(inputs, name)[-1:] for name in self.per_token}
             alone = bench.call(replace(inputs, case=one, **last))
-            with bench.trait("batch_invariant"):
-                identical(alone, {name: rows[-1:] for name, rows in together.items()})
-
-
-def narrower(exponents: tuple[int, int]) -> list[tuple[int, int]]:
-    """Ordinary sizes, then each half of the range."""
-    low, high = exponents
-    middle = (low + high) // 2
-    halves = [(middle + 1, high), (low, middle)] if low < high else []
-    return [] if exponents == (0, 0) else [(0, 0), *halves]
-
-
-def sizes_in_words(exponents: tuple[int, int]) -> list[str]:
-    powers = " to ".join(f"2^{exponent}" for exponent in dict.fromkeys(exponents))
-    return [] if exponents == (0, 0) else [f"values near {powers}"]
+            bench.agree(
+                "batch_invariant", alone, {name: rows[-1:] for name, rows in together.items()}
+            )

@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from oracle.core.case import require, require_range
-from oracle.core.compare import Score, same_bits, shares
+from oracle.core.compare import Score, shares
+from oracle.core.expectations import Exact, Expectations
 from oracle.core.memory import Memory
 from oracle.core.op import Condition, Config, Op, Outputs, Result
 from oracle.core.paged.op import heads_in_words
@@ -180,9 +181,11 @@ class CpAttention(PagedAttention):
         try:
             return super().judge(inputs, outputs)
         except Violation as violation:
-            expected = self.expect(inputs)
+            interval = self.expectations(inputs)["out"].interval(outputs["out"].dtype)
+            assert interval
+            bound = torch.zeros(()) if interval.bounds is None else interval.bounds
             raise _if_misordered(
-                violation, outputs["out"], expected.out, expected.out_bound
+                violation, outputs["out"], interval.values.double(), bound
             ) from None
 
 
@@ -196,12 +199,8 @@ class CpAllGather(CpAttention):
     def draw(self, rng: Random, config: Config, bare: Mapping[str, Any]) -> CpCase:
         return super().draw(rng, config, bare).but(probe="normal")
 
-    def judge(self, inputs: Batch, outputs: Outputs) -> Score:
-        x = inputs.sequences[0].q
-        try:
-            return same_bits("out", outputs["out"], x)
-        except Violation as violation:
-            raise _if_misordered(violation, outputs["out"], x.double(), torch.zeros(())) from None
+    def expectations(self, inputs: Batch) -> Expectations:
+        return {"out": Exact(inputs.sequences[0].q)}
 
 
 def _if_misordered(violation: Violation, out: Tensor, expected: Tensor, bound: Tensor) -> Violation:

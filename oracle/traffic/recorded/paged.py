@@ -11,9 +11,10 @@ from torch import Tensor
 
 from oracle.core.formats import as_float32, limits
 from oracle.core.op import Config
-from oracle.core.paged.op import CACHES, TOKEN_VIEWS, PagedOp
+from oracle.core.paged.op import CACHES, PagedOp
 from oracle.core.paged.placement import positions
 from oracle.core.sizes import fewer, sublists
+from oracle.core.views import TOKEN_VIEWS
 from oracle.traffic.recorded.op import EARLY, Recorded, fewer_heads
 
 _FEW = 4  # sequences that are shortened one by one

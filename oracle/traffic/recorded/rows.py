@@ -6,19 +6,18 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from random import Random
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
 
 from oracle.core.formats import as_float32, torch_dtype
 from oracle.core.op import Config
-from oracle.core.paged.op import TOKEN_VIEWS
 from oracle.core.paged.pool import garbage
 from oracle.core.sizes import Size, edgy, fewer
-from oracle.ops.merge_states.case import States
-from oracle.ops.qk_norm.case import Norm
-from oracle.ops.rms_norm.op import Rows
+from oracle.core.views import TOKEN_VIEWS
 from oracle.ops.rope.case import Rotation, Table, draw_positions
+from oracle.spec.case import Tensors as Named
 from oracle.traffic.arrays import gathered
 from oracle.traffic.recorded.call import Call
 from oracle.traffic.recorded.excerpt import Excerpt, Tensors, converted, pick
@@ -32,7 +31,9 @@ class RecordedRows(Recorded):
     def adopted(self, given: Mapping[str, Any]) -> Any:
         """The op's inputs, as `oracle.verify` reads them."""
         results = [torch.empty_like(self.given(given, name)) for name in self.shaped_like]
-        return self.adopt(given, results)[0]
+        inputs = self.adopt(given, results)[0]
+        defined = isinstance(inputs, Named)
+        return SimpleNamespace(case=inputs.case, **inputs.tensors) if defined else inputs
 
     def select(self, case: Any, tensors: Tensors) -> Tensors:
         selected = {}
@@ -80,7 +81,6 @@ class RecordedNorm(RecordedRows):
     holds: ClassVar[Mapping[str, int]] = {"q": 3, "k": 3, "q_weight": 1, "k_weight": 1}
     values: ClassVar[Mapping[str, int | None]] = {"q": 0, "k": 1}
     shaped_like: ClassVar[tuple[str, ...]] = ("q", "k")
-    inputs_type: ClassVar[type] = Norm
 
     def read(self, call: Call) -> tuple[Mapping[str, Any], Tensors]:
         tensors = dict(vars(self.adopted(call.given)))
@@ -100,7 +100,7 @@ class RecordedNorm(RecordedRows):
         return {name: selected[name] for name in self.holds}
 
     def assemble(self, case: Any, tensors: Tensors) -> Any:
-        return self.inputs_type(case, **tensors)
+        return Named(case, tensors)
 
     def alone(self, case: Any) -> tuple[Excerpt, Tensors]:
         return case.but(weight_offset=self.options.weight_offset), super().alone(case)[1]
@@ -110,7 +110,6 @@ class RecordedRms(RecordedNorm):
     holds: ClassVar[Mapping[str, int]] = {"x": 2, "weight": 1}
     values: ClassVar[Mapping[str, int | None]] = {"x": None}
     shaped_like = ("x",)
-    inputs_type = Rows
 
 
 class RecordedRope(RecordedRows):
@@ -174,11 +173,11 @@ class RecordedMerge(RecordedRows):
                 lses = {name: x.masked_fill(rows & x.isneginf(), 0) for name, x in lses.items()}
         return super().select(case, tensors) | lses
 
-    def assemble(self, case: Any, tensors: Tensors) -> States:
+    def assemble(self, case: Any, tensors: Tensors) -> Named:
         for side in "ab" if case.unused != "zero" else "":
             out = tensors[f"out_{side}"]
             out[tensors[f"lse_{side}"] == -math.inf] = garbage(case.unused, out.dtype)
-        return States(case, **tensors)
+        return Named(case, {name: tensors[name] for name in ("out_a", "lse_a", "out_b", "lse_b")})
 
     def describe(self, case: Any) -> str:
         drawn = f" LSEs near {case.level:,} and up to {case.gap:,} apart," if case.recorded else ""

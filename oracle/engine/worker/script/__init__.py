@@ -27,6 +27,10 @@ _USAGE = '''"""Reproduces a finding of kernel-oracle. Usage: python SCRIPT [FILE
 It exits with 1 while the kernel fails, with 0 once it passes, and with 2 if it cannot tell.
 The inputs and the expected values are at the end.
 """'''
+# Python ends with 1 on any error, such as a missing package, and here 1 is for a failing kernel.
+_GUARD = """import sys
+
+sys.excepthook = lambda *error: (sys.__excepthook__(*error), sys.exit(2))"""
 
 
 def standalone(
@@ -62,7 +66,7 @@ def standalone(
     files = ["data", "calling", "running", "triton_on_cpu", *_FILES[op.options.framework]]
     imports, definitions = link(program, files)
     notes = "\n#\n".join(map(_comment, [f"{name} ({op.name}): {headline}", *setting.notes]))
-    return f"{_USAGE}\n\n{notes}\n\n{imports}\n\n\n{definitions}\n\n\n{program}"
+    return f"{_USAGE}\n\n{notes}\n\n{_GUARD}\n\n{imports}\n\n\n{definitions}\n\n\n{program}"
 
 
 class _Setting:

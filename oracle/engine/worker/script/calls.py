@@ -11,23 +11,18 @@ from torch import Tensor
 from oracle.core.bench import Bench, pack
 from oracle.core.buffer import SparseBuffer
 from oracle.core.case import Case, digest
-from oracle.core.formats import limits
-from oracle.core.laws import follower, identical, laws_of
+from oracle.core.compare import shares
+from oracle.core.expectations import Interval
+from oracle.core.formats import bits, limits
+from oracle.core.laws import follower, laws_of
 from oracle.core.memory import Memory, Region
 from oracle.core.op import Op
 from oracle.core.results import MATCHES, REPEATED, SANITIZED, SECOND_CALL, Trial
 from oracle.core.violation import Violation
 from oracle.declare import dtype_name
 from oracle.engine.worker.script import literals
-from oracle.engine.worker.script.expectations import (
-    Agreement,
-    Expectation,
-    Rehearsal,
-    Shapes,
-    expectations,
-    shapes_of,
-)
 from oracle.engine.worker.script.literals import array, block
+from oracle.engine.worker.script.rehearsal import Agreement, Rehearsal, Shapes, shapes_of
 from oracle.runtimes.compiled import WHOLE_LAW
 
 _MORE_REPEATS = 3  # a script tries a rare failure this many times as often as the search did
@@ -107,7 +102,7 @@ class Calls:
         values, memory = self._packed(inputs)
         results = {
             name: repr((dtype_name(dtype), tuple(shape), *["optional"] * optional))
-            for name, shape, dtype, optional in self.op.results(inputs)
+            for name, shape, dtype, optional, _ in self.op.results(inputs)
         }
         fields = {**_arguments(self.op, values, memory), "results": results}
         fields["writes"] = {name: _region(each, memory) for name, each in memory.regions.items()}
@@ -123,16 +118,20 @@ class Calls:
 
     def _expected(self, inputs: Any, memory: Memory) -> dict[str, str]:
         shapes = shapes_of(self.op, inputs, memory)
-        exact = expectations(self.op, inputs, shapes)
+        exact = {
+            name: interval.reshaped(shapes[name][0])
+            for name, each in self.op.expectations(inputs).items()
+            if name in shapes and (interval := each.interval(shapes[name][1]))
+        }
         short = {
             name: each
             if each.bounds is None
-            else Expectation(*literals.tidy(each.values, each.bounds))
+            else Interval(*literals.tidy(each.values, each.bounds))
             for name, each in exact.items()
         }
         wrong = self._evidence.get("outputs", {}) if _identity(inputs) == self._failing else {}
         for chosen in (short, exact):  # a failure by a hair needs every digit
-            if not wrong or any(x.rejects(wrong[n]) for n, x in chosen.items() if n in wrong):
+            if not wrong or any(_rejects(x, wrong[n]) for n, x in chosen.items() if n in wrong):
                 return {name: _expectation(each, shapes[name][1]) for name, each in chosen.items()}
         result = self._evidence.get("result", "")
         name = result if result in wrong else next(iter(wrong))
@@ -153,8 +152,7 @@ def _identity(inputs: Any) -> tuple[Case, str]:
 
 def _same_twice(bench: Bench, inputs: Any) -> None:
     one, other = (bench.op.defined(inputs, bench.call(inputs)) for _ in range(2))
-    with bench.trait("deterministic"):
-        identical(other, one)
+    bench.agree("deterministic", other, one)
 
 
 def _agree(agreement: Agreement, calls: int) -> str:
@@ -201,7 +199,14 @@ def _region(region: Region, memory: Memory) -> str:
     return literals.value((name, region.index, *(() if same else layout)))
 
 
-def _expectation(expectation: Expectation, dtype: torch.dtype) -> str:
+def _rejects(interval: Interval, got: Tensor) -> bool:
+    values, bounds = interval
+    if bounds is None:
+        return not torch.equal(bits(got), bits(values))
+    return bool(((shares(got, values, bounds) > 1) & bounds.isfinite()).any())
+
+
+def _expectation(expectation: Interval, dtype: torch.dtype) -> str:
     values, bounds = expectation
     if bounds is None:
         return f"Exactly({array(values)})"

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from oracle.core.bench import Bench
 from oracle.core.explain import (
     Account,
     Call,
@@ -18,38 +17,25 @@ from oracle.core.explain import (
     Inquiry,
     agreed,
     fit_within,
-    investigate,
     narrow_arithmetic,
-    nudged,
-    stray_write,
     survivors,
-    unwritten,
 )
 from oracle.core.formats import Precision, as_float32
 from oracle.core.op import Explanation, Op
-from oracle.core.stream import Stream
 from oracle.core.violation import Violation
-from oracle.ops.qk_norm.bound import judge_norm, norm_bound
-from oracle.ops.qk_norm.case import Norm, NormCase
+from oracle.spec.case import DefinedCase
+from oracle.spec.explain import nudge
+from oracle.spec.op import DefinedOp
+
+Bound = Callable[[Tensor, Tensor, float, float, Tensor, Precision], Tensor]
 
 _MOST_TOKENS = 64
 _USUAL_EPS = (1e-3, 1e-4, 1e-5, 1e-6, 1e-8, 1e-12, 2.0**-23)
 
 
-class Operands(NamedTuple):
-    """A result [tokens, heads, head] and its inputs. A lone norm is its own other."""
-
-    got: Tensor
-    x: Tensor
-    weight: Tensor
-    eps: float
-    other_weight: Tensor
-    other_eps: float
-
-
 @dataclass(frozen=True)
 class Rows:
-    """Some tokens of q or of k, in float64, with what the other of the two was given."""
+    """Some tokens of a result, [tokens, heads, head], with what the other of q and k was given."""
 
     got: Tensor
     x: Tensor
@@ -59,7 +45,7 @@ class Rows:
     other_weight: Tensor
     other_eps: float
     judged: Tensor  # [tokens, heads]: the wrong rows, if there are any
-    precision: Precision
+    bound: Callable[[Rows, Tensor], Tensor]
     wrong: bool
     alike: bool
 
@@ -76,12 +62,9 @@ class Rows:
             * (r.weight + r.offset)
         )
 
-    def bound(self, y: Tensor) -> Tensor:
-        return norm_bound(self.x, y, self.weight + self.offset, self.eps, self.precision)
-
     def fit(self, changed: Tensor) -> Fit:
         right = self.norm()
-        bound = self.bound(torch.fmax(right.abs(), changed.nan_to_num(0, 0, 0).abs()))
+        bound = self.bound(self, torch.fmax(right.abs(), changed.nan_to_num(0, 0, 0).abs()))
         got, changed = (x.masked_fill(~x.isfinite(), math.inf) for x in (self.got, changed))
         return fit_within(*(x[self.judged] for x in (got, changed, right, bound)))
 
@@ -89,42 +72,19 @@ class Rows:
 Hypothesis = tuple[Explanation, Callable[[Rows], Tensor]]
 
 
-def explain(op: Op, violation: Violation, bench: Bench | None) -> Explanation | None:
-    return investigate(op, violation, bench, stray_write, unwritten, _values)
-
-
-def _values(inquiry: Inquiry) -> Explanation | None:
-    name = inquiry.violation.evidence.get("result")
-
-    def operands(call: Call) -> Operands:
-        norm, case = call.inputs, call.inputs.case
-        q = norm.q_weight, case.eps
-        k = norm.k_weight, case.eps if case.k_eps is None else case.k_eps
-        own, other = (q, k) if name == "q" else (k, q)
-        return Operands(call.outputs[str(name)], getattr(norm, str(name)), *own, *other)
-
-    return wrong_rows(inquiry, str(name), operands, _nudge) if name in ("q", "k") else None
-
-
-def wrong_rows(
-    inquiry: Inquiry,
-    name: str,
-    operands: Callable[[Call], Operands],
-    nudge: Callable[[Any, Stream], Any],
-) -> Explanation | None:
-    """Why the result `name` is wrong, for any norm whose cases are `NormCase`s."""
-    if not inquiry.first:
+def wrong_norm(norm_bound: Bound, inquiry: Inquiry) -> Explanation | None:
+    op, case, name = inquiry.op, inquiry.case, inquiry.violation.evidence.get("result", "")
+    if not inquiry.first or not isinstance(op, DefinedOp):
         return None
-    op, case = inquiry.op, inquiry.case
     calls = inquiry.calls(_other_values(case), _other_arguments(op, case))
-    exhibits = [_rows(op, call, operands(call)) for call in calls]
+    exhibits = [_rows(norm_bound, op, call, name) for call in calls]
     hypotheses = [*_eps(op, name), *_weights(op, name), *_sums(case.head_size)]
     if rivals := survivors([_account(*each) for each in hypotheses], exhibits):
         return agreed(rivals)
 
     def errors(call: Call) -> Tensor:
-        rows = _rows(op, call, operands(call), only_wrong=False)
-        return (rows.got - rows.norm()) / rows.bound(rows.norm())
+        rows = _rows(norm_bound, op, call, name, only_wrong=False)
+        return (rows.got - rows.norm()) / rows.bound(rows, rows.norm())
 
     return _overflow(inquiry, exhibits[0]) or narrow_arithmetic(inquiry, calls, nudge, errors)
 
@@ -133,49 +93,51 @@ def _account(explanation: Explanation, change: Callable[[Rows], Tensor]) -> Acco
     return Account(explanation, lambda rows: rows.fit(change(rows)))
 
 
-def _rows(op: Op, call: Call, operands: Operands, *, only_wrong: bool = True) -> Rows:
+def _rows(
+    norm_bound: Bound, op: DefinedOp, call: Call, name: str, *, only_wrong: bool = True
+) -> Rows:
     """The op's judge stops at the first wrong result, so this one is judged here."""
-    case, (got, x, weight, eps, other_weight, other_eps) = call.inputs.case, operands
-    offset, precision = op.options.weight_offset, op.precision(case.dtype)
+    given, precision = op.named(call.inputs), op.precision(call.inputs.case.dtype)
+    sides = {"q": ("q", "q_weight", "eps"), "k": ("k", "k_weight", "k_eps")}
+    own = sides.get(name, ("x", "weight", "eps"))
+    other = sides.get({"q": "k", "k": "q"}.get(name, ""), own)  # a lone norm is its own other
+    x, weight, eps, _, other_weight, other_eps = (given[each] for each in (*own, *other))
+    got, x = (each if each.dim() == 3 else each[:, None] for each in (call.outputs[name], x))
     judged, wrong = torch.ones(got.shape[:2], dtype=torch.bool), False
     try:
-        judge_norm("", got, x, weight, eps=eps, weight_offset=offset, precision=precision)
+        op.expectations(call.inputs)[name].check(name, call.outputs)
     except Violation as violation:
-        judged, wrong = violation.evidence["wrong"].any(2) if only_wrong else judged, True
+        rows = violation.evidence["wrong"].reshape(got.shape).any(2)
+        judged, wrong = rows if only_wrong else judged, True
     tokens = judged.any(1).nonzero()[:_MOST_TOKENS, 0]
-    return Rows(
-        got=got[tokens].double(),
-        x=x[tokens].double(),
-        weight=weight.double(),
-        eps=eps,
-        offset=offset,
-        other_weight=other_weight.double(),
-        other_eps=other_eps,
-        judged=judged[tokens],
-        precision=precision,
-        wrong=wrong,
-        alike=call.alike,
-    )
+
+    def bound(r: Rows, y: Tensor) -> Tensor:
+        return norm_bound(r.x, r.weight, r.eps, r.offset, y, precision)
+
+    facts = weight, eps, given["weight_offset"], other_weight, other_eps, judged[tokens], bound
+    return Rows(got[tokens].double(), x[tokens], *facts, wrong, call.alike)
 
 
-def _other_values(case: NormCase) -> Iterator[NormCase]:
+def _other_values(case: DefinedCase) -> Iterator[DefinedCase]:
     """The same sizes again, ordinary ones, and those at which eps matters."""
     yield case.but(seed=case.seed + 1)
     for step, probe in enumerate(("normal", "offset", "spike", "constant"), 2):
         yield case.but(seed=case.seed + step, probe=probe, exponents=(0, 0))
-    for eps in {case.eps, case.k_eps or case.eps} - {0}:
+    for eps in map(float, filter(None, dict.fromkeys(case.scalars.values()))):
         yield case.but(probe="normal", exponents=_near(eps**0.5))
         yield case.but(probe="normal", exponents=_near(eps / 4))
 
 
-def _other_arguments(op: Op, case: NormCase) -> Iterator[NormCase]:
-    named = op.named_features()
-    for eps, k_eps in ((3e-3, 2e-4), (3e-7, 4e-5)):
-        other = case.but(tokens=case.tokens + 3, probe="normal")
-        other = other.but(eps=as_float32(eps)) if "eps" in named else other
-        other = other.but(k_eps=as_float32(k_eps)) if "k_eps" in named else other
-        yield other.but(exponents=_near(other.eps**0.5))
-        yield other.but(exponents=_near(other.eps / 4))
+def _other_arguments(op: DefinedOp, case: DefinedCase) -> Iterator[DefinedCase]:
+    """More tokens and other values of eps. Many formulas fit a row of one lane, so wider too."""
+    fields = vars(case)
+    for values in ({"eps": 3e-3, "k_eps": 2e-4}, {"eps": 3e-7, "k_eps": 4e-5}):
+        named = {name: as_float32(values[name]) for name in op.named_features()}
+        other = case.but(tokens=fields["tokens"] + 3, probe="normal", **named)
+        eps = vars(other)["eps"]
+        yield from (other.but(exponents=_near(size)) for size in (eps**0.5, eps / 4))
+    if fields["head_size"] < 4:
+        yield case.but(head_size=20, probe="offset", exponents=(0, 0))
 
 
 def _near(size: float) -> tuple[int, int]:
@@ -259,7 +221,3 @@ def _overflow(inquiry: Inquiry, rows: Rows) -> Explanation | None:
     else:
         return None
     return Explanation("overflow", headline, (f"Values reach {largest:.3g}; near 1 they pass.",))
-
-
-def _nudge(norm: Norm, stream: Stream) -> Norm:
-    return replace(norm, q=nudged(norm.q, stream), k=nudged(norm.k, stream))

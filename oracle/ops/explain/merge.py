@@ -6,10 +6,11 @@ import math
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from oracle.core.explain import Call, Inquiry, agreed, complaint, redeclared, survivors
 from oracle.core.op import Explanation
-from oracle.ops.merge_states.case import States
+from oracle.spec.case import Tensors
 
 _FLOAT32_EXP = 80  # exp of anything smaller, times a value, is a normal float32
 
@@ -35,10 +36,11 @@ def _base(inquiry: Inquiry, calls: list[Call]) -> Explanation | None:
 def _overflow(inquiry: Inquiry, calls: list[Call]) -> Explanation | None:
     """The wrong rows have LSEs beyond exp's range, and pass once they are shifted."""
     inputs, wrong = calls[0].inputs, inquiry.violation.evidence["wrong"]
-    top = torch.maximum(inputs.lse_a, inputs.lse_b).nan_to_num(neginf=0)
+    a, b = _lses(inputs)
+    top = torch.maximum(a, b).nan_to_num(neginf=0)
     if top[wrong.reshape(*top.shape, -1).any(-1)].abs().min() < _FLOAT32_EXP:
         return None
-    shifted = inquiry.call(replace(inputs, lse_a=inputs.lse_a - top, lse_b=inputs.lse_b - top))
+    shifted = inquiry.call(inputs.having(lse_a=a - top, lse_b=b - top))
     if not shifted or shifted.wrong:
         return None
     detail = "The same states pass when the larger LSE is first subtracted from both."
@@ -59,10 +61,15 @@ def _weights(inquiry: Inquiry, calls: list[Call]) -> Explanation | None:
     return agreed(survivors(accounts, outs)) if outs[0].wrong else None
 
 
-def _swapped(states: States) -> States:
-    return replace(states, lse_a=states.lse_b, lse_b=states.lse_a)
+def _lses(states: Tensors) -> tuple[Tensor, Tensor]:
+    return states.tensors["lse_a"], states.tensors["lse_b"]
 
 
-def _level(states: States) -> States:
-    a, b = (lse.where(lse.isinf(), 0) for lse in (states.lse_a, states.lse_b))
-    return replace(states, lse_a=a, lse_b=b)
+def _swapped(states: Tensors) -> Tensors:
+    a, b = _lses(states)
+    return states.having(lse_a=b, lse_b=a)
+
+
+def _level(states: Tensors) -> Tensors:
+    a, b = (lse.where(lse.isinf(), 0) for lse in _lses(states))
+    return states.having(lse_a=a, lse_b=b)

@@ -1,0 +1,84 @@
+"""What an op's own law demands, found by running it on results that hold their element numbers.
+
+The numbers show which elements two calls must agree on, however the law has sliced them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from oracle.core.bench import Bench
+from oracle.core.memory import Memory
+from oracle.core.op import Op, Outputs
+from oracle.engine.worker.script.literals import Ranges
+
+Shapes = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
+
+
+class Agreement(NamedTuple):
+    """Elements of one result that two calls, counted from the first, must agree on."""
+
+    name: str
+    sides: list[tuple[int, Ranges]]
+
+
+def shapes_of(op: Op, inputs: Any, memory: Memory) -> Shapes:
+    """What the judge is given: the results that are no arguments, and the writable regions."""
+    results = [each for each in op.results(inputs) if each.name not in memory.tensors]
+    shapes = {each.name: (tuple(each.shape), each.dtype) for each in results}
+    return shapes | {
+        name: (tuple(before.shape), view.dtype)
+        for name, (view, _, before) in memory.regions.items()
+    }
+
+
+class Rehearsal(Bench):
+    """A bench without a kernel. It lists a law's calls, and what one trait wants them to share."""
+
+    def __init__(self, op: Op, promise: str, shapes: Callable[[Any], Shapes]) -> None:
+        super().__init__(op, None)  # type: ignore[arg-type]
+        self.calls: list[Any] = []
+        self.agreements: list[Agreement] = []
+        self._promise = promise
+        self._shapes = shapes
+        self._starts: list[tuple[int, int, str]] = []
+        self._next = 0
+
+    def rehearse(self, law: Callable[[Bench, Any], None], case: object) -> None:
+        """A law may well fail on results that no kernel would give. Its calls until then count."""
+        with contextlib.suppress(AssertionError):
+            law(self, case)
+
+    def call(self, inputs: Any) -> Outputs:
+        numbered, starts = _numbered(self._shapes(inputs), self._next)
+        self._starts += [(start, len(self.calls), name) for name, start in starts.items()]
+        self._next += sum(map(torch.numel, numbered.values()))
+        self.calls.append(inputs)
+        return numbered
+
+    def agree(self, trait: str, got: Outputs, expected: Outputs) -> None:
+        for name in got.keys() & expected.keys() if trait == self._promise else ():
+            if got[name].numel():
+                (result, one), (_, other) = self._origin(got[name]), self._origin(expected[name])
+                self.agreements.append(Agreement(result, [one, other]))
+
+    def _origin(self, numbers: Tensor) -> tuple[str, tuple[int, Ranges]]:
+        ids = numbers.flatten().long()
+        start, call, name = [each for each in self._starts if each[0] <= ids[0]][-1]
+        breaks = ((ids[1:] != ids[:-1] + 1).nonzero()[:, 0] + 1).tolist()
+        runs = (ids - start).tensor_split(breaks)
+        return name, (call, [(int(run[0]), int(run[-1]) + 1) for run in runs])
+
+
+def _numbered(shapes: Shapes, start: int) -> tuple[dict[str, Tensor], dict[str, int]]:
+    numbered, starts = {}, {}
+    for name, (shape, _) in shapes.items():
+        starts[name], start = start, start + math.prod(shape)
+        numbered[name] = torch.arange(starts[name], start, dtype=torch.float64).view(shape)
+    return numbered, starts
