@@ -14,7 +14,7 @@ import time
 import torch
 
 from oracle.core import registry
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.formats import bits
 from oracle.core.violation import Violation
 from oracle.declare import declaration
@@ -76,7 +76,7 @@ def fails(entry: Entry, folder: str, seed: int, known: dict[object, Expected]) -
     share_references(plan.op, known)
     runner, share = Runner(FRAMEWORKS["torch"]("cpu"), lambda case: None), 0.0
     for index in range(plan.total):
-        case, bench = plan.case(index), Bench(plan.op, runner)
+        case, bench = plan.case(index), Caller(plan.op, runner)
         try:
             if not plan.op.refusal(case):
                 plan.laws[plan.law(index)].check(bench, case)

@@ -23,7 +23,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import oracle
 from oracle.core import registry
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.formats import saturate
 from oracle.core.violation import Violation
 from oracle.declare import declaration
@@ -161,7 +161,7 @@ def measure(name: str, kernel: Any, arguments: argparse.Namespace) -> int:
     for case, kind in itertools.product((x for x in drawn if not op.refusal(x)), arguments.kinds):
         if time.monotonic() > deadline:
             break
-        batch, bench = ordinary(op, case, kind), Bench(op, runner)
+        batch, bench = ordinary(op, case, kind), Caller(op, runner)
         try:
             blind += bool(tells_nothing(op, batch, bench.call(batch)) and kind != "probes")
         except oracle.Unsupported:

@@ -56,7 +56,7 @@ def rates(seeds: int) -> None:
         for seed in range(seeds):
             torch.manual_seed(seed)
             right = attend(call := call_of(keys))
-            inputs, _ = op.adopt(call, right.bfloat16())
+            inputs, _ = op.from_arguments(call, right.bfloat16())
             for index, fault in enumerate(FAULTS.values()):
                 out = attend(call, **fault).bfloat16()
                 verdicts[seed, index, 0] = bool(complaint(op, inputs, {"out": out}))

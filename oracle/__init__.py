@@ -12,11 +12,12 @@ if TYPE_CHECKING:
     from oracle.spec.definition import op
     from oracle.spec.keywords import axis, below, pool
     from oracle.traffic.capturing import capture
-    from oracle.verification import verify
+    from oracle.verification import Inconclusive, verify
 
 __version__ = "0.1.0"
 __all__ = [
     "Harness",
+    "Inconclusive",
     "Unsupported",
     "UsageError",
     "axis",
@@ -40,7 +41,7 @@ _HOMES = {
     "op": "spec.definition",
     **dict.fromkeys(("axis", "below", "pool"), "spec.keywords"),
     "capture": "traffic.capturing",
-    "verify": "verification",
+    **dict.fromkeys(("Inconclusive", "verify"), "verification"),
 }
 
 

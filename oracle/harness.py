@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from oracle.core.results import MATCHES, KernelReport, Trial
 from oracle.declare import Unsupported, UsageError
+from oracle.engine.fork_server import ForkServer
 from oracle.engine.listener import Listener
-from oracle.engine.nursery import Nursery
 from oracle.engine.replay import examine_trial
 from oracle.engine.settings import Settings
-from oracle.engine.subject import hired
+from oracle.engine.subject import open_worker
 from oracle.engine.survey import Survey
 from oracle.report.text import finding_text
 
@@ -27,11 +27,11 @@ class Harness:
 
     def __init__(self, target: Any) -> None:
         with contextlib.ExitStack() as stack:
-            found = Survey(stack.enter_context(Nursery()), Settings()).candidates([target])
+            found = Survey(stack.enter_context(ForkServer()), Settings()).candidates([target])
             if len(found) != 1 or not found[0].subject:
                 raise UsageError(found[0].report.reason if len(found) == 1 else "name one kernel")
             self._kernel = found[0].report
-            self._worker = stack.enter_context(hired(found[0].subject))
+            self._worker = stack.enter_context(open_worker(found[0].subject))
             self.laws: list[str] = self._worker.ask("outline")["laws"]
             self._stack = stack.pop_all()
 

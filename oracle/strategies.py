@@ -9,7 +9,7 @@ from typing import Any
 from hypothesis import strategies as st
 
 from oracle.core import registry
-from oracle.core.bench import hand_over, pack
+from oracle.core.caller import hand_over, packed_arguments
 from oracle.core.case import Case
 from oracle.core.memory import Memory
 from oracle.core.op import Op
@@ -32,7 +32,7 @@ def cases(kernel: Callable[..., Any], *, interpreted: bool = False) -> st.Search
 
     def generate(rng: Random, grade: int) -> Case:
         size = Size(*grades[grade], interpreted=interpreted)
-        return op.settle(op.generate(rng, random_config(rng, op), size))
+        return op.drop_waived(op.generate(rng, random_config(rng, op), size))
 
     drawn = st.builds(generate, st.randoms(use_true_random=False), st.sampled_from([TINY, SMALL]))
     return drawn.filter(lambda case: not op.refusal(case))
@@ -44,7 +44,7 @@ def arguments(kernel: Callable[..., Any], case: Case) -> dict[str, Any]:
     framework = FRAMEWORKS[op.options.framework](op.options.device)
     memory = Memory(framework.memory_device, {})
 
-    return hand_over(op, pack(op, op.build(case), memory), memory, framework.send)
+    return hand_over(op, packed_arguments(op, op.build(case), memory), memory, framework.send)
 
 
 def _op(kernel: Callable[..., Any]) -> Op:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from oracle.core import registry
-from oracle.core.bench import flattened
+from oracle.core.caller import flattened
 from oracle.core.expectations import Interval
 from oracle.core.explain import complaint, redeclared
 from oracle.core.formats import FORMATS, bits
@@ -67,7 +67,9 @@ def verify(op: str | Defined, result: Any, /, **arguments: Any) -> Verified:
     )
     evidence: dict[str, Any] = {}
     try:
-        evidence["inputs"], evidence["outputs"] = inputs, outputs = judge.adopt(given, returned)
+        evidence["inputs"], evidence["outputs"] = inputs, outputs = judge.from_arguments(
+            given, returned
+        )
         score = judge.judge(inputs, outputs)
     except Violation as violation:
         # The study of a long context may take half as long as judging it did.

@@ -5,7 +5,7 @@ import math
 import torch
 
 from oracle.core import registry
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.violation import Violation
 from oracle.declare import declaration
 from oracle.engine.worker.plan import Plan
@@ -31,7 +31,7 @@ def first_violation(kernel, cases=80):
         if not plan.op.refusal(case):
             judged += 1
             try:
-                plan.laws[plan.law(index)].check(Bench(plan.op, runner), case)
+                plan.laws[plan.law(index)].check(Caller(plan.op, runner), case)
             except Violation as violation:
                 return violation
     assert judged > cases * 0.9

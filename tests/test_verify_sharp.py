@@ -199,7 +199,7 @@ def test_a_running_lse_may_be_rounded_at_every_join():
         out = out * (lse - new).exp2() + weights / weights.sum() @ part * (own - new).exp2()
         lse = new
     assert (out / op.expect(batch).out - 1).abs().max() > 0.008
-    assert op.judge(batch, {"out": out[None, None].half()}).telling
+    assert op.judge(batch, {"out": out[None, None].half()}).informative
 
 
 # Calls that tell nothing.

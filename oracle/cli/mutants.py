@@ -15,9 +15,9 @@ from rich.progress import track
 
 from oracle.core.results import FORMAT, Exit
 from oracle.declare import UsageError
-from oracle.engine.nursery import Nursery
+from oracle.engine.fork_server import ForkServer
 from oracle.engine.settings import Settings
-from oracle.engine.survey import Candidate, Survey
+from oracle.engine.survey import FoundKernel, Survey
 from oracle.report.text import printable
 from oracle.report.writing import Output, reserved
 from oracle.tools.mutants.hunt import Fate, Original, OriginalFails, fates, mutants_of
@@ -35,9 +35,9 @@ def audit_target(targets: list[str], settings: Settings, out: Path | None) -> in
 
 def _audit(targets: list[str], settings: Settings, file: Output | None) -> int:
     started = time.monotonic()
-    with Nursery() as nursery:
+    with ForkServer() as fork_server:
         originals = []
-        for candidate in Survey(nursery, settings).candidates(targets):
+        for candidate in Survey(fork_server, settings).candidates(targets):
             original = _checked(candidate)
             if isinstance(original, Exit):
                 return original
@@ -60,7 +60,7 @@ def _audit(targets: list[str], settings: Settings, file: Output | None) -> int:
     return Exit.PASSED
 
 
-def _checked(candidate: Candidate) -> Original | Exit:
+def _checked(candidate: FoundKernel) -> Original | Exit:
     report = candidate.report
     name = f"{report.target}:{report.name}".removesuffix(":")
     if report.verdict == "load_error":

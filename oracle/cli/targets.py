@@ -8,7 +8,7 @@ import typer
 from oracle.core.results import COMPILES
 from oracle.engine.run import session
 from oracle.engine.settings import Settings
-from oracle.engine.survey import Candidate, preview
+from oracle.engine.survey import FoundKernel, preview
 from oracle.engine.targets import built_in, recorded
 from oracle.report.text import printable
 
@@ -33,7 +33,7 @@ def targets(names: Names = None) -> None:
         raise KeyboardInterrupt
 
 
-def _how(candidate: Candidate) -> str:
+def _how(candidate: FoundKernel) -> str:
     if not candidate.subject:
         return str(candidate.report.reason)
     interpreted, laws = preview(candidate.subject)

@@ -23,7 +23,7 @@ class Score:
     width: float = math.inf  # the bound over the value, both summed over the tightest result
 
     @property
-    def telling(self) -> bool:
+    def informative(self) -> bool:
         """Whether the bound was narrow enough to have caught anything."""
         return self.width < 1
 

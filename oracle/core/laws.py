@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from oracle.core.bench import Bench, Launch, flattened
 from oracle.core.buffer import BareBuffer
+from oracle.core.caller import Caller, Launch, flattened
 from oracle.core.case import Case
 from oracle.core.compare import Score
 from oracle.core.formats import as_float32, bits
@@ -18,15 +18,15 @@ from oracle.core.violation import Violation
 _DELAY_CYCLES = 20_000_000  # about 10 ms: longer than a host needs to queue a kernel
 
 
-def matches_the_reference(bench: Bench, case: Case) -> None:
-    bench.call(bench.op.build(case))
+def matches_the_reference(caller: Caller, case: Case) -> None:
+    caller.call(caller.op.build(case))
 
 
-def second_call(bench: Bench, case: Case) -> None:
+def second_call(caller: Caller, case: Case) -> None:
     """New contents, and new scalars, at the same addresses and shapes get their own answer."""
-    first = Launch(bench, bench.op.build(case))
+    first = Launch(caller, caller.op.build(case))
     first.run()
-    Launch(bench, bench.op.build(follower(bench.op, case)), first.memory).run()
+    Launch(caller, caller.op.build(follower(caller.op, case)), first.memory).run()
 
 
 def follower(op: Op, case: Case) -> Case:
@@ -50,20 +50,22 @@ def _another(value: object) -> object:
     return (value // 2 or 2) if type(value) is int else None
 
 
-def repeated_calls(bench: Bench, case: Case) -> None:
+def repeated_calls(caller: Caller, case: Case) -> None:
     """Every one of several identical calls is right. A race is wrong in some."""
-    launch = Launch(bench, bench.op.build(case))
+    launch = Launch(caller, caller.op.build(case))
     first = launch.run()
     if case.seed % 4 == 0:  # a measure costs as much as a verdict
-        bench.measures.update(bench.op.measure(launch.inputs, first))
-    for _ in range(20 if bench.runner.device.type == "cuda" else 5):
+        caller.measures.update(caller.op.measure(launch.inputs, first))
+    for _ in range(20 if caller.runner.device.type == "cuda" else 5):
         later = launch.again()
-        bench.agree("deterministic", *(bench.op.defined(launch.inputs, x) for x in (later, first)))
+        caller.agree(
+            "deterministic", *(caller.op.defined(launch.inputs, x) for x in (later, first))
+        )
 
 
-def stream_order(bench: Bench, case: Case) -> None:
+def stream_order(caller: Caller, case: Case) -> None:
     """The kernel waits for the work queued before it, and the work queued after it waits too."""
-    launch = Launch(bench, bench.op.build(case))
+    launch = Launch(caller, caller.op.build(case))
     launch.run()
     given = [bits(value) for value in launch.values.values() if _is_data(value)]
     saved = [tensor.clone() for tensor in given]
@@ -83,34 +85,34 @@ def stream_order(bench: Bench, case: Case) -> None:
     launch.judge(launch.collect(returned))
 
 
-def graph_replay(bench: Bench, case: Case) -> None:
+def graph_replay(caller: Caller, case: Case) -> None:
     """A captured call, replayed on new contents, gives their answer."""
-    first = Launch(bench, bench.op.build(case))
+    first = Launch(caller, caller.op.build(case))
     first.run()
     # A plan is made from the indices, so only the values may change under it.
-    twin = case.but(seed=case.seed + 1) if first.planned else bench.op.twin(case)
-    with bench.trait("graph_safe"):
+    twin = case.but(seed=case.seed + 1) if first.planned else caller.op.twin(case)
+    with caller.trait("graph_safe"):
         graph = torch.cuda.CUDAGraph()
         with first.guard(), torch.cuda.graph(graph):
             returned = first.fire()
-        second = Launch(bench, bench.op.build(twin), first.memory)
+        second = Launch(caller, caller.op.build(twin), first.memory)
         with second.guard():
             graph.replay()
         second.judge(second.collect(returned))
 
 
-def unguarded(bench: Bench, case: Case) -> None:
+def unguarded(caller: Caller, case: Case) -> None:
     """Each tensor is an allocation of its own, so that a sanitizer sees a step outside it."""
-    memory = Memory(bench.runner.device, {}, kind=BareBuffer)
-    Launch(bench, bench.op.build(case), memory).run()
+    memory = Memory(caller.runner.device, {}, kind=BareBuffer)
+    Launch(caller, caller.op.build(case), memory).run()
 
 
-def compiles(bench: Bench, case: Case) -> None:
+def compiles(caller: Caller, case: Case) -> None:
     """The launcher takes the case and its kernels compile. Nothing runs, so nothing is judged."""
-    launch = Launch(bench, bench.op.build(case))
+    launch = Launch(caller, caller.op.build(case))
     with launch.guard():
         launch.fire()
-    bench.score = Score(width=0)
+    caller.score = Score(width=0)
 
 
 ONLY_COMPILED = {COMPILES: Law(COMPILES, compiles, 100)}

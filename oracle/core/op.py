@@ -24,7 +24,7 @@ from oracle.declare import Kernel, UsageError, choose, dtype_name, parameters
 from oracle.reference.layouts import LAYOUTS
 
 if TYPE_CHECKING:
-    from oracle.core.bench import Bench
+    from oracle.core.caller import Caller
 
 C = TypeVar("C", bound=Case)
 Inputs = TypeVar("Inputs")
@@ -45,7 +45,7 @@ class Law(NamedTuple):
     """Something that holds of a right kernel. It gets `weight` cases in a hundred."""
 
     name: str
-    check: Callable[[Bench, Any], None]
+    check: Callable[[Caller, Any], None]
     weight: int
 
 
@@ -73,7 +73,7 @@ class Condition(Generic[C]):
 
 
 class Explanation(NamedTuple):
-    """A tested account of a failure. `cause` is a stable id, and `remedy` a declaration."""
+    """A tested hypothesis of a failure. `cause` is a stable id, and `remedy` a declaration."""
 
     cause: str
     headline: str
@@ -84,7 +84,7 @@ class Explanation(NamedTuple):
 class Op(ABC, Generic[C, Inputs]):
     """An op, bound to the kernel under test.
 
-    Case -> `build` -> logical inputs -> `offer` -> arguments -> the kernel -> `judge`.
+    Case -> `build` -> logical inputs -> `pack` -> arguments -> the kernel -> `judge`.
     """
 
     name: ClassVar[str]
@@ -191,15 +191,15 @@ class Op(ABC, Generic[C, Inputs]):
             for axis, values in self.axes().items()
         }
 
-    def weight(self, config: Config) -> float:
+    def cost(self, config: Config) -> float:
         """What a token costs in this configuration. Large cases prefer light ones."""
         return 1
 
     @abstractmethod
     def generate(self, rng: Random, config: Config, size: Size) -> C:
-        """A valid case, with any hazard: `settle` takes out those that are waived."""
+        """A valid case, with any hazard: `drop_waived` takes out those that are waived."""
 
-    def settle(self, case: C) -> C:
+    def drop_waived(self, case: C) -> C:
         """The case without the hazards that the kernel waives."""
         while found := next((c for c in self.conditions(case) if c.waiver in self.waived), None):
             case = found.without
@@ -258,7 +258,7 @@ class Op(ABC, Generic[C, Inputs]):
         """
 
     @abstractmethod
-    def offer(self, inputs: Inputs, memory: Memory) -> Mapping[str, Any]:
+    def pack(self, inputs: Inputs, memory: Memory) -> Mapping[str, Any]:
         """Every argument by name: a value, or a function that makes it if the kernel names it.
 
         Tensors go into guarded buffers unless the op has put them in `memory` itself.
@@ -292,23 +292,23 @@ class Op(ABC, Generic[C, Inputs]):
         """The weight of a law that measures this trait: a promise is worth more cases."""
         return 12 if trait in self.options.promises else 3
 
-    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
-        """Why the call failed, if an account can be tested. Without a bench, no call can be made.
+    def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
+        """Why the call failed, if that can be tested. Without a caller, no call can be made.
 
         The evidence has the call's `inputs` and, after a wrong value, its `outputs`.
         """
         return None
 
-    def keys_seen(self, violation: Violation, bench: Bench) -> Keys | None:
+    def keys_seen(self, violation: Violation, caller: Caller) -> Keys | None:
         """For the picture of a wrong value: the keys that the worst query gives weight."""
         return None
 
-    def adopt(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Inputs, Outputs]:
+    def from_arguments(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Inputs, Outputs]:
         """A caller's own arguments and results, in the form that `judge` takes."""
         raise UsageError(f"oracle.verify does not take {self.name}; use oracle.check")
 
     def given(self, arguments: Mapping[str, Any], name: str, dim: int | None = None) -> Tensor:
-        """A tensor that `adopt` cannot do without."""
+        """A tensor that `from_arguments` cannot do without."""
         tensor = arguments.get(name)
         require(isinstance(tensor, Tensor), f"{self.name} needs the tensor `{name}`")
         assert isinstance(tensor, Tensor)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oracle.core.bench import Bench
 from oracle.core.buffer import span
+from oracle.core.caller import Caller
 from oracle.core.compare import Comparison, shares
 from oracle.core.explain import Spent
 from oracle.core.figures import Errors, Lanes, Picture, Stray
@@ -22,8 +22,8 @@ from oracle.declare import Unsupported
 _MOST_ROWS, _MOST_COLUMNS, _MOST_LANES = 16, 32, 64
 
 
-def picture(op: Op, violation: Violation, bench: Bench | None) -> dict[str, Any] | None:
-    """None if the call left no values to draw. Without a bench, the kernel is not called."""
+def picture(op: Op, violation: Violation, caller: Caller | None) -> dict[str, Any] | None:
+    """None if the call left no values to draw. Without a caller, the kernel is not called."""
     evidence = violation.evidence
     if "offset" in evidence:
         size = span(evidence["tensor"].shape, evidence["tensor"].stride())
@@ -31,9 +31,9 @@ def picture(op: Op, violation: Violation, bench: Bench | None) -> dict[str, Any]
     if "comparison" not in evidence or not evidence["index"]:
         return None
     name, comparison, keys = evidence["result"], evidence["comparison"], None
-    if bench and "inputs" in evidence:
+    if caller and "inputs" in evidence:
         with contextlib.suppress(Spent, Unsupported, MemoryError):
-            keys = op.keys_seen(violation, bench)
+            keys = op.keys_seen(violation, caller)
     errors = _errors(name, comparison, evidence["wrong"])
     return asdict(Picture(keys, errors, _lanes(name, comparison, evidence["index"])))
 

@@ -103,11 +103,11 @@ class Outcome(Record):
     symptom: str = ""
     trace: str = ""
     share: float = 0.0
-    telling: bool = False
+    informative: bool = False
     reached: list[str] = field(default_factory=list)
     traits: dict[str, bool] = field(default_factory=dict)
     measures: dict[str, float] = field(default_factory=dict)
-    spoiled: bool = False  # the worker can no longer be trusted
+    needs_restart: bool = False  # the worker can no longer be trusted
     compiled_for: list[str] = field(default_factory=list)
     sources: dict[str, str] = field(default_factory=dict)  # those that were new to the worker
     held: int = 0  # bytes that the worker has gained since the kernel's first call

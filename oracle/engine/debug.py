@@ -9,14 +9,14 @@ from dataclasses import replace
 from typing import Any
 
 from oracle.core.results import Outcome, Trial
-from oracle.engine.subject import Subject, Worker
+from oracle.engine.subject import Worker, WorkerSpec
 from oracle.engine.targets import IN_WORKER
 
 
 class Debugged(Worker):
     """No timeout applies, and a crash ends the process."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: WorkerSpec) -> None:
         from oracle.engine.worker.service import Service  # imports torch
 
         # Nothing is planned, so the kernel need not be stopped at its first interpreted launch.
@@ -54,5 +54,5 @@ class Debugged(Worker):
 
 
 @contextlib.contextmanager
-def debugged(subject: Subject) -> Iterator[Worker]:
+def debugged(subject: WorkerSpec) -> Iterator[Worker]:
     yield Debugged(subject)

@@ -15,7 +15,7 @@ from oracle.engine.when import AXES, among, facts_of, size_of
 _OPTIONS = {"head_size": "head_sizes", "page_size": "page_sizes", "dtype": "dtypes"}
 
 
-class Account(NamedTuple):
+class Hypothesis(NamedTuple):
     """A tested explanation, as an op's `Explanation` has it."""
 
     cause: str
@@ -83,7 +83,7 @@ def diagnose(shrinker: Shrinker, first: Failure | None = None) -> Finding:
     return finding
 
 
-def account_of(shrinker: Shrinker, first: Failure | None) -> Account | None:
+def account_of(shrinker: Shrinker, first: Failure | None) -> Hypothesis | None:
     """The op's own account, or else coarser arithmetic, if that covers the `first` failure too.
 
     The op's experiments may bring the worker down, and then it has none.
@@ -94,7 +94,7 @@ def account_of(shrinker: Shrinker, first: Failure | None) -> Account | None:
     if shrinker.fresh:
         worker.reset()
     if own := worker.ask_extra("explain", trial=vars(failure.trial)):
-        return Account(**own | {"cause": slug(own["cause"])})
+        return Hypothesis(**own | {"cause": slug(own["cause"])})
     if not first or failure.outcome.symptom != "wrong-value":
         return None
     trials = [vars(failure.trial), *([vars(first.trial)] if first.trial != failure.trial else [])]
@@ -103,10 +103,10 @@ def account_of(shrinker: Shrinker, first: Failure | None) -> Account | None:
     line = f"numerics={json.dumps(numerics)}"
     detail = f"It passes under {line}. A small mistake in the formula could do so too."
     headline = "The error is that of arithmetic that is narrower than declared."
-    return Account("narrow-arithmetic", headline, [detail], line)
+    return Hypothesis("narrow-arithmetic", headline, [detail], line)
 
 
-def _state(shrinker: Shrinker) -> Account | None:
+def _state(shrinker: Shrinker) -> Hypothesis | None:
     """An account of a failure that the case alone does not bring about."""
     worker, trial, symptom = shrinker.worker, shrinker.best.trial, shrinker.best.outcome.symptom
     if trial.law != SECOND_CALL and not trial.before and trial.repeats == 1:
@@ -122,7 +122,7 @@ def _state(shrinker: Shrinker) -> Account | None:
                 f"{sum(wrong)} of {len(wrong)}" if any(wrong) else f"1 of at most {trial.repeats}"
             )
             headline = f"The same inputs pass in some calls and fail in others: {count} failed."
-            return Account("intermittent", headline)
+            return Hypothesis("intermittent", headline)
     elif afresh(worker, single, symptom):
         return None
     if trial.before:
@@ -133,7 +133,7 @@ def _state(shrinker: Shrinker) -> Account | None:
             " with other contents" if trial.repeats == 1 else ""
         )
     headline = "The result depends on the previous call: the kernel keeps state."
-    return Account("previous-call", headline, [f"It fails after {earlier}."])
+    return Hypothesis("previous-call", headline, [f"It fails after {earlier}."])
 
 
 def _conditions(shrinker: Shrinker, needs: Collection[str]) -> When:

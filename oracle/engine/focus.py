@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from oracle.core.results import Finding, Report
     from oracle.engine.subject import Worker
-    from oracle.engine.survey import Candidate, Survey
+    from oracle.engine.survey import FoundKernel, Survey
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Focus:
     planner: str | None = None
     arguments: dict[str, Any] | None = None
 
-    def choose(self, candidates: list[Candidate], survey: Survey) -> list[Candidate]:
+    def choose(self, candidates: list[FoundKernel], survey: Survey) -> list[FoundKernel]:
         """The kernels that the run concerns."""
         return candidates
 
@@ -35,8 +35,8 @@ class Focus:
 
 
 def concerned(
-    candidates: list[Candidate], reasons: list[str | None], *, served: bool = True
-) -> list[Candidate]:
+    candidates: list[FoundKernel], reasons: list[str | None], *, served: bool = True
+) -> list[FoundKernel]:
     """Leave out the kernels that have a reason, provided that the others give a verdict.
 
     If they do not, or if such a kernel was asked for by name, it is reported as not run.

@@ -16,7 +16,7 @@ def other_mode(worker: Worker) -> Mode | None:
     for index in range(_TRIALS):
         drawn = worker.ask("draw", index=index, attempt=index % 2, goal=None, law=None, avoid=[])
         outcome = worker.run(Trial(**drawn), min(subject.settings.timeout, 10))
-        if outcome.other_mode or outcome.telling or outcome.kind == "hang":
+        if outcome.other_mode or outcome.informative or outcome.kind == "hang":
             return outcome.other_mode
         failed |= outcome.kind == "exception"
     # It never comes to a launch, so the kind of kernel that its file holds must tell.

@@ -29,8 +29,8 @@ from oracle.engine.run import each_kernel, session
 from oracle.engine.sanitize import Unavailable, run_watched, sanitized
 from oracle.engine.settings import Settings
 from oracle.engine.shrink import Failure, Shrinker
-from oracle.engine.subject import Subject, Worker, hired
-from oracle.engine.survey import Candidate
+from oracle.engine.subject import Worker, WorkerSpec, open_worker
+from oracle.engine.survey import FoundKernel
 from oracle.engine.targets import recorded
 from oracle.engine.verdict import NO_HARDWARE, grant_pass, tally
 
@@ -39,16 +39,16 @@ def replay(saved: SavedCase, specs: list[Any], settings: Settings, listener: Lis
     """Without targets, the case runs on the kernel that it was found on."""
     with session(replace(settings, op=saved.op), "a replay") as (report, survey):
         if ours := saved.op in survey.environment["ops"]:
-            with hired(survey.subject) as worker:
+            with open_worker(survey.subject) as worker:
                 _validate(worker, saved)
         if not specs and not saved.target:
             raise UsageError(f"{saved.source} names no target; give one with --target")
         candidates = _namesakes(survey.candidates(specs or [recorded(str(saved.target))]), saved)
         for subject in [] if ours else [each.subject for each in candidates if each.subject][:1]:
-            with hired(subject) as worker:  # only the target knows an op of its own
+            with open_worker(subject) as worker:  # only the target knows an op of its own
                 _validate(worker, saved)
 
-        def examine(candidate: Candidate) -> None:
+        def examine(candidate: FoundKernel) -> None:
             assert candidate.subject
             try:
                 with hire_for([saved], candidate.subject) as worker:
@@ -63,14 +63,14 @@ def replay(saved: SavedCase, specs: list[Any], settings: Settings, listener: Lis
     return report
 
 
-def hire_for(cases: Sequence[SavedCase], subject: Subject) -> AbstractContextManager[Worker]:
+def hire_for(cases: Sequence[SavedCase], subject: WorkerSpec) -> AbstractContextManager[Worker]:
     if subject.settings.debug:
         return debugged(subject)
     watched = any(each.trial.law == SANITIZED for each in cases)
-    return sanitized(subject) if watched else hired(subject)
+    return sanitized(subject) if watched else open_worker(subject)
 
 
-def _namesakes(candidates: list[Candidate], saved: SavedCase) -> list[Candidate]:
+def _namesakes(candidates: list[FoundKernel], saved: SavedCase) -> list[FoundKernel]:
     """Of a target that has a kernel with the saved one's name, only that kernel."""
     name = (saved.target or "").rpartition(":")[2]
     having = {each.target.label for each in candidates if each.report.name == name}

@@ -13,12 +13,12 @@ import oracle
 from oracle.core import digests
 from oracle.core.results import MATCHES, ONE_LAW, Report
 from oracle.declare import UsageError
+from oracle.engine.fork_server import ForkServer, OurError
 from oracle.engine.listener import Listener
-from oracle.engine.nursery import Nursery, OurError
 from oracle.engine.sanitize import sanitize
 from oracle.engine.search import Search
 from oracle.engine.settings import Settings
-from oracle.engine.survey import Candidate, Survey
+from oracle.engine.survey import FoundKernel, Survey
 
 
 def check(specs: Iterable[Any], settings: Settings, listener: Listener) -> Report:
@@ -30,7 +30,7 @@ def check(specs: Iterable[Any], settings: Settings, listener: Listener) -> Repor
         candidates = survey.candidates(specs)
         waiting = sum(bool(each.subject) for each in candidates)
 
-        def examine(candidate: Candidate) -> None:
+        def examine(candidate: FoundKernel) -> None:
             nonlocal waiting
             seconds, waiting = (deadline - time.monotonic()) / waiting, waiting - 1
             search(candidate, listener, seconds)
@@ -41,7 +41,7 @@ def check(specs: Iterable[Any], settings: Settings, listener: Listener) -> Repor
     return report
 
 
-def search(candidate: Candidate, listener: Listener, seconds: float = 0) -> None:
+def search(candidate: FoundKernel, listener: Listener, seconds: float = 0) -> None:
     """After its plan, the search goes on until `seconds` have passed."""
     assert candidate.subject
     Search(candidate.subject, candidate.report, listener, seconds).run()
@@ -70,18 +70,18 @@ def session(
 ) -> Iterator[tuple[Report, Survey]]:
     """A report to fill, and workers to fill it with. The report records how the run ended."""
     started, report = time.monotonic(), new_report(settings, scope)
-    with Nursery(python=settings.python) as nursery, _recorded(report):
-        survey = Survey(nursery, settings)
+    with ForkServer(python=settings.python) as fork_server, _recorded(report):
+        survey = Survey(fork_server, settings)
         yield report, survey
         report.environment = survey.environment["versions"]
     report.seconds = round(time.monotonic() - started, 2)
 
 
 def each_kernel(
-    candidates: list[Candidate],
+    candidates: list[FoundKernel],
     report: Report,
     listener: Listener,
-    examine: Callable[[Candidate], None],
+    examine: Callable[[FoundKernel], None],
 ) -> None:
     """Whatever happens to one kernel, the next gets its turn."""
     report.kernels += [each.report for each in candidates]
@@ -119,7 +119,7 @@ def _recorded(report: Report) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _unloadable(candidate: Candidate) -> Iterator[None]:
+def _unloadable(candidate: FoundKernel) -> Iterator[None]:
     try:
         yield
     except UsageError as error:

@@ -12,10 +12,10 @@ from dataclasses import replace
 from oracle.core.results import MATCHES, SANITIZED, KernelReport, Outcome, Trial
 from oracle.engine.diagnose import bare_finding
 from oracle.engine.excuses import Excuses
+from oracle.engine.fork_server import ForkServer, Lost
 from oracle.engine.listener import Listener
-from oracle.engine.nursery import Lost, Nursery
 from oracle.engine.shrink import Failure
-from oracle.engine.subject import Subject, Worker, hired
+from oracle.engine.subject import Worker, WorkerSpec, open_worker
 from oracle.engine.verdict import tally
 
 # The boundary cases, and then a few small ones of each of the next configurations.
@@ -30,7 +30,7 @@ class Unavailable(Exception):
     """The sanitizer cannot watch this kernel here."""
 
 
-def sanitize(subject: Subject, report: KernelReport, listener: Listener) -> None:
+def sanitize(subject: WorkerSpec, report: KernelReport, listener: Listener) -> None:
     """Add to a kernel's report. Where the sanitizer cannot run, a pass becomes incomplete."""
     try:
         with sanitized(subject) as worker:
@@ -42,7 +42,7 @@ def sanitize(subject: Subject, report: KernelReport, listener: Listener) -> None
                 tally(report, trial, outcome)
                 report.planned += outcome.status in ("passed", "failed")
                 failure = Failure(trial, outcome)
-                if outcome.status == "failed" and _counts(failure, excuses, subject.nursery):
+                if outcome.status == "failed" and _counts(failure, excuses, subject.fork_server):
                     report.verdict, report.reason = "fail", None
                     listener.found(report, report.findings[-1])
                     return
@@ -53,14 +53,14 @@ def sanitize(subject: Subject, report: KernelReport, listener: Listener) -> None
         report.reason = f"not sanitized: {error}"
 
 
-def _counts(failure: Failure, excuses: Excuses, unwatched: Nursery) -> bool:
+def _counts(failure: Failure, excuses: Excuses, unwatched: ForkServer) -> bool:
     """Any failure is a new finding, unless it is known or the plain search has it already."""
     worker, report, case = excuses.worker, excuses.report, failure.trial.case
     finding = bare_finding(failure, worker.ask("describe", case=case))
     if any(each.signature == finding.signature for each in report.unexpected):
         return False
     if excuses:  # the search has matched this case with the entries, if it fails there too
-        with hired(replace(worker.subject, nursery=unwatched)) as plain:
+        with open_worker(replace(worker.subject, fork_server=unwatched)) as plain:
             if plain.run(replace(failure.trial, law=MATCHES)).signature == finding.signature:
                 return False
     finding.digest = worker.ask("digest", case=case)
@@ -73,7 +73,7 @@ def _counts(failure: Failure, excuses: Excuses, unwatched: Nursery) -> bool:
 
 
 @contextlib.contextmanager
-def sanitized(subject: Subject) -> Iterator[Worker]:
+def sanitized(subject: WorkerSpec) -> Iterator[Worker]:
     """A worker under the sanitizer, which has just caught a planted read past an allocation."""
     folders = os.pathsep.join(
         [os.environ.get("PATH", ""), f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"]
@@ -83,20 +83,23 @@ def sanitized(subject: Subject) -> Iterator[Worker]:
     if not (tool := shutil.which("compute-sanitizer", path=folders)):
         raise Unavailable("compute-sanitizer is not on PATH; it comes with the CUDA toolkit")
     environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    with Nursery([tool, *_OPTIONS], environment, subject.settings.python) as nursery:
+    with ForkServer([tool, *_OPTIONS], environment, subject.settings.python) as fork_server:
         slow = replace(subject.settings, timeout=subject.settings.compile_timeout)
-        with hired(Subject(nursery, slow, on_cpu=False)) as worker, contextlib.suppress(Lost):
+        with (
+            open_worker(WorkerSpec(fork_server, slow, on_cpu=False)) as worker,
+            contextlib.suppress(Lost),
+        ):
             worker.ask("read_out_of_bounds")
-        if not any(line.startswith("Invalid") for line in _complaint(nursery)):
+        if not any(line.startswith("Invalid") for line in _complaint(fork_server)):
             raise Unavailable("compute-sanitizer did not notice a planted error on this device")
-        with hired(replace(subject, nursery=nursery, settings=slow)) as worker:
+        with open_worker(replace(subject, fork_server=fork_server, settings=slow)) as worker:
             yield worker
 
 
 def run_watched(worker: Worker, trial: Trial) -> Outcome:
     """A bad access brings the device down as a rule, and the sanitizer says which it was."""
     outcome = worker.run(trial)
-    lines = _complaint(worker.subject.nursery)
+    lines = _complaint(worker.subject.fork_server)
     if lines and (outcome.kind == "crash" or lines[0].startswith("Invalid")):
         facts = f"compute-sanitizer reports: {lines[0]}, {lines[1] if lines[1:] else ''}".rstrip(
             ", "
@@ -105,9 +108,9 @@ def run_watched(worker: Worker, trial: Trial) -> Outcome:
     return outcome
 
 
-def _complaint(nursery: Nursery) -> list[str]:
+def _complaint(fork_server: ForkServer) -> list[str]:
     """The first error among what the sanitizer has printed since it was last asked."""
-    output = nursery.take_output()
+    output = fork_server.take_output()
     found = _ERROR.search(output)
     report = output[found.start() :] if found else ""
     lines = [line.removeprefix("=========").strip() for line in report.splitlines()]

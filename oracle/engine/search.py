@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 
 from oracle.core.results import MATCHES, NO_SHARE, KernelReport, Mode, Outcome, Recipe, Trial
 from oracle.declare import UsageError
-from oracle.engine.crew import Block, Crew
 from oracle.engine.listener import Listener
 from oracle.engine.modes import mode_behind
 from oracle.engine.shrink import HANG_PATIENCE, Failure
-from oracle.engine.subject import Subject, Worker, hired
+from oracle.engine.subject import Worker, WorkerSpec, open_worker
 from oracle.engine.tolerance import tolerance
 from oracle.engine.triage import MAX_FINDINGS, TooSlow, Triage
 from oracle.engine.verdict import (
@@ -27,6 +26,7 @@ from oracle.engine.verdict import (
     why_too_few,
     why_unjudged,
 )
+from oracle.engine.worker_pool import Block, WorkerPool
 
 _BLOCKS_AHEAD = 16
 _ATTEMPTS = 6  # to replace a case that is refused
@@ -56,7 +56,7 @@ class Search:
     """Runs the plan, and keeps the kernel's report up to date at every step."""
 
     def __init__(
-        self, subject: Subject, report: KernelReport, listener: Listener, seconds: float = 0
+        self, subject: WorkerSpec, report: KernelReport, listener: Listener, seconds: float = 0
     ) -> None:
         """After the plan, the search goes on until `seconds` have passed."""
         self.subject = subject
@@ -91,18 +91,20 @@ class Search:
         """False if the kernel turns out not to run on hardware, which calls for another plan."""
         report, settings = self.report, self.subject.settings
         # The scout looks into failures, and so a kernel that passes never starts it.
-        with hired(self.subject) as scout, Crew(self.subject) as crew:
-            (outline,) = crew.in_order(iter([lambda worker: [worker.ask("outline")]]), 1)
+        with open_worker(self.subject) as triage_worker, WorkerPool(self.subject) as pool:
+            (outline,) = pool.in_order(iter([lambda worker: [worker.ask("outline")]]), 1)
             report.waived, report.untested = outline["waived"], outline["untested"]
             report.not_applicable = outline["not_applicable"]
-            self._triage = Triage(scout, report)
+            self._triage = Triage(triage_worker, report)
             self._goals = outline["goals"]
             self._required = outline["required"] if settings.law in (None, outline["first"]) else []
             self._first_law = outline["first"]
             ahead = max(_BLOCKS_AHEAD, settings.workers)
-            rounds = (crew.in_order(iter(blocks), ahead) for blocks in self._rounds(outline))
+            rounds = (pool.in_order(iter(blocks), ahead) for blocks in self._rounds(outline))
             for step in itertools.chain(self._known_cases(), itertools.chain.from_iterable(rounds)):
-                if mode := step.outcome.other_mode or self._hidden_mode(scout, step.outcome):
+                if mode := step.outcome.other_mode or self._hidden_mode(
+                    triage_worker, step.outcome
+                ):
                     report.mode = mode
                     return False
                 self._record(step)
@@ -111,7 +113,7 @@ class Search:
                     report.reason = reason
                     return True
             if report.cases and settings.law in (None, MATCHES) and settings.part[0] == 1:
-                self._measure_waivers(crew)
+                self._measure_waivers(pool)
         report.no_longer_failing = self._triage.excuses.gone()
         self._conclude()
         return True
@@ -122,13 +124,13 @@ class Search:
             if outcome.other_mode or self.subject.settings.law in (None, trial.law):
                 yield Step([], trial, outcome, [], extra=True)
 
-    def _hidden_mode(self, scout: Worker, outcome: Outcome) -> Mode | None:
+    def _hidden_mode(self, triage_worker: Worker, outcome: Outcome) -> Mode | None:
         """Asked once, of a kernel that raises before any call has shown how it runs."""
         if outcome.kind != "exception" or self._mode_shown:
-            self._mode_shown |= outcome.telling
+            self._mode_shown |= outcome.informative
             return None
         self._mode_shown = True
-        return mode_behind(scout, outcome.kind)
+        return mode_behind(triage_worker, outcome.kind)
 
     def _rounds(self, outline: dict[str, Any]) -> Iterator[Iterable[Block[Step]]]:
         """Each round begins when the one before it has been recorded."""
@@ -211,12 +213,12 @@ class Search:
         history = worker.history[:]
         yield Step([], trial, worker.run(trial), history, extra=True)
 
-    def _measure_waivers(self, crew: Crew) -> None:
+    def _measure_waivers(self, pool: WorkerPool) -> None:
         report = self.report
         if not self.subject.compiled_only and not report.unexpected:
             avoid = [name for each in report.findings for name in each.needs[:1]]
             blocks = (functools.partial(tolerance, waiver, avoid) for waiver in report.waived)
-            report.tolerates = dict(crew.in_order(blocks, _BLOCKS_AHEAD))
+            report.tolerates = dict(pool.in_order(blocks, _BLOCKS_AHEAD))
 
     def _record(self, step: Step) -> None:
         report, outcome = self.report, step.outcome

@@ -12,8 +12,8 @@ from typing import Any
 
 from oracle.core.results import LEAKS, Outcome, Recipe, Trial
 from oracle.declare import UsageError
+from oracle.engine.fork_server import Channel, ForkServer, Lost, OurError, oom_kills
 from oracle.engine.known import Known
-from oracle.engine.nursery import Channel, Lost, Nursery, OurError, oom_kills
 from oracle.engine.settings import Settings
 from oracle.engine.targets import Target
 
@@ -22,10 +22,10 @@ _LEAK_BYTES = 2**27
 
 
 @dataclass(frozen=True)
-class Subject:
+class WorkerSpec:
     """All that a worker needs to get a kernel ready."""
 
-    nursery: Nursery
+    fork_server: ForkServer
     settings: Settings
     target: Target | None = None
     on_cpu: bool = True
@@ -35,7 +35,7 @@ class Subject:
     gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them, if there are several
     known: Known = field(default_factory=Known)
 
-    def in_mode(self, mode: str) -> Subject:
+    def in_mode(self, mode: str) -> WorkerSpec:
         """The subject, now that a trial has shown that it does not run on hardware."""
         return replace(
             self, interpreted=mode == "interpreted", compiled_only=mode == "compiled only"
@@ -45,7 +45,7 @@ class Subject:
 class Worker:
     """Starts its process on the first request, and again after it was lost."""
 
-    def __init__(self, subject: Subject, gpu: str | None = None) -> None:
+    def __init__(self, subject: WorkerSpec, gpu: str | None = None) -> None:
         self.subject = subject
         self.gpu = gpu
         self.history: list[Recipe] = []  # the cases that this process has run
@@ -119,7 +119,7 @@ class Worker:
             raise OurError(str(lost)) from None
         self.history += [*trial.before, trial.case]
         self._held, self.printed = outcome.held, self._channel.printed() if self._channel else ""
-        if outcome.spoiled:
+        if outcome.needs_restart:
             self.reset()
         return outcome
 
@@ -142,7 +142,7 @@ class Worker:
             channel.hang_up()
 
     def _start(self) -> None:
-        self._channel = self.subject.nursery.spawn()
+        self._channel = self.subject.fork_server.spawn()
         if self._dismissed:
             raise OurError("the worker was dismissed")
         self._prepare()
@@ -156,7 +156,7 @@ class Worker:
                 loading = {"target": vars(subject.target), "path": path, "on_cpu": subject.on_cpu}
                 loading["gpu"] = self.gpu
                 if self._exchange("load", None, loading, settings.compile_timeout):
-                    subject.nursery.ml_dtypes = True
+                    subject.fork_server.ml_dtypes = True
         except Lost as lost:
             self.reset()
             how = (
@@ -196,7 +196,7 @@ class Worker:
 
 
 @contextlib.contextmanager
-def hired(subject: Subject) -> Iterator[Worker]:
+def open_worker(subject: WorkerSpec) -> Iterator[Worker]:
     worker = Worker(subject)
     try:
         yield worker

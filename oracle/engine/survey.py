@@ -12,37 +12,37 @@ from oracle.core import digests
 from oracle.core.results import COMPILES, KernelReport
 from oracle.declare import UsageError, choose
 from oracle.engine import targets
+from oracle.engine.fork_server import ForkServer
 from oracle.engine.known import Known
 from oracle.engine.modes import other_mode
-from oracle.engine.nursery import Nursery
 from oracle.engine.settings import Settings
-from oracle.engine.subject import Subject, hired
+from oracle.engine.subject import WorkerSpec, open_worker
 from oracle.engine.targets import Target
 from oracle.engine.verdict import NO_HARDWARE
 from oracle.runtimes.stand_ins.device import HINT
 
 
 @dataclass
-class Candidate:
+class FoundKernel:
     """A kernel, or a target that gave none. Without a `subject` it cannot run: see its report."""
 
     report: KernelReport
     target: Target
-    subject: Subject | None = None
+    subject: WorkerSpec | None = None
     device: str | None = None
 
 
 class Survey:
-    def __init__(self, nursery: Nursery, settings: Settings) -> None:
-        self.subject = Subject(nursery, settings, known=Known(settings.known))
+    def __init__(self, fork_server: ForkServer, settings: Settings) -> None:
+        self.subject = WorkerSpec(fork_server, settings, known=Known(settings.known))
         self.settings = settings
 
     @cached_property
     def environment(self) -> dict[str, Any]:
-        with hired(self.subject) as worker:
+        with open_worker(self.subject) as worker:
             return worker.ask("environment")
 
-    def candidates(self, specs: Iterable[Any]) -> list[Candidate]:
+    def candidates(self, specs: Iterable[Any]) -> list[FoundKernel]:
         """The kernels of these targets. No target means those of ours that run here."""
         op = self.settings.op
         groups = [targets.resolve(spec) for spec in specs]
@@ -64,29 +64,29 @@ class Survey:
             raise UsageError(f"no kernel of these targets computes {op}; they have: {present}")
         return self.settings.focus.choose(chosen, self)
 
-    def _runs(self, group: list[Candidate]) -> bool:
+    def _runs(self, group: list[FoundKernel]) -> bool:
         """Whether a target of ours runs here, or has only to compile."""
         subject = next((each.subject for each in group if each.subject), None)
         if not subject or self.settings.compile_only or not subject.on_cpu:
             return bool(subject)
         return preview(subject)[1] != [COMPILES]
 
-    def _of_group(self, group: list[Target]) -> list[Candidate]:
+    def _of_group(self, group: list[Target]) -> list[FoundKernel]:
         found = [candidate for target in group for candidate in self._of(target)]
         if group[0].may_be_empty and not group[0].name:
             _list_folder(group, found)
         reason = "no file in its folder has such a kernel; decorate one with @oracle.kernel(OP)"
         return found or [self._unloadable(group[0], reason)]
 
-    def _of(self, target: Target) -> list[Candidate]:
+    def _of(self, target: Target) -> list[FoundKernel]:
         subject = replace(self.subject, target=target, on_cpu=not self.environment["accelerator"])
         try:
-            with hired(subject) as worker:
+            with open_worker(subject) as worker:
                 return [self._candidate(subject, target, kernel) for kernel in worker.ask("survey")]
         except UsageError as error:
             return [self._unloadable(target, str(error))]
 
-    def _unloadable(self, target: Target, reason: str) -> Candidate:
+    def _unloadable(self, target: Target, reason: str) -> FoundKernel:
         report = KernelReport(target.label, target.name or "", verdict="load_error", reason=reason)
         if reason.endswith(HINT):  # it needs a GPU, which is no fault of the file's
             report.verdict = "not_run"
@@ -95,9 +95,11 @@ class Survey:
             report.reason = (
                 f"hardware is required, and there is no accelerator here. Also, {reason}"
             )
-        return Candidate(report, target)
+        return FoundKernel(report, target)
 
-    def _candidate(self, subject: Subject, target: Target, kernel: dict[str, Any]) -> Candidate:
+    def _candidate(
+        self, subject: WorkerSpec, target: Target, kernel: dict[str, Any]
+    ) -> FoundKernel:
         report = KernelReport(target.label, kernel["name"], version=kernel["version"])
         report.siblings, report.sources = kernel["siblings"], kernel["sources"]
         report.python = os.fspath(self.settings.python or "") or None
@@ -105,22 +107,22 @@ class Survey:
         report.judge = kernel.get("judge")
         if "invalid" in kernel:
             report.verdict, report.reason = "load_error", kernel["invalid"]
-            return Candidate(report, target)
+            return FoundKernel(report, target)
         on_cpu, report.declares_device = kernel["device"] == "cpu", kernel["declares_device"]
         if self.settings.require_hardware and on_cpu and not kernel["declares_device"]:
             report.reason = NO_HARDWARE
         report.reason = kernel["missing"] or report.reason
         if report.reason:
-            return Candidate(report, target, device=kernel["device"])
+            return FoundKernel(report, target, device=kernel["device"])
         report.mode, report.device = "hardware", kernel["device_name"]
         report.reason = "the run ended before its turn"
         gpus = self.environment["gpus"]
         spread = tuple(gpus) if kernel["device"] == "cuda" and len(gpus) > 1 else ()
         ready = replace(subject, name=kernel["name"], on_cpu=on_cpu, gpus=spread)
-        return Candidate(report, target, ready, kernel["device"])
+        return FoundKernel(report, target, ready, kernel["device"])
 
 
-def _list_folder(group: list[Target], found: list[Candidate]) -> None:
+def _list_folder(group: list[Target], found: list[FoundKernel]) -> None:
     """Tell the gate which files were looked into, even those that gave no kernel."""
     ops = {str(each.file): {x.report.op for x in found if x.target is each} for each in group}
     loaded = {file: sorted(map(str, each)) for file, each in ops.items() if None not in each}
@@ -129,8 +131,8 @@ def _list_folder(group: list[Target], found: list[Candidate]) -> None:
             each.report.sources |= digests.listing(str(each.target.file), loaded)
 
 
-def preview(subject: Subject) -> tuple[bool, list[str]]:
+def preview(subject: WorkerSpec) -> tuple[bool, list[str]]:
     """Whether a kernel is interpreted, and the laws that apply to it."""
-    with hired(subject) as worker:
+    with open_worker(subject) as worker:
         laws, mode = worker.ask("outline")["laws"], other_mode(worker)
     return mode == "interpreted", [COMPILES] if mode == "compiled only" else laws

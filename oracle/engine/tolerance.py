@@ -13,7 +13,7 @@ def tolerance(waiver: str, avoid: list[str], worker: Worker) -> Iterator[tuple[s
     coped = False
     for case, control in worker.ask("exposing", waiver=waiver, avoid=avoid):
         outcome = worker.run(Trial(MATCHES, case), lifted=waiver)
-        coped |= outcome.status == "passed" and outcome.telling
+        coped |= outcome.status == "passed" and outcome.informative
         if outcome.status == "failed":
             worker.reset()  # it may have written anywhere
             if control is None or worker.run(Trial(MATCHES, control)).status == "passed":

@@ -29,7 +29,7 @@ def tally(report: KernelReport, trial: Trial, outcome: Outcome) -> None:
         return
     report.cases += 1
     report.laws[trial.law] = report.laws.get(trial.law, 0) + 1
-    report.vacuous += outcome.status == "passed" and not outcome.telling
+    report.vacuous += outcome.status == "passed" and not outcome.informative
     report.worst_share = max(report.worst_share, round(outcome.share, 4))
     for name, held in outcome.traits.items():
         report.traits[name] = report.traits.get(name, True) and held

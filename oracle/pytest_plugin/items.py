@@ -16,9 +16,9 @@ from oracle.api import settings_of
 from oracle.core.results import COMPILES, NO_SHARE, ONE_LAW, KernelReport, Report
 from oracle.declare import UsageError
 from oracle.engine import run
-from oracle.engine.nursery import Nursery
+from oracle.engine.fork_server import ForkServer
 from oracle.engine.settings import Settings
-from oracle.engine.survey import Candidate, Survey, preview
+from oracle.engine.survey import FoundKernel, Survey, preview
 from oracle.recorder import Recorder
 from oracle.report import parts
 from oracle.report.text import finding_text, printable, verdict_text
@@ -63,9 +63,9 @@ class Kernels(pytest.Collector):
     def collect(self) -> Iterator[pytest.Item]:
         try:
             settings = settings_from(self.config)
-            nursery = Nursery(python=settings.python)
-            self.config.add_cleanup(nursery.close)
-            candidates = Survey(nursery, settings).candidates(
+            fork_server = ForkServer(python=settings.python)
+            self.config.add_cleanup(fork_server.close)
+            candidates = Survey(fork_server, settings).candidates(
                 self.config.getoption("oracle_target")
             )
         except UsageError as error:
@@ -101,7 +101,7 @@ class Kernels(pytest.Collector):
         yield _unrun(list({test.order: test.candidate for test in tests}.values()), settings)
 
 
-def _unrun(candidates: Sequence[Candidate], settings: Settings) -> str:
+def _unrun(candidates: Sequence[FoundKernel], settings: Settings) -> str:
     kernels = [each.report for each in candidates]
     return parts.packed(replace(run.new_report(settings), kernels=kernels))
 
@@ -115,7 +115,9 @@ class LawTest(pytest.Item):
     announcement: Iterator[str] = iter(())
     part: str | None = None  # its report, once it has run
 
-    def __init__(self, *, candidate: Candidate, law: str, settings: Settings, **node: Any) -> None:
+    def __init__(
+        self, *, candidate: FoundKernel, law: str, settings: Settings, **node: Any
+    ) -> None:
         super().__init__(**node)
         self.candidate = candidate
         self.law = law

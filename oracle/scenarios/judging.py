@@ -22,17 +22,22 @@ def judged(service: Service, calls: Callable[[], tuple[Score, Iterable[str]]]) -
         with torch.no_grad():
             score, reached = calls()
         outcome = Outcome(
-            "passed", share=score.share, telling=score.telling, reached=sorted(reached)
+            "passed", share=score.share, informative=score.informative, reached=sorted(reached)
         )
     except Violation as broken:
-        spoiled = broken.kind == "crash"
+        needs_restart = broken.kind == "crash"
         outcome = Outcome(
-            "failed", broken.facts, broken.kind, broken.symptom, broken.trace, spoiled=spoiled
+            "failed",
+            broken.facts,
+            broken.kind,
+            broken.symptom,
+            broken.trace,
+            needs_restart=needs_restart,
         )
     except Unsupported as refusal:
         outcome = Outcome("refused", str(refusal)[:600] or "the kernel raised Unsupported")
     except Exception as error:
         if not out_of_memory(error):
             raise
-        outcome = Outcome("out of memory", str(error)[:200], spoiled=True)
+        outcome = Outcome("out of memory", str(error)[:200], needs_restart=True)
     return vars(outcome) | {"measures": {INTERPRETED: service.interpreted_launches}}

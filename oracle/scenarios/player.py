@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from oracle.core.results import Finding, Outcome, Trial
-from oracle.engine.subject import Subject, Worker
+from oracle.engine.subject import Worker, WorkerSpec
 
 SHRINK_SECONDS = 30
 INTERPRETED = "interpreted_launches"  # a measure of each outcome
@@ -23,7 +23,7 @@ class Player(Worker):
     So the module's `run` takes trials, and a crash or a hang is an outcome as for any kernel.
     """
 
-    def __init__(self, subject: Subject, module: str, **context: Any) -> None:
+    def __init__(self, subject: WorkerSpec, module: str, **context: Any) -> None:
         super().__init__(replace(subject, name=None))
         self.module = module
         self.context = context

@@ -11,7 +11,7 @@ from oracle.engine.listener import Listener
 from oracle.engine.replay import replay as replay_op
 from oracle.engine.run import each_kernel, session
 from oracle.engine.settings import Settings
-from oracle.engine.survey import Candidate
+from oracle.engine.survey import FoundKernel
 from oracle.engine.targets import recorded
 from oracle.scenarios.ranks import search as on_ranks
 from oracle.scenarios.search import Search
@@ -55,7 +55,7 @@ def replay(saved: SavedCase, specs: list[Any], settings: Settings, listener: Lis
 
 
 def _each(
-    found: list[Search | Candidate],
+    found: list[Search | FoundKernel],
     report: Report,
     listener: Listener,
     act: Callable[[Search], None],

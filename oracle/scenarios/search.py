@@ -12,7 +12,7 @@ from functools import partial
 
 from oracle.core.results import Finding, Outcome, Recipe, Trial
 from oracle.engine.listener import Listener
-from oracle.engine.survey import Candidate
+from oracle.engine.survey import FoundKernel
 from oracle.engine.verdict import NO_HARDWARE, tally, why_too_few, why_unjudged
 from oracle.scenarios.player import INTERPRETED, Failure, Player
 
@@ -23,7 +23,7 @@ class _Stop(BaseException):
     """Ends a search, also from inside Hypothesis."""
 
 
-def renamed(candidate: Candidate, name: str, op: str) -> Candidate:
+def renamed(candidate: FoundKernel, name: str, op: str) -> FoundKernel:
     """The candidate with a report of its own."""
     return replace(candidate, report=replace(copy.deepcopy(candidate.report), name=name, op=op))
 
@@ -33,7 +33,7 @@ class Search(ABC):
 
     optional_goals: tuple[str, ...] = ()  # those that a pass may leave unreached
 
-    def __init__(self, candidate: Candidate, clerk: Player, listener: Listener) -> None:
+    def __init__(self, candidate: FoundKernel, clerk: Player, listener: Listener) -> None:
         self.candidate = candidate
         self.report = candidate.report
         self.settings = clerk.subject.settings
@@ -142,7 +142,7 @@ class Search(ABC):
             report.refused[outcome.message] = report.refused.get(outcome.message, 0) + 1
         refused = sum(report.refused.values())
         report.refused_share = round(refused / max(refused + report.cases, 1), 4)
-        if outcome.telling:
+        if outcome.informative:
             report.reached = sorted({*report.reached, *outcome.reached})
             report.not_reached = [goal for goal in report.not_reached if goal not in report.reached]
         if outcome.status == "failed":

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from oracle.core.bench import match_results
+from oracle.core.caller import match_results
 from oracle.core.case import require
 from oracle.core.compare import same_bits
 from oracle.core.expectations import Outputs

@@ -186,13 +186,13 @@ class Drawing(Op[D, Tensors[D]]):
                 return case.but(given=tuple(filter(self.signature.tensors.get, self.features)))
         raise UsageError(f"no case of {self.name} could be drawn: {self._complaint}")
 
-    def weight(self, config: Config) -> float:
+    def cost(self, config: Config) -> float:
         return self._cost(self._case(config).sizes)
 
     def generate(self, rng: Random, config: Config, size: Size) -> D:
         if size.extreme == ELEMENTS and self.device == "cpu" and not size.interpreted:
             others = [{x: rng.choice(y) for x, y in self.axes().items()} for _ in range(5)]
-            config = max([config, *others], key=self.weight)
+            config = max([config, *others], key=self.cost)
             bulky = self.definition.derived_bound and size.tokens > 2**16
             size = size._replace(work=max(_BULK, size.work)) if bulky else size
         for attempt in range(_TRIES):

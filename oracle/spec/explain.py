@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.compare import shares
 from oracle.core.expectations import Expectation, Interval
 from oracle.core.explain import (
-    Account,
     Call,
+    Diagnosis,
     Fit,
-    Inquiry,
+    Hypothesis,
     agreed,
     investigate,
     narrow_arithmetic,
@@ -43,27 +43,27 @@ if TYPE_CHECKING:
 _GAIN = 4  # a formula that only just brings an error within its bound explains nothing
 
 
-def explain(op: DefinedOp, violation: Violation, bench: Bench | None) -> Explanation | None:
+def explain(op: DefinedOp, violation: Violation, caller: Caller | None) -> Explanation | None:
     own = op.definition.studies or [functools.partial(wrong_formula, op)]
-    return investigate(op, violation, bench, stray_write, unwritten, stale_scratch, *own)
+    return investigate(op, violation, caller, stray_write, unwritten, stale_scratch, *own)
 
 
-def wrong_formula(op: DefinedOp, inquiry: Inquiry) -> Explanation | None:
+def wrong_formula(op: DefinedOp, diagnosis: Diagnosis) -> Explanation | None:
     """An author's mistakes come before the common ones, which they may put in better words."""
-    name = inquiry.violation.evidence.get("result")
-    if not inquiry.first or name in op.definition.predicates:
+    name = diagnosis.violation.evidence.get("result")
+    if not diagnosis.first or name in op.definition.predicates:
         return None
-    calls = inquiry.calls(_other_values(op, inquiry.case), _other_arguments(op, inquiry.case))
+    calls = diagnosis.calls(_other_values(op, diagnosis.case), _other_arguments(op, diagnosis.case))
     named = [(each.explanation, each.formula) for each in op.definition.mistakes]
     for mistakes in (named, _common_mistakes(op)):
-        accounts = [
-            Account(_for_kernel(op, words), functools.partial(_fit, op, inquiry, formula))
+        hypotheses = [
+            Hypothesis(_for_kernel(op, words), functools.partial(_fit, op, diagnosis, formula))
             for words, formula in mistakes
         ]
-        if found := survivors(accounts, calls):
+        if found := survivors(hypotheses, calls):
             return agreed(found)
     errors = functools.partial(_errors, op, str(name))
-    return _overflow(inquiry) or narrow_arithmetic(inquiry, calls, nudge, errors)
+    return _overflow(diagnosis) or narrow_arithmetic(diagnosis, calls, nudge, errors)
 
 
 def _for_kernel(op: DefinedOp, words: Explanation) -> Explanation:
@@ -72,10 +72,10 @@ def _for_kernel(op: DefinedOp, words: Explanation) -> Explanation:
     return words._replace(remedy=None) if op.kernel.names(declared) else words
 
 
-def _fit(op: DefinedOp, inquiry: Inquiry, formula: Piece, made: Call) -> Fit:
+def _fit(op: DefinedOp, diagnosis: Diagnosis, formula: Piece, made: Call) -> Fit:
     """How well a formula reproduces the result that was wrong."""
-    inquiry.check_budget()
-    name = inquiry.violation.evidence["result"]
+    diagnosis.check_budget()
+    name = diagnosis.violation.evidence["result"]
     got = made.outputs[name]
     try:
         changed = op.expectations(made.inputs, formula).get(name)
@@ -113,16 +113,16 @@ def nudge(inputs: Tensors, stream: Stream) -> Tensors:
     return inputs.having(**{name: nudged(x, stream) for name, x in floats.items()})
 
 
-def _overflow(inquiry: Inquiry) -> Explanation | None:
+def _overflow(diagnosis: Diagnosis) -> Explanation | None:
     """Large values give infinity, NaN or 0, and the same values near 1 are right."""
-    case, evidence = inquiry.case, inquiry.violation.evidence
-    assert inquiry.first
-    got = inquiry.first.outputs[evidence["result"]].double().reshape(evidence["wrong"].shape)
+    case, evidence = diagnosis.case, diagnosis.violation.evidence
+    assert diagnosis.first
+    got = diagnosis.first.outputs[evidence["result"]].double().reshape(evidence["wrong"].shape)
     if case.exponents[1] <= 0 or got[evidence["wrong"]].nan_to_num(0, 0, 0).any():
         return None
-    if not inquiry.passes(case.but(exponents=(0, 0))):
+    if not diagnosis.passes(case.but(exponents=(0, 0))):
         return None
-    tensors = [x.double() for x in inquiry.inputs.tensors.values() if x.is_floating_point()]
+    tensors = [x.double() for x in diagnosis.inputs.tensors.values() if x.is_floating_point()]
     peak = max(float(x.nan_to_num(0, 0, 0).abs().max()) for x in tensors if x.numel())
     detail = f"Values reach {peak:.3g}, and no value of the reference overflows. Near 1 they pass."
     return Explanation("overflow", "A value in the kernel overflows.", (detail,))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.expectations import Outputs
 from oracle.core.op import Law
 from oracle.core.violation import Violation
@@ -35,7 +35,7 @@ def of(op: DefinedOp) -> list[Law]:
     return laws
 
 
-def _alone_against_batched(op: DefinedOp, axis: str, bench: Bench, case: DefinedCase) -> None:
+def _alone_against_batched(op: DefinedOp, axis: str, caller: Caller, case: DefinedCase) -> None:
     """The last entry of a batch alone gives the results that it gives in the batch."""
 
     def last(tensors: Outputs, shapes: dict[str, Shape]) -> dict[str, Tensor]:
@@ -46,13 +46,13 @@ def _alone_against_batched(op: DefinedOp, axis: str, bench: Bench, case: Defined
         }
 
     inputs, one = op.build(case), case.having(**{axis: 1})
-    together = bench.call(inputs)
+    together = caller.call(inputs)
     if case.sizes[axis] > 1 and not op.refusal(one):
-        alone = bench.call(Tensors(one, last(inputs.tensors, op.signature.tensors)))
-        bench.agree("batch_invariant", alone, last(together, op.signature.results))
+        alone = caller.call(Tensors(one, last(inputs.tensors, op.signature.tensors)))
+        caller.agree("batch_invariant", alone, last(together, op.signature.results))
 
 
-def _own(op: DefinedOp, law: Piece, bench: Bench, case: DefinedCase) -> None:
+def _own(op: DefinedOp, law: Piece, caller: Caller, case: DefinedCase) -> None:
     """Each call is judged as any other is. A failed assertion breaks the law."""
     inputs, signature = op.build(case), op.signature
     evidence: dict[str, object] = {}
@@ -67,7 +67,7 @@ def _own(op: DefinedOp, law: Piece, bench: Bench, case: DefinedCase) -> None:
         }
         scalars = {name: value for name, value in changes.items() if name not in tensors}
         changed = Tensors(case.having(**scalars), inputs.tensors | tensors)
-        outputs = bench.call(changed)
+        outputs = caller.call(changed)
         evidence.update(inputs=changed, outputs=outputs)
         return as_returned(signature, {name: widened(x) for name, x in outputs.items()})
 

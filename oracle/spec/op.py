@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.case import require
 from oracle.core.expectations import Exact, Expectation, Expectations, Outputs, Satisfies, Within
 from oracle.core.formats import bits, limits
@@ -119,7 +119,7 @@ class DefinedOp(Shrinking[D]):
             self._built = Tensors(case, values.build(case, self.scalars(case)))
         return self._built
 
-    def offer(self, inputs: Tensors[D], memory: Memory) -> Mapping[str, Any]:
+    def pack(self, inputs: Tensors[D], memory: Memory) -> Mapping[str, Any]:
         case, tensors = inputs.case, inputs.tensors
         offered = {**self.scalars(case), **dict.fromkeys(self.signature.tensors), **tensors}
         for name, pool in self.signature.pools.items():
@@ -275,9 +275,11 @@ class DefinedOp(Shrinking[D]):
     def laws(self) -> Sequence[Law]:
         return laws.of(self)
 
-    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
-        return explain.explain(self, violation, bench)
+    def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
+        return explain.explain(self, violation, caller)
 
-    def adopt(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Tensors[D], Outputs]:
+    def from_arguments(
+        self, arguments: Mapping[str, Any], returned: Any
+    ) -> tuple[Tensors[D], Outputs]:
         inputs = adopting.inputs_of(self, arguments)
         return inputs, adopting.outputs_of(self, inputs, arguments, returned)

@@ -21,9 +21,9 @@ from oracle.engine.discovery import kernels_of
 from oracle.engine.targets import IN_WORKER
 from oracle.traffic import recorded
 from oracle.traffic.arrays import why_unreadable
+from oracle.traffic.directory import CaptureDir, Full
 from oracle.traffic.files import sealed
 from oracle.traffic.recorded.call import Call
-from oracle.traffic.shelf import Full, Shelf
 from oracle.traffic.tensors import encode
 
 MAX_BYTES = 2**30
@@ -48,7 +48,7 @@ class Capture:
         self.full = False
         # A worker loads a user's script to check its kernels, and that is no real traffic.
         idle = IN_WORKER in os.environ
-        self._shelf = None if idle else Shelf(Path(folder).expanduser().absolute(), max_bytes)
+        self._shelf = None if idle else CaptureDir(Path(folder).expanduser().absolute(), max_bytes)
 
     def __enter__(self) -> Self:
         OBSERVERS.append(self._observe)
@@ -104,15 +104,17 @@ class Capture:
         if first:
             _log.warning("oracle.capture: %s", reason)
 
-    def _write(self, shelf: Shelf, kernel: Kernel, arguments: dict[str, Any], note: str) -> None:
+    def _write(
+        self, directory: CaptureDir, kernel: Kernel, arguments: dict[str, Any], note: str
+    ) -> None:
         if reason := why_unreadable(arguments.values()):
             raise UsageError(reason)
         op = recorded.bind(kernel)
         with torch.no_grad(), torch.device("cpu"):
-            case, tensors = op.record(Call(arguments, shelf.max_bytes))
+            case, tensors = op.record(Call(arguments, directory.max_bytes))
             data = encode(tensors)
         fields = sealed(op.name, case.but(note=note).whole(), data)
-        self.paths.append(shelf.add({"op": op.name, **_origin(kernel), **fields}, data))
+        self.paths.append(directory.add({"op": op.name, **_origin(kernel), **fields}, data))
 
 
 capture = Capture

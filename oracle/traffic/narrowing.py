@@ -70,7 +70,7 @@ def _obstacle(op: Op, values: Values, dtype: str | None) -> str | None:
     if op.options.supports:
         sizes = (Size(*SIZES["cpu"][TINY + n % 3]) for n in range(_SAMPLES))
         cases = (narrowed.generate(rng, random_config(rng, narrowed), size) for size in sizes)
-        if all(narrowed.refusal(narrowed.settle(case)) for case in cases):
+        if all(narrowed.refusal(narrowed.drop_waived(case)) for case in cases):
             return f"`supports` is false for {goal(values)}"
     return None
 

@@ -10,8 +10,8 @@ from oracle.core.layers import LEFT_OUT, LayerCoverage
 from oracle.core.results import KernelReport, Report
 from oracle.declare import UsageError
 from oracle.engine.focus import Focus, concerned
-from oracle.engine.subject import hired
-from oracle.engine.survey import Candidate, Survey
+from oracle.engine.subject import open_worker
+from oracle.engine.survey import FoundKernel, Survey
 from oracle.models.model import Model
 from oracle.models.needs import OPTIONAL, PARTS, Need, Values, goal, needs
 
@@ -39,7 +39,7 @@ class OnModel(Focus):
     obstacles: dict[tuple[str, str], str] = field(default_factory=dict, compare=False)
     left_out: dict[str, str] = field(default_factory=dict, compare=False)
 
-    def choose(self, candidates: list[Candidate], survey: Survey) -> list[Candidate]:
+    def choose(self, candidates: list[FoundKernel], survey: Survey) -> list[FoundKernel]:
         reasons = [self._unused(each.report.op) for each in candidates]
         # Attention of the wrong kind is passed over only if the right kind is there too.
         attending = [
@@ -64,11 +64,11 @@ class OnModel(Focus):
         words = (f"{x.gap}, for which there is no op yet" if x.gap else x.ops[0] for x in alike)
         return f"the model does not need {op}, but {'; '.join(dict.fromkeys(words))}"
 
-    def _ask(self, candidate: Candidate) -> None:
+    def _ask(self, candidate: FoundKernel) -> None:
         """A kernel that can serve no kind of layer is not run."""
         assert candidate.subject and self.arguments
         kernel = candidate.report
-        with hired(replace(candidate.subject, name=None)) as worker:
+        with open_worker(replace(candidate.subject, name=None)) as worker:
             reasons = worker.ask(
                 "extend", module=_PLANNER, function="obstacles", name=kernel.name, **self.arguments
             )

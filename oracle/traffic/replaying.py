@@ -17,7 +17,7 @@ from oracle.engine.sanitize import Unavailable
 from oracle.engine.settings import Settings
 from oracle.engine.shrink import Failure
 from oracle.engine.subject import Worker
-from oracle.engine.survey import Candidate
+from oracle.engine.survey import FoundKernel
 from oracle.engine.triage import MAX_FINDINGS, TooSlow, Triage
 from oracle.engine.verdict import COMPILED_ONLY, NO_HARDWARE, grant_pass, tally
 
@@ -46,7 +46,10 @@ def replay_captures(
 
 
 def _share(
-    candidate: Candidate, candidates: list[Candidate], calls: Sequence[SavedCase], anywhere: bool
+    candidate: FoundKernel,
+    candidates: list[FoundKernel],
+    calls: Sequence[SavedCase],
+    anywhere: bool,
 ) -> list[SavedCase]:
     """The calls for one kernel. In a target that has the recorded name, only that one runs."""
     kernel, label = candidate.report, candidate.target.label
@@ -65,7 +68,7 @@ def _share(
     return list(filter(claims, calls))
 
 
-def _examine(candidate: Candidate, calls: list[SavedCase], listener: Listener) -> None:
+def _examine(candidate: FoundKernel, calls: list[SavedCase], listener: Listener) -> None:
     assert candidate.subject
     report, started = candidate.report, time.monotonic()
     report.verdict, report.reason = "incomplete", "the replay was cut short"

@@ -13,8 +13,8 @@ from oracle.declare import UsageError
 from oracle.engine.focus import Focus, concerned
 from oracle.engine.listener import Listener
 from oracle.engine.settings import Settings
-from oracle.engine.subject import Worker, hired
-from oracle.engine.survey import Candidate, Survey
+from oracle.engine.subject import Worker, open_worker
+from oracle.engine.survey import FoundKernel, Survey
 from oracle.models.read import for_kernels, read_model
 from oracle.report.files import read_case
 from oracle.scenarios import run as scenarios
@@ -61,8 +61,8 @@ def default_out(path: Path) -> Path | None:
 class OnCaptures(Focus):
     calls: Sequence[SavedCase] = ()
 
-    def choose(self, candidates: list[Candidate], survey: Survey) -> list[Candidate]:
-        with hired(survey.subject) as worker:
+    def choose(self, candidates: list[FoundKernel], survey: Survey) -> list[FoundKernel]:
+        with open_worker(survey.subject) as worker:
             files = [str(Path(each.source).absolute()) for each in self.calls]
             worker.ask("extend", module=WORKER, function="verify", files=files)
         served = _by_op(self.calls)

@@ -104,7 +104,9 @@ class InputsPlan(Plan):
         part = op.part(rng, call, None if whole else self._size(index))
         # A call is first tried in the dtype in which it was made.
         exact = [{**config, "dtype": call.dtype, "cache_dtype": "auto"}] if whole else []
-        cases = [op.settle(op.adapted(op.arranged(rng, part, each))) for each in (*exact, config)]
+        cases = [
+            op.drop_waived(op.adapted(op.arranged(rng, part, each))) for each in (*exact, config)
+        ]
         return next((case for case in cases if takes(op, case)), cases[-1])
 
     @functools.cached_property

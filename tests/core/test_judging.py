@@ -35,8 +35,8 @@ def test_nan_and_errors_past_the_bound_never_match(got, bound):
 
 
 def test_a_bound_wider_than_its_values_tells_nothing():
-    assert within("x", wide(1), wide(1), wide(0.5)).telling
-    assert not within("x", wide(1), wide(1), wide(2)).telling
+    assert within("x", wide(1), wide(1), wide(0.5)).informative
+    assert not within("x", wide(1), wide(1), wide(2)).informative
 
 
 def test_a_copy_keeps_the_sign_of_zero():
@@ -57,7 +57,7 @@ def test_a_copy_keeps_the_sign_of_zero():
 )
 def test_a_quantised_value_must_be_a_nearest_one(exact, dtype, right, wrong):
     for value in right:
-        assert Nearest(wide(exact)).check("x", {"x": torch.tensor([value]).to(dtype)}).telling
+        assert Nearest(wide(exact)).check("x", {"x": torch.tensor([value]).to(dtype)}).informative
     for value in wrong:
         with pytest.raises(Violation):
             Nearest(wide(exact)).check("x", {"x": torch.tensor([value]).to(dtype)})

@@ -16,10 +16,10 @@ import pytest
 import oracle
 from oracle.core import digests
 from oracle.core.results import MATCHES, Trial
-from oracle.engine.crew import in_order
-from oracle.engine.nursery import Nursery
+from oracle.engine.fork_server import ForkServer
 from oracle.engine.settings import Settings
 from oracle.engine.survey import Survey
+from oracle.engine.worker_pool import in_order
 from oracle.report.digests import stale
 from oracle.report.files import read_report
 from oracle.report.merge import merged
@@ -82,8 +82,8 @@ def test_pytest_on_workers_behind_sockets_gives_the_whole_report(search, tmp_pat
 
 def test_time_goes_on_past_the_plan_with_new_cases(search):
     assert search(f"{KERNELS}:right", time=0.001).kernels[0].cases == 400
-    with Nursery() as nursery:
-        (kernel,) = Survey(nursery, Settings(effort="quick")).candidates([f"{KERNELS}:right"])
+    with ForkServer() as fork_server:
+        (kernel,) = Survey(fork_server, Settings(effort="quick")).candidates([f"{KERNELS}:right"])
 
         def draws(worker):
             for index in (100, 500, 900, 500):
@@ -126,8 +126,8 @@ def test_workers_are_dealt_out_over_the_gpus():
         drawn = worker.ask("draw", index=0, attempt=0, goal=None, law=MATCHES, avoid=[])
         yield worker.run(Trial(**drawn)).message
 
-    with Nursery() as nursery:
-        (kernel,) = Survey(nursery, Settings(jobs=4)).candidates([f"{KERNELS}:names_its_gpu"])
+    with ForkServer() as fork_server:
+        (kernel,) = Survey(fork_server, Settings(jobs=4)).candidates([f"{KERNELS}:names_its_gpu"])
         seen = in_order(replace(kernel.subject, gpus=("2", "5")), iter([gpu] * 4), 4)
         assert sorted(seen) == ["2", "2", "5", "5"]
 

@@ -6,7 +6,7 @@ from oracle.core.results import MATCHES, Trial
 from oracle.engine import run
 from oracle.engine.settings import Settings
 from oracle.engine.shrink import Failure, Shrinker
-from oracle.engine.subject import hired
+from oracle.engine.subject import open_worker
 
 SIZES = {"dtype": "bfloat16", "heads": [2, 1], "head_size": 32, "page_size": 16}
 
@@ -18,7 +18,7 @@ def shrunk():
     def shrink(target, **fields):
         (found,) = survey.candidates([target])
         trial = Trial(MATCHES, SIZES | fields)
-        with hired(found.subject) as worker:
+        with open_worker(found.subject) as worker:
             shrinker = Shrinker(worker, Failure(trial, worker.run(trial)))
             assert shrinker.best.outcome.status == "failed"
             shrinker.shrink()

@@ -14,12 +14,12 @@ from oracle.core.results import KernelReport, Outcome, Report, Trial
 from oracle.declare import UsageError
 from oracle.engine import sanitize, when
 from oracle.engine.diagnose import bare_finding
+from oracle.engine.fork_server import ForkServer
 from oracle.engine.known import Known
 from oracle.engine.listener import Listener
-from oracle.engine.nursery import Nursery
 from oracle.engine.settings import Settings
 from oracle.engine.shrink import Failure
-from oracle.engine.subject import hired
+from oracle.engine.subject import open_worker
 from oracle.engine.survey import Survey
 from oracle.report.files import read_report
 from oracle.report.text import causes_text, finding_text
@@ -166,8 +166,8 @@ def test_a_triton_kernel_that_fails_before_its_launch_is_not_on_hardware(search,
 
 @pytest.fixture(scope="module")
 def subject():
-    with Nursery() as nursery:
-        yield Survey(nursery, Settings()).candidates([f"{KERNELS}:forks"])[0].subject
+    with ForkServer() as fork_server:
+        yield Survey(fork_server, Settings()).candidates([f"{KERNELS}:forks"])[0].subject
 
 
 @pytest.mark.parametrize(
@@ -182,12 +182,12 @@ def subject():
 def test_under_the_sanitizer_any_failure_counts(monkeypatch, subject, kind, printed, cause):
     @contextlib.contextmanager
     def failing(subject):
-        with hired(subject) as worker:
+        with open_worker(subject) as worker:
             worker.run = lambda trial: Outcome("failed", "so", kind, kind.replace(" ", "-"))
             yield worker
 
     monkeypatch.setattr(sanitize, "sanitized", failing)
     report = KernelReport("k.py", "forks", verdict="pass")
-    monkeypatch.setattr(subject.nursery, "take_output", lambda: printed)
+    monkeypatch.setattr(subject.fork_server, "take_output", lambda: printed)
     sanitize.sanitize(subject, report, Listener())
     assert (report.verdict, [each.cause for each in report.findings]) == ("fail", [cause])

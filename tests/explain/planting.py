@@ -4,7 +4,7 @@ import pytest
 
 import oracle
 from oracle.core import registry
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.violation import Violation
 from oracle.declare import declaration
 from oracle.engine.worker.runner import Runner
@@ -13,15 +13,15 @@ from oracle.runtimes.frameworks import Torch
 
 def bench_for(plain, hooks):
     kernel = declaration(oracle.kernel(plain.op, **plain.options)(plain.function(hooks)))
-    return Bench(registry.bind(kernel), Runner(Torch("cpu"), lambda case: None))
+    return Caller(registry.bind(kernel), Runner(Torch("cpu"), lambda case: None))
 
 
 def explained(plain, hooks, fields, *, calls=True):
-    bench = bench_for(plain, hooks)
-    op = bench.op
+    caller = bench_for(plain, hooks)
+    op = caller.op
     with pytest.raises(Violation) as caught:
-        bench.call(op.build(op.case_type(**fields)))
-    return op.explain(caught.value, bench if calls else None)
+        caller.call(op.build(op.case_type(**fields)))
+    return op.explain(caught.value, caller if calls else None)
 
 
 def words(explanation):

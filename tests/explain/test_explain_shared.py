@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import oracle
-from oracle.core.explain import inquiry
+from oracle.core.explain import diagnosis
 from oracle.core.explain.words import runs
 from oracle.tools.zoo import slips
 from oracle.tools.zoo.attention import ATTENTION, DECODE, WITH_LSE
@@ -75,7 +75,7 @@ def test_a_fault_that_only_resembles_an_account_gets_none(name):
 def test_nothing_is_said_when_the_budget_ends_before_the_rivals_are_tested(monkeypatch):
     fault = ATTENTION, {"window": None}, BATCH | {"window": 2}
     assert explained(*fault).cause == "ignored-window"
-    monkeypatch.setattr(inquiry, "MAX_CALLS", 3)
+    monkeypatch.setattr(diagnosis, "MAX_CALLS", 3)
     assert explained(*fault) is None
 
 

@@ -1,4 +1,4 @@
-"""Small searches that share one nursery, and must leave it without workers."""
+"""Small searches that share one fork server, and must leave it without workers."""
 
 import contextlib
 import time
@@ -7,22 +7,22 @@ import psutil
 import pytest
 
 from oracle.engine import run, settings
-from oracle.engine.nursery import Nursery
+from oracle.engine.fork_server import ForkServer
 from oracle.scenarios.serving import search
 
 
 @pytest.fixture(scope="package")
-def shared_nursery():
+def shared_fork_server():
     before = set(psutil.Process().children())
-    with Nursery() as nursery:
+    with ForkServer() as fork_server:
         (zygote,) = set(psutil.Process().children()) - before
-        yield nursery, zygote
+        yield fork_server, zygote
 
 
 @pytest.fixture(autouse=True)
-def small_searches(shared_nursery, monkeypatch):
-    nursery, zygote = shared_nursery
-    monkeypatch.setattr(run, "Nursery", lambda *_, **__: contextlib.nullcontext(nursery))
+def small_searches(shared_fork_server, monkeypatch):
+    fork_server, zygote = shared_fork_server
+    monkeypatch.setattr(run, "ForkServer", lambda *_, **__: contextlib.nullcontext(fork_server))
     monkeypatch.setitem(settings.EFFORTS, "standard", settings.Effort(0, 4, 0))
     monkeypatch.setattr(search, "LIVES", 1)
     yield

@@ -34,7 +34,7 @@ def outcomes(name, count, on_violation=lambda op, runner, violation: None):
 def test_an_honest_kernel_passes_on_cases_that_tell_something(name):
     found = list(outcomes(name, 72))
     assert [each.message for each in found if each.status != "passed"] == []
-    assert sum(each.telling for each in found) > len(found) / 2
+    assert sum(each.informative for each in found) > len(found) / 2
 
 
 @pytest.mark.parametrize("name", [name for name in KERNELS if name not in HONEST])
@@ -55,12 +55,12 @@ def test_a_faulty_kernel_fails(name):
     ],
 )
 def test_the_cause_is_named(name, cause):
-    from oracle.core.bench import Bench
+    from oracle.core.caller import Caller
 
     causes = []
 
     def explain(op, runner, violation):
-        causes.append(op.explain(violation, Bench(op, runner)))
+        causes.append(op.explain(violation, Caller(op, runner)))
 
     next(each for each in outcomes(name, 400, explain) if each.status == "failed")
     assert [each and each.cause for each in causes] == [cause]

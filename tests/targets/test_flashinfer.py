@@ -87,7 +87,7 @@ def test_the_adapter_keeps_the_conventions(target, name):
     cases = [case for case in map(plan.case, range(40)) if not plan.op.refusal(case)]
     assert len(cases) > 15
     for case in cases:
-        assert support.Bench(plan.op, runner).call(plan.op.build(case))
+        assert support.Caller(plan.op, runner).call(plan.op.build(case))
 
 
 def test_without_its_compiler_only_what_is_built_is_taken(target, monkeypatch):
@@ -98,4 +98,4 @@ def test_without_its_compiler_only_what_is_built_is_taken(target, monkeypatch):
     assert not op.refusal(case.but(softcap=30.0))
     runner = support.Runner(support.FRAMEWORKS["torch"]("cpu"), lambda case: None)
     with pytest.raises(Unsupported, match="not built"):
-        support.Bench(op, runner).call(op.build(case.but(softcap=30.0)))
+        support.Caller(op, runner).call(op.build(case.but(softcap=30.0)))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import oracle
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.violation import Violation
 from oracle.declare import UsageError
 from oracle.engine.worker.runner import Runner
@@ -70,7 +70,7 @@ def test_the_ragged_kernel_is_right_until_a_sequence_is_empty():
     op = plan_of(target.tpu_ragged_attention).op
     sizes = {"dtype": "bfloat16", "heads": (1, 1), "head_size": 128, "page_size": 16}
     case = op.case_type(**sizes, query_lens=(2, 1, 1), seq_lens=(20, 1, 5), probe="normal")
-    bench = Bench(op, Runner(Jax("cpu"), lambda case: None))
+    bench = Caller(op, Runner(Jax("cpu"), lambda case: None))
     with pltpu.force_tpu_interpret_mode():
         bench.call(op.build(case))
         with pytest.raises(Violation, match=r"out\[[23],"):
@@ -92,7 +92,7 @@ def test_a_sum_of_values_that_overflows_float16_is_soon_drawn(seed):
         return out
 
     plan = plan_of(attend, seed)
-    bench = Bench(plan.op, Runner(Torch("cpu"), lambda case: None))
+    bench = Caller(plan.op, Runner(Torch("cpu"), lambda case: None))
     with pytest.raises(Violation, match="inf"):
         for index in range(16, 56):
             bench.call(plan.op.build(plan.case(index)))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from oracle import reference
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.engine.worker.runner import Runner
 from oracle.runtimes import releases
 from oracle.runtimes.frameworks import Torch
@@ -36,5 +36,5 @@ def test_a_big_pool_is_not_taken_for_a_lost_write(target):
     op = plan_of(target.paged_attention).op
     sizes = {"dtype": "float32", "heads": (2, 2), "head_size": 32, "page_size": 32}
     case = op.case_type(**sizes, query_lens=(2,), seq_lens=(40,), min_page=2**17)
-    outputs = Bench(op, Runner(Torch("cpu"), lambda case: None)).call(op.build(case))
+    outputs = Caller(op, Runner(Torch("cpu"), lambda case: None)).call(op.build(case))
     assert outputs["stored_key"].isfinite().all()

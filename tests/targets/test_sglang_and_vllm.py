@@ -14,7 +14,7 @@ import torch
 
 import oracle
 from oracle import reference, strategies
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.violation import Violation
 from oracle.declare import declaration
 from oracle.engine.worker.runner import Runner
@@ -28,7 +28,7 @@ import importlib, json, sys
 from oracle.runtimes import interpreters, releases
 
 interpreters.prepare(True, lambda: None)
-from oracle.core.bench import Bench
+from oracle.core.caller import Bench
 from oracle.declare import Unsupported, declaration
 from oracle.engine.worker.runner import Runner
 from oracle.runtimes.frameworks import Torch
@@ -101,7 +101,7 @@ def test_a_partial_of_a_declared_partial_keeps_its_arguments_bound():
 
 def account(kernel, **fields):
     op = plan_of(kernel).op
-    bench = Bench(op, Runner(Torch("cpu"), lambda case: None))
+    bench = Caller(op, Runner(Torch("cpu"), lambda case: None))
     with pytest.raises(Violation) as caught:
         bench.call(op.build(op.case_type(dtype="float16", heads=(1, 1), head_size=32, **fields)))
     return op.explain(caught.value, bench)

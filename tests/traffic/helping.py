@@ -5,7 +5,7 @@ import inspect
 import torch
 
 import oracle
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.declare import declaration
 from oracle.engine.worker.runner import Runner
 from oracle.runtimes.frameworks import FRAMEWORKS
@@ -48,4 +48,4 @@ def reopened(path, kernel):
 
 
 def bench_of(op):
-    return Bench(op, Runner(FRAMEWORKS[op.options.framework]("cpu"), lambda case: None))
+    return Caller(op, Runner(FRAMEWORKS[op.options.framework]("cpu"), lambda case: None))

@@ -15,7 +15,7 @@ import oracle
 from oracle.core.violation import Violation
 from oracle.declare import declaration
 from oracle.tools import zoo
-from oracle.traffic import shelf, worker
+from oracle.traffic import directory, worker
 from oracle.traffic.tensors import decode, encode
 from tests.traffic import kernels
 from tests.traffic.helping import attention_call, bench_of, idle, normal, reopened
@@ -163,12 +163,12 @@ with contextlib.suppress(Full):
 
 
 def test_a_full_disk_leaves_no_half_and_breaks_no_call(tmp_path, monkeypatch):
-    def write(path, data, whole=shelf.Path.write_bytes):
+    def write(path, data, whole=directory.Path.write_bytes):
         whole(path, data[:10] if data.startswith(b"{") else data)
         if data.startswith(b"{"):
             raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(shelf.Path, "write_bytes", write)
+    monkeypatch.setattr(directory.Path, "write_bytes", write)
     with oracle.capture(tmp_path) as capture:
         assert kernels.attend(**attention_call()).isfinite().all()
     assert not list(tmp_path.iterdir()) and "No space left" in next(iter(capture.skipped))

@@ -114,7 +114,7 @@ def test_norms_are_checked_on_a_model_from_a_folder(transformers, tmp_path):
     capture_command(str(tmp_path / "model"), tmp_path / "calls", tokens=9, dtype="BF16")
     for name in ("norm_cast_first", "norm_gemma"):
         assert all(
-            x.score.telling for x in judged(plan_of(getattr(zoo, name), tmp_path / "calls"), 20)
+            x.score.informative for x in judged(plan_of(getattr(zoo, name), tmp_path / "calls"), 20)
         )
     with pytest.raises(oracle.UsageError, match="no layer 2"):
         capture_command(str(tmp_path / "model"), tmp_path / "calls", layers="0-2")
@@ -122,7 +122,7 @@ def test_norms_are_checked_on_a_model_from_a_folder(transformers, tmp_path):
 
 @pytest.mark.parametrize("name", HONEST)
 def test_no_honest_kernel_is_accused_on_real_activations(name, smol):
-    assert all(bench.score.telling for bench in judged(plan_of(getattr(zoo, name), smol), 12))
+    assert all(bench.score.informative for bench in judged(plan_of(getattr(zoo, name), smol), 12))
 
 
 @pytest.mark.parametrize(

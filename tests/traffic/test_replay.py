@@ -68,7 +68,7 @@ def test_captures_of_format_1_keep_opening():
         op, case = reopened(Path(call.source), kernel)
         bench = bench_of(op)
         bench.call(op.build(case))
-        assert bench.score.telling
+        assert bench.score.informative
 
 
 def edit(**changes):

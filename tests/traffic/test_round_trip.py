@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import oracle
-from oracle.core.bench import Launch
+from oracle.core.caller import Launch
 from oracle.core.case import digest
 from oracle.core.formats import bits
 from oracle.core.paged.pool import cache_names

@@ -1,11 +1,11 @@
 """What the explanations of all ops share. docs/findings.md gives the method.
 
-An op's `explain` hands `investigate` a function of an `Inquiry`. That function lists rival
-accounts, gathers further calls, and keeps what survives them:
+An op's `explain` hands `investigate` a function of a `Diagnosis`. That function lists rival
+hypotheses, gathers further calls, and keeps what survives them:
 
-    def _own(inquiry):
-        accounts = [inquiry.changed(Explanation("ignored-eps", "..."), without_eps), ...]
-        return agreed(survivors(accounts, inquiry.calls(other_values, other_sizes)))
+    def _own(diagnosis):
+        hypotheses = [diagnosis.changed(Explanation("ignored-eps", "..."), without_eps), ...]
+        return agreed(survivors(hypotheses, diagnosis.calls(other_values, other_sizes)))
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 
-from oracle.core.bench import Bench
-from oracle.core.explain.accounts import Account, Fit, agreed, fit_within, survivors
+from oracle.core.caller import Caller
 from oracle.core.explain.addressing import misaddressed, needed_places, pool_views
-from oracle.core.explain.inquiry import Call, Inquiry, Spent, complaint, redeclared
+from oracle.core.explain.diagnosis import Call, Diagnosis, Spent, complaint, redeclared
+from oracle.core.explain.hypotheses import Fit, Hypothesis, agreed, fit_within, survivors
 from oracle.core.explain.rounding import narrow_arithmetic, nudged
 from oracle.core.explain.words import extent, numbered
 from oracle.core.explain.writes import stale_scratch, stray_write, unwritten
@@ -24,10 +24,10 @@ from oracle.core.op import Explanation, Op
 from oracle.core.violation import Violation
 
 __all__ = [
-    "Account",
     "Call",
+    "Diagnosis",
     "Fit",
-    "Inquiry",
+    "Hypothesis",
     "agreed",
     "complaint",
     "extent",
@@ -44,20 +44,20 @@ __all__ = [
     "unwritten",
 ]
 
-Step = Callable[[Inquiry], Explanation | None]
+Step = Callable[[Diagnosis], Explanation | None]
 
 
 def investigate(
-    op: Op, violation: Violation, bench: Bench | None, *steps: Step
+    op: Op, violation: Violation, caller: Caller | None, *steps: Step
 ) -> Explanation | None:
-    """The first account that a step can give. Most ops' steps begin `stray_write, unwritten`.
+    """The first hypothesis that a step can give. Most ops' steps begin `stray_write, unwritten`.
 
     A failure that needs certain strides or a large pool is one of addressing, whatever the wrong
     values resemble, so the steps are not asked.
     """
-    inquiry = Inquiry(op, violation, bench)
+    diagnosis = Diagnosis(op, violation, caller)
     with contextlib.suppress(Spent):
-        if places := needed_places(inquiry):
-            return next(filter(None, (misaddressed(inquiry, each) for each in places)), None)
-        return next(filter(None, (step(inquiry) for step in steps)), None)
+        if places := needed_places(diagnosis):
+            return next(filter(None, (misaddressed(diagnosis, each) for each in places)), None)
+        return next(filter(None, (step(diagnosis) for step in steps)), None)
     return None

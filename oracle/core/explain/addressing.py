@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from oracle.core.buffer import span, view_strides
-from oracle.core.explain.inquiry import Inquiry
+from oracle.core.explain.diagnosis import Diagnosis
 from oracle.core.formats import bits
 from oracle.core.op import Condition, Explanation
 from oracle.core.paged.op import PagedOp
@@ -28,30 +28,30 @@ def pool_views(op: PagedOp, inputs: Any, tensors: Mapping[str, Tensor]) -> Seque
     return op.layout.views(shape, *(tensors[name] for name in cache_names(op.layout)))
 
 
-def needed_places(inquiry: Inquiry) -> list[Condition]:
+def needed_places(diagnosis: Diagnosis) -> list[Condition]:
     """The strides and pool sizes without which the case passes."""
-    conditions = inquiry.op.conditions(inquiry.case)
-    return [c for c in conditions if c.name.startswith(_PLACES) and inquiry.passes(c.without)]
+    conditions = diagnosis.op.conditions(diagnosis.case)
+    return [c for c in conditions if c.name.startswith(_PLACES) and diagnosis.passes(c.without)]
 
 
-def misaddressed(inquiry: Inquiry, condition: Condition) -> Explanation | None:
-    stated, passing = inquiry.case.views, condition.without.views
+def misaddressed(diagnosis: Diagnosis, condition: Condition) -> Explanation | None:
+    stated, passing = diagnosis.case.views, condition.without.views
     if passing == stated:
-        return _wrapped(inquiry)
+        return _wrapped(diagnosis)
     # A condition may cover K and V together, where only one of them is at fault.
     gone = [name for name in stated if name not in passing]
     singly = [{n: view for n, view in stated.items() if n != name} for name in gone if gone[1:]]
-    layouts = [] if inquiry.case.huge else [passing, *singly]
-    return next(filter(None, (_ignored_stride(inquiry, views) for views in layouts)), None)
+    layouts = [] if diagnosis.case.huge else [passing, *singly]
+    return next(filter(None, (_ignored_stride(diagnosis, views) for views in layouts)), None)
 
 
-def _ignored_stride(inquiry: Inquiry, actual: dict[str, str]) -> Explanation | None:
+def _ignored_stride(diagnosis: Diagnosis, actual: dict[str, str]) -> Explanation | None:
     """Lay the data out in the `actual` views, but state the strides of the case that fails.
 
     Only a kernel that does not use the stated strides is right then.
     """
-    stated = inquiry.case.views
-    if not (launch := inquiry.launch(inquiry.build(inquiry.case.but(views=actual)))):
+    stated = diagnosis.case.views
+    if not (launch := diagnosis.launch(diagnosis.build(diagnosis.case.but(views=actual)))):
         return None
     names = [name for name in launch.values if stated.get(name) != actual.get(name)]
     true = {name: launch.values[name] for name in names}
@@ -83,21 +83,21 @@ def _misstated(tensor: Tensor, view: str) -> Tensor:
     return memory.view(tensor.dtype).as_strided(shape, strides)
 
 
-def _wrapped(inquiry: Inquiry) -> Explanation | None:
+def _wrapped(diagnosis: Diagnosis) -> Explanation | None:
     """Move the pages to just below, and just above, each limit of an integer type."""
-    op, case = inquiry.op, inquiry.case
+    op, case = diagnosis.op, diagnosis.case
     if not isinstance(op, PagedOp) or not op.kernel.names(*cache_names(op.layout)):
         return None
-    if not (launch := inquiry.launch(inquiry.inputs)):
+    if not (launch := diagnosis.launch(diagnosis.inputs)):
         return None
-    k, _ = pool_views(op, inquiry.inputs, launch.memory.tensors)
+    k, _ = pool_views(op, diagnosis.inputs, launch.memory.tensors)
     limits = _limits(case.page_size, k.stride(0), k.itemsize)
     del launch, k
     low = case.but(min_page=0, min_offset=0)
     pages = place(low).num_pages
     for page in sorted(page for page in limits if pages < page <= case.first_page + pages):
-        if inquiry.passes(low.but(min_page=page)) is False:
-            if not inquiry.passes(low.but(min_page=page - pages - 1)):
+        if diagnosis.passes(low.but(min_page=page)) is False:
+            if not diagnosis.passes(low.but(min_page=page - pages - 1)):
                 return None
             detail = f"The same tokens pass in pages just below {page:,}, and fail from there on."
             headline = f"An index overflows where {', or '.join(limits[page])}."

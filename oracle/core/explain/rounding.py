@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oracle.core.explain.inquiry import Call, Inquiry, redeclared
+from oracle.core.explain.diagnosis import Call, Diagnosis, redeclared
 from oracle.core.formats import FORMATS, saturate, torch_dtype
 from oracle.core.op import Explanation
 from oracle.core.sizes import counted
@@ -34,27 +34,27 @@ def nudged(x: Tensor, stream: Stream) -> Tensor:
 
 
 def narrow_arithmetic(
-    inquiry: Inquiry,
+    diagnosis: Diagnosis,
     calls: Sequence[Call],
     nudge: Nudge,
     errors: Errors,
     alter: Alter | None = None,
 ) -> Explanation | None:
     """All calls pass under coarser `numerics`, and the errors behave like roundings."""
-    if not inquiry.bench or not _coarser(inquiry, calls, _STAGES):
+    if not diagnosis.caller or not _coarser(diagnosis, calls, _STAGES):
         return None
     for call in [each for each in calls if each.wrong][:4]:
-        tries = (inquiry.call(nudge(call.inputs, Stream("nudge", n))) for n in range(_NUDGES))
+        tries = (diagnosis.call(nudge(call.inputs, Stream("nudge", n))) for n in range(_NUDGES))
         near = [each for each in tries if each]
         if not _scattered(call, near, errors):
             continue
         tried = [*calls, *near]
-        if change := _coarser(inquiry, tried, _STAGES):
+        if change := _coarser(diagnosis, tried, _STAGES):
             (name,) = change.values()
             # A bound that is wider in one stage often covers a rounding in another.
-            if alter and _exact_in(inquiry, [x for x in near if x.wrong], alter, name):
-                change = _coarser(inquiry, tried, {"operands": [name]}) or change
-            numerics = {**inquiry.op.options.numerics, **change}
+            if alter and _exact_in(diagnosis, [x for x in near if x.wrong], alter, name):
+                change = _coarser(diagnosis, tried, {"operands": [name]}) or change
+            numerics = {**diagnosis.op.options.numerics, **change}
             line = f"numerics={json.dumps(numerics)}"
             detail = (
                 f"Its errors change at random with the inputs' low bits, and all of"
@@ -75,34 +75,36 @@ def _scattered(call: Call, near: Sequence[Call], errors: Errors) -> bool:
     return bool(kept.abs() < 0.4)
 
 
-def _exact_in(inquiry: Inquiry, calls: Sequence[Call], alter: Alter, name: str) -> bool:
+def _exact_in(diagnosis: Diagnosis, calls: Sequence[Call], alter: Alter, name: str) -> bool:
     """Whether the calls are right on inputs that this format holds exactly."""
     dtype = torch_dtype("float16" if name == "tf32" else name)  # the same precision
 
     def rounded(x: Tensor) -> Tensor:
         return saturate(saturate(x.double(), dtype).double(), x.dtype)
 
-    again = (inquiry.call(alter(call.inputs, rounded)) for call in calls)
+    again = (diagnosis.call(alter(call.inputs, rounded)) for call in calls)
     return all(each and not each.wrong for each in again)
 
 
 def _coarser(
-    inquiry: Inquiry, calls: Sequence[Call], stages: Mapping[str, Sequence[str]]
+    diagnosis: Diagnosis, calls: Sequence[Call], stages: Mapping[str, Sequence[str]]
 ) -> dict[str, str] | None:
     """The change of one stage that passes all calls with the tightest bound."""
-    declared, widths = dict(inquiry.op.options.numerics), {}
-    precision = inquiry.op.precision(inquiry.case.dtype)
+    declared, widths = dict(diagnosis.op.options.numerics), {}
+    precision = diagnosis.op.precision(diagnosis.case.dtype)
     for stage, formats in stages.items():
-        for name in sorted(formats, key=lambda each: each != inquiry.case.dtype):  # the likeliest
+        for name in sorted(formats, key=lambda each: each != diagnosis.case.dtype):  # the likeliest
             if FORMATS[name].unit <= getattr(precision, stage).unit:
                 continue
-            inquiry.check_budget()
-            op = redeclared(inquiry.op, numerics=declared | {stage: name})
+            diagnosis.check_budget()
+            op = redeclared(diagnosis.op, numerics=declared | {stage: name})
             try:
                 scores = [op.judge(call.inputs, call.outputs) for call in calls]
             except Violation:
                 continue
-            if any(score.telling and call.wrong for score, call in zip(scores, calls, strict=True)):
+            if any(
+                score.informative and call.wrong for score, call in zip(scores, calls, strict=True)
+            ):
                 widths[stage, name] = sum(min(score.width, 1) for score in scores)
                 break
     return dict([min(widths, key=widths.__getitem__)]) if widths else None

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from oracle.core.bench import Launch
-from oracle.core.explain.inquiry import Call, Inquiry, complaint
+from oracle.core.caller import Launch
+from oracle.core.explain.diagnosis import Call, Diagnosis, complaint
 from oracle.core.explain.words import extent
 from oracle.core.formats import bits
 from oracle.core.memory import Memory
@@ -20,33 +20,35 @@ _MARK = 0x5A  # in every byte: a finite number that no result is likely to be
 _ALLOCATORS = ("empty", "empty_like", "new_empty", "zeros", "zeros_like", "new_zeros")
 
 
-def stray_write(inquiry: Inquiry) -> Explanation | None:
+def stray_write(diagnosis: Diagnosis) -> Explanation | None:
     """What kind of place was written. The violation's own facts give the element."""
-    evidence = inquiry.violation.evidence
-    if inquiry.violation.kind != "stray write" or "offset" not in evidence:
+    evidence = diagnosis.violation.evidence
+    if diagnosis.violation.kind != "stray write" or "offset" not in evidence:
         return None
     name = evidence["buffer"]
     if evidence["index"] is None:
         return Explanation("stray-write-outside", f"A write lands outside {name}.")
-    if name in (result.name for result in inquiry.op.results(inquiry.inputs)):
+    if name in (result.name for result in diagnosis.op.results(diagnosis.inputs)):
         headline = f"A write lands in a part of {name} that is not this call's to write."
         return Explanation("stray-write", headline)
     return Explanation("stray-write-input", f"The kernel overwrites its input {name}.")
 
 
-def unwritten(inquiry: Inquiry) -> Explanation | None:
+def unwritten(diagnosis: Diagnosis) -> Explanation | None:
     """Every wrong element holds what it held before the call, whatever that was."""
-    if not inquiry.first or not (launch := inquiry.launch(inquiry.inputs)):
+    if not diagnosis.first or not (launch := diagnosis.launch(diagnosis.inputs)):
         return None
-    name, wrong = (inquiry.violation.evidence[key] for key in ("result", "wrong"))
-    if name not in inquiry.first.outputs:
+    name, wrong = (diagnosis.violation.evidence[key] for key in ("result", "wrong"))
+    if name not in diagnosis.first.outputs:
         return None
     before = launch.memory.harvest().get(name)
     if before is None or (bits(before) == -1).all():
-        left = _still_marked(inquiry, launch, inquiry.first.outputs[name])
+        left = _still_marked(diagnosis, launch, diagnosis.first.outputs[name])
     else:  # it works in place
-        again = inquiry.call(inquiry.build(inquiry.case.but(seed=inquiry.case.seed + 1)))
-        left = wrong if all(_unchanged(inquiry, call) for call in (inquiry.first, again)) else None
+        again = diagnosis.call(diagnosis.build(diagnosis.case.but(seed=diagnosis.case.seed + 1)))
+        left = (
+            wrong if all(_unchanged(diagnosis, call) for call in (diagnosis.first, again)) else None
+        )
     if left is None:
         return None
     headline = f"{'' if left.all() else 'Part of '}{name} is not written."
@@ -54,25 +56,25 @@ def unwritten(inquiry: Inquiry) -> Explanation | None:
     return Explanation("unwritten-output", headline, (detail,))
 
 
-def stale_scratch(inquiry: Inquiry) -> Explanation | None:
+def stale_scratch(diagnosis: Diagnosis) -> Explanation | None:
     """The call is right when its scratch buffers start at 0 instead of poison."""
-    if not inquiry.first or not inquiry.bench:
+    if not diagnosis.first or not diagnosis.caller:
         return None
-    runner = inquiry.bench.runner
+    runner = diagnosis.caller.runner
     memory = _ZeroedScratch(runner.device, runner.kept)
-    launch = inquiry.launch(inquiry.inputs, memory)
+    launch = diagnosis.launch(diagnosis.inputs, memory)
     assert launch
     results = [result.name for result in launch.results]
     names = [
-        name for name in inquiry.first.outputs if name in launch.values and name not in results
+        name for name in diagnosis.first.outputs if name in launch.values and name not in results
     ]
-    if not names and not inquiry.op.kernel.names("scratch"):
+    if not names and not diagnosis.op.kernel.names("scratch"):
         return None
     for name in names:
         bits(memory.tensors[name]).zero_()
-    after = inquiry.peek(launch) or {}
+    after = diagnosis.peek(launch) or {}
     again = {name: after[name].cpu() for name in results if name in after}
-    if not again or complaint(inquiry.op, inquiry.inputs, {**inquiry.first.outputs, **again}):
+    if not again or complaint(diagnosis.op, diagnosis.inputs, {**diagnosis.first.outputs, **again}):
         return None
     detail = f"It is right when {', '.join(names) or 'its scratch buffers'} hold zeros beforehand."
     headline = "The kernel reads scratch memory that it has not written."
@@ -87,8 +89,8 @@ class _ZeroedScratch(Memory):
         return tensor
 
 
-def _unchanged(inquiry: Inquiry, call: Call | None) -> bool:
-    if not call or not call.violation or not (launch := inquiry.launch(call.inputs)):
+def _unchanged(diagnosis: Diagnosis, call: Call | None) -> bool:
+    if not call or not call.violation or not (launch := diagnosis.launch(call.inputs)):
         return False
     name, wrong = (call.violation.evidence.get(key, "") for key in ("result", "wrong"))
     before = launch.memory.harvest().get(name)
@@ -97,17 +99,17 @@ def _unchanged(inquiry: Inquiry, call: Call | None) -> bool:
     return bool((bits(before) == bits(call.outputs[name])).reshape(wrong.shape)[wrong].all())
 
 
-def _still_marked(inquiry: Inquiry, launch: Launch, got: Tensor) -> Tensor | None:
+def _still_marked(diagnosis: Diagnosis, launch: Launch, got: Tensor) -> Tensor | None:
     """A computed NaN can have poison's bits, so call again with the result marked otherwise."""
-    name, wrong = (inquiry.violation.evidence[key] for key in ("result", "wrong"))
+    name, wrong = (diagnosis.violation.evidence[key] for key in ("result", "wrong"))
     if wrong.shape != got.shape or not torch.isin(bits(got)[wrong], torch.tensor([0, -1])).all():
         return None
     mark = int.from_bytes(bytes([_MARK] * got.itemsize), "little")
     if name in launch.memory.tensors:
         bits(launch.memory.tensors[name]).fill_(mark)
-        after = inquiry.peek(launch)
+        after = diagnosis.peek(launch)
     else:
-        after = inquiry.peek(launch, _Marking(got, mark))
+        after = diagnosis.peek(launch, _Marking(got, mark))
     if not after or name not in after:
         return None
     again = bits(after[name]).cpu()

@@ -95,7 +95,7 @@ class PagedOp(Op[P, Inputs]):
             return f"the layout {self.options.layout!r} cannot hold the case's heads and dtype"
         return super().mismatch(case)
 
-    def weight(self, config: Config) -> float:
+    def cost(self, config: Config) -> float:
         return sum(config["heads"]) * config["head_size"]
 
     def geometry(self, config: Config) -> dict[str, Any]:

@@ -95,7 +95,7 @@ class Plan:
         rng = Random(f"case {seed} {index} {attempt} {goal}")
         config = self._pinned(rng, goal) if goal else self._config(rng, index, attempt)
         size = self._size(BOUNDARY_CASES if goal else index)
-        return self.op.settle(self.op.generate(rng, config, size))
+        return self.op.drop_waived(self.op.generate(rng, config, size))
 
     @functools.cached_property
     def compiled_whole(self) -> set[int]:
@@ -111,7 +111,7 @@ class Plan:
             if self.law(index) == MATCHES
         }
         values = {index: set(itertools.starmap(tag, x.items())) for index, x in configs.items()}
-        weights = {index: self.op.weight(config) for index, config in configs.items()}
+        weights = {index: self.op.cost(config) for index, config in configs.items()}
         chosen: set[int] = set()
         while values and len(chosen) < self.effort.configurations // _CONFIGURATIONS_PER_WHOLE:
             best = max(values, key=lambda index: (len(values[index]), weights[index]))
@@ -195,14 +195,14 @@ class Plan:
                 )
             if grade < LARGE:
                 return known[(index // self.block + 7 * attempt) % len(known)]
-            return min(rng.choices(known, k=rivals), key=self.op.weight)
+            return min(rng.choices(known, k=rivals), key=self.op.cost)
         if index < BOUNDARY_CASES:
             rivals = 8
         elif self.pace == "interpreted":
             rivals *= rng.choice((1, 2, 3))
         if supported:
-            return min(rng.choices(supported, k=rivals), key=self.op.weight)
-        return min((random_config(rng, self.op) for _ in range(rivals)), key=self.op.weight)
+            return min(rng.choices(supported, k=rivals), key=self.op.cost)
+        return min((random_config(rng, self.op) for _ in range(rivals)), key=self.op.cost)
 
     def _pinned(self, rng: Random, goal: str) -> Config:
         pin = {axis: [value] for axis, value in self.required[goal].items()}
@@ -222,7 +222,7 @@ class Plan:
         planned = self._compiled if self.pace == "accelerator" else []
         others = (random_config(rng, self.op) for _ in range(5000))
         for config in itertools.chain(planned, others) if self.op.options.supports else ():
-            if not self.op.refusal(self.op.settle(self.op.generate(rng, config, size))):
+            if not self.op.refusal(self.op.drop_waived(self.op.generate(rng, config, size))):
                 found.append(config)
                 if len(found) == 400:
                     break

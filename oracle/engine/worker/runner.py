@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oracle.core.bench import flattened
 from oracle.core.buffer import Buffer
+from oracle.core.caller import flattened
 from oracle.core.case import Case
 from oracle.core.memory import Memory
 from oracle.core.violation import Violation
@@ -66,7 +66,7 @@ class Runner:
         self.framework = framework
         self.device = framework.memory_device
         self.kept: dict[str, Buffer] = {}
-        self.spoiled = False
+        self.needs_restart = False
         self._first_footprint = 0
         self._announce = announce
         self._defaults = defaults or Defaults()
@@ -100,7 +100,7 @@ class Runner:
             trace = "".join(words)[-20_000:]
             raise Violation(fault.kind, fault.facts, symptom=fault.symptom, trace=trace) from None
         except BaseException as error:
-            self.spoiled = not self._healthy()
+            self.needs_restart = not self._healthy()
             if out_of_memory(error):
                 raise KernelOutOfMemory(error) from None
             raise self._blame(error) from None
@@ -122,7 +122,7 @@ class Runner:
     def _blame(self, error: BaseException) -> Violation:
         trace, name = _trace(error), type(error).__name__
         text = next(filter(str.strip, str(error).splitlines()), "")[:_MESSAGE_LENGTH]
-        if self.spoiled:
+        if self.needs_restart:
             return Violation("crash", f"The kernel brought the device down: {text}", trace=trace)
         if isinstance(error, SystemExit):
             facts = f"The kernel tried to exit the process, with status {error.code}."

@@ -23,7 +23,7 @@ from typing import Any
 import torch
 
 from oracle.core import registry
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.case import Case
 from oracle.core.op import Op
 from oracle.core.picture import picture
@@ -194,7 +194,7 @@ class Service(Questions):
         for kernel in coarser_kernels(self.kernels[self.name], trials[0]["case"]["dtype"]):
             plan = self._plan_for(self.runner_for(kernel)[0])
             first, *later = (self._attempt(Trial(**each), lambda _: None, plan) for each in trials)
-            if first.telling and all(each.status == "passed" for each in later):
+            if first.informative and all(each.status == "passed" for each in later):
                 return dict(kernel.options.numerics)
         return None
 
@@ -211,9 +211,9 @@ class Service(Questions):
         found = []
 
         def ask(violation: Violation) -> None:
-            if "inputs" in violation.evidence and not self.runner.spoiled:
+            if "inputs" in violation.evidence and not self.runner.needs_restart:
                 with contextlib.suppress(Unsupported, MemoryError):
-                    found.append(self.op.explain(violation, Bench(self.op, self.runner)))
+                    found.append(self.op.explain(violation, Caller(self.op, self.runner)))
 
         self._attempt(Trial(**trial), ask)
         return found[0]._asdict() if found and found[0] else None
@@ -223,8 +223,8 @@ class Service(Questions):
         found = []
 
         def draw(violation: Violation) -> None:
-            bench = None if self.runner.spoiled else Bench(self.op, self.runner)
-            found.append(picture(self.op, violation, bench))
+            caller = None if self.runner.needs_restart else Caller(self.op, self.runner)
+            found.append(picture(self.op, violation, caller))
 
         self._attempt(Trial(**trial), draw)
         return found[0] if found else None
@@ -271,9 +271,9 @@ class Service(Questions):
         launches, skipped = self.interpreted_launches, compiled.skipped
         outcome = trials.attempt(plan or self.plan, self.runner, trial, on_violation)
         if compiled.skipped > skipped and not self.plan.compiled_only:
-            return Outcome("compiled only", spoiled=True)
+            return Outcome("compiled only", needs_restart=True)
         if self.interpreted_launches > launches and not self._interpreted:
-            return Outcome("interpreted", spoiled=True)  # a framework swallowed `Interpreted`
+            return Outcome("interpreted", needs_restart=True)  # a framework swallowed `Interpreted`
         return outcome
 
     def _announce(self, op: Op, case: Case | None) -> None:

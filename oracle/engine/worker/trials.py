@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.case import Case
 from oracle.core.results import Outcome, Trial
 from oracle.core.violation import Violation
@@ -36,11 +36,13 @@ def attempt(plan: Plan, runner: Runner, trial: Trial, on_violation: OnViolation)
             reason = str(refusal)[:_REASON_LENGTH] or "the kernel raised Unsupported"
             return Outcome("refused", reason)
         except Interpreted:
-            return Outcome("interpreted", spoiled=True)
+            return Outcome("interpreted", needs_restart=True)
         except Exception as error:
             if not out_of_memory(error):
                 raise
-            outcome = Outcome("out of memory", str(error)[:_REASON_LENGTH], spoiled=runner.spoiled)
+            outcome = Outcome(
+                "out of memory", str(error)[:_REASON_LENGTH], needs_restart=runner.needs_restart
+            )
             if isinstance(error, KernelOutOfMemory):
                 return replace(outcome, kind="exception", trace=error.trace)
             return outcome
@@ -49,12 +51,12 @@ def attempt(plan: Plan, runner: Runner, trial: Trial, on_violation: OnViolation)
 def _judged(
     plan: Plan, runner: Runner, trial: Trial, case: Case, on_violation: OnViolation
 ) -> Outcome:
-    op, bench = plan.op, Bench(plan.op, runner, trial.repeats)
+    op, caller = plan.op, Caller(plan.op, runner, trial.repeats)
     for earlier in map(op.parse, trial.before):
         with contextlib.suppress(Violation, Unsupported):
-            Bench(op, runner).call(op.build(earlier))
+            Caller(op, runner).call(op.build(earlier))
     try:
-        plan.laws[trial.law].check(bench, case)
+        plan.laws[trial.law].check(caller, case)
     except Violation as violation:
         on_violation(violation)
         return Outcome(
@@ -64,14 +66,14 @@ def _judged(
             violation.symptom,
             violation.trace,
             reached=sorted(plan.reached(case)),
-            spoiled=runner.spoiled,
+            needs_restart=runner.needs_restart,
         )
     return Outcome(
         "passed",
-        share=bench.score.share,
-        telling=bench.score.telling,
-        reached=sorted(plan.reached(case)) if bench.score.telling else [],
-        traits=bench.traits,
-        measures=bench.measures,
-        spoiled=runner.spoiled,
+        share=caller.score.share,
+        informative=caller.score.informative,
+        reached=sorted(plan.reached(case)) if caller.score.informative else [],
+        traits=caller.traits,
+        measures=caller.measures,
+        needs_restart=runner.needs_restart,
     )

@@ -36,7 +36,7 @@ def exposing(
                 plan.op, plan.case(index % plan.total, index // plan.total), avoid
             )
             if not plan.op.refusal(case) and (waiver in _IN_EVERY_CASE or declared.mismatch(case)):
-                control = declared.settle(case)
+                control = declared.drop_waived(case)
                 yield case, None if declared.refusal(control) else control
 
     return list(itertools.islice(pairs(), min(max(plan.total // 12, 6), 32)))

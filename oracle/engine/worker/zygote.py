@@ -19,7 +19,7 @@ import traceback
 from typing import NoReturn
 
 from oracle.core import registry
-from oracle.engine.nursery import WITH_ML_DTYPES
+from oracle.engine.fork_server import WITH_ML_DTYPES
 from oracle.engine.worker import service
 
 _POLL_MILLISECONDS = 10

@@ -59,7 +59,7 @@ class MlaAttention(PagedAttention[MlaCase]):
     name = "mla_attention"
     case_type = MlaCase
     arguments = (*without(PagedAttention.arguments, (*UNPAGED, "k_cache", "v_cache")), "value_size")
-    adopt = Op.adopt
+    from_arguments = Op.from_arguments
 
     @property
     def layout(self) -> Layout:
@@ -122,7 +122,7 @@ class MlaAttention(PagedAttention[MlaCase]):
         sequences = [each._replace(v=each.k[..., : case.v_lanes]) for each in batch.sequences]
         return replace(batch, sequences=sequences)
 
-    def offer(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
+    def pack(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
         case = inputs.case
         fill(Pool(memory, latent_layout(case.v_lanes), case, inputs.placement), inputs)
         return arguments(inputs, self.waived) | {"value_size": case.v_lanes}

@@ -99,7 +99,7 @@ class PartitionedDecode(PagedAttention[PartitionedCase]):
     def describe(self, case: PartitionedCase) -> str:
         return f"{super().describe(case)}, partitions of {case.partition_size}"
 
-    def offer(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
+    def pack(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
         case = inputs.case
         assert isinstance(case, PartitionedCase)
         buffers = {
@@ -109,4 +109,4 @@ class PartitionedDecode(PagedAttention[PartitionedCase]):
         }
         for name in filter(self.kernel.names, buffers):
             memory.writable(name, memory.empty(name, *buffers[name]))
-        return {**super().offer(inputs, memory), "partition_size": case.partition_size}
+        return {**super().pack(inputs, memory), "partition_size": case.partition_size}

@@ -48,7 +48,7 @@ class SparseAttention(PagedAttention[SparseCase]):
     name = "sparse_attention"
     case_type = SparseCase
     arguments = (*PagedAttention.arguments, "topk_indices")
-    adopt = Op.adopt
+    from_arguments = Op.from_arguments
     token_views = {**PagedAttention.token_views, "topk_indices": ("fused", "spaced")}  # noqa: RUF012
 
     def validate(self) -> None:
@@ -89,13 +89,13 @@ class SparseAttention(PagedAttention[SparseCase]):
         }
         return replace(batch, sequences=[picked[id(each)] for each in batch.sequences])
 
-    def offer(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
+    def pack(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
         case = inputs.case
         assert isinstance(case, SparseCase)
         stream = Stream(case.seed, "order")
         rows = [_indices(case, stream, each) for each in inputs.sequences]
         rows.append(torch.full((case.padding_rows, case.topk), -1))
-        return {**super().offer(inputs, memory), "topk_indices": torch.cat(rows).int()}
+        return {**super().pack(inputs, memory), "topk_indices": torch.cat(rows).int()}
 
 
 _ROW_KINDS = {

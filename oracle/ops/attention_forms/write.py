@@ -25,7 +25,7 @@ from oracle.spec.definition import op
 class WriteAttention(PagedAttention):
     name = "write_attention"
     arguments = (*without(PagedAttention.arguments, UNPAGED), "key", "value", "slots")
-    adopt = Op.adopt
+    from_arguments = Op.from_arguments
 
     def validate(self) -> None:
         super().validate()
@@ -35,7 +35,7 @@ class WriteAttention(PagedAttention):
     def takes_keyless_rows(self, lengths: Sequence[tuple[int, int]]) -> bool:
         return False  # a new token is a key
 
-    def offer(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
+    def pack(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
         case, placement = inputs.case, inputs.placement
         pool = Pool(memory, self.layout, case, placement)
         fill(pool, inputs, case.past_lens)

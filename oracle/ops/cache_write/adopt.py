@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from oracle.core.bench import match_results
+from oracle.core.caller import match_results
 from oracle.core.case import require
 from oracle.core.compare import same_bits
 from oracle.core.formats import bits

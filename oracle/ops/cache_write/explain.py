@@ -1,4 +1,4 @@
-"""Tested accounts of a wrong cache write."""
+"""Tested hypotheses of a wrong cache write."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.explain import (
-    Account,
     Call,
+    Diagnosis,
     Fit,
-    Inquiry,
+    Hypothesis,
     agreed,
     investigate,
     pool_views,
@@ -60,36 +60,36 @@ class Side:
         return (self.stored == rounded[0]) | (self.stored == rounded[1]) | copied
 
 
-Test = Callable[[Side], Tensor]  # the elements that a hypothesis accounts for
+Test = Callable[[Side], Tensor]  # the elements that a hypothesis hypotheses for
 
 
-def explain(op: CacheWrite, violation: Violation, bench: Bench | None) -> Explanation | None:
-    def misplaced(inquiry: Inquiry) -> Explanation | None:
-        return _misplaced(op, inquiry)
+def explain(op: CacheWrite, violation: Violation, caller: Caller | None) -> Explanation | None:
+    def misplaced(diagnosis: Diagnosis) -> Explanation | None:
+        return _misplaced(op, diagnosis)
 
-    return investigate(op, violation, bench, misplaced, stray_write, unwritten, _values)
+    return investigate(op, violation, caller, misplaced, stray_write, unwritten, _values)
 
 
-def _values(inquiry: Inquiry) -> Explanation | None:
-    name, case = inquiry.violation.evidence.get("result"), inquiry.case
-    if not inquiry.first or name not in STORED:
+def _values(diagnosis: Diagnosis) -> Explanation | None:
+    name, case = diagnosis.violation.evidence.get("result"), diagnosis.case
+    if not diagnosis.first or name not in STORED:
         return None
     probes = enumerate((case.probe, "normal", "ties", "patterns"), 1)
     alike = [case.but(probe=probe, seed=case.seed + step) for step, probe in probes]
-    calls = inquiry.calls(alike, _other_scales(inquiry))
+    calls = diagnosis.calls(alike, _other_scales(diagnosis))
     index = STORED.index(name)
-    accounts = [
-        Account(Explanation(cause, headline), _fit(test))
+    hypotheses = [
+        Hypothesis(Explanation(cause, headline), _fit(test))
         for cause, headline, test in (*_scalings(index), *_roundings(case), *_zeros(case))
     ]
-    return agreed(survivors(accounts, [_side(call, index) for call in calls]))
+    return agreed(survivors(hypotheses, [_side(call, index) for call in calls]))
 
 
-def _other_scales(inquiry: Inquiry) -> Iterator[WriteCase]:
-    named = inquiry.op.named_features() if inquiry.case.quantised else []
+def _other_scales(diagnosis: Diagnosis) -> Iterator[WriteCase]:
+    named = diagnosis.op.named_features() if diagnosis.case.quantised else []
     for probe, scales in (("normal", (0.37, 1.9)), ("ties", (2.3, 0.11))):
         pairs = zip(("k_scale", "v_scale"), map(as_float32, scales), strict=True)
-        yield inquiry.case.but(probe=probe, **{name: x for name, x in pairs if name in named})
+        yield diagnosis.case.but(probe=probe, **{name: x for name, x in pairs if name in named})
 
 
 def _side(call: Call, index: int) -> Side:
@@ -201,14 +201,14 @@ def _toward_zero(x: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(x < 0, below, _down(x, dtype))
 
 
-def _misplaced(op: CacheWrite, inquiry: Inquiry) -> Explanation | None:
+def _misplaced(op: CacheWrite, diagnosis: Diagnosis) -> Explanation | None:
     """Write values that all differ, and look for a row of the pool that holds another's."""
-    write: Write | None = inquiry.build(inquiry.case.but(probe="normal"))
-    launch = inquiry.launch(write)
+    write: Write | None = diagnosis.build(diagnosis.case.but(probe="normal"))
+    launch = diagnosis.launch(write)
     if not write or not launch or write.case.huge:
         return None
     before = [bits(view).clone() for view in pool_views(op, write, launch.memory.tensors)]
-    if not (after := inquiry.peek(launch)):
+    if not (after := diagnosis.peek(launch)):
         return None
     case = write.case
     sides = zip("KV", (write.key, write.value), (case.k_scale, case.v_scale), strict=True)

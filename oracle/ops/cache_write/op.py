@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from random import Random
 from typing import Any
 
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.case import require
 from oracle.core.expectations import Expectations
 from oracle.core.memory import Memory
@@ -147,7 +147,7 @@ class CacheWrite(PagedOp[WriteCase, Write]):
     def build(self, case: WriteCase) -> Write:
         return build(case)
 
-    def offer(self, inputs: Write, memory: Memory) -> Mapping[str, Any]:
+    def pack(self, inputs: Write, memory: Memory) -> Mapping[str, Any]:
         case, slots = inputs.case, inputs.slots
         pool = Pool(memory, self.layout, case, inputs.placement)
         pool.store(inputs.old_slots, *inputs.old)
@@ -184,8 +184,8 @@ class CacheWrite(PagedOp[WriteCase, Write]):
         weight = self.weight_of("batch_invariant")
         return [Law("alone against batched", laws.alone_against_batched, weight)]
 
-    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
-        return explain(self, violation, bench)
+    def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
+        return explain(self, violation, caller)
 
-    def adopt(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Write, Outputs]:
+    def from_arguments(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Write, Outputs]:
         return adopt(self, arguments, returned)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.case import require, require_range
 from oracle.core.expectations import Exact, Expectations
-from oracle.core.explain import Inquiry, investigate, stray_write
+from oracle.core.explain import Diagnosis, investigate, stray_write
 from oracle.core.memory import Memory
 from oracle.core.op import Condition, Config, Explanation, Result
 from oracle.core.paged.case import MAX_SEQUENCES
@@ -150,7 +150,7 @@ class CpQueryLens(RankOp[LengthsCase, Lengths]):
     def build(self, case: LengthsCase) -> Lengths:
         return Lengths(case, int32(case.query_lens))
 
-    def offer(self, inputs: Lengths, memory: Memory) -> Mapping[str, Any]:
+    def pack(self, inputs: Lengths, memory: Memory) -> Mapping[str, Any]:
         case = inputs.case
         return {
             "query_lens": inputs.query_lens,
@@ -170,17 +170,17 @@ class CpQueryLens(RankOp[LengthsCase, Lengths]):
     def expectations(self, inputs: Lengths) -> Expectations:
         return {name: Exact(values) for name, values in self.expected(inputs).items()}
 
-    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
-        return investigate(self, violation, bench, stray_write, _miscounted)
+    def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
+        return investigate(self, violation, caller, stray_write, _miscounted)
 
 
-def _miscounted(inquiry: Inquiry) -> Explanation | None:
-    case = inquiry.case
+def _miscounted(diagnosis: Diagnosis) -> Explanation | None:
+    case = diagnosis.case
     other = case.but(query_lens=(5, 1, 9, 2, 1, 6), ranks=4, rank=1)
     restarted = Explanation("restarted-count", "Dealing starts again at rank 0 in each sequence.")
     kept = Explanation("kept-zeros", "Sequences that give this rank no token are not left out.")
-    rivals = {restarted: _restarted, kept: _with_zeros}
-    return reproduced(inquiry, [case, other, other.but(ranks=3, rank=2)], rivals)
+    mistakes = {restarted: _restarted, kept: _with_zeros}
+    return reproduced(diagnosis, [case, other, other.but(ranks=3, rank=2)], mistakes)
 
 
 def _restarted(inputs: Lengths) -> list[Tensor]:

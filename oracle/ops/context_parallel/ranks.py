@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any, TypeVar
 
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.case import Case, require_range
 from oracle.core.op import Condition, Inputs, Law, Op
 from oracle.core.sizes import fewer
@@ -99,9 +99,9 @@ class RankOp(Op[K, Inputs]):
     def laws(self) -> Sequence[Law]:
         return [Law("every rank", self._every_rank, 10)] if self.kernel.names("rank") else []
 
-    def _every_rank(self, bench: Bench, case: K) -> None:
+    def _every_rank(self, caller: Caller, case: K) -> None:
         """One process plays each rank in turn, from the case's own on."""
         for turn in range(min(case.ranks, 8)):
             other = case.but(rank=(case.rank + turn) % case.ranks)
             if not self.refusal(other):
-                bench.call(self.build(other))
+                caller.call(self.build(other))

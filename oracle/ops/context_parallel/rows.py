@@ -12,10 +12,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.case import MAX_ELEMENTS, require, require_range
 from oracle.core.expectations import Exact, Expectations
-from oracle.core.explain import Inquiry, investigate, stray_write, unwritten
+from oracle.core.explain import Diagnosis, investigate, stray_write, unwritten
 from oracle.core.formats import torch_dtype
 from oracle.core.memory import Memory
 from oracle.core.op import Config, Explanation, Result
@@ -24,7 +24,7 @@ from oracle.core.stream import Stream
 from oracle.core.views import TOKEN_VIEWS
 from oracle.core.violation import Violation
 from oracle.declare import choose
-from oracle.ops.context_parallel.explain import Rival, other_mode, reproduced
+from oracle.ops.context_parallel.explain import WrongFormula, other_mode, reproduced
 from oracle.ops.context_parallel.ranks import RankCase, RankOp
 from oracle.ops.rowwise.case import any_bits
 from oracle.ops.rowwise.op import draw_count
@@ -83,11 +83,11 @@ class ShardOp(RankOp[ShardCase, Whole]):
     def axes(self) -> Mapping[str, Sequence[Any]]:
         return {"dtype": self.options.dtypes, "row_shape": _ROW_SHAPES, **super().axes()}
 
-    def weight(self, config: Config) -> float:
+    def cost(self, config: Config) -> float:
         return max(math.prod(config["row_shape"]), 16)
 
     def generate(self, rng: Random, config: Config, size: Size) -> ShardCase:
-        ranks, tokens = config["ranks"], draw_count(rng, size, 2 * self.weight(config))
+        ranks, tokens = config["ranks"], draw_count(rng, size, 2 * self.cost(config))
         if size.edge is None and not size.extreme and chance(rng, 0.25):
             tokens = edgy(rng, 4 * ranks + 1, 1, [ranks])
         if tokens >= ranks and chance(rng, 0.35):
@@ -143,14 +143,14 @@ class ShardOp(RankOp[ShardCase, Whole]):
         return {"out": Exact(self.expected(inputs))}
 
     @abstractmethod
-    def rivals(self) -> Mapping[Explanation, Rival]:
+    def mistakes(self) -> Mapping[Explanation, WrongFormula]:
         """Common wrong ways to deal the tokens."""
 
-    def misdealt(self, inquiry: Inquiry) -> Explanation | None:
-        case = inquiry.case.but(views={})
+    def misdealt(self, diagnosis: Diagnosis) -> Explanation | None:
+        case = diagnosis.case.but(views={})
         wide = case.but(ranks=3, rank=int(self.kernel.names("rank")), probe="bits", tokens=24)
         cases = [case, wide, wide.but(ranks=4, tokens=40), wide.but(tokens=20)]
-        return other_mode(inquiry, cases) or reproduced(inquiry, cases[:3], self.rivals())
+        return other_mode(diagnosis, cases) or reproduced(diagnosis, cases[:3], self.mistakes())
 
 
 @op
@@ -158,18 +158,18 @@ class CpSplit(ShardOp):
     name = "cp_split"
     arguments = ("x", "rank", "ranks", "out")
 
-    def offer(self, inputs: Whole, memory: Memory) -> Mapping[str, Any]:
+    def pack(self, inputs: Whole, memory: Memory) -> Mapping[str, Any]:
         return {"x": inputs.x, "rank": inputs.case.rank, "ranks": inputs.case.ranks}
 
     def expected(self, inputs: Whole) -> Tensor:
         return cp_split(inputs.x, inputs.case.rank, inputs.case.ranks, mode=self.mode)
 
-    def rivals(self) -> Mapping[Explanation, Rival]:
+    def mistakes(self) -> Mapping[Explanation, WrongFormula]:
         runs = Explanation("contiguous-shards", "Each rank gets one run of consecutive tokens.")
         return {runs: lambda whole: [whole.x.tensor_split(whole.case.ranks)[whole.case.rank]]}
 
-    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
-        return investigate(self, violation, bench, stray_write, unwritten, self.misdealt)
+    def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
+        return investigate(self, violation, caller, stray_write, unwritten, self.misdealt)
 
 
 @op
@@ -183,21 +183,21 @@ class CpGather(ShardOp):
         views = {f"shards[{rank}]": view for rank in range(case.ranks)}
         return super().build(case.but(views=case.views | views))
 
-    def offer(self, inputs: Whole, memory: Memory) -> Mapping[str, Any]:
+    def pack(self, inputs: Whole, memory: Memory) -> Mapping[str, Any]:
         return {"shards": self.shards(inputs), "ranks": inputs.case.ranks}
 
     def shards(self, whole: Whole) -> list[Tensor]:
         ranks = whole.case.ranks
         return [cp_split(whole.x, rank, ranks, mode=self.mode) for rank in range(ranks)]
 
-    def rivals(self) -> Mapping[Explanation, Rival]:
+    def mistakes(self) -> Mapping[Explanation, WrongFormula]:
         joined = Explanation("contiguous-shards", "The shards are joined, and not reordered.")
         return {joined: lambda whole: [torch.cat(self.shards(whole))]}
 
-    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
+    def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
         """Without `investigate`, whose test of strides takes tensors and no list of them."""
-        inquiry = Inquiry(self, violation, bench)
-        return stray_write(inquiry) or unwritten(inquiry) or self.misdealt(inquiry)
+        diagnosis = Diagnosis(self, violation, caller)
+        return stray_write(diagnosis) or unwritten(diagnosis) or self.misdealt(diagnosis)
 
 
 def _bulk(shape: tuple[int, ...]) -> tuple[int, int]:

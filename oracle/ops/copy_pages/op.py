@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.case import require
 from oracle.core.compare import Score
 from oracle.core.expectations import Exact, Expectations
-from oracle.core.explain import Inquiry, investigate, stray_write, unwritten
-from oracle.core.explain.inquiry import Spent
+from oracle.core.explain import Diagnosis, investigate, stray_write, unwritten
+from oracle.core.explain.diagnosis import Spent
 from oracle.core.formats import bits
 from oracle.core.memory import Memory
 from oracle.core.op import Condition, Config, Explanation, Outputs, Result
@@ -57,11 +57,11 @@ class CopyPages(PagedOp[CopyCase, Copy]):
             "heads": self.options.heads or [(n, n) for n in _KV_HEADS],
         }
 
-    def weight(self, config: Config) -> float:
+    def cost(self, config: Config) -> float:
         return config["page_size"] * config["heads"][1] * config["head_size"]
 
     def generate(self, rng: Random, config: Config, size: Size) -> CopyCase:
-        page = int(self.weight(config))
+        page = int(self.cost(config))
         pairs = draw_count(rng, size, (3 if size.extreme else 6) * page)
         case = CopyCase(
             **self.geometry(config),
@@ -111,7 +111,7 @@ class CopyPages(PagedOp[CopyCase, Copy]):
     def build(self, case: CopyCase) -> Copy:
         return build(case, self.layout)
 
-    def offer(self, inputs: Copy, memory: Memory) -> Mapping[str, Any]:
+    def pack(self, inputs: Copy, memory: Memory) -> Mapping[str, Any]:
         case = inputs.case
         target = self._put(case, "target", inputs.target, memory)
         memory.writable(COPIED, target, inputs.pairs[:, 1].to(target.device))
@@ -147,8 +147,8 @@ class CopyPages(PagedOp[CopyCase, Copy]):
             facts = f"Pair {pair:,} copies page {source:,} to page {target:,}: {violation.facts}"
             raise Violation(violation.kind, facts, **violation.evidence) from None
 
-    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
-        found = investigate(self, violation, bench, backwards, stray_write, unwritten)
+    def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
+        found = investigate(self, violation, caller, backwards, stray_write, unwritten)
         with contextlib.suppress(Spent):
-            return found or wrapped(Inquiry(self, violation, bench))
+            return found or wrapped(Diagnosis(self, violation, caller))
         return None

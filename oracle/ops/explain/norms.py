@@ -1,4 +1,4 @@
-"""Tested accounts of a wrong RMS norm."""
+"""Tested hypotheses of a wrong RMS norm."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from oracle.core.explain import (
-    Account,
     Call,
+    Diagnosis,
     Fit,
-    Inquiry,
+    Hypothesis,
     agreed,
     fit_within,
     narrow_arithmetic,
@@ -69,28 +69,30 @@ class Rows:
         return fit_within(*(x[self.judged] for x in (got, changed, right, bound)))
 
 
-Hypothesis = tuple[Explanation, Callable[[Rows], Tensor]]
+Guess = tuple[Explanation, Callable[[Rows], Tensor]]
 
 
-def wrong_norm(norm_bound: Bound, inquiry: Inquiry) -> Explanation | None:
-    op, case, name = inquiry.op, inquiry.case, inquiry.violation.evidence.get("result", "")
-    if not inquiry.first or not isinstance(op, DefinedOp):
+def wrong_norm(norm_bound: Bound, diagnosis: Diagnosis) -> Explanation | None:
+    op, case, name = diagnosis.op, diagnosis.case, diagnosis.violation.evidence.get("result", "")
+    if not diagnosis.first or not isinstance(op, DefinedOp):
         return None
-    calls = inquiry.calls(_other_values(case), _other_arguments(op, case))
-    exhibits = [_rows(norm_bound, op, call, name) for call in calls]
+    calls = diagnosis.calls(_other_values(case), _other_arguments(op, case))
+    observations = [_rows(norm_bound, op, call, name) for call in calls]
     hypotheses = [*_eps(op, name), *_weights(op, name), *_sums(case.head_size)]
-    if rivals := survivors([_account(*each) for each in hypotheses], exhibits):
-        return agreed(rivals)
+    if mistakes := survivors([_hypothesis(*each) for each in hypotheses], observations):
+        return agreed(mistakes)
 
     def errors(call: Call) -> Tensor:
         rows = _rows(norm_bound, op, call, name, only_wrong=False)
         return (rows.got - rows.norm()) / rows.bound(rows, rows.norm())
 
-    return _overflow(inquiry, exhibits[0]) or narrow_arithmetic(inquiry, calls, nudge, errors)
+    return _overflow(diagnosis, observations[0]) or narrow_arithmetic(
+        diagnosis, calls, nudge, errors
+    )
 
 
-def _account(explanation: Explanation, change: Callable[[Rows], Tensor]) -> Account[Rows]:
-    return Account(explanation, lambda rows: rows.fit(change(rows)))
+def _hypothesis(explanation: Explanation, change: Callable[[Rows], Tensor]) -> Hypothesis[Rows]:
+    return Hypothesis(explanation, lambda rows: rows.fit(change(rows)))
 
 
 def _rows(
@@ -145,7 +147,7 @@ def _near(size: float) -> tuple[int, int]:
     return exponent - 1, exponent + 1
 
 
-def _eps(op: Op, name: str) -> Iterator[Hypothesis]:
+def _eps(op: Op, name: str) -> Iterator[Guess]:
     yield Explanation("ignored-eps", "eps is not added."), lambda r: r.norm(eps=0.0)
     for eps in _USUAL_EPS:
         if op.kernel.names("eps"):
@@ -171,7 +173,7 @@ def _eps(op: Op, name: str) -> Iterator[Hypothesis]:
     yield from ((Explanation("misordered-eps", words), each) for words, each in changes.items())
 
 
-def _weights(op: Op, name: str) -> Iterator[Hypothesis]:
+def _weights(op: Op, name: str) -> Iterator[Guess]:
     words = Explanation("ignored-weight", f"The weight is not applied to {name}.")
     yield words, lambda r: r.norm(weight=torch.ones_like(r.weight), offset=0.0)
     words = Explanation("misordered-weights", f"{name} is multiplied by the other's weight.")
@@ -184,7 +186,7 @@ def _weights(op: Op, name: str) -> Iterator[Hypothesis]:
     yield words, lambda r: r.norm(offset=offset)
 
 
-def _sums(width: int) -> Iterator[Hypothesis]:
+def _sums(width: int) -> Iterator[Guess]:
     def centred(r: Rows) -> Tensor:
         return r.x - r.x.mean(-1, keepdim=True)
 
@@ -207,9 +209,9 @@ def _sums(width: int) -> Iterator[Hypothesis]:
             yield from ((words, partial(lanes, divisor)) for divisor in (width, lanes))
 
 
-def _overflow(inquiry: Inquiry, rows: Rows) -> Explanation | None:
+def _overflow(diagnosis: Diagnosis, rows: Rows) -> Explanation | None:
     """Rows come out as if their squares had left a range, and the same at size 1 are right."""
-    if not inquiry.passes(inquiry.case.but(exponents=(0, 0))):
+    if not diagnosis.passes(diagnosis.case.but(exponents=(0, 0))):
         return None
     halves = rows.x.square().half().double().mean(-1, keepdim=True)
     largest = float(rows.x[rows.judged].abs().max())

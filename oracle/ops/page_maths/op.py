@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 
 import torch
 
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.case import Case, require, require_range
 from oracle.core.expectations import Exact, Expectations
-from oracle.core.explain import Inquiry, investigate
+from oracle.core.explain import Diagnosis, investigate
 from oracle.core.memory import Memory
 from oracle.core.op import Config, Explanation, Op, Result
 from oracle.core.sizes import Size, fewer
@@ -59,7 +59,7 @@ class PageMaths(Op[Numbers, Question]):
     judge_name = "exact"
     case_type = Numbers
     formula: ClassVar[Callable[..., int]]
-    rivals: ClassVar[Mapping[Explanation, Callable[..., int]]] = {}  # common wrong formulas
+    mistakes: ClassVar[Mapping[Explanation, Callable[..., int]]] = {}  # common wrong formulas
 
     @abstractmethod
     def draw(self, rng: Random, config: Config) -> Mapping[str, int]:
@@ -108,7 +108,7 @@ class PageMaths(Op[Numbers, Question]):
     def build(self, case: Numbers) -> Question:
         return Question(case)
 
-    def offer(self, inputs: Question, memory: Memory) -> Mapping[str, Any]:
+    def pack(self, inputs: Question, memory: Memory) -> Mapping[str, Any]:
         return self.numbers(inputs.case)
 
     def results(self, inputs: Question) -> Sequence[Result]:
@@ -117,17 +117,17 @@ class PageMaths(Op[Numbers, Question]):
     def expectations(self, inputs: Question) -> Expectations:
         return {"result": Exact(torch.tensor(type(self).formula(**self.numbers(inputs.case))))}
 
-    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
-        return investigate(self, violation, bench, self._other_formula)
+    def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
+        return investigate(self, violation, caller, self._other_formula)
 
-    def _other_formula(self, inquiry: Inquiry) -> Explanation | None:
+    def _other_formula(self, diagnosis: Diagnosis) -> Explanation | None:
         """The one rival that gives the kernel's answer on this case and on sixty others."""
-        rng, config = Random("rivals"), self.config(inquiry.case)
-        calls = inquiry.calls(others=[self.generate(rng, config, Size(1, 1)) for _ in range(60)])
+        rng, config = Random("rivals"), self.config(diagnosis.case)
+        calls = diagnosis.calls(others=[self.generate(rng, config, Size(1, 1)) for _ in range(60)])
         answers = [(self.numbers(call.inputs.case), int(call.outputs["result"])) for call in calls]
         fitting = [
             explanation
-            for explanation, rival in self.rivals.items()
-            if all(rival(**numbers) == answer for numbers, answer in answers)
+            for explanation, mistake in self.mistakes.items()
+            if all(mistake(**numbers) == answer for numbers, answer in answers)
         ]
-        return fitting[0] if inquiry.first and len(fitting) == 1 else None
+        return fitting[0] if diagnosis.first and len(fitting) == 1 else None

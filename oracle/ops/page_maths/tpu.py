@@ -64,7 +64,7 @@ class TpuPageSize(PageMaths):
     name = "tpu_page_size"
     arguments = ("max_model_len",)
     formula = page_maths.tpu_page_size
-    rivals = MappingProxyType({_NO_THRESHOLD: _without_threshold})
+    mistakes = MappingProxyType({_NO_THRESHOLD: _without_threshold})
 
     def draw(self, rng: Random, config: Config) -> Mapping[str, int]:
         return {"max_model_len": edgy(rng, 2**14, 128) if chance(rng, 0.4) else _length(rng)}
@@ -75,7 +75,7 @@ class TpuMinPageSize(PageMaths):
     name = "tpu_min_page_size"
     arguments = ("max_model_len", "max_seqs")
     formula = page_maths.tpu_min_page_size
-    rivals = MappingProxyType({_ROUNDED_DOWN: _floored_page_size})
+    mistakes = MappingProxyType({_ROUNDED_DOWN: _floored_page_size})
 
     def draw(self, rng: Random, config: Config) -> Mapping[str, int]:
         seqs = _count(rng, rng.choice((2**11, TPU_TABLE_ENTRIES)))
@@ -89,7 +89,7 @@ class TpuMaxSeqs(PageMaths):
     name = "tpu_max_seqs"
     arguments = ("max_model_len", "page_size")
     formula = page_maths.tpu_max_seqs
-    rivals = MappingProxyType({_ROUNDED_DOWN: _floored_seqs})
+    mistakes = MappingProxyType({_ROUNDED_DOWN: _floored_seqs})
 
     def draw(self, rng: Random, config: Config) -> Mapping[str, int]:
         page_size = config.get("page_size") or _page_size(rng, 4096)
@@ -104,7 +104,7 @@ class TpuPageBytes(PageMaths):
     name = "tpu_page_bytes"
     arguments = ("page_size", "kv_heads", "head_size", "bits")
     formula = page_maths.tpu_page_bytes
-    rivals = MappingProxyType({_BARE_HEADS: _bare_heads, _BARE_LANES: _bare_lanes})
+    mistakes = MappingProxyType({_BARE_HEADS: _bare_heads, _BARE_LANES: _bare_lanes})
 
     def draw(self, rng: Random, config: Config) -> Mapping[str, int]:
         lanes = _beside(rng, TPU_LANES * rng.randint(1, 8))

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from oracle.core.bench import Bench, match_results
+from oracle.core.caller import Caller, match_results
 from oracle.core.case import require
 from oracle.core.compare import shares
 from oracle.core.expectations import AllOf, Expectations, Within
@@ -221,7 +221,7 @@ class PagedAttention(PagedOp[A, Batch]):
     def build(self, case: A) -> Batch:
         return build(case)
 
-    def offer(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
+    def pack(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
         if self.kernel.names(*CACHES):
             fill(Pool(memory, self.layout, inputs.case, inputs.placement), inputs)
         return arguments(inputs, self.waived)
@@ -276,13 +276,13 @@ class PagedAttention(PagedOp[A, Batch]):
             *([Law("chunked against whole", laws.chunked_against_whole, 3)] if self.ragged else []),
         ]
 
-    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
-        return explain(self, violation, bench)
+    def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
+        return explain(self, violation, caller)
 
-    def keys_seen(self, violation: Violation, bench: Bench) -> Keys | None:
-        return keys_seen(self, violation, bench)
+    def keys_seen(self, violation: Violation, caller: Caller) -> Keys | None:
+        return keys_seen(self, violation, caller)
 
-    def adopt(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Batch, Outputs]:
+    def from_arguments(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Batch, Outputs]:
         q = self.given(arguments, "q", 3)
         caches = [self.given(arguments, name) for name in cache_names(self.layout)]
         k, v = self.adopt_cache(caches, q.shape[2], arguments)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from oracle.core.bench import Bench
-from oracle.core.explain import Inquiry
+from oracle.core.caller import Caller
+from oracle.core.explain import Diagnosis
 from oracle.core.figures import EXTRA, MASKED, MISSED, SEEN, STATES, TWICE, Keys, Page
 from oracle.core.violation import Violation
 from oracle.ops.paged_attention.explain import worst_query
@@ -22,9 +22,9 @@ _MOST_CELLS = 32  # of a page
 _MOST_PAGES = 6
 
 
-def keys_seen(op: PagedAttention, violation: Violation, bench: Bench) -> Keys | None:
-    inquiry = Inquiry(op, violation, bench)
-    if not (query := worst_query(op, inquiry)) or not (found := census(inquiry, query)):
+def keys_seen(op: PagedAttention, violation: Violation, caller: Caller) -> Keys | None:
+    diagnosis = Diagnosis(op, violation, caller)
+    if not (query := worst_query(op, diagnosis)) or not (found := census(diagnosis, query)):
         return None
     size = query.case.page_size
     ids, states = _states(query, found)

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from oracle.core.bench import Bench, match_results
+from oracle.core.caller import Caller, match_results
 from oracle.core.case import require
 from oracle.core.expectations import Expectations
-from oracle.core.explain import Inquiry, investigate, stray_write, unwritten
+from oracle.core.explain import Diagnosis, investigate, stray_write, unwritten
 from oracle.core.memory import Memory
 from oracle.core.op import Config, Explanation, Outputs, Result
 from oracle.core.paged.op import heads_in_words
@@ -46,7 +46,7 @@ class Rope(RotaryOp[RopeCase, Rotation], RowOp[RopeCase, Rotation]):
             **self.rotary_axes(),
         }
 
-    def weight(self, config: Config) -> float:
+    def cost(self, config: Config) -> float:
         return 1.5 * sum(config["heads"]) * config["head_size"]
 
     def generate(self, rng: Random, config: Config, size: Size) -> RopeCase:
@@ -64,8 +64,8 @@ class Rope(RotaryOp[RopeCase, Rotation], RowOp[RopeCase, Rotation]):
     def build(self, case: RopeCase) -> Rotation:
         return build(case)
 
-    def offer(self, inputs: Rotation, memory: Memory) -> Mapping[str, Any]:
-        return offer(inputs, memory)
+    def pack(self, inputs: Rotation, memory: Memory) -> Mapping[str, Any]:
+        return pack(inputs, memory)
 
     def results(self, inputs: Rotation) -> Sequence[Result]:
         return results(inputs)
@@ -73,13 +73,15 @@ class Rope(RotaryOp[RopeCase, Rotation], RowOp[RopeCase, Rotation]):
     def expectations(self, inputs: Rotation) -> Expectations:
         return expect_rope(inputs, self.precision(inputs.case.dtype))
 
-    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
-        def rotation(inquiry: Inquiry) -> Explanation | None:
-            return wrong_rotation(inquiry, inquiry.case.but(tokens=7))
+    def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
+        def rotation(diagnosis: Diagnosis) -> Explanation | None:
+            return wrong_rotation(diagnosis, diagnosis.case.but(tokens=7))
 
-        return investigate(self, violation, bench, stray_write, overread, rotation, unwritten)
+        return investigate(self, violation, caller, stray_write, overread, rotation, unwritten)
 
-    def adopt(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Rotation, Outputs]:
+    def from_arguments(
+        self, arguments: Mapping[str, Any], returned: Any
+    ) -> tuple[Rotation, Outputs]:
         """q and k among the arguments are copies from before an in-place call."""
         q, k = (self.given(arguments, name, 3) for name in "qk")
         positions = self.given(arguments, "positions", 1).long().cpu().contiguous()
@@ -107,7 +109,7 @@ class Rope(RotaryOp[RopeCase, Rotation], RowOp[RopeCase, Rotation]):
         return inputs, {name: tensor.cpu() for name, tensor in outputs.items()}
 
 
-def offer(rotation: Rotation, memory: Memory) -> dict[str, Any]:
+def pack(rotation: Rotation, memory: Memory) -> dict[str, Any]:
     rotation.table.put(memory)
     return vars(rotation) | {"interleaved": rotation.case.interleaved}
 

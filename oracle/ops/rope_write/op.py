@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.expectations import Depending, Exact, Expectation, Expectations, Nearest
-from oracle.core.explain import Inquiry, investigate, stray_write, unwritten
+from oracle.core.explain import Diagnosis, investigate, stray_write, unwritten
 from oracle.core.formats import FORMATS, Precision
 from oracle.core.memory import Memory
 from oracle.core.op import Config, Explanation, Law, Op, Outputs, Result
@@ -99,8 +99,8 @@ class RopeWrite(RotaryOp[Any, Any], CacheWrite):
     def build(self, case: Any) -> Any:
         return build(case)
 
-    def offer(self, inputs: Any, memory: Memory) -> Mapping[str, Any]:
-        return {**super().offer(inputs, memory), **rope.offer(inputs.rotation, memory)}
+    def pack(self, inputs: Any, memory: Memory) -> Mapping[str, Any]:
+        return {**super().pack(inputs, memory), **rope.pack(inputs.rotation, memory)}
 
     def results(self, inputs: Any) -> Sequence[Result]:
         return [*rope.results(inputs.rotation), *super().results(inputs)]
@@ -118,22 +118,22 @@ class RopeWrite(RotaryOp[Any, Any], CacheWrite):
     def laws(self) -> Sequence[Law]:
         return [Law("alone against batched", self._alone, self.weight_of("batch_invariant"))]
 
-    def _alone(self, bench: Bench, case: RopeWriteCase) -> None:
+    def _alone(self, caller: Caller, case: RopeWriteCase) -> None:
         """The first sequence alone is rotated as it is in the batch."""
         write = build(case)
-        together, first = bench.call(write), case.with_lengths(case.lengths[:1]).but(padding=())
+        together, first = caller.call(write), case.with_lengths(case.lengths[:1]).but(padding=())
         if first != case and not self.refusal(first):
             rows = write.sequence == 0
             own = {name: getattr(write, name)[rows] for name in _PER_ROW}
             placement = replace(write.placement, table=write.placement.table[:1])
-            alone = bench.call(replace(write, case=first, placement=placement, **own))
-            bench.agree("batch_invariant", alone, {name: together[name][rows] for name in "qk"})
+            alone = caller.call(replace(write, case=first, placement=placement, **own))
+            caller.agree("batch_invariant", alone, {name: together[name][rows] for name in "qk"})
 
-    def explain(self, violation: Violation, bench: Bench | None) -> Explanation | None:
-        return investigate(self, violation, bench, stray_write, _rotation, unwritten, _unrotated)
+    def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
+        return investigate(self, violation, caller, stray_write, _rotation, unwritten, _unrotated)
 
-    def adopt(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Any, Outputs]:
-        return Op.adopt(self, arguments, returned)
+    def from_arguments(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Any, Outputs]:
+        return Op.from_arguments(self, arguments, returned)
 
 
 def _stored_key(k: Tensor, case: RopeWriteCase, precision: Precision) -> Expectation:
@@ -145,16 +145,16 @@ def _stored_key(k: Tensor, case: RopeWriteCase, precision: Precision) -> Expecta
     return Nearest(k / case.k_scale, slack / case.k_scale)
 
 
-def _rotation(inquiry: Inquiry) -> Explanation | None:
-    return wrong_rotation(inquiry, inquiry.case.with_lengths([(7, 9)]))
+def _rotation(diagnosis: Diagnosis) -> Explanation | None:
+    return wrong_rotation(diagnosis, diagnosis.case.with_lengths([(7, 9)]))
 
 
-def _unrotated(inquiry: Inquiry) -> Explanation | None:
+def _unrotated(diagnosis: Diagnosis) -> Explanation | None:
     """q and k are right, and the cache holds k as it was before."""
-    name, case = STORED[0], inquiry.case
-    if not inquiry.first or inquiry.violation.evidence["result"] != name:
+    name, case = STORED[0], diagnosis.case
+    if not diagnosis.first or diagnosis.violation.evidence["result"] != name:
         return None
-    for call in inquiry.calls([case.but(seed=case.seed + n) for n in (1, 2)]):
+    for call in diagnosis.calls([case.but(seed=case.seed + n) for n in (1, 2)]):
         key = call.inputs.key[call.inputs.slots >= 0]
         try:
             judge_stored(name, call.outputs[name], key, case.k_scale)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from random import Random
 from typing import Any, TypeVar
 
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.op import Condition, Config, Inputs, Law, Op
 from oracle.core.sizes import Size, chance, counted, fewer, goals_past, token_count
 from oracle.ops.rowwise.case import RowCase
@@ -56,7 +56,7 @@ class RowOp(Op[R, Inputs]):
             **config,
             "seed": rng.randrange(2**31),
             "views": self.draw_views(rng, views),
-            "tokens": draw_count(rng, size, 6 * self.weight(config)),
+            "tokens": draw_count(rng, size, 6 * self.cost(config)),
             "probe": rng.choice([name for name in ("normal", *PROBES) if eps or name != "hollow"]),
             "exponents": draw_sizes(rng, self.precision(config["dtype"]), eps),
         }
@@ -65,7 +65,7 @@ class RowOp(Op[R, Inputs]):
         """Large cases are given light configurations, but a model's rows are many and wide."""
         axes = self.axes()
         others = [{axis: rng.choice(values) for axis, values in axes.items()} for _ in range(5)]
-        return max([config, *filter(self.allows, others)], key=self.weight)
+        return max([config, *filter(self.allows, others)], key=self.cost)
 
     def conditions(self, case: R) -> Iterator[Condition[R]]:
         if not case.tokens:
@@ -93,13 +93,13 @@ class RowOp(Op[R, Inputs]):
     def laws(self) -> Sequence[Law]:
         return [Law("alone against batched", self._alone, self.weight_of("batch_invariant"))]
 
-    def _alone(self, bench: Bench, case: R) -> None:
+    def _alone(self, caller: Caller, case: R) -> None:
         """The last token alone gives the rows that it gives in the batch."""
         inputs: Any = self.build(case)
-        together, one = bench.call(inputs), case.but(tokens=1)
+        together, one = caller.call(inputs), case.but(tokens=1)
         if case.tokens > 1 and not self.refusal(one):
             last = {name: getattr(inputs, name)[-1:] for name in self.per_token}
-            alone = bench.call(replace(inputs, case=one, **last))
-            bench.agree(
+            alone = caller.call(replace(inputs, case=one, **last))
+            caller.agree(
                 "batch_invariant", alone, {name: rows[-1:] for name, rows in together.items()}
             )

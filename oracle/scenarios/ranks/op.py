@@ -155,7 +155,7 @@ class CpAttention(PagedAttention):
             f"{cached}, {heads_in_words(*case.heads)} of {case.head_size}, {case.dtype}"
         )
 
-    def offer(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
+    def pack(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
         case, ((q, k, v, _),) = cast(CpCase, inputs.case), inputs.sequences
         rows, prefix, whole = case.shard(dist.get_rank()), case.prefix, arguments(inputs)
         return {name: whole[name] for name in SOFTMAX} | {

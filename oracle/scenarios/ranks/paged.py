@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from oracle.core.bench import Bench, Launch
+from oracle.core.caller import Caller, Launch
 from oracle.core.memory import Memory
 from oracle.core.op import Op
 from oracle.declare import Kernel, parameters
@@ -23,7 +23,7 @@ from oracle.scenarios.ranks.terms import MODES
 class AroundPaged(CpAttention):
     """To the kernel, each run of consecutive queries is a sequence that ends with that run."""
 
-    def __init__(self, inner: Bench, device: str) -> None:
+    def __init__(self, inner: Caller, device: str) -> None:
         assert isinstance(inner.op, PagedAttention)
         self.inner, self.paged = inner, inner.op
         options = replace(inner.op.options, supports=None)
@@ -47,8 +47,8 @@ class AroundPaged(CpAttention):
                 return refusal
         return Op.mismatch(self, case)
 
-    def offer(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
-        return {**super().offer(inputs, memory), "attend": lambda: partial(self._attend, inputs)}
+    def pack(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
+        return {**super().pack(inputs, memory), "attend": lambda: partial(self._attend, inputs)}
 
     def _attend(self, whole: Batch, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
         runs, k, v = self._runs(positions), k.cpu(), v.cpu()

@@ -11,7 +11,7 @@ from oracle.core.sizes import counted
 from oracle.declare import UsageError
 from oracle.engine.listener import Listener
 from oracle.engine.settings import EFFORTS
-from oracle.engine.survey import Candidate, Survey
+from oracle.engine.survey import FoundKernel, Survey
 from oracle.engine.verdict import NO_HARDWARE
 from oracle.scenarios.player import Failure, Player
 from oracle.scenarios.ranks.team import SERVICE, Team
@@ -32,7 +32,7 @@ def checked_sizes(sizes: Sequence[int]) -> list[int]:
 
 def searches(
     survey: Survey, specs: Iterable[Any], listener: Listener, sizes: Sequence[int]
-) -> list[Search | Candidate]:
+) -> list[Search | FoundKernel]:
     """A target's collectives or, if it has none, its attention inside our own collective."""
     found = survey.candidates(list(specs) or [OURS])
     broken = [c for c in found if c.report.op is None and c.report.verdict == "load_error"]
@@ -59,7 +59,7 @@ class RanksSearch(Search):
 
     optional_goals = (UNEVEN, EMPTY_RANK)
 
-    def __init__(self, candidate: Candidate, listener: Listener, sizes: Sequence[int]) -> None:
+    def __init__(self, candidate: FoundKernel, listener: Listener, sizes: Sequence[int]) -> None:
         assert candidate.subject
         clerk = Player(candidate.subject, SERVICE, name=candidate.report.name)
         super().__init__(candidate, clerk, listener)

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from oracle.core import registry
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.case import require
 from oracle.core.compare import Score
 from oracle.core.results import Recipe
@@ -76,8 +76,10 @@ def draw(service: Service, name: str, ranks: int, seed: int, count: int) -> list
         bare = {"query_lens": (tokens,), "seq_lens": (tokens + prefix * op.takes_prefix,)}
         for mode in op.modes:
             for _ in range(_TRIES):
-                config = min((random_config(rng, op) for _ in range(3)), key=op.weight)
-                case = op.settle(op.draw(rng, config, bare | {"ranks": ranks, "cp_mode": mode}))
+                config = min((random_config(rng, op) for _ in range(3)), key=op.cost)
+                case = op.drop_waived(
+                    op.draw(rng, config, bare | {"ranks": ranks, "cp_mode": mode})
+                )
                 if not op.refusal(case):
                     break
             cases.append(case.to_json())
@@ -112,9 +114,9 @@ def run(service: Service, name: str, device: str, trial: Json, timeout: float) -
     def call() -> tuple[Score, set[str]]:
         if refusal := op.refusal(case):
             raise Unsupported(refusal)
-        bench = Bench(op, _runner(service, device))
-        bench.call(op.build(case))
-        return bench.score, op.reached(case)
+        caller = Caller(op, _runner(service, device))
+        caller.call(op.build(case))
+        return caller.score, op.reached(case)
 
     faulthandler.dump_traceback_later(timeout)  # where it is, should it be stuck
     try:
@@ -146,7 +148,7 @@ def _op(service: Service, name: str, device: str) -> CpAttention:
         op = _OPS[kernel.op](kernel, device)
     else:
         framework = FRAMEWORKS[kernel.options.framework](kernel.options.device)
-        inner = Bench(registry.bind(kernel, framework.device), Runner(framework, lambda _: None))
+        inner = Caller(registry.bind(kernel, framework.device), Runner(framework, lambda _: None))
         op = AroundPaged(inner, device)
     op.validate()
     return op

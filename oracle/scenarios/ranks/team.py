@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from oracle.core.results import Outcome, Trial
-from oracle.engine.nursery import Lost, OurError
-from oracle.engine.subject import Subject
+from oracle.engine.fork_server import Lost, OurError
+from oracle.engine.subject import WorkerSpec
 from oracle.scenarios.player import Player
 
 Answer = TypeVar("Answer")
@@ -32,7 +32,7 @@ class Team:
     A collective gives up after `timeout` seconds. A rank that then still runs is stuck elsewhere.
     """
 
-    def __init__(self, subject: Subject, ranks: int, device: str, timeout: float) -> None:
+    def __init__(self, subject: WorkerSpec, ranks: int, device: str, timeout: float) -> None:
         self.subject = subject
         self.ranks = ranks
         self.device = device

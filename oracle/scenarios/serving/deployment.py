@@ -7,7 +7,7 @@ from dataclasses import fields
 from random import Random
 from typing import Any, NamedTuple
 
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.case import require
 from oracle.core.op import OPTIONS
 from oracle.core.paged.case import PagedCase
@@ -31,7 +31,7 @@ class Part(NamedTuple):
     """A kernel under its name."""
 
     name: str
-    bench: Bench
+    caller: Caller
 
 
 class Deployment:
@@ -39,11 +39,11 @@ class Deployment:
 
     def __init__(self, write: Part, attention: Part, copy: Part | None = None) -> None:
         self.write, self.attention, self.copy = write, attention, copy
-        assert isinstance(write.bench.op, CacheWrite)
-        assert isinstance(attention.bench.op, PagedAttention)
-        self.writes, self.attends = write.bench.op, attention.bench.op
+        assert isinstance(write.caller.op, CacheWrite)
+        assert isinstance(attention.caller.op, PagedAttention)
+        self.writes, self.attends = write.caller.op, attention.caller.op
         self.parts = [write, attention, *([copy] if copy else [])]
-        self.waived = {hazard for part in self.parts for hazard in part.bench.op.waived}
+        self.waived = {hazard for part in self.parts for hazard in part.caller.op.waived}
         self._validate()
 
     def draw(self, rng: Random, roomy: bool = False) -> AttentionCase:
@@ -66,7 +66,7 @@ class Deployment:
 
     def refusal(self, setup: AttentionCase) -> str | None:
         for part, case in ((self.attention, setup), (self.write, self.write_case(setup))):
-            if reason := part.bench.op.refusal(case):
+            if reason := part.caller.op.refusal(case):
                 return f"{part.name}: {reason}"
         return None
 
@@ -93,10 +93,10 @@ class Deployment:
     def _validate(self) -> None:
         takes_cache = self.attends.kernel.names(*CACHES)
         require(takes_cache, f"{self.attention.name} takes no cache, so it cannot serve from one")
-        for name, bench in self.parts:
+        for name, caller in self.parts:
             for option, its, ours in (
-                ("layout", bench.op.options.layout, self.attends.options.layout),
-                ("device", bench.op.device, self.attends.device),
+                ("layout", caller.op.options.layout, self.attends.options.layout),
+                ("device", caller.op.device, self.attends.device),
             ):
                 require(
                     its == ours,
@@ -145,7 +145,7 @@ class Deployment:
 
 def _heads(part: Part, case: PagedCase) -> tuple[int, int]:
     """The pair of heads under which a kernel without queries lists the case's KV heads."""
-    listed = (pair for pair in part.bench.op.options.heads if pair[1] == case.kv_heads)
+    listed = (pair for pair in part.caller.op.options.heads if pair[1] == case.kv_heads)
     return next(listed, case.heads)
 
 

@@ -8,8 +8,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from oracle.core.bench import Bench, Launch
 from oracle.core.buffer import Buffer
+from oracle.core.caller import Caller, Launch
 from oracle.core.compare import Score
 from oracle.core.formats import bits
 from oracle.core.memory import Memory
@@ -57,17 +57,17 @@ class LastingMemory(Memory):
         return outputs
 
     def call(
-        self, bench: Bench, inputs: Any, offer: Callable[[], Mapping[str, Any]]
+        self, caller: Caller, inputs: Any, pack: Callable[[], Mapping[str, Any]]
     ) -> tuple[Outputs, Score]:
-        """Call and judge as the op does, but with `offer` in place of the op's own pool."""
-        attached = Bench(cast(Op, _Attached(bench.op, offer)), bench.runner)
+        """Call and judge as the op does, but with `pack` in place of the op's own pool."""
+        attached = Caller(cast(Op, _Attached(caller.op, pack)), caller.runner)
         return Launch(attached, inputs, self).run(), attached.score
 
 
 class _Attached:
-    def __init__(self, op: Op, offer: Callable[[], Mapping[str, Any]]) -> None:
+    def __init__(self, op: Op, pack: Callable[[], Mapping[str, Any]]) -> None:
         self._op = op
-        self.offer = lambda inputs, memory: offer()
+        self.pack = lambda inputs, memory: pack()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._op, name)

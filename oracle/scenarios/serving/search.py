@@ -12,7 +12,7 @@ from oracle.core.results import Finding, Outcome, Recipe, Trial
 from oracle.declare import UsageError
 from oracle.engine.listener import Listener
 from oracle.engine.settings import EFFORTS, INTERPRETED_SHARE
-from oracle.engine.survey import Candidate, Survey
+from oracle.engine.survey import FoundKernel, Survey
 from oracle.scenarios.player import Failure, Player
 from oracle.scenarios.search import Search, renamed
 from oracle.scenarios.serving.scheduler import (
@@ -31,7 +31,9 @@ LIVES = 3  # of the state machine, for each setup
 _WRITE, _ATTENTION, _COPY = "cache_write", "paged_attention", "copy_pages"
 
 
-def searches(survey: Survey, specs: Iterable[Any], listener: Listener) -> list[Search | Candidate]:
+def searches(
+    survey: Survey, specs: Iterable[Any], listener: Listener
+) -> list[Search | FoundKernel]:
     """One for each attention with each write: those of its own target, if that has any."""
     found = survey.candidates(specs)
     broken = [c for c in found if c.report.op is None and c.report.verdict == "load_error"]
@@ -51,11 +53,11 @@ def searches(survey: Survey, specs: Iterable[Any], listener: Listener) -> list[S
     return [*broken, *(_together(parts, listener) for parts in sets)]
 
 
-def _nearest(to: Candidate, others: list[Candidate]) -> list[Candidate]:
+def _nearest(to: FoundKernel, others: list[FoundKernel]) -> list[FoundKernel]:
     return [each for each in others if each.target.label == to.target.label] or others
 
 
-def _together(parts: list[Candidate], listener: Listener) -> Search | Candidate:
+def _together(parts: list[FoundKernel], listener: Listener) -> Search | FoundKernel:
     """If one of the kernels cannot run, its reason stands for them all."""
     leader = next((each for each in parts if not each.subject), parts[1])
     candidate = renamed(leader, "+".join(each.report.name for each in parts), NAME)
@@ -67,7 +69,9 @@ class ServingSearch(Search):
 
     optional_goals = (OWN_COPY,)
 
-    def __init__(self, candidate: Candidate, parts: list[Candidate], listener: Listener) -> None:
+    def __init__(
+        self, candidate: FoundKernel, parts: list[FoundKernel], listener: Listener
+    ) -> None:
         assert candidate.subject
         named = json.dumps([[vars(each.target), each.report.name] for each in parts])
         player = Player(candidate.subject, f"{__package__}.service", parts=named)

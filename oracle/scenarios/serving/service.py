@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from random import Random
 from typing import Any
 
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.case import require
 from oracle.core.compare import Score
 from oracle.core.paged.op import heads_in_words
@@ -32,7 +32,7 @@ _unfinished: list[Session] = []  # the latest session, unless it failed
 
 def outline(service: Service, parts: str) -> Json:
     deployment = _deployment(service, parts)
-    named = {hazard for part in deployment.parts for hazard in part.bench.op.options.assumes}
+    named = {hazard for part in deployment.parts for hazard in part.caller.op.options.assumes}
     return {"waived": sorted(named)}
 
 
@@ -122,7 +122,7 @@ def _deployment(service: Service, parts: str) -> Deployment:
     """`parts` is JSON: the target and the name of the write, the attention and perhaps a copy."""
     return Deployment(
         *(
-            Part(name, Bench(*service.runner_for(_kernel(service, Target(**target), name))))
+            Part(name, Caller(*service.runner_for(_kernel(service, Target(**target), name))))
             for target, name in json.loads(parts)
         )
     )

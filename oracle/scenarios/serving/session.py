@@ -41,7 +41,7 @@ class Session:
         self.steps: list[Step] = []
         self.history: dict[str, tuple[Tensor, Tensor]] = {}
         self.score = Score()
-        runner, layout = deployment.attention.bench.runner, deployment.attends.layout
+        runner, layout = deployment.attention.caller.runner, deployment.attends.layout
         empty = Placement(torch.empty(0, 0), setup.page_size, self.scheduler.num_pages)
         self.memory = LastingMemory(runner.device, runner.kept)
         for prefix in (SWAPPED, ""):
@@ -92,7 +92,7 @@ class Session:
         else:
             with self._blamed(deployment.write, spans):
                 stored, _ = self.memory.call(
-                    deployment.write.bench, write, lambda: self._write_arguments(write)
+                    deployment.write.caller, write, lambda: self._write_arguments(write)
                 )
             k, v = (stored[name].flatten(2) for name in STORED)
         counts = [new for _, new, _ in spans]
@@ -115,7 +115,7 @@ class Session:
         self.pool.writable(STORED, write.slots)
         if "scratch_page_tail" in op.waived:
             self.pool.spare_tails(write.case, write.placement)
-        return op.offer(write, Memory(torch.device("cpu"), {}))  # the pool that it makes is unused
+        return op.pack(write, Memory(torch.device("cpu"), {}))  # the pool that it makes is unused
 
     def _attend(self, spans: list[Span]) -> None:
         """From the new tokens or, if the kernel does not take that, from the last one or all."""
@@ -131,7 +131,9 @@ class Session:
         sequences = [Tokens(fresh.q, *self.history[name]) for (name, _, _), fresh in pairs]
         batch = Batch(self._case(taken), sequences, self._placement(taken))
         with self._blamed(part, taken):
-            _, self.score = self.memory.call(part.bench, batch, lambda: arguments(batch, op.waived))
+            _, self.score = self.memory.call(
+                part.caller, batch, lambda: arguments(batch, op.waived)
+            )
 
     def _copy(self, source: str, target: str, pairs: Tensor, rehearsed: bool) -> set[str]:
         """Copy pages of one tensor: with the target's kernel, if it has one that takes the case."""
@@ -142,11 +144,11 @@ class Session:
         old_pages, new_pages = (
             by_page(case, self.deployment.attends.layout, each, count) for each in (old, new)
         )
-        if rehearsed or not part or part.bench.op.refusal(case):
+        if rehearsed or not part or part.caller.op.refusal(case):
             bits(new_pages)[pairs[:, 1]] = bits(old_pages)[pairs[:, 0]]
             return set()
 
-        def offer() -> Mapping[str, Any]:
+        def pack() -> Mapping[str, Any]:
             self.memory.alias("source", source)
             self.memory.alias("target", target)
             self.memory.writable(COPIED, new_pages, pairs[:, 1].to(new.device))
@@ -155,7 +157,7 @@ class Session:
         contents = bits(old_pages).to("cpu", copy=True)
         pages = Pages(tuple(old.shape), count, False, torch.arange(count), contents)
         with self._blamed(part, []):
-            self.memory.call(part.bench, Copy(case, pages, pages, pairs), offer)
+            self.memory.call(part.caller, Copy(case, pages, pages, pairs), pack)
         return {OWN_COPY}
 
     def _poison(self, pages: list[int]) -> None:
@@ -191,5 +193,5 @@ class Session:
                 name, position = rows[violation.evidence["index"][0]]
                 what = f"is wrong for token {position} of request {name}"
             violation.facts = f"In step {len(self.steps)}, {part.name} {what}.\n{violation.facts}"
-            violation.symptom = f"{part.bench.op.name}-{violation.symptom}"
+            violation.symptom = f"{part.caller.op.name}-{violation.symptom}"
             raise

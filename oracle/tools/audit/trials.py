@@ -11,11 +11,11 @@ from dataclasses import dataclass, field, replace
 from oracle.core.results import Finding, KernelReport, Recipe, Record
 from oracle.declare import UsageError
 from oracle.engine import run
+from oracle.engine.fork_server import ForkServer, Lost, OurError
 from oracle.engine.listener import Listener
-from oracle.engine.nursery import Lost, Nursery, OurError
 from oracle.engine.settings import Settings
-from oracle.engine.subject import hired
-from oracle.engine.survey import Candidate, Survey
+from oracle.engine.subject import open_worker
+from oracle.engine.survey import FoundKernel, Survey
 from oracle.tools import zoo
 from oracle.tools.audit import baselines
 from oracle.tools.zoo import ENTRIES, KINDS, Entry
@@ -79,8 +79,8 @@ def audit(
     """Search each kernel on each seed. Kernels run side by side, with one worker each."""
     threads = ThreadPoolExecutor(settings.workers)
     try:
-        with Nursery() as nursery:
-            survey = Survey(nursery, replace(settings, jobs=1, fail_fast=True))
+        with ForkServer() as fork_server:
+            survey = Survey(fork_server, replace(settings, jobs=1, fail_fast=True))
             found = {each.report.name: each for each in survey.candidates([zoo.__name__])}
             if "" in found:
                 raise OurError(f"the zoo could not be loaded: {found[''].report.reason}")
@@ -96,10 +96,12 @@ def audit(
             finally:
                 threads.shutdown(wait=False, cancel_futures=True)
     finally:
-        threads.shutdown()  # closing the nursery has ended the searches that were running
+        threads.shutdown()  # closing the fork server has ended the searches that were running
 
 
-def _examine(entry: Entry, candidate: Candidate, seed: int, compare: bool, shrink: bool) -> Graded:
+def _examine(
+    entry: Entry, candidate: FoundKernel, seed: int, compare: bool, shrink: bool
+) -> Graded:
     report, subject = copy.deepcopy(candidate.report), candidate.subject
     graded = Graded(entry.name, entry.plain.op, entry.kind, entry.plain.held_out, seed, "not run")
     if not subject:
@@ -123,10 +125,10 @@ def _examine(entry: Entry, candidate: Candidate, seed: int, compare: bool, shrin
     )
 
 
-def _baselines(candidate: Candidate) -> list[str]:
+def _baselines(candidate: FoundKernel) -> list[str]:
     assert candidate.subject
     request = {"name": candidate.report.name, "device": candidate.device}
-    with hired(replace(candidate.subject, name=None)) as worker:
+    with open_worker(replace(candidate.subject, name=None)) as worker:
         try:
             return worker.ask(
                 "extend", None, module=baselines.__name__, function="failed", **request

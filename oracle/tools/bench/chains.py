@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from oracle.core.bench import Launch, hand_over
+from oracle.core.caller import Launch, hand_over
 from oracle.tools.bench.clock import Chain
 
 Call = Callable[[], Any]
@@ -17,13 +17,13 @@ CALLS = 8  # in a graph or a jitted chain, at least
 
 
 def arguments(launch: Launch) -> dict[str, Any]:
-    bench = launch.bench
-    return hand_over(bench.op, launch.values, launch.memory, bench.runner.send)
+    caller = launch.caller
+    return hand_over(caller.op, launch.values, launch.memory, caller.runner.send)
 
 
 def planned(launch: Launch) -> tuple[Call, dict[str, Any]]:
     """What is to be timed of a kernel, which may plan first, and the arguments that it has."""
-    function, given = launch.bench.op.kernel.function, arguments(launch)
+    function, given = launch.caller.op.kernel.function, arguments(launch)
     if callable(returned := function(**given)):
         return returned, given
     given = arguments(launch)  # those may have been donated

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oracle.core.bench import Launch
+from oracle.core.caller import Launch
 from oracle.core.case import Case
 from oracle.core.compare import Score
 from oracle.core.formats import bits
@@ -62,7 +62,7 @@ def staged(inputs: Any, device: torch.device) -> Any:
 
 
 def judge(launch: Launch, outputs: Outputs) -> Score:
-    op, device = launch.bench.op, launch.memory.device
+    op, device = launch.caller.op, launch.memory.device
     if device.type != "cuda":
         return op.judge(launch.inputs, outputs)
     moved = _on(device, [launch.inputs, dict(outputs)], {})

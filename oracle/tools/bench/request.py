@@ -13,7 +13,7 @@ from oracle.declare import DTYPES, QUANTISED, UsageError, choose, dtype_name
 from oracle.models.model import Model
 from oracle.models.needs import usual_values
 from oracle.tools.bench import models, works
-from oracle.tools.bench.works import WORKS, Size, Task, Work
+from oracle.tools.bench.works import WORKS, Size, Task, Workload
 
 T = TypeVar("T")
 _PAGE_SIZE = 16
@@ -75,17 +75,17 @@ class Request:
         ]
         return list(dict.fromkeys(found))
 
-    def _task(self, work: Work, model: Model, size: Size, able: Sequence[Declared]) -> Task:
+    def _task(self, work: Workload, model: Model, size: Size, able: Sequence[Declared]) -> Task:
         dtype = dtype_name(self.dtype or _usual(DTYPES[0], [each.dtypes for each in able]))
         caches = [["auto" if c in DTYPES else c for c in each.cache_dtypes] for each in able]
         cache = dtype_name(self.cache_dtype or _usual("auto", caches))
         pages = [each.page_sizes or [_PAGE_SIZE] for each in able]
         return Task(work, model, size, dtype, cache, self.page_size or _usual(_PAGE_SIZE, pages))
 
-    def _shapes(self) -> list[tuple[Work, Size | None]]:
+    def _shapes(self) -> list[tuple[Workload, Size | None]]:
         return [works.parse(shape) for shape in self.shapes]
 
-    def _sizes(self, model: Model, on_cpu: bool) -> Iterator[tuple[Work, Size]]:
+    def _sizes(self, model: Model, on_cpu: bool) -> Iterator[tuple[Workload, Size]]:
         """Engines do not prefill whole prompts on a latent cache, so that has to be asked for."""
         latent = model.attention[0].cache == "latent"
         usual = [work for work in WORKS.values() if work.name != "prefill" or not latent]

@@ -18,11 +18,11 @@ from oracle.engine.survey import Survey
 from oracle.report.files import Folder
 from oracle.report.timings import Benchmark, Ceilings, Shape
 from oracle.tools.bench import figures
-from oracle.tools.bench.entrant import Entrant, Entry
+from oracle.tools.bench.client import BenchClient, Entry
 from oracle.tools.bench.request import Request
 from oracle.tools.bench.works import Task
 
-Entries = dict[Task, dict[Entrant, Entry]]
+Entries = dict[Task, dict[BenchClient, Entry]]
 _AT_ONCE = 12  # tasks whose inputs are stored between the check and the timing
 
 
@@ -67,13 +67,13 @@ class _Run:
 
     def entrants(
         self, targets: Sequence[str], peers: Sequence[str], op: str | None
-    ) -> list[Entrant]:
+    ) -> list[BenchClient]:
         """The kernels that load. No target means our own."""
         self.survey.environment  # noqa: B018 (asked once, and not by every thread)
         specs: list[tuple[list[str], str | None]]
         specs = [([each], None) for each in targets] or [([], None)]
         specs += [([each], each) for each in peers]
-        found: dict[tuple[str, str, str | None], Entrant] = {}
+        found: dict[tuple[str, str, str | None], BenchClient] = {}
         surveyed = self.threads.map(self.survey.candidates, [each for each, _ in specs])
         for candidates, (_, peer) in zip(surveyed, specs, strict=True):
             for candidate in candidates:
@@ -82,17 +82,19 @@ class _Run:
                     label = ":".join(filter(None, (report.target, report.name)))
                     self.benchmark.not_loaded[label] = str(report.reason)
                 elif op in (None, report.op):
-                    entrant = Entrant(candidate, peer, self.folder, self.store)
+                    entrant = BenchClient(candidate, peer, self.folder, self.store)
                     found[report.target, report.name, peer] = entrant
         for player in filter(None, (each.player for each in found.values())):
             self.workers.callback(player.reset)
         return list(found.values())
 
-    def enter(self, entrants: list[Entrant], request: Request) -> Entries:
+    def enter(self, entrants: list[BenchClient], request: Request) -> Entries:
         """The tasks that a target takes, each with every kernel that has its op."""
         ours = [each for each in entrants if not each.peer]
         on_cpu = all(each.device == "cpu" for each in ours if each.player)
-        declared = dict(zip(entrants, self.threads.map(Entrant.declared, entrants), strict=True))
+        declared = dict(
+            zip(entrants, self.threads.map(BenchClient.declared, entrants), strict=True)
+        )
         tasks = request.tasks([declared[each] for each in ours], on_cpu)
         if not tasks and not self.benchmark.not_loaded:
             ops = ", ".join(sorted({each.op for each in ours})) or "none"
@@ -115,7 +117,7 @@ class _Run:
     def check(self, entries: Entries) -> None:
         """Every kernel at once. They start on different shapes, which each builds for the rest."""
 
-        def check(turn: int, entrant: Entrant) -> None:
+        def check(turn: int, entrant: BenchClient) -> None:
             own = [row[entrant] for row in entries.values() if entrant in row and row[entrant].open]
             for index in range(len(own)):
                 entrant.check(own[(turn + index) % len(own)])
@@ -123,7 +125,7 @@ class _Run:
         entrants = dict.fromkeys(itertools.chain(*entries.values()))
         list(self.threads.map(check, itertools.count(), entrants))
 
-    def time(self, task: Task, row: dict[Entrant, Entry]) -> Shape:
+    def time(self, task: Task, row: dict[BenchClient, Entry]) -> Shape:
         layout = task.lay_out()
         shape = Shape(
             *(task.work.name, task.model.name, task.size_in_words, layout.description),
@@ -139,7 +141,7 @@ class _Run:
         figures.compare(shape, self.benchmark.ceilings)
         return shape
 
-    def _measure_ceilings(self, entrant: Entrant, dtype: str) -> None:
+    def _measure_ceilings(self, entrant: BenchClient, dtype: str) -> None:
         """Once for each device and dtype."""
         device, found = str(entrant.report.device), self.benchmark.ceilings
         known = next((each for each in found if each.device == device), None)
@@ -150,7 +152,7 @@ class _Run:
             known.teraflops[dtype] = teraflops
 
 
-def _refused(row: dict[Entrant, Entry]) -> bool:
+def _refused(row: dict[BenchClient, Entry]) -> bool:
     return all(entry.timing.status == "refused" for each, entry in row.items() if not each.peer)
 
 

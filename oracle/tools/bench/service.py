@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from oracle.core.bench import Bench, Launch
+from oracle.core.caller import Caller, Launch
 from oracle.core.case import Case
 from oracle.core.compare import Score
 from oracle.core.memory import Memory
@@ -31,7 +31,7 @@ _HOST_CACHE = 2**24
 
 
 def run(service: Service, kernel: str, store: str, trial: Json, **_: Json) -> Json:
-    """A trial's law is a step of `Desk`: a method that takes a case and gives a score."""
+    """A trial's law is a step of `BenchService`: a method that takes a case and gives a score."""
     desk, skipped = _desk(service, kernel, store), compiled.skipped
     step, case = getattr(desk, trial["law"]), desk.op.parse(trial["case"])
     try:
@@ -39,18 +39,18 @@ def run(service: Service, kernel: str, store: str, trial: Json, **_: Json) -> Js
     except Interpreted:
         outcome = {}
     if compiled.skipped > skipped:
-        return vars(Outcome("compiled only", spoiled=True))
+        return vars(Outcome("compiled only", needs_restart=True))
     if service.interpreted_launches > desk.interpreted_launches:
-        return vars(Outcome("interpreted", spoiled=True))
-    return outcome | {"spoiled": outcome["spoiled"] or desk.runner.spoiled}
+        return vars(Outcome("interpreted", needs_restart=True))
+    return outcome | {"needs_restart": outcome["needs_restart"] or desk.runner.needs_restart}
 
 
 def tell(service: Service, kernel: str, store: str, what: str, **arguments: Json) -> Json:
-    """The answer of a method of `Desk` that does not call the kernel."""
+    """The answer of a method of `BenchService` that does not call the kernel."""
     return getattr(_desk(service, kernel, store), what)(**arguments)
 
 
-class Desk:
+class BenchService:
     """One kernel, and what its checks have left for its timings."""
 
     def __init__(self, service: Service, kernel: str, store: str) -> None:
@@ -63,7 +63,7 @@ class Desk:
 
             self._jax, self.runner.framework = with_jax, with_jax.Resident(self.op.device)
             self.runner.device = self.runner.framework.memory_device
-        self._bench = Bench(self.op, self.runner)
+        self._bench = Caller(self.op, self.runner)
         self._store = Path(store)
         self._launch: Launch | None = None
         self._measured: tuple[list[float], str] | None = None
@@ -180,7 +180,7 @@ class Desk:
         return self.op.refusal(case)
 
 
-_desk = functools.cache(Desk)
+_desk = functools.cache(BenchService)
 
 
 def _sets(launch: Launch) -> int:

@@ -9,7 +9,7 @@ import jax
 import torch
 from torch import Tensor
 
-from oracle.core.bench import Launch, flattened
+from oracle.core.caller import Launch, flattened
 from oracle.core.formats import bits, torch_dtype
 from oracle.declare import dtype_name
 from oracle.runtimes.frameworks import Jax
@@ -110,7 +110,7 @@ def untraceable(launches: Sequence[Launch]) -> Chain:
 
 def _repeatable(launch: Launch) -> chains.Call:
     """A donated argument is replaced by the result of its name, or else by a new copy."""
-    function, given, plan = launch.bench.op.kernel.function, chains.arguments(launch), None
+    function, given, plan = launch.caller.op.kernel.function, chains.arguments(launch), None
 
     def call() -> Any:
         nonlocal plan
@@ -120,7 +120,7 @@ def _repeatable(launch: Launch) -> chains.Call:
         results = _named(launch, returned)
         for name, array in given.items():
             if isinstance(array, jax.Array) and array.is_deleted():
-                send, plan = launch.bench.runner.send, None
+                send, plan = launch.caller.runner.send, None
                 given[name] = results[name] if name in results else send(launch.values[name])
         return results
 

@@ -34,7 +34,7 @@ class Size(NamedTuple):
 class Task:
     """One work on one model at one size. The model has one kind of layer."""
 
-    work: Work
+    work: Workload
     model: Model
     size: Size
     dtype: str
@@ -85,7 +85,7 @@ class Layout(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     name: str
     ops: tuple[str, ...]
     lay_out: Callable[[Task, Sequence[Size]], Layout]
@@ -101,7 +101,7 @@ class Work:
         return self.latent_ops if model.attention[0].cache == "latent" else self.ops
 
 
-def parse(text: str) -> tuple[Work, Size | None]:
+def parse(text: str) -> tuple[Workload, Size | None]:
     """`WORK`, `WORK:TOKENS`, `WORK:SEQSxTOKENS`, or for a prefill `WORK:SEQSxTOKENS+CACHED`."""
     name, colon, size = re.sub(r"[\s,]", "", text.lower()).replace("\xd7", "x").partition(":")
     if _SIZE.fullmatch(name):
@@ -254,12 +254,12 @@ def _rope_write(task: Task, sizes: Sequence[Size]) -> Layout:
     )
 
 
-def _by_token(op: str, lay_out: Callable[[Task, Sequence[Size]], Layout], tokens: int) -> Work:
-    return Work(op, (op,), lay_out, (Size(1, tokens),), (Size(1, 512),))
+def _by_token(op: str, lay_out: Callable[[Task, Sequence[Size]], Layout], tokens: int) -> Workload:
+    return Workload(op, (op,), lay_out, (Size(1, tokens),), (Size(1, 512),))
 
 
 _ATTENTION = ("paged_attention", "write_attention")
-_DECODE = Work(
+_DECODE = Workload(
     "decode",
     (*_ATTENTION, "partitioned_decode"),
     _attention,
@@ -271,7 +271,7 @@ WORKS = {
     work.name: work
     for work in (
         _DECODE,
-        Work(
+        Workload(
             "prefill", _ATTENTION, _attention, (Size(4, 4096),), (Size(2, 128),), ("mla_attention",)
         ),
         replace(_DECODE, name="sparse_decode", ops=("sparse_attention",), latent_ops=()),

@@ -11,10 +11,10 @@ from typing import Any, Literal, NamedTuple
 
 from oracle.core.results import Outcome, Trial
 from oracle.declare import UsageError
-from oracle.engine.crew import in_order
-from oracle.engine.nursery import Channel
-from oracle.engine.subject import Subject, Worker, hired
+from oracle.engine.fork_server import Channel
+from oracle.engine.subject import Worker, WorkerSpec, open_worker
 from oracle.engine.survey import preview
+from oracle.engine.worker_pool import in_order
 from oracle.tools.mutants import inside
 from oracle.tools.mutants.changes import Mutant, mutants
 
@@ -49,13 +49,13 @@ class Fate(NamedTuple):
 class Original:
     """A kernel, and the cases of its search. The latest killer of a mutant comes first."""
 
-    subject: Subject
+    subject: WorkerSpec
     passed: list[Passed] = field(default_factory=list)
 
     @classmethod
-    def checked(cls, subject: Subject) -> Original:
+    def checked(cls, subject: WorkerSpec) -> Original:
         original = cls(replace(subject, interpreted=preview(subject)[0]))
-        with hired(original.subject) as worker:
+        with open_worker(original.subject) as worker:
             indices = range(worker.ask("outline")["total"])
         for part in (indices[:_FIRST_CASES], indices[_FIRST_CASES:]):
             blocks = (functools.partial(original._try, index) for index in part)
@@ -86,8 +86,8 @@ class Original:
     def outcomes(self, mutant: Mutant, worker: Worker) -> Iterator[Outcome]:
         """Those of the trials that run the mutant's function, up to the first failure."""
         worker.reset()
-        nursery: Any = _Mutating(self.subject, mutant)
-        worker.subject = replace(self.subject, nursery=nursery)
+        fork_server: Any = _Mutating(self.subject, mutant)
+        worker.subject = replace(self.subject, fork_server=fork_server)
         for each in [x for x in self.passed if (mutant.file, mutant.start) in x.functions]:
             patience = max(_SLOWDOWN * each.seconds, _LEAST_PATIENCE)
             outcome = worker.run(each.trial, patience if self.subject.interpreted else None)
@@ -98,14 +98,14 @@ class Original:
 
 @dataclass
 class _Mutating:
-    """A nursery whose workers see the mutant's text before they load the target."""
+    """A fork server whose workers see the mutant's text before they load the target."""
 
-    subject: Subject
+    subject: WorkerSpec
     mutant: Mutant
-    ml_dtypes: bool = False  # the original's workers have told the real nursery already
+    ml_dtypes: bool = False  # the original's workers have told the real fork server already
 
     def spawn(self) -> Channel:
-        channel = self.subject.nursery.spawn()
+        channel = self.subject.fork_server.spawn()
         change = {"file": self.mutant.file, "text": self.mutant.text}
         channel.send(do="extend", module=inside.__name__, function="mutate", **change)
         if "answer" not in (reply := channel.receive(self.subject.settings.compile_timeout)):
@@ -115,7 +115,7 @@ class _Mutating:
 
 def mutants_of(originals: list[Original]) -> list[Mutant]:
     functions = sorted({function for each in originals for function in each.functions})
-    with hired(originals[0].subject) as worker:
+    with open_worker(originals[0].subject) as worker:
         texts = {file: _inside(worker, inside.source, file=file) for file, _ in functions}
     return [
         m for file, start in functions if texts[file] for m in mutants(file, texts[file], start)

@@ -86,7 +86,7 @@ class Recorded(Op[Any, Any]):
 
     def fitted(self, case: Any) -> Any:
         """The same call in a form that this kernel takes, or else in the one that comes nearest."""
-        forms, axes = list(map(self.settle, self.forms(self.adapted(case)))), self.axes()
+        forms, axes = list(map(self.drop_waived, self.forms(self.adapted(case)))), self.axes()
 
         def undeclared(form: Any) -> int:
             return sum(value not in axes[axis] for axis, value in self.config(form).items())

@@ -31,7 +31,7 @@ class RecordedRows(Recorded):
     def adopted(self, given: Mapping[str, Any]) -> Any:
         """The op's inputs, as `oracle.verify` reads them."""
         results = [torch.empty_like(self.given(given, name)) for name in self.shaped_like]
-        inputs = self.adopt(given, results)[0]
+        inputs = self.from_arguments(given, results)[0]
         defined = isinstance(inputs, Named)
         return SimpleNamespace(case=inputs.case, **inputs.tensors) if defined else inputs
 

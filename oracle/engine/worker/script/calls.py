@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oracle.core.bench import Bench, pack
 from oracle.core.buffer import SparseBuffer
+from oracle.core.caller import Caller, packed_arguments
 from oracle.core.case import Case, digest
 from oracle.core.compare import shares
 from oracle.core.expectations import Interval
@@ -68,9 +68,9 @@ class Calls:
             lines.append(f"caller.in_the_same_memory({self._define(op.build(follower(op, case)))})")
         elif law == REPEATED:
             lines += [f"for _ in range({_SAME_INPUTS}):", f"    caller.with_the_same_plan({first})"]
-            bench = Rehearsal(op, self._promise, self._shapes)
-            bench.rehearse(_same_twice, inputs)
-            lines += [f"    {_agree(each, 2)}" for each in bench.agreements]
+            caller = Rehearsal(op, self._promise, self._shapes)
+            caller.rehearse(_same_twice, inputs)
+            lines += [f"    {_agree(each, 2)}" for each in caller.agreements]
         elif law == "stream order":
             lines.append(f"behind_other_work(caller, {first})")
         elif law == "graph replay":  # only the values change, as they may under any plan
@@ -80,19 +80,19 @@ class Calls:
 
     def _rehearsed(self, law: Any, case: Case) -> list[str]:
         """An op's own law, up to the call that failed."""
-        bench = Rehearsal(self.op, self._promise, self._shapes)
-        bench.rehearse(law, case)
-        calls, identities = bench.calls, [_identity(each) for each in bench.calls]
+        caller = Rehearsal(self.op, self._promise, self._shapes)
+        caller.rehearse(law, case)
+        calls, identities = caller.calls, [_identity(each) for each in caller.calls]
         if self._failing in identities:
             calls = calls[: identities.index(self._failing) + 1]
         elif self._failing:  # its inputs came from an earlier result
             calls = [self._evidence["inputs"]]
         lines = [f"caller.fresh({self._define(each)})" for each in calls or [self.op.build(case)]]
-        return lines + [_agree(each, len(calls)) for each in bench.agreements]
+        return lines + [_agree(each, len(calls)) for each in caller.agreements]
 
     def _packed(self, inputs: Any) -> tuple[dict[str, Any], Memory]:
         memory = Memory(torch.device("cpu"), {})
-        return pack(self.op, inputs, memory), memory
+        return packed_arguments(self.op, inputs, memory), memory
 
     def _shapes(self, inputs: Any) -> Shapes:
         return shapes_of(self.op, inputs, self._packed(inputs)[1])
@@ -150,9 +150,9 @@ def _identity(inputs: Any) -> tuple[Case, str]:
     return inputs.case, digest(inputs)
 
 
-def _same_twice(bench: Bench, inputs: Any) -> None:
-    one, other = (bench.op.defined(inputs, bench.call(inputs)) for _ in range(2))
-    bench.agree("deterministic", other, one)
+def _same_twice(caller: Caller, inputs: Any) -> None:
+    one, other = (caller.op.defined(inputs, caller.call(inputs)) for _ in range(2))
+    caller.agree("deterministic", other, one)
 
 
 def _agree(agreement: Agreement, calls: int) -> str:

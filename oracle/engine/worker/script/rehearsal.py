@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from oracle.core.bench import Bench
+from oracle.core.caller import Caller
 from oracle.core.memory import Memory
 from oracle.core.op import Op, Outputs
 from oracle.engine.worker.script.literals import Ranges
@@ -38,7 +38,7 @@ def shapes_of(op: Op, inputs: Any, memory: Memory) -> Shapes:
     }
 
 
-class Rehearsal(Bench):
+class Rehearsal(Caller):
     """A bench without a kernel. It lists a law's calls, and what one trait wants them to share."""
 
     def __init__(self, op: Op, promise: str, shapes: Callable[[Any], Shapes]) -> None:
@@ -50,7 +50,7 @@ class Rehearsal(Bench):
         self._starts: list[tuple[int, int, str]] = []
         self._next = 0
 
-    def rehearse(self, law: Callable[[Bench, Any], None], case: object) -> None:
+    def rehearse(self, law: Callable[[Caller, Any], None], case: object) -> None:
         """A law may well fail on results that no kernel would give. Its calls until then count."""
         with contextlib.suppress(AssertionError):
             law(self, case)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from oracle.ops.paged_attention.explain.further import TILES
-from oracle.ops.paged_attention.explain.query import Hypothesis, Query, Terms
+from oracle.ops.paged_attention.explain.query import Guess, Query, Terms
 
 LOG2E = math.log2(math.e)
 Change = Callable[[Query], Terms | Sequence[Terms]]
 
 
-def formulas(query: Query) -> Iterator[Hypothesis]:
+def formulas(query: Query) -> Iterator[Guess]:
     case = query.case
     groups = [
         (_softmax_scales, True),
@@ -31,7 +31,7 @@ def formulas(query: Query) -> Iterator[Hypothesis]:
     ]
     for group, applies in groups:
         if applies:
-            yield from (Hypothesis(*each) for each in group(query))
+            yield from (Guess(*each) for each in group(query))
 
 
 def rescaled(query: Query, scale: float) -> Terms:

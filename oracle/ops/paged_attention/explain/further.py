@@ -1,4 +1,4 @@
-"""The further cases on which rival accounts of an attention failure part ways."""
+"""The further cases on which rival hypotheses of an attention failure part ways."""
 
 from __future__ import annotations
 

@@ -9,23 +9,23 @@ from torch import Tensor
 
 from oracle.core.explain import numbered
 from oracle.ops.paged_attention.explain.further import TILES
-from oracle.ops.paged_attention.explain.query import Hypothesis, Query, Terms
+from oracle.ops.paged_attention.explain.query import Guess, Query, Terms
 
 Rule = Callable[[Query], Tensor]
 
 
-def masks(query: Query) -> Iterator[Hypothesis]:
+def masks(query: Query) -> Iterator[Guess]:
     """Where several fit, the first is printed: plain rules come before special ones."""
     for what, rule in _lost(query):
-        yield Hypothesis("missed-key", f"{what} not attended.", _seeing(_without(rule)))
+        yield Guess("missed-key", f"{what} not attended.", _seeing(_without(rule)))
     for cause, headline, rule in _other_masks(query):
-        yield Hypothesis(cause, headline, _seeing(rule))
+        yield Guess(cause, headline, _seeing(rule))
     for unit, size in _units((*TILES, 512, 1024)):
         twice = _sized(lambda x, n: x.terms.seen * (1 + ((x.key % n == 0) & (x.key > 0))), size)
         headline = f"The first key of each later {unit} is counted twice."
-        yield Hypothesis("extra-key", headline, _seeing(twice))
-    yield Hypothesis("extra-key", "The mask is a finite number, not -inf.", _finitely_masked)
-    yield Hypothesis("extra-key", "Keys past the end are counted, with logit 0.", _phantoms)
+        yield Guess("extra-key", headline, _seeing(twice))
+    yield Guess("extra-key", "The mask is a finite number, not -inf.", _finitely_masked)
+    yield Guess("extra-key", "Keys past the end are counted, with logit 0.", _phantoms)
 
 
 def _finitely_masked(query: Query) -> list[Terms]:

@@ -1,4 +1,4 @@
-"""Accounts in terms of numbers: the LSE's base, a fitted scale, overflow and rounding."""
+"""Hypotheses in terms of numbers: the LSE's base, a fitted scale, overflow and rounding."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from oracle.core.op import Explanation
 from oracle.core.stream import Stream
 from oracle.ops.paged_attention.batch import Batch
 from oracle.ops.paged_attention.explain.formula import rescaled
-from oracle.ops.paged_attention.explain.query import Hypothesis, Query
+from oracle.ops.paged_attention.explain.query import Guess, Query
 from oracle.ops.paged_attention.explain.study import Study
 from oracle.ops.paged_attention.explain.trends import gain_in_words
 
@@ -25,12 +25,12 @@ _FEW_BOUNDS, _NUDGES = 16, 8
 
 def lse_base(study: Study) -> Explanation | None:
     """Declaring the other base is a remedy only if the kernel always uses it."""
-    if study.inquiry.violation.evidence["result"] != "lse":
+    if study.diagnosis.violation.evidence["result"] != "lse":
         return None
     base, name, option = (2.0, "2", "2") if study.op.options.lse_base != 2 else (math.e, "e", '"e"')
     ratio = math.log(study.op.options.lse_base) / math.log(base)
     headline = f"The LSE is in base {name}."
-    rebased = Hypothesis("lse-base", headline, lambda x: x.terms.but(lse=lambda s, _: s * ratio))
+    rebased = Guess("lse-base", headline, lambda x: x.terms.but(lse=lambda s, _: s * ratio))
     found, op = agreed(study.survivors([rebased])), redeclared(study.op, lse_base=base)
     if not found or any(complaint(op, call.inputs, call.outputs) for call in study.calls):
         return found
@@ -39,7 +39,7 @@ def lse_base(study: Study) -> Explanation | None:
 
 def overflow(study: Study) -> Explanation | None:
     """The output is no number, or all 0, and the same call at an ordinary size is right."""
-    query, passes = study.query, study.inquiry.passes
+    query, passes = study.query, study.diagnosis.passes
     case, terms = query.case, query.terms
     if query.got.isfinite().all():
         masked = case.peak > _PAST_EXP and passes(case.but(peak=_PAST_EXP))
@@ -66,7 +66,7 @@ def overflow(study: Study) -> Explanation | None:
 
 def fitted_scale(study: Study) -> Explanation | None:
     """The factor on the scale that fits best. It must pass, and its double and half must not."""
-    queries = [x for x in study.exhibits if (x.alike or x.wrong) and x.got.isfinite().all()]
+    queries = [x for x in study.observations if (x.alike or x.wrong) and x.got.isfinite().all()]
     if sum(x.wrong for x in queries) < 2:
         return None
     centre, reach = 0.0, 6.0  # of the factor's log2
@@ -78,9 +78,7 @@ def fitted_scale(study: Study) -> Explanation | None:
     headline = f"The scale is {2**centre:.3g} times what it should be."
 
     def tested(factor: float) -> Explanation | None:
-        scaled = Hypothesis(
-            "effective-scale", headline, lambda x: rescaled(x, x.terms.scale * factor)
-        )
+        scaled = Guess("effective-scale", headline, lambda x: rescaled(x, x.terms.scale * factor))
         return agreed(study.survivors([scaled]))
 
     found = tested(2**centre)
@@ -92,9 +90,9 @@ def fitted_gain(study: Study) -> Explanation | None:
     query, lanes = study.query, study.query.case.v_lanes
     got, right = query.got[:lanes], query.right[0][:lanes]
     gain = float(got @ right / (right @ right))
-    if not study.inquiry.bench or not math.isfinite(gain) or not gain:
+    if not study.diagnosis.caller or not math.isfinite(gain) or not gain:
         return None
-    scaled = Hypothesis(*gain_in_words(gain), lambda x: x.terms.but(v=x.terms.v * gain))
+    scaled = Guess(*gain_in_words(gain), lambda x: x.terms.but(v=x.terms.v * gain))
     return agreed(study.survivors([scaled]))
 
 
@@ -113,9 +111,9 @@ def narrow_logits(study: Study) -> Explanation | None:
     The bound under such sums is too wide to show that. Instead, the error must be a few bounds at
     most, change at random with the inputs, and be gone where logits and LSEs are small.
     """
-    inquiry, query, case = study.inquiry, study.query, study.query.case
+    diagnosis, query, case = study.diagnosis, study.query, study.query.case
     precision = study.op.precision(case.dtype)
-    if not inquiry.bench or precision.sums.unit >= precision.result.unit:
+    if not diagnosis.caller or precision.sums.unit >= precision.result.unit:
         return None
     numerics = {**study.op.options.numerics, "sums": case.dtype}
     op, first = redeclared(study.op, numerics=numerics), _signed_shares(query)
@@ -123,9 +121,9 @@ def narrow_logits(study: Study) -> Explanation | None:
         return None
     short = case.with_lengths([(min(new, 12), min(total, 12)) for new, total in case.lengths])
     small = (short.but(probe=probe, peak=1.0) for probe in ("ladder", "constant"))
-    if not all(map(inquiry.passes, small)):
+    if not all(map(diagnosis.passes, small)):
         return None
-    tries = (inquiry.call(_nudge(query.batch, Stream("logits", n))) for n in range(_NUDGES))
+    tries = (diagnosis.call(_nudge(query.batch, Stream("logits", n))) for n in range(_NUDGES))
     near = [each for each in tries if each]
     calls = [*study.calls, *near]
     if len(near) < _NUDGES or any(complaint(op, each.inputs, each.outputs) for each in calls):
@@ -162,7 +160,7 @@ def rounding(study: Study) -> Explanation | None:
         expected = study.op.expect(call.inputs)
         return ((call.outputs["out"].double() - expected.out) / expected.out_bound)[expected.judged]
 
-    return narrow_arithmetic(study.inquiry, study.calls, _nudge, errors, _altered)
+    return narrow_arithmetic(study.diagnosis, study.calls, _nudge, errors, _altered)
 
 
 def _altered(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:

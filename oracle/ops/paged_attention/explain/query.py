@@ -58,7 +58,7 @@ class Terms:
         return self.but(bias=self.bias + logits - self.logits)
 
 
-class Hypothesis(NamedTuple):
+class Guess(NamedTuple):
     """The kernel computes with the terms that `change` gives, or with one of those it lists."""
 
     cause: str

@@ -1,4 +1,4 @@
-"""Accounts that are read off a census, where no rule foresees which keys are seen."""
+"""Hypotheses that are read off a census, where no rule foresees which keys are seen."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 from oracle.core.explain import Fit, agreed
 from oracle.core.op import Explanation
 from oracle.ops.paged_attention.explain.masks import place_of, sight
-from oracle.ops.paged_attention.explain.query import Hypothesis, Query
+from oracle.ops.paged_attention.explain.query import Guess, Query
 from oracle.ops.paged_attention.explain.slots import Census, census, kind_of_slot, slot_in_words
 from oracle.ops.paged_attention.explain.study import Study
 
@@ -15,14 +15,14 @@ from oracle.ops.paged_attention.explain.study import Study
 def read_off(study: Study) -> Explanation | None:
     """On a few keys a wrong page can pass for another fault, so other sizes must read the same."""
     query = study.query
-    if not (near := census(study.inquiry, query)):
+    if not (near := census(study.diagnosis, query)):
         return None
     found = _reading(query, near)
     if found and found.cause == "wrong-page":
         return found
     if not found and 0 < near.total < 1.005:
         return None
-    others = [(x, census(study.inquiry, x)) for x in study.witnesses]
+    others = [(x, census(study.diagnosis, x)) for x in study.witnesses]
     longest, far = others[0]
     if not far or not far.total:
         return None
@@ -36,7 +36,7 @@ def read_off(study: Study) -> Explanation | None:
         return _blind(query, near, longest, far)
     if found.details:
         return found
-    hypothesis = Hypothesis(cause, found.headline, lambda x: x.terms.but(seen=near.seen))
+    hypothesis = Guess(cause, found.headline, lambda x: x.terms.but(seen=near.seen))
     return agreed(study.survivors([hypothesis], study.twins))
 
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from oracle.core.bench import Launch
-from oracle.core.explain import Inquiry, pool_views
+from oracle.core.caller import Launch
+from oracle.core.explain import Diagnosis, pool_views
 from oracle.core.formats import bits
 from oracle.core.op import Explanation
 from oracle.core.paged.op import CACHES
@@ -30,12 +30,12 @@ class Census(NamedTuple):
     total: float  # of their weights
 
 
-def census(inquiry: Inquiry, query: Query) -> Census | None:
+def census(diagnosis: Diagnosis, query: Query) -> Census | None:
     """With q = 0 all keys weigh the same, and a slot that votes in a lane shows its weight."""
     own = query.batch.placement.slots(*_span(query, 0, query.keys))
     others = _slots_near(query.batch)
     slots = torch.cat([own, others[~torch.isin(others, own)]])
-    weights = _weights(inquiry, query, slots)
+    weights = _weights(diagnosis, query, slots)
     if weights is not None and not weights.nan_to_num(0).any():  # 0, or 0 / 0
         return Census(torch.zeros(len(own), dtype=torch.int64), [], 0.0)
     if weights is None or not weights.isfinite().all() or not (weights > 0).any():
@@ -52,16 +52,16 @@ def _are_counts(x: Tensor) -> bool:
     return bool(((x - x.round()).abs() <= 0.02 * x).all())
 
 
-def leak(inquiry: Inquiry, query: Query, others: Sequence[Query]) -> Explanation | None:
+def leak(diagnosis: Diagnosis, query: Query, others: Sequence[Query]) -> Explanation | None:
     """All are right when the garbage is zeroed, and the query is wrong with one slot of it."""
     if not query.op.kernel.names(*CACHES):
         return None
     left = _garbage(query)
-    if not all(_spoils(inquiry, each, "", left) is False for each in others):
+    if not all(_spoils(diagnosis, each, "", left) is False for each in others):
         return None
-    sides = next((each for each in ("V", "K", "KV") if _spoils(inquiry, query, each, left)), "")
+    sides = next((each for each in ("V", "K", "KV") if _spoils(diagnosis, query, each, left)), "")
     while sides and len(left) > 1:
-        left = next((x for x in left.chunk(2) if _spoils(inquiry, query, sides, x)), left[:0])
+        left = next((x for x in left.chunk(2) if _spoils(diagnosis, query, sides, x)), left[:0])
     if not sides or not len(left):
         return None
     what = " and ".join(sides)
@@ -79,15 +79,15 @@ def _garbage(query: Query) -> Tensor:
     return slots[~torch.isin(slots, query.batch.placement.slots(firsts, case.seq_lens))]
 
 
-def _spoils(inquiry: Inquiry, query: Query, sides: str, kept: Tensor) -> bool | None:
+def _spoils(diagnosis: Diagnosis, query: Query, sides: str, kept: Tensor) -> bool | None:
     """Whether the query is wrong with all garbage zeroed, but for K or V of the `kept` slots."""
-    if not (launch := inquiry.launch(query.batch)):
+    if not (launch := diagnosis.launch(query.batch)):
         return None
     garbage, views = _garbage(query), pool_views(query.op, query.batch, launch.memory.tensors)
     for side, view in zip("KV", views, strict=True):
         zeroed = garbage[~torch.isin(garbage, kept)] if side in sides else garbage
         bits(view)[_index(zeroed, view)] = 0
-    after = inquiry.peek(launch)
+    after = diagnosis.peek(launch)
     return not query.accepts(query.pick(after)) if after else None
 
 
@@ -121,12 +121,12 @@ def _slots_near(batch: Batch) -> Tensor:
     return (pages[:, None] * placement.page_size + torch.arange(placement.page_size)).flatten()
 
 
-def _weights(inquiry: Inquiry, query: Query, slots: Tensor) -> Tensor | None:
+def _weights(diagnosis: Diagnosis, query: Query, slots: Tensor) -> Tensor | None:
     """Each slot's weight. Many are weighed in groups, and singly only where a group is uneven."""
     lanes = query.case.v_lanes
     depth = 1 if len(slots) <= 14 * lanes else min(-(-len(slots) // (2 * lanes)), _DEPTH)
     group = torch.arange(len(slots)) // depth
-    sums = _weigh(inquiry, query, slots, group)
+    sums = _weigh(diagnosis, query, slots, group)
     if sums is None or depth == 1 or not (sums > 0).any():
         return sums
     means = sums / group.bincount()
@@ -135,11 +135,11 @@ def _weights(inquiry: Inquiry, query: Query, slots: Tensor) -> Tensor | None:
     uneven = ((means != 0) & ~((means / usual - 1).abs() < 0.4 / _DEPTH))[group]
     if (weights > 0).sum() <= 4 * lanes:  # too few to tell what is usual
         uneven = (means != 0)[group]
-    singly = _weigh(inquiry, query, slots, torch.where(uneven, uneven.cumsum(0) - 1, -1))
+    singly = _weigh(diagnosis, query, slots, torch.where(uneven, uneven.cumsum(0) - 1, -1))
     return None if singly is None else weights.masked_scatter(uneven, singly)
 
 
-def _weigh(inquiry: Inquiry, query: Query, slots: Tensor, group: Tensor) -> Tensor | None:
+def _weigh(diagnosis: Diagnosis, query: Query, slots: Tensor, group: Tensor) -> Tensor | None:
     """The weight of each group of slots. A slot of group -1 does not vote."""
     lanes, groups = query.case.v_lanes, int(group.max()) + 1
     if groups > _MOST_CALLS * lanes:
@@ -147,14 +147,14 @@ def _weigh(inquiry: Inquiry, query: Query, slots: Tensor, group: Tensor) -> Tens
     parts = [torch.zeros(0, dtype=torch.float64)]
     for first in range(0, groups, lanes):
         votes = _VOTE * (group[:, None] == torch.arange(first, first + lanes))
-        launch = _ballot(inquiry, query, slots, votes)
-        if not launch or not (after := inquiry.peek(launch)):
+        launch = _ballot(diagnosis, query, slots, votes)
+        if not launch or not (after := diagnosis.peek(launch)):
             return None
         parts.append(query.pick(after)[:lanes] / (_VOTE * query.case.v_scale))
     return torch.cat(parts)[:groups]
 
 
-def _ballot(inquiry: Inquiry, query: Query, slots: Tensor, votes: Tensor) -> Launch | None:
+def _ballot(diagnosis: Diagnosis, query: Query, slots: Tensor, votes: Tensor) -> Launch | None:
     """A call in which these slots hold `votes`: in K too, since a latent cache has no other V."""
     batch, case = query.batch, query.case
     k = torch.nn.functional.pad(votes, (0, case.head_size - case.v_lanes))
@@ -167,7 +167,7 @@ def _ballot(inquiry: Inquiry, query: Query, slots: Tensor, votes: Tensor) -> Lau
     ]
     flat = case.but(outside_window=None, alibi_slopes=case.alibi_slopes and (0.0,) * case.q_heads)
     flat = flat.but(sinks=case.sinks and (0.0,) * case.q_heads)
-    launch = inquiry.launch(replace(batch, case=flat, sequences=sequences))
+    launch = diagnosis.launch(replace(batch, case=flat, sequences=sequences))
     if launch and query.op.kernel.names(*CACHES):
         free = ~torch.isin(slots, used)
         for view, x in zip(pool_views(query.op, batch, launch.memory.tensors), (k, v), strict=True):

@@ -1,4 +1,4 @@
-"""Accounts of a whole output on ordinary data. They cost little, at any length of context."""
+"""Hypotheses of a whole output on ordinary data. They cost little, at any length of context."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from oracle.core.compare import shares
-from oracle.core.explain import Inquiry, agreed, complaint
+from oracle.core.explain import Diagnosis, agreed, complaint
 from oracle.core.op import Explanation
 
 if TYPE_CHECKING:
@@ -19,20 +19,20 @@ def gain_in_words(gain: float, whose: str = "The output") -> tuple[str, str]:
     return "output-gain", f"{whose} is {gain:.3g} times what it should be."
 
 
-def all_zeros(inquiry: Inquiry) -> Explanation | None:
-    if not inquiry.first or inquiry.first.outputs["out"].any():
+def all_zeros(diagnosis: Diagnosis) -> Explanation | None:
+    if not diagnosis.first or diagnosis.first.outputs["out"].any():
         return None
     return Explanation("unwritten-output", "The output is all zeros, as if it was never written.")
 
 
-def common_factor(op: PagedAttention, inquiry: Inquiry) -> Explanation | None:
+def common_factor(op: PagedAttention, diagnosis: Diagnosis) -> Explanation | None:
     """A gain or a scale, of all heads or of one, without which the result is right."""
-    evidence = inquiry.violation.evidence
+    evidence = diagnosis.violation.evidence
     pooled = "trend" in evidence
     # A case that was shrunk until one element fails has too few keys to tell faults apart.
-    if not inquiry.case.ordinary or not (pooled or (inquiry.first and not inquiry.bench)):
+    if not diagnosis.case.ordinary or not (pooled or (diagnosis.first and not diagnosis.caller)):
         return None
-    expected, outputs = op.expect(inquiry.inputs), evidence["outputs"]
+    expected, outputs = op.expect(diagnosis.inputs), evidence["outputs"]
     out = outputs["out"].double()
 
     def worst(x: Tensor) -> float:
@@ -49,7 +49,7 @@ def common_factor(op: PagedAttention, inquiry: Inquiry) -> Explanation | None:
             else:
                 mended[:, heads] -= excess[at] * trend.direction[:, heads]
             decisive = abs(excess[at]) > trend.allowance[at] and 2 * worst(mended) < worst(out)
-            if decisive and not complaint(op, inquiry.inputs, {"out": mended}):
+            if decisive and not complaint(op, diagnosis.inputs, {"out": mended}):
                 found.append(_in_words(name, factor, at))
                 break
     return agreed(found)

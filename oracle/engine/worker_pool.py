@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from queue import LifoQueue, SimpleQueue
 from typing import Any, Self, TypeVar
 
-from oracle.engine.subject import Subject, Worker
+from oracle.engine.subject import Worker, WorkerSpec
 
 Result = TypeVar("Result")
 Block = Callable[[Worker], Iterable[Result]]
@@ -19,10 +19,10 @@ _END = object()
 _CASES_PER_PROCESS = 3000
 
 
-class Crew:
+class WorkerPool:
     """A subject's workers, dealt out over its GPUs. Each starts when it is first needed."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: WorkerSpec) -> None:
         gpus = subject.gpus or [None]
         first = os.getpid()  # so that the processes of pytest-xdist do not all begin on one
         self._workers = [
@@ -74,8 +74,8 @@ class Crew:
 
 
 def in_order(
-    subject: Subject, blocks: Iterator[Block[Result]], ahead: int
+    subject: WorkerSpec, blocks: Iterator[Block[Result]], ahead: int
 ) -> Generator[Result, None, None]:
-    """`Crew.in_order`, by a crew of its own. Closing the generator ends the workers."""
-    with Crew(subject) as crew:
-        yield from crew.in_order(blocks, ahead)
+    """`WorkerPool.in_order`, by a pool of its own. Closing the generator ends the workers."""
+    with WorkerPool(subject) as pool:
+        yield from pool.in_order(blocks, ahead)

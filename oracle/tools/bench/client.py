@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from oracle.core.results import MATCHES, Finding, Outcome, Recipe, Trial
-from oracle.engine.survey import Candidate
+from oracle.engine.survey import FoundKernel
 from oracle.report.files import Folder
 from oracle.report.timings import Timing
 from oracle.scenarios.player import Player
@@ -35,8 +35,10 @@ class Entry:
         self.open, self.timing.reason = False, reason
 
 
-class Entrant:
-    def __init__(self, candidate: Candidate, peer: str | None, folder: Folder, store: str) -> None:
+class BenchClient:
+    def __init__(
+        self, candidate: FoundKernel, peer: str | None, folder: Folder, store: str
+    ) -> None:
         self.report, self.device, self.peer = candidate.report, candidate.device, peer
         subject = candidate.subject
         self.player = Player(subject, SERVICE, kernel=self.name, store=store) if subject else None

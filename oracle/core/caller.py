@@ -41,7 +41,7 @@ class Runner(Protocol):
         """Surrounds the kernel's code: waits for the device, and makes errors `Violation`s."""
 
 
-class Bench:
+class Caller:
     """What a law is handed. It keeps the score, and the traits that were measured."""
 
     def __init__(self, op: Op, runner: Runner, repeats: int = 1) -> None:
@@ -81,19 +81,19 @@ class Bench:
 class Launch:
     """One call's arguments in guarded memory. It can be made again and again."""
 
-    def __init__(self, bench: Bench, inputs: Any, memory: Memory | None = None) -> None:
-        self.bench = bench
+    def __init__(self, caller: Caller, inputs: Any, memory: Memory | None = None) -> None:
+        self.caller = caller
         self.inputs = inputs
-        self.memory = memory or Memory(bench.runner.device, bench.runner.kept)
-        self.results = bench.op.results(inputs)
-        self.values = pack(bench.op, inputs, self.memory)
+        self.memory = memory or Memory(caller.runner.device, caller.runner.kept)
+        self.results = caller.op.results(inputs)
+        self.values = packed_arguments(caller.op, inputs, self.memory)
         self.planned: Any = None  # what a kernel that plans first returned
         self._accepted: Outputs | None = None
 
     def run(self) -> Outputs:
-        """Call and judge; as often as the bench says, when a rare failure is being pinned down."""
+        """Call and judge; as often as the caller says, when a rare failure is being pinned down."""
         deadline = time.monotonic() + REPEAT_SECONDS
-        for _ in range(self.bench.repeats):
+        for _ in range(self.caller.repeats):
             self.planned = None
             outputs = self.again()
             if time.monotonic() > deadline:
@@ -112,15 +112,15 @@ class Launch:
             return self.collect(returned)
 
     def guard(self) -> AbstractContextManager[None]:
-        return self.bench.runner.guard(self.inputs.case, self.memory)
+        return self.caller.runner.guard(self.inputs.case, self.memory)
 
     def fire(self) -> Any:
         """Start the kernel. This belongs inside `guard`."""
-        runner = self.bench.runner
+        runner = self.caller.runner
         # A JAX plan may have donated its arguments in the last call.
-        if self.planned is None or self.bench.op.options.framework == "jax":
-            returned = self.bench.op.kernel.function(
-                **hand_over(self.bench.op, self.values, self.memory, runner.send)
+        if self.planned is None or self.caller.op.options.framework == "jax":
+            returned = self.caller.op.kernel.function(
+                **hand_over(self.caller.op, self.values, self.memory, runner.send)
             )
             if not callable(returned):
                 return runner.receive(returned)
@@ -140,7 +140,7 @@ class Launch:
     def judge(self, outputs: Outputs) -> Outputs:
         if self._accepted is None or differing(outputs, self._accepted):
             with self._evidence(outputs=outputs):
-                self.bench.score |= self.bench.op.judge(self.inputs, outputs)
+                self.caller.score |= self.caller.op.judge(self.inputs, outputs)
             self._accepted = outputs
         return outputs
 
@@ -164,10 +164,10 @@ class Launch:
             raise
 
 
-def pack(op: Op, inputs: Any, memory: Memory) -> dict[str, Any]:
+def packed_arguments(op: Op, inputs: Any, memory: Memory) -> dict[str, Any]:
     """The arguments that the kernel names, with every tensor in `memory`."""
     memory.begin(inputs.case.views)
-    offered = op.offer(inputs, memory)
+    offered = op.pack(inputs, memory)
     results = {result.name: result for result in op.results(inputs)}
     values: dict[str, Any] = {}
     for name in op.kernel.wants:

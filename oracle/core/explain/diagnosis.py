@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import Tensor
 
-from oracle.core.bench import Bench, Launch, match_results
+from oracle.core.caller import Caller, Launch, match_results
 from oracle.core.case import Case
-from oracle.core.explain.accounts import Account, Fit
+from oracle.core.explain.hypotheses import Fit, Hypothesis
 from oracle.core.memory import Memory
 from oracle.core.op import Explanation, Op, Outputs
 from oracle.core.violation import Violation
@@ -25,7 +25,7 @@ MAX_SECONDS = 60.0  # of CPU time: a finding's cause must not depend on how busy
 
 
 class Spent(Exception):
-    """The budget ran out. Some rival account may be untested, so nothing can be said."""
+    """The budget ran out. Some rival hypothesis may be untested, so nothing can be said."""
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,13 @@ class Call:
         return self.violation is not None
 
 
-class Inquiry:
-    """One failure under study. Without a bench, every experiment gives None."""
+class Diagnosis:
+    """One failure under study. Without a caller, every experiment gives None."""
 
-    def __init__(self, op: Op, violation: Violation, bench: Bench | None) -> None:
+    def __init__(self, op: Op, violation: Violation, caller: Caller | None) -> None:
         self.op = op
         self.violation = violation
-        self.bench = bench
+        self.caller = caller
         self.inputs: Any = violation.evidence["inputs"]
         self.case: Any = self.inputs.case
         outputs = violation.evidence.get("outputs") if "wrong" in violation.evidence else None
@@ -66,15 +66,15 @@ class Inquiry:
             case.validate()
         except UsageError:
             return None
-        return self.op.build(case) if self.bench and not self.op.refusal(case) else None
+        return self.op.build(case) if self.caller and not self.op.refusal(case) else None
 
     def launch(self, inputs: Any, memory: Memory | None = None) -> Launch | None:
         """A call that is ready, and whose arguments may still be tampered with."""
-        if not self.bench or inputs is None:
+        if not self.caller or inputs is None:
             return None
         self._calls += 1
         self.check_budget()
-        return Launch(self.bench, inputs, memory)
+        return Launch(self.caller, inputs, memory)
 
     def call(self, inputs: Any, *, alike: bool = True) -> Call | None:
         """None if the call was refused, or ended in something other than values."""
@@ -112,8 +112,8 @@ class Inquiry:
             return tensors | match_results(returned, launch.results, tensors)
         return None
 
-    def changed(self, explanation: Explanation, change: Callable[[Any], Any]) -> Account[Call]:
-        """The account that the kernel's outputs are right for `change(inputs)`."""
+    def changed(self, explanation: Explanation, change: Callable[[Any], Any]) -> Hypothesis[Call]:
+        """The hypothesis that the kernel's outputs are right for `change(inputs)`."""
 
         def fit(call: Call) -> Fit:
             self.check_budget()
@@ -121,9 +121,9 @@ class Inquiry:
                 score = self.op.judge(change(call.inputs), call.outputs)
             except Violation:
                 return Fit.NO
-            return Fit.CLOSELY if score.telling else Fit.LOOSELY
+            return Fit.CLOSELY if score.informative else Fit.LOOSELY
 
-        return Account(explanation, fit)
+        return Hypothesis(explanation, fit)
 
 
 def complaint(op: Op, inputs: Any, outputs: Outputs) -> Violation | None:

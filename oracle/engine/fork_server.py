@@ -101,7 +101,7 @@ class Channel:
             each.close()
 
 
-class Nursery:
+class ForkServer:
     """Forks workers from one process that has imported torch, so each starts in milliseconds."""
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Rival accounts of a failure, and the rule that picks one of them or none."""
+"""Rival hypotheses of a failure, and the rule that picks one of them or none."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Fit(IntEnum):
     CLOSELY = 2
 
 
-class Exhibit(Protocol):
+class Observation(Protocol):
     """Something that the kernel returned."""
 
     @property
@@ -34,11 +34,11 @@ class Exhibit(Protocol):
         """Whether it differs from the failing case in its values alone."""
 
 
-E = TypeVar("E", bound=Exhibit)
+E = TypeVar("E", bound=Observation)
 
 
 @dataclass(frozen=True)
-class Account(Generic[E]):
+class Hypothesis(Generic[E]):
     """What might be said, and its test."""
 
     explanation: Explanation
@@ -53,18 +53,20 @@ def fit_within(got: Tensor, changed: Tensor, right: Tensor, bound: Tensor) -> Fi
     return Fit.CLOSELY if far > max(_GAIN * near, 1) else Fit.LOOSELY
 
 
-def survivors(accounts: Iterable[Account[E]], exhibits: Sequence[E]) -> list[Explanation]:
-    """The accounts that fit every wrong result, and every result on a case like the failing one.
+def survivors(hypotheses: Iterable[Hypothesis[E]], observations: Sequence[E]) -> list[Explanation]:
+    """The hypotheses that fit every wrong result, and every result on a case like the failing one.
 
-    A fault may need conditions that its account does not know of, so a right result on another
-    case refutes nothing. But accounts that foresee all of those too displace the rest.
+    A fault may need conditions that its hypothesis does not know of, so a right result on another
+    case refutes nothing. But hypotheses that foresee all of those too displace the rest.
     """
-    binding = [each for each in exhibits if each.wrong or each.alike]
-    others = [each for each in exhibits if not (each.wrong or each.alike)]
-    standing = [account for account in accounts if _stands(account, binding)]
+    binding = [each for each in observations if each.wrong or each.alike]
+    others = [each for each in observations if not (each.wrong or each.alike)]
+    standing = [hypothesis for hypothesis in hypotheses if _stands(hypothesis, binding)]
     if len(standing) > 1:
-        standing = [account for account in standing if all(map(account.fit, others))] or standing
-    return [account.explanation for account in standing]
+        standing = [
+            hypothesis for hypothesis in standing if all(map(hypothesis.fit, others))
+        ] or standing
+    return [hypothesis.explanation for hypothesis in standing]
 
 
 def agreed(explanations: Sequence[Explanation]) -> Explanation | None:
@@ -72,10 +74,10 @@ def agreed(explanations: Sequence[Explanation]) -> Explanation | None:
     return explanations[0] if len({each.cause for each in explanations}) == 1 else None
 
 
-def _stands(account: Account[E], exhibits: Sequence[E]) -> bool:
+def _stands(hypothesis: Hypothesis[E], observations: Sequence[E]) -> bool:
     decisive = False
-    for exhibit in exhibits:
-        if not (fit := account.fit(exhibit)):
+    for observation in observations:
+        if not (fit := hypothesis.fit(observation)):
             return False
-        decisive |= exhibit.wrong and fit == Fit.CLOSELY
+        decisive |= observation.wrong and fit == Fit.CLOSELY
     return decisive

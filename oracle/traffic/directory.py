@@ -21,7 +21,7 @@ class Full(Exception):
     """The folder has reached its cap."""
 
 
-class Shelf:
+class CaptureDir:
     """Calls are numbered in the order in which they were written. `max_bytes` caps them all."""
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
