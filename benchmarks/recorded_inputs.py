@@ -19,9 +19,9 @@ from oracle.core.formats import bits
 from oracle.core.violation import Violation
 from oracle.declare import declaration
 from oracle.engine.worker.runner import Runner
-from oracle.ops.paged_attention.batch import Batch
-from oracle.ops.paged_attention.expected import Expected
-from oracle.ops.paged_attention.op import PagedAttention
+from oracle.ops.attention.batch import Batch
+from oracle.ops.attention.expected import Expected
+from oracle.ops.attention.op import PagedAttention
 from oracle.runtimes.frameworks import FRAMEWORKS
 from oracle.tools.zoo import ENTRIES, Entry
 from oracle.traffic import run, worker

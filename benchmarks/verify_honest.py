@@ -29,8 +29,8 @@ from oracle.core.violation import Violation
 from oracle.declare import declaration
 from oracle.engine.worker.plan import Plan
 from oracle.engine.worker.runner import Runner
-from oracle.ops.paged_attention.batch import Batch
-from oracle.ops.paged_attention.op import PagedAttention
+from oracle.ops.attention.batch import Batch
+from oracle.ops.attention.op import PagedAttention
 from oracle.runtimes import releases
 from oracle.runtimes.frameworks import FRAMEWORKS
 from oracle.tools.zoo import ENTRIES

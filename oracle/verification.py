@@ -20,7 +20,7 @@ from oracle.core.op import Op, Outputs
 from oracle.core.paged.pool import cache_names
 from oracle.core.violation import Violation
 from oracle.declare import Defined, choose, parse_options
-from oracle.ops.paged_attention.batch import Batch
+from oracle.ops.attention.batch import Batch
 from oracle.reference.layouts import LAYOUTS
 from oracle.traffic.arrays import as_tensor
 

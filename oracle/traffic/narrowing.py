@@ -23,7 +23,7 @@ from oracle.declare import Options, UsageError
 from oracle.engine.worker.pairwise import random_config
 from oracle.engine.worker.plan import SIZES, TINY, Plan
 from oracle.models.needs import Values, goal
-from oracle.ops.paged_attention.op import PagedAttention, without
+from oracle.ops.attention.op import PagedAttention, without
 from oracle.traffic.heads import declared_heads
 
 if TYPE_CHECKING:

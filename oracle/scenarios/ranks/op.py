@@ -20,11 +20,11 @@ from oracle.core.paged.op import heads_in_words
 from oracle.core.sizes import Size, counted, fewer
 from oracle.core.violation import Violation
 from oracle.declare import choose
-from oracle.ops.paged_attention import generate, shrink
-from oracle.ops.paged_attention.arguments import arguments
-from oracle.ops.paged_attention.batch import Batch
-from oracle.ops.paged_attention.case import AttentionCase
-from oracle.ops.paged_attention.op import PagedAttention
+from oracle.ops.attention import generate, shrink
+from oracle.ops.attention.arguments import arguments
+from oracle.ops.attention.batch import Batch
+from oracle.ops.attention.case import AttentionCase
+from oracle.ops.attention.op import PagedAttention
 from oracle.reference.context import CpMode, cp_rows
 from oracle.scenarios.ranks.terms import EMPTY_RANK, MAX_RANKS, MODES, PREFIX, UNEVEN
 

@@ -13,8 +13,8 @@ from oracle.core.caller import Caller, Launch
 from oracle.core.memory import Memory
 from oracle.core.op import Op
 from oracle.declare import Kernel, parameters
-from oracle.ops.paged_attention.batch import Batch, Tokens
-from oracle.ops.paged_attention.op import PagedAttention
+from oracle.ops.attention.batch import Batch, Tokens
+from oracle.ops.attention.op import PagedAttention
 from oracle.scenarios.ranks import own
 from oracle.scenarios.ranks.op import SOFTMAX, CpAttention
 from oracle.scenarios.ranks.terms import MODES

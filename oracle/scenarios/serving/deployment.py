@@ -14,12 +14,12 @@ from oracle.core.paged.case import PagedCase
 from oracle.core.paged.op import CACHES
 from oracle.core.sizes import Size, chance
 from oracle.engine.worker.pairwise import random_config
+from oracle.ops.attention import generate
+from oracle.ops.attention.case import AttentionCase
+from oracle.ops.attention.op import PagedAttention
 from oracle.ops.cache_write.case import WriteCase
 from oracle.ops.cache_write.op import CacheWrite
 from oracle.ops.copy_pages.case import CopyCase
-from oracle.ops.paged_attention import generate
-from oracle.ops.paged_attention.case import AttentionCase
-from oracle.ops.paged_attention.op import PagedAttention
 
 _SIZES = ("head_size", "page_size", "heads")
 _FUSED = dict.fromkeys(("q", "key", "value", *CACHES, "block_table"), "fused")

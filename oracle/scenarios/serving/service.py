@@ -19,7 +19,7 @@ from oracle.engine import discovery
 from oracle.engine.targets import Target
 from oracle.engine.worker import loading
 from oracle.engine.worker.service import Service
-from oracle.ops.paged_attention.case import AttentionCase
+from oracle.ops.attention.case import AttentionCase
 from oracle.scenarios.judging import judged
 from oracle.scenarios.serving import scheduler
 from oracle.scenarios.serving.deployment import Deployment, Part

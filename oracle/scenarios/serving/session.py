@@ -16,13 +16,13 @@ from oracle.core.paged.placement import Placement, positions
 from oracle.core.paged.pool import Pool, cache_names, garbage
 from oracle.core.violation import Violation
 from oracle.declare import Unsupported
+from oracle.ops.attention.arguments import arguments, joined
+from oracle.ops.attention.batch import Batch, Tokens, build
+from oracle.ops.attention.case import AttentionCase
 from oracle.ops.cache_write.case import Write
 from oracle.ops.cache_write.judge import STORED
 from oracle.ops.copy_pages.case import Copy, Pages, by_page
 from oracle.ops.copy_pages.op import COPIED
-from oracle.ops.paged_attention.arguments import arguments, joined
-from oracle.ops.paged_attention.batch import Batch, Tokens, build
-from oracle.ops.paged_attention.case import AttentionCase
 from oracle.scenarios.serving.deployment import Deployment, Part
 from oracle.scenarios.serving.lasting import LastingMemory
 from oracle.scenarios.serving.scheduler import OWN_COPY, Scheduler, Step

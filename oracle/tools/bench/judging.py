@@ -19,7 +19,7 @@ from oracle.core.compare import Score
 from oracle.core.formats import bits
 from oracle.core.memory import Memory
 from oracle.core.op import Op, Outputs
-from oracle.ops.paged_attention.batch import Batch
+from oracle.ops.attention.batch import Batch
 
 
 class Unpoisoned(Memory):

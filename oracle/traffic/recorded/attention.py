@@ -19,10 +19,10 @@ from oracle.core.paged.op import CACHES
 from oracle.core.paged.placement import Placement, place, positions
 from oracle.core.sizes import Size, chance, edgy
 from oracle.declare import dtype_name
-from oracle.ops.paged_attention import adopt, generate
-from oracle.ops.paged_attention.arguments import joined
-from oracle.ops.paged_attention.batch import Batch, Tokens
-from oracle.ops.paged_attention.op import PagedAttention
+from oracle.ops.attention import adopt, generate
+from oracle.ops.attention.arguments import joined
+from oracle.ops.attention.batch import Batch, Tokens
+from oracle.ops.attention.op import PagedAttention
 from oracle.traffic.recorded.call import Cache, Call
 from oracle.traffic.recorded.excerpt import Excerpt, Tensors, converted, pick
 from oracle.traffic.recorded.paged import (

@@ -14,12 +14,12 @@ from torch import Tensor
 from oracle.core.compare import shares
 from oracle.core.explain import Call, Fit, fit_within
 from oracle.core.op import Outputs
-from oracle.ops.paged_attention.batch import Batch, Tokens
-from oracle.ops.paged_attention.case import AttentionCase
+from oracle.ops.attention.batch import Batch, Tokens
+from oracle.ops.attention.case import AttentionCase
 from oracle.reference.dense import visible_keys
 
 if TYPE_CHECKING:
-    from oracle.ops.paged_attention.op import PagedAttention
+    from oracle.ops.attention.op import PagedAttention
 
 
 _MANY_KEYS = 1024

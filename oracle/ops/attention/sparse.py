@@ -15,9 +15,9 @@ from oracle.core.memory import Memory
 from oracle.core.op import Condition, Config, Op
 from oracle.core.sizes import Size, chance, edgy, fewer
 from oracle.core.stream import Stream
-from oracle.ops.paged_attention.batch import Batch, Tokens
-from oracle.ops.paged_attention.case import AttentionCase
-from oracle.ops.paged_attention.op import PagedAttention
+from oracle.ops.attention.batch import Batch, Tokens
+from oracle.ops.attention.case import AttentionCase
+from oracle.ops.attention.op import PagedAttention
 from oracle.spec.definition import op
 
 _UNPICKED = 2**62

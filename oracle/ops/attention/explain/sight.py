@@ -6,10 +6,10 @@ import math
 
 from oracle.core.explain import Fit, agreed
 from oracle.core.op import Explanation
-from oracle.ops.paged_attention.explain.masks import place_of, sight
-from oracle.ops.paged_attention.explain.query import Guess, Query
-from oracle.ops.paged_attention.explain.slots import Census, census, kind_of_slot, slot_in_words
-from oracle.ops.paged_attention.explain.study import Study
+from oracle.ops.attention.explain.masks import place_of, sight
+from oracle.ops.attention.explain.query import Guess, Query
+from oracle.ops.attention.explain.slots import Census, census, kind_of_slot, slot_in_words
+from oracle.ops.attention.explain.study import Study
 
 
 def read_off(study: Study) -> Explanation | None:

@@ -11,12 +11,12 @@ from oracle.core.caller import Caller
 from oracle.core.explain import Diagnosis
 from oracle.core.figures import EXTRA, MASKED, MISSED, SEEN, STATES, TWICE, Keys, Page
 from oracle.core.violation import Violation
-from oracle.ops.paged_attention.explain import worst_query
-from oracle.ops.paged_attention.explain.query import Query
-from oracle.ops.paged_attention.explain.slots import Census, census
+from oracle.ops.attention.explain import worst_query
+from oracle.ops.attention.explain.query import Query
+from oracle.ops.attention.explain.slots import Census, census
 
 if TYPE_CHECKING:
-    from oracle.ops.paged_attention.op import PagedAttention
+    from oracle.ops.attention.op import PagedAttention
 
 _MOST_CELLS = 32  # of a page
 _MOST_PAGES = 6

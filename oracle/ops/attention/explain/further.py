@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator
 
 from oracle.core.formats import as_float32
-from oracle.ops.paged_attention.case import AttentionCase
-from oracle.ops.paged_attention.explain.query import Query
+from oracle.ops.attention.case import AttentionCase
+from oracle.ops.attention.explain.query import Query
 
 TILES = (16, 32, 64, 128, 256)
 _LONG = 2048

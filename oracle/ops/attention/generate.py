@@ -11,7 +11,7 @@ from oracle.core.formats import Precision, as_float32, limits
 from oracle.core.op import Config
 from oracle.core.paged.case import Lengths
 from oracle.core.sizes import Size, chance, edgy
-from oracle.ops.paged_attention.case import MAX_LOGIT, PADDING_TAILS, A
+from oracle.ops.attention.case import MAX_LOGIT, PADDING_TAILS, A
 
 # How often each probe is drawn, and the sizes of logit that suit it.
 PEAKS: dict[str, tuple[int, tuple[float, ...]]] = {

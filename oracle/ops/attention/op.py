@@ -25,16 +25,16 @@ from oracle.core.sizes import Size, chance, counted
 from oracle.core.views import TOKEN_VIEWS
 from oracle.core.violation import Violation
 from oracle.declare import QUANTISED, choose
-from oracle.ops.paged_attention import adopt, generate, laws, shrink
-from oracle.ops.paged_attention.arguments import arguments, fill
-from oracle.ops.paged_attention.batch import Batch, build
-from oracle.ops.paged_attention.case import A, AttentionCase
-from oracle.ops.paged_attention.expected import Expected, expect
-from oracle.ops.paged_attention.explain import explain
-from oracle.ops.paged_attention.lengths import PALETTE, Batcher
-from oracle.ops.paged_attention.picture import keys_seen
-from oracle.ops.paged_attention.probes import PROBES
-from oracle.ops.paged_attention.spread import WithinTrend
+from oracle.ops.attention import adopt, generate, laws, shrink
+from oracle.ops.attention.arguments import arguments, fill
+from oracle.ops.attention.batch import Batch, build
+from oracle.ops.attention.case import A, AttentionCase
+from oracle.ops.attention.expected import Expected, expect
+from oracle.ops.attention.explain import explain
+from oracle.ops.attention.lengths import PALETTE, Batcher
+from oracle.ops.attention.picture import keys_seen
+from oracle.ops.attention.probes import PROBES
+from oracle.ops.attention.spread import WithinTrend
 from oracle.spec.definition import op
 
 UNPAGED = ("k", "v", "key_start")

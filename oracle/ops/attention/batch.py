@@ -15,8 +15,8 @@ from torch import Tensor
 from oracle.core.formats import FORMATS, saturate, torch_dtype
 from oracle.core.paged.placement import Placement, place, shared_prefix
 from oracle.core.stream import Stream
-from oracle.ops.paged_attention.case import AttentionCase
-from oracle.ops.paged_attention.probes import PROBES, Canvas, Probe
+from oracle.ops.attention.case import AttentionCase
+from oracle.ops.attention.probes import PROBES, Canvas, Probe
 
 
 class Tokens(NamedTuple):

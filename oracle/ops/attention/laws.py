@@ -7,8 +7,8 @@ from dataclasses import replace
 from oracle.core.caller import Caller
 from oracle.core.op import Outputs
 from oracle.core.paged.placement import place
-from oracle.ops.paged_attention.batch import Batch, Tokens
-from oracle.ops.paged_attention.case import AttentionCase
+from oracle.ops.attention.batch import Batch, Tokens
+from oracle.ops.attention.case import AttentionCase
 
 
 def pages_moved(caller: Caller, case: AttentionCase) -> None:

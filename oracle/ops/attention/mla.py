@@ -15,11 +15,11 @@ from oracle.core.memory import Memory
 from oracle.core.op import Condition, Config, Op
 from oracle.core.paged.pool import Pool
 from oracle.core.sizes import Size, chance
-from oracle.ops.paged_attention.arguments import arguments, fill
-from oracle.ops.paged_attention.batch import Batch, build
-from oracle.ops.paged_attention.case import AttentionCase
-from oracle.ops.paged_attention.op import UNPAGED, PagedAttention, without
-from oracle.ops.paged_attention.probes import PROBES, Canvas, Probe, normal_values
+from oracle.ops.attention.arguments import arguments, fill
+from oracle.ops.attention.batch import Batch, build
+from oracle.ops.attention.case import AttentionCase
+from oracle.ops.attention.op import UNPAGED, PagedAttention, without
+from oracle.ops.attention.probes import PROBES, Canvas, Probe, normal_values
 from oracle.reference.layouts import Layout
 from oracle.spec.definition import op
 

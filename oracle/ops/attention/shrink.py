@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from oracle.core.op import Condition
 from oracle.core.paged.shrink import smaller_batches
 from oracle.core.sizes import counted, fewer
-from oracle.ops.paged_attention.case import A
+from oracle.ops.attention.case import A
 
 _OPTIONAL = {
     "window": "a window",

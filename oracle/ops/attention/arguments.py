@@ -13,7 +13,7 @@ from torch import Tensor
 from oracle.core.formats import bits
 from oracle.core.paged.forms import forms, int32, scalar, starts
 from oracle.core.paged.pool import Pool, cache_garbage, garbage
-from oracle.ops.paged_attention.batch import Batch
+from oracle.ops.attention.batch import Batch
 
 _TABLE_TOKENS = 128  # a padded table covers a multiple of this
 

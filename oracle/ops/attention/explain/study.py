@@ -12,9 +12,9 @@ import torch
 from oracle.core.explain import Call, Diagnosis, Fit, Hypothesis, survivors
 from oracle.core.explain.diagnosis import Spent
 from oracle.core.op import Explanation
-from oracle.ops.paged_attention.explain import further
-from oracle.ops.paged_attention.explain.masks import sight
-from oracle.ops.paged_attention.explain.query import Guess, Query, Terms, wrong_queries
+from oracle.ops.attention.explain import further
+from oracle.ops.attention.explain.masks import sight
+from oracle.ops.attention.explain.query import Guess, Query, Terms, wrong_queries
 
 _LONG = 2**20  # elements of one head's keys
 

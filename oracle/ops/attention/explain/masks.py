@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from oracle.core.explain import numbered
-from oracle.ops.paged_attention.explain.further import TILES
-from oracle.ops.paged_attention.explain.query import Guess, Query, Terms
+from oracle.ops.attention.explain.further import TILES
+from oracle.ops.attention.explain.query import Guess, Query, Terms
 
 Rule = Callable[[Query], Tensor]
 

@@ -13,8 +13,8 @@ from oracle.core.case import require
 from oracle.core.formats import bits
 from oracle.core.paged.placement import Placement
 from oracle.declare import dtype_name
-from oracle.ops.paged_attention.batch import Batch, Tokens
-from oracle.ops.paged_attention.case import AttentionCase
+from oracle.ops.attention.batch import Batch, Tokens
+from oracle.ops.attention.case import AttentionCase
 
 
 def adopt(

@@ -11,7 +11,7 @@ from oracle.core.explain import Diagnosis, agreed, complaint
 from oracle.core.op import Explanation
 
 if TYPE_CHECKING:
-    from oracle.ops.paged_attention.op import PagedAttention
+    from oracle.ops.attention.op import PagedAttention
 
 
 def gain_in_words(gain: float, whose: str = "The output") -> tuple[str, str]:

@@ -15,9 +15,9 @@ from oracle.core.memory import Memory
 from oracle.core.op import Config
 from oracle.core.paged.case import MAX_SEQ_LEN
 from oracle.core.sizes import PAGE_SIZES, Size, chance, fewer
-from oracle.ops.paged_attention.batch import Batch
-from oracle.ops.paged_attention.case import AttentionCase
-from oracle.ops.paged_attention.op import PagedAttention, without
+from oracle.ops.attention.batch import Batch
+from oracle.ops.attention.case import AttentionCase
+from oracle.ops.attention.op import PagedAttention, without
 from oracle.spec.definition import op
 
 PARTITION_SIZE = 512  # unless the kernel names it

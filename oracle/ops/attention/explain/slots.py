@@ -14,8 +14,8 @@ from oracle.core.explain import Diagnosis, pool_views
 from oracle.core.formats import bits
 from oracle.core.op import Explanation
 from oracle.core.paged.op import CACHES
-from oracle.ops.paged_attention.batch import Batch
-from oracle.ops.paged_attention.explain.query import Query
+from oracle.ops.attention.batch import Batch
+from oracle.ops.attention.explain.query import Query
 
 _VOTE = 16.0  # exact in every cache dtype
 _DEPTH = 32  # slots to a lane, where there are too many to give each its own

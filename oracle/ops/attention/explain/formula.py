@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from oracle.ops.paged_attention.explain.further import TILES
-from oracle.ops.paged_attention.explain.query import Guess, Query, Terms
+from oracle.ops.attention.explain.further import TILES
+from oracle.ops.attention.explain.query import Guess, Query, Terms
 
 LOG2E = math.log2(math.e)
 Change = Callable[[Query], Terms | Sequence[Terms]]

@@ -13,11 +13,11 @@ from torch import Tensor
 from oracle.core.explain import Call, agreed, complaint, narrow_arithmetic, nudged, redeclared
 from oracle.core.op import Explanation
 from oracle.core.stream import Stream
-from oracle.ops.paged_attention.batch import Batch
-from oracle.ops.paged_attention.explain.formula import rescaled
-from oracle.ops.paged_attention.explain.query import Guess, Query
-from oracle.ops.paged_attention.explain.study import Study
-from oracle.ops.paged_attention.explain.trends import gain_in_words
+from oracle.ops.attention.batch import Batch
+from oracle.ops.attention.explain.formula import rescaled
+from oracle.ops.attention.explain.query import Guess, Query
+from oracle.ops.attention.explain.study import Study
+from oracle.ops.attention.explain.trends import gain_in_words
 
 _PAST_EXP = 200.0  # a logit whose exp is out of float32's range, and far inside any finite mask
 _FEW_BOUNDS, _NUDGES = 16, 8

@@ -14,10 +14,10 @@ from oracle.core.formats import saturate, torch_dtype
 from oracle.core.memory import Memory
 from oracle.core.op import Op, Result
 from oracle.core.paged.pool import Pool, cache_names, cache_results
+from oracle.ops.attention.arguments import arguments, fill, joined, padded_rows
+from oracle.ops.attention.batch import Batch
+from oracle.ops.attention.op import UNPAGED, PagedAttention, without
 from oracle.ops.cache_write.judge import STORED, expect_stored
-from oracle.ops.paged_attention.arguments import arguments, fill, joined, padded_rows
-from oracle.ops.paged_attention.batch import Batch
-from oracle.ops.paged_attention.op import UNPAGED, PagedAttention, without
 from oracle.spec.definition import op
 
 

@@ -17,16 +17,16 @@ from oracle.core.explain import (
 from oracle.core.explain.diagnosis import Spent
 from oracle.core.op import Explanation
 from oracle.core.violation import Violation
-from oracle.ops.paged_attention.explain import numbers, trends
-from oracle.ops.paged_attention.explain.formula import formulas
-from oracle.ops.paged_attention.explain.masks import masks
-from oracle.ops.paged_attention.explain.query import Query, wrong_queries
-from oracle.ops.paged_attention.explain.sight import read_off
-from oracle.ops.paged_attention.explain.slots import leak
-from oracle.ops.paged_attention.explain.study import Study
+from oracle.ops.attention.explain import numbers, trends
+from oracle.ops.attention.explain.formula import formulas
+from oracle.ops.attention.explain.masks import masks
+from oracle.ops.attention.explain.query import Query, wrong_queries
+from oracle.ops.attention.explain.sight import read_off
+from oracle.ops.attention.explain.slots import leak
+from oracle.ops.attention.explain.study import Study
 
 if TYPE_CHECKING:
-    from oracle.ops.paged_attention.op import PagedAttention
+    from oracle.ops.attention.op import PagedAttention
 
 _MOST_ELEMENTS = 2**24  # of one head's keys: each exhibit holds K and V in float64
 

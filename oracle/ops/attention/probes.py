@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from oracle.core.stream import Stream
-from oracle.ops.paged_attention.case import AttentionCase
+from oracle.ops.attention.case import AttentionCase
 
 CENSUS_DEPTH = 32  # tokens to a column: one more or less must exceed the bound in bfloat16
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from oracle.core.formats import Precision, torch_dtype
-from oracle.ops.paged_attention.batch import Batch, Tokens
-from oracle.ops.paged_attention.bound import Exact, Rounding, bound
-from oracle.ops.paged_attention.case import AttentionCase
-from oracle.ops.paged_attention.spread import Spread, Trend, spread, trends
+from oracle.ops.attention.batch import Batch, Tokens
+from oracle.ops.attention.bound import Exact, Rounding, bound
+from oracle.ops.attention.case import AttentionCase
+from oracle.ops.attention.spread import Spread, Trend, spread, trends
 from oracle.reference.dense import attention_logits, softmax_average, visible_keys
 
 _PIECE = {"cpu": 2**17, "cuda": 2**24}  # logits, or elements of K

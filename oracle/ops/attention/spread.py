@@ -18,7 +18,7 @@ from torch import Tensor
 from oracle.core.compare import Score, shares
 from oracle.core.expectations import Expectation, Outputs
 from oracle.core.violation import Violation
-from oracle.ops.paged_attention.bound import TANH, Exact, Rounding, RowErrors, row_errors
+from oracle.ops.attention.bound import TANH, Exact, Rounding, RowErrors, row_errors
 from oracle.reference.dense import grouped_matmul
 
 if TYPE_CHECKING:
