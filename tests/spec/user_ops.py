@@ -37,7 +37,7 @@ def swiglu_stops_at_lane_1024(x, out):
 
 @oracle.kernel(swiglu)
 def swiglu_wraps_rows_at_65536(x):
-    gate, up = x[torch.arange(len(x)) % 65536].float().chunk(2, -1)
+    gate, up = x[torch.arange(len(x), device=x.device) % 65536].float().chunk(2, -1)
     return (F.silu(gate) * up).to(x.dtype)
 
 
@@ -164,7 +164,7 @@ def linear(
 
 
 def in_tiles(x, weight, dtype, depth):
-    out = torch.zeros(len(x), len(weight), dtype=dtype)
+    out = x.new_zeros(len(x), len(weight), dtype=dtype)
     tile = max(depth // 32, 16)
     for start in range(0, depth, tile):
         lanes = slice(start, min(start + tile, depth))
