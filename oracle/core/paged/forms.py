@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from oracle.core.case import require
 from oracle.core.paged.case import PagedCase
 from oracle.core.paged.placement import Placement
+from oracle.declare import UsageError
 
 FORMS = (
     *("block_table", "seq_lens", "query_start", "max_seq_len", "max_query_len", "page_size"),
@@ -28,6 +30,15 @@ ALIASES = {
     "num_seqs_tensor": "num_seqs",
     "subsequence_begins": "query_start",
 }
+
+
+def number(given: Mapping[str, object], name: str, default: float = 1.0) -> float:
+    """A scalar among a caller's arguments, which may be a tensor of one element."""
+    value = given.get(name, default)
+    require(not isinstance(value, Tensor) or value.numel() == 1, f"{name} must be one number")
+    if not isinstance(value, SupportsFloat):
+        raise UsageError(f"{name} must be a number, not {value!r:.60}")
+    return float(value)
 
 
 def int32(values: Iterable[int]) -> Tensor:

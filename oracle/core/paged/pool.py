@@ -50,6 +50,12 @@ def cache_garbage(case: PagedCase, fill: str) -> tuple[Tensor, Tensor]:
     return garbage(fill, case.stored, k_scale), garbage(fill, case.stored, case.v_scale)
 
 
+def slot_index(view: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    """The pages and rows of these slots, in a view [pages, page_size, ...]."""
+    slots = slots.to(view.device, non_blocking=view.is_cuda)
+    return slots // view.shape[1], slots % view.shape[1]
+
+
 class Pool:
     """`k` and `v` view the cache as [pages, page_size, kv_heads, lanes...]. It starts unused."""
 
@@ -57,7 +63,6 @@ class Pool:
         self, memory: Memory, layout: Layout, case: PagedCase, placement: Placement
     ) -> None:
         self.memory = memory
-        self.page_size = case.page_size
         tensors = [
             memory.empty(name, shape, dtype, sparse=case.huge)
             for name, shape, dtype, *_ in cache_results(layout, case, placement.num_pages)
@@ -73,7 +78,7 @@ class Pool:
 
     def store(self, slots: Tensor, k: Tensor, v: Tensor) -> None:
         """Put rows [slots, kv_heads, lanes], or one element for all of them, in these slots."""
-        index = self._index(slots)
+        index = slot_index(self.k, slots)
         for view, rows in ((self.v, v), (self.k, k)):
             shaped = rows.reshape(len(slots), *view.shape[2:]) if rows.dim() else rows
             bits(view)[index] = bits(shaped).to(view.device, non_blocking=view.is_cuda)
@@ -81,13 +86,9 @@ class Pool:
     def writable(self, names: Sequence[str], slots: Tensor) -> None:
         """Let the kernel write these slots. Their K and V come back under the two names."""
         for name, view in zip(names, (self.k, self.v), strict=True):
-            self.memory.writable(name, view, self._index(slots))
+            self.memory.writable(name, view, slot_index(self.k, slots))
 
     def spare_tails(self, case: PagedCase, placement: Placement) -> None:
         """Let the kernel write what it likes after the last token of each sequence's last page."""
         ends = [case.pages(total) * case.page_size for total in case.seq_lens]
         self.writable(("k_tail", "v_tail"), placement.slots(case.seq_lens, ends))
-
-    def _index(self, slots: Tensor) -> tuple[Tensor, Tensor]:
-        slots = slots.to(self.k.device, non_blocking=self.k.is_cuda)
-        return slots // self.page_size, slots % self.page_size

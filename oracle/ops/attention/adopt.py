@@ -11,21 +11,21 @@ from torch import Tensor
 
 from oracle.core.case import require
 from oracle.core.formats import bits
+from oracle.core.paged.forms import number
 from oracle.core.paged.placement import Placement
+from oracle.core.paged.pool import slot_index
 from oracle.declare import dtype_name
 from oracle.ops.attention.batch import Batch, Tokens
 from oracle.ops.attention.case import AttentionCase
 
 
-def adopt(
-    q: Tensor, k: Tensor, v: Tensor, table: Tensor, seq_lens: Tensor, given: Mapping[str, Any]
-) -> Batch:
+def gathered(case: AttentionCase, placement: Placement, q: Tensor, k: Tensor, v: Tensor) -> Batch:
     """`k` and `v` view the cache as [pages, page_size, kv_heads, lanes...]."""
-    case, placement = outline(q, k, table, seq_lens, given)
     firsts = case.forgotten
     slots = placement.slots(firsts, case.seq_lens)
     counts = [total - first for total, first in zip(case.seq_lens, firsts, strict=True)]
-    keys, values = (_gathered(view, slots, counts, firsts) for view in (k, v))
+    keys, values = (_sequences(view, slots, counts, firsts) for view in (k, v))
+    values = [each[..., : case.v_lanes] for each in values]
     queries = q[: sum(case.query_lens)].cpu().split(list(case.query_lens))
     return Batch(case, list(map(Tokens, queries, keys, values)), placement)
 
@@ -80,16 +80,12 @@ def _per_head(values: Any) -> tuple[float, ...] | None:
 
 
 def _floats(given: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    for name in names:
-        one = not isinstance(given.get(name), Tensor) or given[name].numel() == 1
-        require(one, f"{name} must be one number")
-    return {name: float(given[name]) for name in names if name in given}
+    return {name: number(given, name, 1) for name in names if name in given}
 
 
-def _gathered(view: Tensor, slots: Tensor, counts: list[int], skipped: list[int]) -> list[Tensor]:
+def _sequences(view: Tensor, slots: Tensor, counts: list[int], skipped: list[int]) -> list[Tensor]:
     """Each sequence's rows, after zeros in place of the `skipped` ones."""
-    slots, page_size = slots.to(view.device), view.shape[1]
-    rows = bits(view)[slots // page_size, slots % page_size].flatten(2).cpu()
+    rows = bits(view)[slot_index(view, slots)].flatten(2).cpu()
     return [
         torch.cat([part.new_zeros(zeros, *part.shape[1:]), part]).view(view.dtype)
         for part, zeros in zip(rows.split(counts), skipped, strict=True)

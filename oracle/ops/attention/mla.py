@@ -12,7 +12,8 @@ from torch import Tensor
 
 from oracle.core.case import require, require_range
 from oracle.core.memory import Memory
-from oracle.core.op import Condition, Config, Op
+from oracle.core.op import Condition, Config
+from oracle.core.paged.forms import number
 from oracle.core.paged.pool import Pool
 from oracle.core.sizes import Size, chance
 from oracle.ops.attention.arguments import arguments, fill
@@ -59,7 +60,6 @@ class MlaAttention(PagedAttention[MlaCase]):
     name = "mla_attention"
     case_type = MlaCase
     arguments = (*without(PagedAttention.arguments, (*UNPAGED, "k_cache", "v_cache")), "value_size")
-    from_arguments = Op.from_arguments
 
     @property
     def layout(self) -> Layout:
@@ -126,6 +126,14 @@ class MlaAttention(PagedAttention[MlaCase]):
         case = inputs.case
         fill(Pool(memory, latent_layout(case.v_lanes), case, inputs.placement), inputs)
         return arguments(inputs, self.waived) | {"value_size": case.v_lanes}
+
+    def own_fields(self, arguments: Mapping[str, object]) -> dict[str, object]:
+        scales = {
+            number(arguments, name, 1) for name in ("k_scale", "v_scale") if name in arguments
+        }
+        require(len(scales) < 2, "an MLA cache has one scale, but k_scale and v_scale differ")
+        lanes = int(number(arguments, "value_size", 0))
+        return {"k_scale": max(scales, default=1.0), "value_size": lanes or None}
 
 
 def _latent(probe: Probe) -> Probe:

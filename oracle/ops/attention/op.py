@@ -282,7 +282,15 @@ class PagedAttention(PagedOp[A, Batch]):
     def keys_seen(self, violation: Violation, caller: Caller) -> Keys | None:
         return keys_seen(self, violation, caller)
 
-    def from_arguments(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Batch, Outputs]:
+    def from_arguments(
+        self, arguments: Mapping[str, object], returned: object
+    ) -> tuple[Batch, Outputs]:
+        batch = self.batch_of(arguments)
+        outputs = match_results(returned, self.results(batch), {})
+        return batch, {name: tensor.cpu() for name, tensor in outputs.items()}
+
+    def batch_of(self, arguments: Mapping[str, object]) -> Batch:
+        """The sequences of a caller's own call."""
         q = self.given(arguments, "q", 3)
         caches = [self.given(arguments, name) for name in cache_names(self.layout)]
         k, v = self.adopt_cache(caches, q.shape[2], arguments)
@@ -291,9 +299,16 @@ class PagedAttention(PagedOp[A, Batch]):
         require(
             q.itemsize > 1 or "dtype" in arguments, "with a quantised q, pass the output's dtype="
         )
-        batch = adopt.adopt(q, k, v, table, self.given(arguments, "seq_lens", 1), arguments)
-        outputs = match_results(returned, self.results(batch), {})
-        return batch, {name: tensor.cpu() for name, tensor in outputs.items()}
+        plain, placement = adopt.outline(
+            q, k, table, self.given(arguments, "seq_lens", 1), arguments
+        )
+        case = self.case_type(**vars(plain) | self.own_fields(arguments))
+        case.validate()
+        return adopt.gathered(case, placement, q, k, v if v.numel() else k)
+
+    def own_fields(self, arguments: Mapping[str, object]) -> dict[str, object]:
+        """The fields that this form adds to the case, from a caller's own call."""
+        return {}
 
 
 def _decodes_first(lengths: list[tuple[int, int]]) -> list[tuple[int, int]]:

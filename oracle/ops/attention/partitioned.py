@@ -14,6 +14,7 @@ from oracle.core.formats import torch_dtype
 from oracle.core.memory import Memory
 from oracle.core.op import Config
 from oracle.core.paged.case import MAX_SEQ_LEN
+from oracle.core.paged.forms import number
 from oracle.core.sizes import PAGE_SIZES, Size, chance, fewer
 from oracle.ops.attention.batch import Batch
 from oracle.ops.attention.case import AttentionCase
@@ -110,3 +111,6 @@ class PartitionedDecode(PagedAttention[PartitionedCase]):
         for name in filter(self.kernel.names, buffers):
             memory.writable(name, memory.empty(name, *buffers[name]))
         return {**super().pack(inputs, memory), "partition_size": case.partition_size}
+
+    def own_fields(self, arguments: Mapping[str, object]) -> dict[str, object]:
+        return {"partition_size": int(number(arguments, "partition_size", PARTITION_SIZE))}

@@ -11,13 +11,16 @@ import torch
 from torch import Tensor
 
 from oracle.core.case import MAX_ELEMENTS, require, require_range
+from oracle.core.formats import bits
 from oracle.core.memory import Memory
-from oracle.core.op import Condition, Config, Op
+from oracle.core.op import Condition, Config
 from oracle.core.sizes import Size, chance, edgy, fewer
 from oracle.core.stream import Stream
+from oracle.declare import UsageError
 from oracle.ops.attention.batch import Batch, Tokens
 from oracle.ops.attention.case import AttentionCase
 from oracle.ops.attention.op import PagedAttention
+from oracle.reference.variants import selected_keys
 from oracle.spec.definition import op
 
 _UNPICKED = 2**62
@@ -48,7 +51,6 @@ class SparseAttention(PagedAttention[SparseCase]):
     name = "sparse_attention"
     case_type = SparseCase
     arguments = (*PagedAttention.arguments, "topk_indices")
-    from_arguments = Op.from_arguments
     token_views = {**PagedAttention.token_views, "topk_indices": ("fused", "spaced")}  # noqa: RUF012
 
     def validate(self) -> None:
@@ -97,12 +99,40 @@ class SparseAttention(PagedAttention[SparseCase]):
         rows.append(torch.full((case.padding_rows, case.topk), -1))
         return {**super().pack(inputs, memory), "topk_indices": torch.cat(rows).int()}
 
+    def own_fields(self, arguments: Mapping[str, object]) -> dict[str, object]:
+        return {"topk": self.given(arguments, "topk_indices", 2).shape[1]}
+
+    def batch_of(self, arguments: Mapping[str, object]) -> Batch:
+        batch, indices = super().batch_of(arguments), self.given(arguments, "topk_indices")
+        require(len(indices) == batch.case.rows, "topk_indices needs a row for each row of q")
+        require(not indices.is_floating_point(), "topk_indices must be integers")
+        try:
+            sequences = [
+                _selecting(each, indices[rows].long().cpu())
+                for each, rows in zip(batch.sequences, batch.row_ranges, strict=True)
+            ]
+        except (ValueError, IndexError) as error:
+            raise UsageError(str(error)) from None
+        require((indices[: sum(batch.case.query_lens)] >= 0).any(), "no query has a key")
+        return replace(batch, sequences=sequences)
+
 
 _ROW_KINDS = {
     "sparser": (0.35, "queries that pick fewer keys than they could"),
     "holes": (0.35, "-1 among the indices"),
     "unsorted": (0.7, "indices out of order"),
 }
+
+
+def _selecting(tokens: Tokens, indices: Tensor) -> Tokens:
+    """A key that no query selects may hold NaN, which must not reach the bound."""
+    selected = selected_keys(indices, len(tokens.k))
+    unseen = ~selected.any(0)[:, None, None]
+    k, v = (
+        bits(x).masked_fill(unseen & ~x.float().isfinite(), 0).view(x.dtype)
+        for x in (tokens.k, tokens.v)
+    )
+    return Tokens(tokens.q, k, v, selected)
 
 
 def _pick(case: SparseCase, tokens: Tokens, sequence: int) -> Tensor:

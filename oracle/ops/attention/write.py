@@ -3,29 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from oracle.core.caller import match_results
 from oracle.core.case import require
 from oracle.core.expectations import Expectations
 from oracle.core.formats import saturate, torch_dtype
 from oracle.core.memory import Memory
-from oracle.core.op import Op, Result
+from oracle.core.op import Outputs, Result
 from oracle.core.paged.pool import Pool, cache_names, cache_results
 from oracle.ops.attention.arguments import arguments, fill, joined, padded_rows
 from oracle.ops.attention.batch import Batch
 from oracle.ops.attention.op import UNPAGED, PagedAttention, without
-from oracle.ops.cache_write.judge import STORED, expect_stored
+from oracle.ops.cache_write.judge import STORED, expect_stored, stored_by_caller
 from oracle.spec.definition import op
+
+
+@dataclass(frozen=True)
+class GivenBatch(Batch):
+    """A caller's own call: the sequences as the kernel stored them, and the tokens it was given."""
+
+    key: Tensor
+    value: Tensor
 
 
 @op
 class WriteAttention(PagedAttention):
     name = "write_attention"
     arguments = (*without(PagedAttention.arguments, UNPAGED), "key", "value", "slots")
-    from_arguments = Op.from_arguments
 
     def validate(self) -> None:
         super().validate()
@@ -35,7 +43,7 @@ class WriteAttention(PagedAttention):
     def takes_keyless_rows(self, lengths: Sequence[tuple[int, int]]) -> bool:
         return False  # a new token is a key
 
-    def pack(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
+    def pack(self, inputs: Batch, memory: Memory) -> Mapping[str, object]:
         case, placement = inputs.case, inputs.placement
         pool = Pool(memory, self.layout, case, placement)
         fill(pool, inputs, case.past_lens)
@@ -60,9 +68,33 @@ class WriteAttention(PagedAttention):
         stored = {name: expect_stored(given, case.stored, scale) for name, given, scale in sides}
         return {**stored, **super().expectations(inputs)}
 
+    def from_arguments(
+        self, arguments: Mapping[str, object], returned: object
+    ) -> tuple[Batch, Outputs]:
+        """The write is judged against `key` and `value`, and attention against what was stored."""
+        before = self.batch_of(arguments)
+        case, tokens = before.case, sum(before.case.query_lens)
+        require(min(case.past_lens) >= 0, "seq_lens must count the new tokens")
+        key, value = (self.given(arguments, name, 3).cpu() for name in ("key", "value"))
+        shape = [case.rows, case.kv_heads, case.head_size]
+        require([*key.shape] == [*value.shape] == shape, f"key and value must be {shape}")
+        slots = before.placement.slots(case.past_lens, case.seq_lens)
+        if "slots" in arguments:
+            given = self.given(arguments, "slots", 1).tolist()
+            agree = given == slots.tolist() + [-1] * case.padding_rows
+            require(agree, "slots must be those of each sequence's last tokens, and then -1")
+        results = match_results(returned, self.results(before), {})
+        caches = {name: results.pop(name) for name in cache_names(self.layout)}
+        outputs = stored_by_caller(self, arguments, caches, slots)
+        after = self.batch_of({**arguments, **caches})
+        batch = GivenBatch(case, after.sequences, after.placement, key[:tokens], value[:tokens])
+        return batch, outputs | {name: tensor.cpu() for name, tensor in results.items()}
+
 
 def _new_tokens(batch: Batch) -> tuple[Tensor, Tensor]:
     """K and V of the new tokens in the case's dtype, such that writing them stores the batch's."""
+    if isinstance(batch, GivenBatch):
+        return batch.key, batch.value
     case = batch.case
     spans = list(zip(batch.sequences, case.past_lens, strict=True))
     key = joined([tokens.k[past:] for tokens, past in spans]).float() * case.k_scale

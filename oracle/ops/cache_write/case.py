@@ -73,3 +73,22 @@ def build(case: WriteCase) -> Write:
     old_slots = placement.slots(recent, case.past_lens)
     old = saturate(8 * stream.normal(2, len(old_slots), *shape[1:]), case.stored)
     return Write(case, key, value, indices[0], indices[1], indices[2], placement, old_slots, old)
+
+
+def slices(write: Write) -> Tensor:
+    """The TPU's form, [3, slices]: the slot, row and length of each sequence's run in a page."""
+    rows = torch.nonzero(write.slots >= 0)[:, 0]
+    slots, sequence = write.slots[rows], write.sequence[rows]
+    begins = (slots % write.case.page_size == 0) | (sequence != sequence.roll(1))
+    begins[:1] = True
+    first = torch.nonzero(begins)[:, 0]
+    return torch.stack([slots[first], rows[first], first.diff(append=torch.tensor([len(rows)]))])
+
+
+def padded_slices(write: Write, counted: bool) -> Tensor:
+    """Padding is zero or, if the kernel gets a count, a stale slice that must be ignored."""
+    case = write.case
+    padding = torch.zeros(3, len(case.seq_lens) % 4 + 1, dtype=torch.int64)
+    if counted and case.rows:
+        padding[0], padding[2] = write.old_slots[0] if len(write.old_slots) else 0, 1
+    return torch.cat([slices(write), padding], 1).int()

@@ -3,31 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from random import Random
 from typing import Any
 
-from oracle.core.caller import Caller
+from oracle.core.caller import Caller, match_results
 from oracle.core.case import require
 from oracle.core.expectations import Expectations
+from oracle.core.formats import bits
 from oracle.core.memory import Memory
 from oracle.core.op import Condition, Config, Explanation, Law, Outputs, Result
-from oracle.core.paged.forms import FORMS, forms, int32
+from oracle.core.paged.forms import FORMS, forms, int32, number, table_form
 from oracle.core.paged.op import CACHES, POOL_GOALS, PagedOp
+from oracle.core.paged.placement import Placement
 from oracle.core.paged.pool import Pool, cache_names, cache_results
 from oracle.core.paged.shrink import smaller_batches
 from oracle.core.sizes import Size, chance, counted, edgy, goals_past, sublists, token_count
 from oracle.core.views import TOKEN_VIEWS
 from oracle.core.violation import Violation
-from oracle.ops.cache_write import laws
-from oracle.ops.cache_write.adopt import adopt
-from oracle.ops.cache_write.case import Write, WriteCase, build
+from oracle.declare import dtype_name
+from oracle.ops.cache_write.case import Write, WriteCase, build, padded_slices, slices
 from oracle.ops.cache_write.explain import explain
-from oracle.ops.cache_write.judge import STORED, expect_stored
+from oracle.ops.cache_write.judge import STORED, expect_stored, stored_by_caller
 from oracle.ops.cache_write.probes import PROBES
-from oracle.ops.cache_write.slices import padded_slices, slices
 from oracle.spec.definition import op
 
 _KV_HEADS = (1, 1, 2, 2, 3, 4, 4, 5, 8, 8, 10, 16, 32, 40)
+_PER_ROW = ("key", "value", "slots", "sequence", "position")
 
 
 @op
@@ -182,10 +184,52 @@ class CacheWrite(PagedOp[WriteCase, Write]):
 
     def laws(self) -> Sequence[Law]:
         weight = self.weight_of("batch_invariant")
-        return [Law("alone against batched", laws.alone_against_batched, weight)]
+        return [Law("alone against batched", _alone_against_batched, weight)]
 
     def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
         return explain(self, violation, caller)
 
-    def from_arguments(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Write, Outputs]:
-        return adopt(self, arguments, returned)
+    def from_arguments(
+        self, arguments: Mapping[str, object], returned: object
+    ) -> tuple[Write, Outputs]:
+        arguments = table_form(arguments, 1)
+        key, value = (self.given(arguments, name, 3).cpu() for name in ("key", "value"))
+        slots = self.given(arguments, "slots", 1).long().cpu()
+        matching = key.shape == value.shape and len(key) == len(slots)
+        require(matching, "key, value and slots must match")
+        caches = [self.given(arguments, name) for name in cache_names(self.layout)]
+        k, _ = self.adopt_cache(caches, key.shape[2], arguments)
+        (pages, page_size, kv_heads), real = k.shape[:3], slots[slots >= 0]
+        require(kv_heads == key.shape[1], f"key has {key.shape[1]} heads, and the cache {kv_heads}")
+        case = WriteCase(
+            dtype=dtype_name(key.dtype),
+            cache_dtype=dtype_name(k.dtype),
+            heads=(kv_heads, kv_heads),
+            head_size=key.shape[2],
+            page_size=page_size,
+            query_lens=(len(real),),
+            seq_lens=(len(real),),
+            k_scale=number(arguments, "k_scale"),
+            v_scale=number(arguments, "v_scale"),
+        )
+        placement = Placement(slots[None, :0], page_size, pages)
+        write = Write(case, key, value, slots, slots * 0, slots, placement, slots[:0], key[:0])
+        after = match_results(returned, self.results(write), {})
+        return write, stored_by_caller(self, arguments, after, real)
+
+
+def _alone_against_batched(caller: Caller, case: WriteCase) -> None:
+    """The first sequence alone is stored as it is in the batch."""
+    write: Write = caller.op.build(case)
+    together = caller.call(write)
+    first = case.with_lengths(case.lengths[:1]).but(padding=())
+    if caller.op.refusal(first) or first == case:
+        return
+    rows = write.sequence == 0
+    placement = replace(write.placement, table=write.placement.table[:1])
+    own = {name: getattr(write, name)[rows] for name in _PER_ROW}
+    alone = caller.call(replace(write, case=first, placement=placement, **own))
+    kept, stored = rows[write.slots >= 0], caller.op.defined(write, together)
+    caller.agree(
+        "batch_invariant", alone, {name: bits(x)[kept].view(x.dtype) for name, x in stored.items()}
+    )

@@ -14,6 +14,7 @@ from oracle.core.explain import Diagnosis, pool_views
 from oracle.core.formats import bits
 from oracle.core.op import Explanation
 from oracle.core.paged.op import CACHES
+from oracle.core.paged.pool import slot_index
 from oracle.ops.attention.batch import Batch
 from oracle.ops.attention.explain.query import Query
 
@@ -86,7 +87,7 @@ def _spoils(diagnosis: Diagnosis, query: Query, sides: str, kept: Tensor) -> boo
     garbage, views = _garbage(query), pool_views(query.op, query.batch, launch.memory.tensors)
     for side, view in zip("KV", views, strict=True):
         zeroed = garbage[~torch.isin(garbage, kept)] if side in sides else garbage
-        bits(view)[_index(zeroed, view)] = 0
+        bits(view)[slot_index(view, zeroed)] = 0
     after = diagnosis.peek(launch)
     return not query.accepts(query.pick(after)) if after else None
 
@@ -173,14 +174,9 @@ def _ballot(diagnosis: Diagnosis, query: Query, slots: Tensor, votes: Tensor) ->
         for view, x in zip(pool_views(query.op, batch, launch.memory.tensors), (k, v), strict=True):
             if view.numel():
                 values = bits(x)[free].reshape(-1, *view.shape[2:])
-                bits(view)[_index(slots[free], view)] = values.to(view.device)
+                bits(view)[slot_index(view, slots[free])] = values.to(view.device)
     return launch
 
 
 def _rows(x: Tensor, index: Tensor) -> Tensor:
     return bits(x)[index].view(x.dtype)
-
-
-def _index(slots: Tensor, view: Tensor) -> tuple[Tensor, Tensor]:
-    slots = slots.to(view.device)
-    return slots // view.shape[1], slots % view.shape[1]
