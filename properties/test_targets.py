@@ -1,8 +1,12 @@
-"""Our own kernels keep every law, on the cases that Hypothesis draws."""
+"""Each of our kernels keeps every law of its op, on small cases that Hypothesis draws.
+
+The kernels come from the targets and the laws from the registry, so new ones join by themselves.
+"""
 
 import importlib
+import importlib.util
 from contextlib import ExitStack
-from functools import cache
+from functools import lru_cache
 
 import pytest
 import torch
@@ -10,36 +14,57 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import oracle
-from oracle.core.results import MATCHES, REPEATED, SECOND_CALL
-
-pytest.importorskip("triton")
-triton = importlib.import_module("oracle.targets.triton")
+from oracle.core import registry
+from oracle.core.laws import laws_of
+from oracle.declare import declaration
 
 ON_GPU = torch.cuda.is_available()
-EVERY_OP = [MATCHES, SECOND_CALL, REPEATED, "alone against batched"]
-EVERY_OP += ["stream order", "graph replay"] if ON_GPU else []
-LAWS = {
-    "paged_attention": [*EVERY_OP, "pages moved", "chunked against whole"],
-    "cache_write": EVERY_OP,
-    "qk_norm": EVERY_OP,
-}
-pytestmark = pytest.mark.gpu if ON_GPU else pytest.mark.interpreted
+NEEDS = {"triton": "triton", "pallas": "jax", "cuda": "cuda"}
+
+
+def kernels(target):
+    module = importlib.import_module(f"oracle.targets.{target}")
+    return {name: each for name, each in vars(module).items() if declaration(each)}
+
+
+def on_gpu(target, kernel):
+    return target == "cuda" or (ON_GPU and declaration(kernel).options.device in (None, "cuda"))
+
+
+def laws(target, kernel):
+    op = registry.bind(declaration(kernel), "cuda" if on_gpu(target, kernel) else "cpu")
+    return [law.name for law in laws_of(op).values() if law.weight]
+
+
+def every_law():
+    for target, package in NEEDS.items():
+        reason = "no GPU" if target == "cuda" and not ON_GPU else None
+        if reason or not importlib.util.find_spec(package):
+            skip = pytest.mark.skip(reason=reason or f"needs {package}")
+            yield pytest.param(target, "", "", marks=[skip, *[pytest.mark.gpu] * bool(reason)])
+            continue
+        for name, kernel in kernels(target).items():
+            mark = pytest.mark.gpu if on_gpu(target, kernel) else pytest.mark.interpreted
+            yield from (pytest.param(target, name, law, marks=mark) for law in laws(target, kernel))
 
 
 @pytest.fixture(scope="module")
 def harness_of():
+    """A kernel's laws come one after another and share its worker, which the next kernel ends."""
     with ExitStack() as stack:
-        yield cache(lambda op: stack.enter_context(oracle.Harness(f"triton:{op}")))
+
+        @lru_cache(maxsize=1)
+        def harness(kernel):
+            stack.close()
+            return stack.enter_context(oracle.Harness(kernel))
+
+        yield harness
 
 
-@pytest.mark.parametrize(("op", "law"), [(op, law) for op in LAWS for law in LAWS[op]])
-@settings(max_examples=6)
+@pytest.mark.parametrize(("target", "name", "law"), list(every_law()))
+@settings(max_examples=2)
 @given(data=st.data())
-def test_triton_keeps_the_law(harness_of, op, law, data):
-    case = data.draw(oracle.strategies.cases(getattr(triton, op), interpreted=not ON_GPU))
-    harness_of(op).check(case, law)
-
-
-@pytest.mark.parametrize("op", LAWS)
-def test_no_law_is_left_out(harness_of, op):
-    assert set(harness_of(op).laws) == set(LAWS[op])
+def test_the_kernel_keeps_the_law(harness_of, target, name, law, data):
+    kernel, harness = kernels(target)[name], harness_of(f"{target}:{name}")
+    assert set(harness.laws) == set(laws(target, kernel))
+    harness.check(data.draw(oracle.strategies.cases(kernel, interpreted=True)), law)

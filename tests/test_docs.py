@@ -11,10 +11,37 @@ from pathlib import Path
 
 import pytest
 
+import oracle
 from tests.skips import NO_NVRTC
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+OTHERS = [ROOT / "reports/README.md", ROOT / "CHANGELOG.md"]
+TUTORIAL = ROOT / "docs/defining-an-op.md"
+# What the tutorial leaves to its reader: some imports, and a float32 kernel for each op.
+IMPORTS = """
+import math
+from typing import NamedTuple
+import torch
+from jaxtyping import Int32, Int64
+"""
+KERNELS = """
+def my_launcher(x, weight, eps):
+    return scaled_norm(x.float(), weight, eps).to(x.dtype)
+
+@oracle.kernel(entropy)
+def my_entropy(p):
+    return entropy(p)
+
+@oracle.kernel(largest)
+def my_largest(scores, k):
+    return scores.argsort(descending=True)[:, :k]
+
+@oracle.kernel(moving_average)
+def my_average(x, state, slot, decay):
+    state[slot] = new = decay * state[slot] + x
+    return new.to(x.dtype), state
+"""
 MINE = """
 import oracle
 from tests import support
@@ -114,7 +141,21 @@ def test_the_slow_commands_of_a_page_run(page, lines, folder):
         run(command, folder)
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "reports/README.md"], ids=lambda page: page.stem)
+def test_the_ops_of_the_tutorial_pass_their_own_references(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", TUTORIAL.read_text(), re.DOTALL)
+    (tmp_path / "tutorial.py").write_text("\n\n".join([IMPORTS, *blocks, KERNELS]))
+    report = oracle.check(tmp_path / "tutorial.py", effort="quick", shard="1/8", jobs=1)
+    assert report.passed, [(each.name, each.reason, each.findings) for each in report.kernels]
+    defined = re.findall(r"@oracle\.op.*\ndef (\w+)", "".join(blocks))
+    assert sorted(each.op for each in report.kernels) == sorted(defined)
+
+
+def test_the_readme_lists_every_page():
+    links = re.findall(r"\]\((docs/[^)#]+\.md)\)", PAGES[0].read_text().partition("## Manual")[2])
+    assert {ROOT / link for link in links} == set(PAGES[1:])
+
+
+@pytest.mark.parametrize("page", [*PAGES, *OTHERS], ids=lambda page: page.stem)
 def test_each_link_leads_to_a_file_and_a_heading(page):
     for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text()):
         name, _, anchor = link.partition("#")

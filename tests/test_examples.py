@@ -26,3 +26,52 @@ def test_the_readme_shows_the_real_adapter_and_the_real_finding(tmp_path):
     if kernel.mode == "interpreted":  # a GPU's plan starts from another case
         _, words = finding_text(kernel, kernel.findings[0], Path("reports/latest")).split("\n", 1)
         assert words in readme
+
+
+# For each op of one's own: a kernel in plain torch, with a fault that normal inputs hardly show.
+FAULTS = {
+    "swiglu": """
+def faulty(x, limit):  # clamps the gate before the SiLU, and not after it
+    gate, up = x.float().chunk(2, -1)
+    return (silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)).to(x.dtype)""",
+    "scaled_mm": """
+def faulty(x, weight, x_scale, weight_scale, out):  # leaves out a last, partial tile
+    depth = x.shape[1] // 32 * 32 or 32
+    out.copy_(scaled_mm(x.float()[:, :depth], weight.float()[:, :depth], x_scale, weight_scale))""",
+    "moe": """
+def faulty(x, logits, weight, k):  # never chooses the last expert
+    logits = logits.float().index_fill(1, torch.tensor(len(weight) - 1), -torch.inf)
+    return moe(x.float(), logits, weight.float(), k).to(x.dtype)""",
+    "top_p": """
+def faulty(probs, p):  # stops a hundredth short of p
+    return top_p(probs, p - 0.01)""",
+}
+
+
+@pytest.fixture
+def wheels(release):
+    release("vllm", "0.35.0"), release("sglang", "1.0.1")
+
+
+@pytest.mark.parametrize("op", FAULTS)
+def test_an_engines_kernel_passes_an_op_of_ones_own(op, wheels):
+    example = ROOT / f"examples/{op}.py"
+    assert len(example.read_text().splitlines()) < 40
+    (kernel,) = oracle.check(example, effort="quick", shard="1/25", jobs=1).kernels
+    assert (kernel.op, kernel.verdict) == (op, "pass"), (kernel.reason, kernel.findings)
+    assert kernel.cases >= 4
+
+
+@pytest.mark.parametrize("op", FAULTS)
+def test_an_op_of_ones_own_catches_a_planted_fault(op, tmp_path):
+    source = (ROOT / f"examples/{op}.py").read_text()
+    definition = re.sub(r".* = launcher\(.*", "", source.partition("@oracle.kernel")[0])
+    planted = tmp_path / "planted.py"
+    planted.write_text(f"import torch\n{definition}@oracle.kernel({op}, device='cpu'){FAULTS[op]}")
+    (kernel,) = oracle.check(planted, effort="quick", fail_fast=True, jobs=1).kernels
+    assert [finding.kind for finding in kernel.findings] == ["wrong value"], kernel.reason
+
+
+def test_the_readme_shows_the_real_op():
+    shown = re.search(r"@oracle.op.*?\n(?=```)", (ROOT / "README.md").read_text(), re.DOTALL)[0]
+    assert shown in (ROOT / "examples/swiglu.py").read_text()

@@ -1,7 +1,9 @@
 """What vLLM's kernel files import from the rest of vLLM."""
 
+import contextlib
 import enum
 import math
+from collections.abc import Callable
 from unittest import mock
 
 import torch
@@ -49,6 +51,14 @@ class Platform:
         return FP8
 
 
+class CustomOp:
+    """The base of the layers that share a file with a kernel."""
+
+    @staticmethod
+    def register(name: str) -> Callable[[type], type]:
+        return lambda layer: layer
+
+
 def _is_quantised(cache_dtype: str) -> bool:
     return cache_dtype.startswith("fp8")
 
@@ -60,20 +70,38 @@ def _never(*args: object) -> bool:
 STUBS: Stubs = {
     "vllm._custom_ops": UNUSED,
     "vllm.envs": {"VLLM_BATCH_INVARIANT": False},
+    "vllm.ir": UNUSED,
     "vllm.logger": {"init_logger": lambda name: mock.Mock()},
-    "vllm.platforms": {"current_platform": Platform()},
+    "vllm.platforms": {"current_platform": Platform(), "CpuArchEnum": None},
     "vllm.platforms.rocm": {"on_rdna": _never, "use_rocm_custom_paged_attention": _never},
-    "vllm.triton_utils": {"tl": tl, "triton": triton, "HAS_TRITON": True, **UNUSED},
-    "vllm.utils.math_utils": {"RCP_LN2": 1 / math.log(2)},
+    "vllm.triton_utils": {
+        **{"tl": tl, "triton": triton, "HAS_TRITON": True, **UNUSED},
+        "use_tensor_descriptor": bool,  # on NVIDIA's GPUs, only if the caller asks for them
+    },
+    "vllm.triton_utils.allocation": UNUSED,
+    "vllm.utils.gpu_sync_debug": {"gpu_sync_allowed": contextlib.nullcontext},
+    "vllm.utils.math_utils": {
+        "RCP_LN2": 1 / math.log(2),
+        "next_power_of_2": triton.next_power_of_2,
+    },
     "vllm.utils.mem_utils": {"get_max_shared_memory_bytes": lambda: gpu().shared_memory},
     "vllm.utils.nccl": UNUSED,
-    "vllm.utils.platform_utils": UNUSED,
+    "vllm.utils.platform_utils": {"num_compute_units": lambda *_: gpu().multiprocessors, **UNUSED},
     "vllm.utils.torch_utils": {"is_quantized_kv_cache": _is_quantised, **UNUSED},
     "vllm.v1.kv_cache_interface": {
         "KVQuantMode": QuantMode,
         "is_quantized_kv_cache": _is_quantised,
     },
+    "vllm.model_executor.custom_op": {"CustomOp": CustomOp},
     "vllm.model_executor.determinism.batch_invariant_configs": UNUSED,
+    "vllm.model_executor.layers.fused_moe.activation": {
+        "MoEActivation": mock.Mock(),
+        **UNUSED,
+    },
+    "vllm.model_executor.layers.fused_moe.config": UNUSED,
+    "vllm.model_executor.layers.fused_moe.modular_kernel": UNUSED,
+    "vllm.model_executor.layers.fused_moe.moe_align_block_size": UNUSED,
+    "vllm.model_executor.layers.fused_moe.utils": {"resolve_moe_use_td": _never, **UNUSED},
     "vllm.model_executor.layers.rotary_embedding.base": UNUSED,
     "vllm.model_executor.layers.rotary_embedding.yarn_scaling_rope": UNUSED,
     "vllm.model_executor.layers.quantization.utils.quant_utils": {
