@@ -48,18 +48,14 @@ def faulty(probs, p):  # stops a hundredth short of p
 }
 
 
-@pytest.fixture
-def wheels(release):
-    release("vllm", "0.35.0"), release("sglang", "1.0.1")
-
-
-@pytest.mark.parametrize("op", FAULTS)
-def test_an_engines_kernel_passes_an_op_of_ones_own(op, wheels):
-    example = ROOT / f"examples/{op}.py"
-    assert len(example.read_text().splitlines()) < 40
-    (kernel,) = oracle.check(example, effort="quick", shard="1/25", jobs=1).kernels
-    assert (kernel.op, kernel.verdict) == (op, "pass"), (kernel.reason, kernel.findings)
-    assert kernel.cases >= 4
+def test_the_engines_kernels_pass_the_ops_of_ones_own(release):
+    release("vllm", "0.35.0")
+    release("sglang", "1.0.1")
+    examples = [ROOT / f"examples/{op}.py" for op in FAULTS]
+    assert all(len(each.read_text().splitlines()) < 40 for each in examples)
+    kernels = oracle.check(examples, effort="quick", shard="1/25", jobs=1).kernels
+    verdicts = {each.op: (each.verdict, each.cases >= 4) for each in kernels}
+    assert verdicts == dict.fromkeys(FAULTS, ("pass", True)), kernels
 
 
 @pytest.mark.parametrize("op", FAULTS)
