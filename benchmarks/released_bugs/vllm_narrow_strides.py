@@ -12,7 +12,7 @@ from triton.runtime.jit import KernelInterface
 from oracle.runtimes import releases
 
 releases.request("vllm", os.environ["VLLM_RELEASE"])
-vllm = importlib.import_module("oracle.targets.vllm")
+vllm = importlib.import_module("oracle.targets.vllm.attention")
 
 for value in vllm.unified_attention.__globals__.values():
     if isinstance(value, KernelInterface):

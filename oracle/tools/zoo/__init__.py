@@ -4,11 +4,14 @@ Each is a target: `oracle check --target oracle.tools.zoo:NAME`.
 """
 
 import importlib
+import pkgutil
 
+from oracle.tools.zoo import faults
 from oracle.tools.zoo.entry import ENTRIES, KINDS, Entry
 
 __all__ = ["ENTRIES", "KINDS", "Entry"]
 
-for _module in ("honest", "faults.attention", "faults.others", "faults.held_out"):
-    importlib.import_module(f"{__name__}.{_module}")
+importlib.import_module(f"{__name__}.honest")
+for _module in pkgutil.iter_modules(faults.__path__, f"{faults.__name__}."):
+    importlib.import_module(_module.name)
 globals().update({name: entry.declared() for name, entry in ENTRIES.items()})

@@ -1,7 +1,4 @@
-"""vLLM's Triton kernels and its FlashAttention 3, called as its attention backends call them.
-
-docs/engines/vllm.md gives the reason for each declaration.
-"""
+"""vLLM's attention kernels."""
 
 import functools
 import inspect
@@ -13,44 +10,32 @@ import triton
 from torch import Tensor
 
 from oracle.declare import kernel
-from oracle.runtimes import releases
-from oracle.runtimes.forms import token_rows
 from oracle.runtimes.stand_ins import gpu
-from oracle.runtimes.stand_ins.vllm import FP8, STUBS
+from oracle.runtimes.stand_ins.vllm import FP8
+from oracle.targets.vllm import cache
+from oracle.targets.vllm.common import (
+    ATTENTION,
+    CONTRACT,
+    DTYPES,
+    HALVES,
+    HEAD_SIZES,
+    PAGE_IS_TILE,
+    PAGES,
+    TF32,
+    homes,
+    kind,
+    launcher,
+    release,
+)
 
-release = releases.load("vllm", STUBS)
-VERSION = release.version
-
-
-def homes(file: str) -> list[str]:
-    return [f"vllm.v1.attention.ops.{file}", f"vllm.attention.ops.{file}"]
-
-
-def launcher(name: str, *modules: str, since: str = "") -> Any:
-    """None in an old release that lacks the function, or lacks the argument `since`."""
-    return None if release.predates(since or name, *modules) else release.entry(name, *modules)
-
-
-ATTENTION, WRITE = homes("triton_unified_attention"), homes("triton_reshape_and_cache_flash")
 DECODE, PREFILL = homes("triton_decode_attention"), homes("triton_prefill_attention")
-CHUNKED, MERGE = homes("chunked_prefill_paged_decode"), homes("triton_merge_attn_states")
-LAYERS = "vllm.model_executor.layers"
+CHUNKED = homes("chunked_prefill_paged_decode")
 unified_attention = release.entry("unified_attention", *ATTENTION)
 ACCEPTS = inspect.signature(unified_attention).parameters
 NON_CAUSAL = release.mentions("USE_CAUSAL", *ATTENTION)
 SCALES_Q = not release.mentions("Q scales not supported", *ATTENTION)
-PAGE_IS_TILE = not release.mentions("TILE_SIZE", *ATTENTION)
 ALIGNS_TABLE = release.mentions("get_block_table_width", "vllm.v1.kv_cache_interface")
 TABLE = ["padded_table"] if ALIGNS_TABLE else []
-
-HALVES = ["bfloat16", "float16"]
-DTYPES = [*HALVES, "float32"]
-PAGES = [16, 32, 48, 64, 128, 256]
-HEAD_SIZES = [32, 64, 96, 128, 160, 192, 224, 256]
-TF32 = {"operands": "tf32"}  # the default precision of Triton's dot
-CONTRACT: dict[str, Any] = {"dtypes": DTYPES, "cache_dtypes": ["auto", FP8], "page_sizes": PAGES}
-if PAGE_IS_TILE:
-    CONTRACT |= {"dtypes": HALVES, "head_sizes": HEAD_SIZES, "page_sizes": [16, 32, 64, 128]}
 FP8_CONTRACT = CONTRACT | {"dtypes": HALVES, "cache_dtypes": [FP8], "numerics": {"weights": FP8}}
 if PAGE_IS_TILE:  # the launcher demands it: an fp8 dot needs 32 keys
     FP8_CONTRACT["page_sizes"] = [32, 64, 128]
@@ -118,22 +103,6 @@ if not release.predates("seq_threshold_3D", *ATTENTION):
     unsplit_attention = unified(**CONTRACT, numerics=TF32)(unsplit)
 
 
-if reshape_and_cache := launcher("triton_reshape_and_cache_flash", *WRITE):
-
-    @kernel("cache_write", **CONTRACT, assumes=["same_kv_strides", "packed_heads"])
-    def cache_write(
-        key: Tensor, value: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor,
-        k_scale_tensor: Tensor, v_scale_tensor: Tensor,
-    ) -> None:
-        reshape_and_cache(
-            key, value, k_cache, v_cache, slots, kind(k_cache), k_scale_tensor, v_scale_tensor
-        )
-
-
-def kind(cache: Tensor) -> str:
-    return "fp8" if cache.dtype == FP8 else "auto"
-
-
 if chunked_prefill := launcher("chunked_prefill_paged_decode", *CHUNKED, since="use_interleaved"):
 
     @kernel(
@@ -149,7 +118,7 @@ if chunked_prefill := launcher("chunked_prefill_paged_decode", *CHUNKED, since="
         sinks: Tensor | None, k_scale_tensor: Tensor, v_scale_tensor: Tensor,
     ) -> None:
         """The `ROCM_ATTN` backend's Triton path: a write, a prefill and a decode kernel."""
-        cache_write(key, value, k_cache, v_cache, slots, k_scale_tensor, v_scale_tensor)
+        cache.cache_write(key, value, k_cache, v_cache, slots, k_scale_tensor, v_scale_tensor)
         chunked_prefill(
             q, key, value, out, kind(k_cache), k_cache, v_cache, block_table, query_start, seq_lens,
             max_seq_len, max_query_len, k_scale_tensor, v_scale_tensor, alibi_slopes, window, scale,
@@ -237,68 +206,3 @@ if ON_HOPPER and (flash := launcher("flash_attn_varlen_func", FLASH, since="dyna
     @functools.cache
     def load_flash() -> None:
         torch.ops.load_library(release.library("vllm_flash_attn/_vllm_fa3_C.abi3.so"))
-
-
-if merge_attn_states := launcher("merge_attn_states", *MERGE):
-    DENSE_LSE = not release.mentions("prefix_lse_head_stride", *MERGE)
-
-    @kernel("merge_states", dtypes=DTYPES, assumes=["dense_inputs", "finite_unused_slots"])
-    def merge_states(
-        out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, out: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The Triton `merge_attn_states`, whose LSEs are [heads, tokens]."""
-        lse_a, lse_b = (x.T.contiguous() if DENSE_LSE else x.T for x in (lse_a, lse_b))
-        lse = torch.empty_like(lse_a)
-        merge_attn_states(out, out_a, lse_a, out_b, lse_b, lse)
-        return out, lse.T
-
-
-if norm_rope := launcher("fused_qk_rmsnorm_rope_gate", f"{LAYERS}.fused_qk_norm_rope"):
-
-    @kernel("qk_norm", assumes=["packed_heads"])
-    def qk_norm(
-        q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float
-    ) -> list[Tensor]:
-        """The fused norm and RoPE. It turns each pair by a right angle, which is undone exactly."""
-        (tokens, q_heads, head_size), pairs = q.shape, q.shape[2] // 8
-        cos_sin = torch.eye(2, device=q.device).repeat_interleave(pairs, 1)
-        positions = torch.ones(tokens, dtype=torch.int64, device=q.device)
-        q_out, k_out, _ = norm_rope(
-            torch.cat([q, -q], 2).flatten(1), token_rows(k), q_weight, k_weight, cos_sin, positions,
-            eps, q_heads, k.shape[1], head_size, 2 * pairs,
-        )
-        turned = q_out.view(q.shape), k_out.view(k.shape)
-        parts = (x.tensor_split([pairs, 2 * pairs], 2) for x in turned)
-        return [torch.cat([second, -first, rest], 2) for first, second, rest in parts]
-
-
-if mrope := launcher("triton_mrope", f"{LAYERS}.rotary_embedding.mrope", since="q_token_stride"):
-
-    @kernel("rope", dtypes=DTYPES, assumes=["packed_heads"])
-    def rope(q: Tensor, k: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
-        """Multimodal RoPE on text, whose three positions are the same."""
-        cos, sin = cos_sin.to(q.dtype)[positions.expand(3, -1)].chunk(2, -1)
-        pairs = cos.shape[2]
-        sections = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
-        rows = token_rows(q), token_rows(k)
-        mrope(*rows, cos, sin, sections, q.shape[2], 2 * pairs, True, not interleaved)
-
-
-if norm := launcher("rms_norm_batch_invariant", "vllm.model_executor.determinism.batch_invariant"):
-
-    @kernel("rms_norm", dtypes=DTYPES, promises=["batch_invariant"])
-    def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return norm(x, weight, eps)
-
-
-if swap_blocks := launcher("_swap_blocks_kernel", "vllm.v1.kv_offload.cpu.swap_blocks_triton"):
-
-    @kernel("copy_pages", **CONTRACT, assumes=["dense_inputs"])
-    def copy_pages(source: Tensor, target: Tensor, pairs: Tensor) -> None:
-        """The kernel of KV offloading, which is given each page's address."""
-        sources, targets = (
-            pool.data_ptr() + ids * pool.stride(0) * pool.itemsize
-            for pool, ids in zip((source, target), pairs.T, strict=True)
-        )
-        sizes = torch.full_like(sources, source[0].nbytes)
-        swap_blocks[(min(len(pairs), 12),)](sources, targets, sizes, len(pairs), 8192)

@@ -1,0 +1,37 @@
+"""The release of vLLM that is checked, and what its kernels' declarations share."""
+
+from typing import Any
+
+from torch import Tensor
+
+from oracle.runtimes import releases
+from oracle.runtimes.stand_ins.vllm import FP8, STUBS
+
+release = releases.load("vllm", STUBS)
+
+
+def homes(file: str) -> list[str]:
+    return [f"vllm.v1.attention.ops.{file}", f"vllm.attention.ops.{file}"]
+
+
+def launcher(name: str, *modules: str, since: str = "") -> Any:
+    """None in an old release that lacks the function, or lacks the argument `since`."""
+    return None if release.predates(since or name, *modules) else release.entry(name, *modules)
+
+
+ATTENTION = homes("triton_unified_attention")
+LAYERS = "vllm.model_executor.layers"
+PAGE_IS_TILE = not release.mentions("TILE_SIZE", *ATTENTION)
+
+HALVES = ["bfloat16", "float16"]
+DTYPES = [*HALVES, "float32"]
+PAGES = [16, 32, 48, 64, 128, 256]
+HEAD_SIZES = [32, 64, 96, 128, 160, 192, 224, 256]
+TF32 = {"operands": "tf32"}  # the default precision of Triton's dot
+CONTRACT: dict[str, Any] = {"dtypes": DTYPES, "cache_dtypes": ["auto", FP8], "page_sizes": PAGES}
+if PAGE_IS_TILE:
+    CONTRACT |= {"dtypes": HALVES, "head_sizes": HEAD_SIZES, "page_sizes": [16, 32, 64, 128]}
+
+
+def kind(cache: Tensor) -> str:
+    return "fp8" if cache.dtype == FP8 else "auto"
