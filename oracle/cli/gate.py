@@ -16,6 +16,7 @@ from oracle.declare import UsageError
 from oracle.engine import targets
 from oracle.engine.known import Known
 from oracle.report import runs
+from oracle.report.gate import installation
 from oracle.report.gate.evidence import State, judge
 from oracle.report.gate.matrix import Row, read_matrix
 from oracle.report.gate.places import Place
@@ -67,6 +68,8 @@ def workflow(
     """Write a GitHub Actions workflow that checks each row of the matrix, and then gates."""
     path = Path(os.path.relpath(matrix)).as_posix()
     text = workflow_text(read_matrix(matrix, targets.built_in()), path)
+    if installation.VARIABLE in text:
+        typer.echo(installation.UNREACHABLE, err=True)
     if out:
         Output(out, r"\A(\xef\xbb\xbf)?# Written by `oracle workflow`", [matrix]).write(text)
     else:

@@ -51,8 +51,6 @@ def test_each_job_installs_the_oracle_and_a_row_also_the_users_package(monkeypat
 @pytest.mark.parametrize(
     "settings",
     [
-        "",
-        "install = \"pip install -e '.[dev]'\"",
         'oracle = "kernel-oracle"',
         'oracle = "Kernel_Oracle[triton]==0.1"',
         'install = "pip install . kernel-oracle"',
@@ -62,6 +60,18 @@ def test_a_workflow_that_would_not_install_this_oracle_is_refused(monkeypatch, c
     monkeypatch.setattr(installation, "of_this_copy", lambda: None)
     assert generate(settings) == 2 and not Path("flow.yml").exists()
     assert 'set oracle = "git+https' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("settings", ["", "install = \"pip install -e '.[dev]'\""])
+def test_a_copy_that_no_runner_can_reach_is_named_by_a_variable(monkeypatch, capsys, settings):
+    monkeypatch.setattr(installation, "of_this_copy", lambda: None)
+    assert generate(settings) == 0 and "ORACLE_SOURCE" in capsys.readouterr().err
+    (step,) = [step for step in jobs()[0]["steps"] if step.get("name") == "Install the oracle"]
+    assert step["env"] == {"ORACLE_SOURCE": "${{ vars.ORACLE_SOURCE }}"}
+    given = step | {"env": {"ORACLE_SOURCE": SOURCE}}
+    assert list(installs({"steps": [given]})) == [f"install {SOURCE}"]
+    with pytest.raises(subprocess.CalledProcessError):
+        list(installs({"steps": [step | {"env": {"ORACLE_SOURCE": ""}}]}))
 
 
 def test_the_source_is_what_pip_noted_without_its_secrets(project, tmp_path_factory):

@@ -18,9 +18,14 @@ from oracle.report.gate.matrix import Workflow
 _BY_NAME = re.compile(r"kernel[-_.]oracle\s*(\[[^\]]*\])?\s*([=<>~!].*)?", re.IGNORECASE)
 _ONLY_THE_PROJECT = re.compile(r"""[\w .-]*pip3? install( +-[\w-]+)* +['"]?\./?(\[.*\])?['"]?""")
 _NAMES_IT = re.compile(r"oracle", re.IGNORECASE)
+VARIABLE = "${{ vars.ORACLE_SOURCE }}"  # of the repository, for a copy that no runner can reach
 _HOW = (
     'Under [workflow], set oracle = "git+https://HOST/OWNER/kernel-oracle@COMMIT", or the path of'
     " a wheel or a folder in your repository"
+)
+UNREACHABLE = (
+    "This copy of the oracle did not come from anywhere that a runner can reach, so the workflow"
+    f" installs what the repository variable ORACLE_SOURCE names, and fails without it. {_HOW}."
 )
 
 
@@ -39,10 +44,7 @@ def requirement(settings: Workflow, matrix: str) -> str | None:
         return settings.oracle
     found = of_this_copy()
     if not found and (not settings.install or _ONLY_THE_PROJECT.fullmatch(settings.install)):
-        raise UsageError(
-            f"{matrix}: the workflow must install the oracle, and this copy did not come from"
-            f" anywhere that a runner can reach. {_HOW}"
-        )
+        return VARIABLE
     return found
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import jinja2
 
 from oracle.declare import COLLECTIVES
-from oracle.report.gate.installation import requirement
+from oracle.report.gate.installation import VARIABLE, requirement
 from oracle.report.gate.matrix import Matrix, Row
 
 REPORTS = "oracle-reports"
@@ -57,6 +57,7 @@ def workflow(matrix: Matrix, path: str) -> str:
     return templates.get_template("workflow.yml.jinja").render(
         settings=matrix.workflow,
         oracle=requirement(matrix.workflow, path),
+        variable=VARIABLE,
         jobs=list(jobs.values()),
         reports=REPORTS,
         matrix=_word(path, environment),
