@@ -1,5 +1,6 @@
 """`oracle bench`: who gets a time, and what is made of the times."""
 
+import functools
 import json
 import math
 import os
@@ -12,12 +13,12 @@ import pytest
 import torch
 
 from oracle.core import registry
+from oracle.core.workloads import WORKS
 from oracle.declare import UsageError
 from oracle.models.presets import MODELS
 from oracle.report.timings import FASTEST_PEER, Benchmark, Ceilings, Shape, Timing, read_benchmark
-from oracle.tools.bench import clock, figures, models
+from oracle.tools.bench import clock, derived, figures, models
 from oracle.tools.bench.request import Declared, Request
-from oracle.tools.bench.works import WORKS
 
 ROOT = Path(__file__).parents[1]
 KERNELS = "tests/bench_kernels.py"
@@ -26,6 +27,10 @@ SMALL = ("--heads", "4/2", "--head-size", "32")
 OTHERS = {"triton": "triton:rope", "jax": "tests/bench_kernels_jax.py"}
 OTHERS = {package: target for package, target in OTHERS.items() if find_spec(package)}
 USUAL = (["bfloat16", "float16"], ["auto"], [])
+
+
+def declared(op):
+    return Declared(op, *USUAL, functools.partial(derived.lay_out, registry.unbound(op)))
 
 
 def oracle(*arguments):
@@ -135,7 +140,7 @@ def test_a_missing_time_shows_in_the_exit_code(others, code):
 def test_every_work_of_every_model_is_a_valid_case(model, cache_dtype):
     ops = {op for work in WORKS.values() for op in (*work.ops, *work.latent_ops)}
     request = Request(models=[model], cache_dtype=cache_dtype)
-    tasks = request.tasks([Declared(op, *USUAL) for op in ops], on_cpu=False)
+    tasks = request.tasks([declared(op) for op in ops], on_cpu=False)
     assert len(tasks) >= 6
     for task in tasks:
         for op in map(registry.unbound, task.ops):
@@ -155,7 +160,7 @@ def test_every_work_of_every_model_is_a_valid_case(model, cache_dtype):
     ],
 )
 def test_the_cost_of_a_shape(shape, flags, megabytes, gigaflops):
-    kernels = [Declared(op, *USUAL) for op in ("paged_attention", "cache_write", "qk_norm")]
+    kernels = [declared(op) for op in ("paged_attention", "cache_write", "qk_norm")]
     (task,) = Request([shape], **flags).tasks(kernels, on_cpu=False)
     layout = task.lay_out()
     assert (layout.bytes / 1e6, layout.flops / 1e9) == pytest.approx((megabytes, gigaflops), 1e-4)
@@ -229,7 +234,7 @@ def test_a_model_is_found_however_it_is_spelt(name, model):
 )
 def test_a_mistake_is_named_before_anything_runs(flags, words):
     with pytest.raises(UsageError, match=words):
-        Request(**flags)
+        Request(**flags).check_names(["paged_attention"])
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,14 @@ import typer
 
 from oracle.cli.check import CompileTimeout, Python, RequireHardware, Targets, Timeout
 from oracle.cli.terminal import say
+from oracle.core.workloads import WORKS
 from oracle.engine.settings import HELP, Settings
 from oracle.models.presets import MODELS
 from oracle.report.files import Folder
 from oracle.report.text import printable
 from oracle.report.timings import Shape
 from oracle.report.writing import Output, reserved
-from oracle.tools.bench import run, text, works
+from oracle.tools.bench import run, text
 from oracle.tools.bench.request import Request
 
 
@@ -25,8 +26,9 @@ def _option(flag: str, metavar: str, words: str) -> typer.models.OptionInfo:
 
 
 _SHAPE = (
-    "WORK, or WORK:SIZE as in decode:8x8192, prefill:4x512+7680 or qk_norm:16384. May be repeated."
-    f" By default, the usual sizes of each work that the targets do: {', '.join(works.WORKS)}."
+    "WORK, or WORK:SIZE as in decode:8x8192, prefill:4x512+7680 or qk_norm:16384. A defined op"
+    " is a work too, as in swiglu:rows=4096,width=14336. May be repeated. By default, the usual"
+    f" sizes of each work that the targets do. Ours: {', '.join(WORKS)}."
 )
 _MODEL = f"May be repeated: {', '.join(each.name for each in MODELS)}, a family or a config."
 _INSTEAD = "Instead of the model's."

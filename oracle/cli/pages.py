@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from oracle.models.cache import Flags, cache_sizes
+from oracle.models.hub import config_of
 from oracle.models.read import read_model
-from oracle.traffic.hub import config_of
 
 if TYPE_CHECKING:
     from oracle.tools.pages import Cache, Plan

@@ -93,6 +93,18 @@ class Model:
     max_len: int | None = None
     dtype: str | None = None
     counted: bool = True  # False if its config does not say how many layers it has
+    intermediate_size: int | None = None
+    vocab_size: int | None = None
+    num_experts: int | None = None
+
+    def axis_sizes(self, layer: Attention | None) -> dict[str, int]:
+        """The sizes that it gives to the axes of a defined op that have these names."""
+        names = ("hidden_size", "intermediate_size", "vocab_size", "num_experts")
+        sizes = {name: getattr(self, name) for name in names}
+        if layer:
+            sizes |= {"q_heads": layer.heads[0], "kv_heads": layer.heads[1]}
+            sizes |= {"head_size": layer.head_size, "value_size": layer.value_size}
+        return {name: size for name, size in sizes.items() if size}
 
 
 def grouped(layers: Iterable[Attention]) -> tuple[Attention, ...]:

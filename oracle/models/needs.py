@@ -1,6 +1,6 @@
 """What each kind of layer needs of a kernel: an op, and values for its axes and features.
 
-This is the only place where `--model` names ops. No torch.
+Each op says which part of a layer it does, in the `workloads.py` beside it. No torch.
 """
 
 from __future__ import annotations
@@ -8,28 +8,21 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from oracle.core import workloads
+from oracle.core.workloads import usual_values
 from oracle.models.model import Attention, Model
 
 # By the field of a case. None is off, and True is on with values that are drawn.
 Values = dict[str, bool | int | float | str | tuple[int, int] | None]
 
-# The ops that can do each part of a layer.
-ATTENTION = {
-    "own": ("paged_attention", "partitioned_decode", "write_attention"),
-    "read only": ("paged_attention", "partitioned_decode"),
-    "latent": ("mla_attention",),
-    "sparse": ("sparse_attention",),
-}
-PARTS = {
-    "attention": tuple({op: None for ops in ATTENTION.values() for op in ops}),
-    "merge of states": ("merge_states",),
-    "cache write": ("cache_write",),
-    "page copy": ("copy_pages",),
-    "RoPE": ("rope",),
-    "RoPE with cache write": ("rope_write",),
-    "QK norm": ("qk_norm",),
-    "RMS norm": ("rms_norm",),
-}
+
+def ops_for(part: str, form: str | None = None) -> tuple[str, ...]:
+    """The ops that do this part of a layer, in this form or in any."""
+    doing = {op: each for op, each in workloads.PARTS.items() if each.name == part}
+    return tuple(op for op, each in doing.items() if form in (None, *each.forms))
+
+
+PARTS = {part.name: ops_for(part.name) for part in workloads.PARTS.values()}
 # Ways in which an engine may do a part. No layer lacks anything without them.
 OPTIONAL = ("merge of states", "page copy", "RoPE with cache write")
 
@@ -86,16 +79,10 @@ def attention(layer: str, kind: Attention) -> Iterator[Need]:
     if latent:
         usual = kind.value_size == usual_values(kind.head_size)
         values["value_size"] = None if usual else kind.value_size
-    form = "sparse" if sparse else kind.cache
-    ops = ATTENTION.get(form, ATTENTION["read only"])
-    yield Need(layer, "attention", ops, values, mixes=True)
+    form = "sparse" if sparse else kind.cache if kind.cache in ("own", "latent") else "read only"
+    yield Need(layer, "attention", ops_for("attention", form), values, mixes=True)
     if kind.compression:
         yield Need(layer, "compressed keys", gap="attention to compressed keys", mixes=True)
-
-
-def usual_values(width: int) -> int:
-    """The `value_size` of a latent row for a kernel that does not name it: a power of two."""
-    return 1 << (width - 1).bit_length() >> 1
 
 
 def _around_attention(layer: str, kind: Attention) -> Iterator[Need]:

@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 from oracle.models.model import Attention, Model
 
 
-def _dense(
-    name: str, heads: tuple[int, int], head_size: int, width: int, softcap: float | None = None
-) -> Model:
-    layer = Attention(heads, head_size, head_size, softcap=softcap)
-    return Model(name, (layer,), hidden_size=width, counted=False)
+def _model(name: str, layer: Attention, hidden: int, intermediate: int, vocab: int) -> Model:
+    model = Model(name, (layer,), hidden_size=hidden, counted=False)
+    return replace(model, intermediate_size=intermediate, vocab_size=vocab)
 
-
-_LATENT = Attention((128, 1), 576, 512, cache="latent")
 
 # A family's name stands for its first member. Gemma's are its layers without a window.
 MODELS = (
-    _dense("llama3-8b", (32, 8), 128, 4096),
-    _dense("llama3-70b", (64, 8), 128, 8192),
-    _dense("qwen3-8b", (32, 8), 128, 4096),
-    _dense("qwen3-32b", (64, 8), 128, 5120),
-    _dense("qwen3-235b", (64, 4), 128, 4096),
-    _dense("gemma3-12b", (16, 8), 256, 3840),
-    _dense("gemma3-27b", (32, 16), 128, 5376),
-    _dense("gemma2-9b", (16, 8), 256, 3584, softcap=50.0),
-    Model("deepseek-v3", (_LATENT,), hidden_size=7168, counted=False),
+    _model("llama3-8b", Attention((32, 8), 128, 128), 4096, 14336, 128256),
+    _model("llama3-70b", Attention((64, 8), 128, 128), 8192, 28672, 128256),
+    _model("qwen3-8b", Attention((32, 8), 128, 128), 4096, 12288, 151936),
+    _model("qwen3-32b", Attention((64, 8), 128, 128), 5120, 25600, 151936),
+    _model("qwen3-235b", Attention((64, 4), 128, 128), 4096, 12288, 151936),
+    _model("gemma3-12b", Attention((16, 8), 256, 256), 3840, 15360, 262208),
+    _model("gemma3-27b", Attention((32, 16), 128, 128), 5376, 21504, 262208),
+    _model("gemma2-9b", Attention((16, 8), 256, 256, softcap=50.0), 3584, 14336, 256000),
+    _model("deepseek-v3", Attention((128, 1), 576, 512, cache="latent"), 7168, 18432, 129280),
 )
 
 

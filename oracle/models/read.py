@@ -54,7 +54,19 @@ def _model(config: Config, name: str) -> Model:
         replace(each, window=None) if (each.window or 0) >= longest else each
         for each in model.attention
     )
-    return replace(model, attention=grouped(layers), dtype=dtype)
+    return replace(
+        model,
+        attention=grouped(layers),
+        dtype=dtype,
+        intermediate_size=_plain_size(parts[0], "intermediate_size", "ffn_hidden_size", "ffn_dim"),
+        vocab_size=_plain_size(parts[0], "vocab_size"),
+        num_experts=_plain_size(parts[0], "num_experts", "num_local_experts", "n_routed_experts"),
+    )
+
+
+def _plain_size(config: Config, *names: str) -> int | None:
+    """None also where a config lists one for each layer."""
+    return next((x for x in map(config.get, names) if type(x) is int and 0 < x < 2**31), None)
 
 
 def _check_sizes(config: Config) -> None:

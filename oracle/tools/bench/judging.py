@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import fcntl
+import functools
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,7 +20,10 @@ from oracle.core.compare import Score
 from oracle.core.formats import bits
 from oracle.core.memory import Memory
 from oracle.core.op import Op, Outputs
-from oracle.ops.attention.batch import Batch
+from oracle.core.workloads import WORKS
+from oracle.spec.case import DefinedCase
+from oracle.spec.op import DefinedOp
+from oracle.tools.bench import repeating
 
 
 class Unpoisoned(Memory):
@@ -32,37 +36,52 @@ class Unpoisoned(Memory):
         return super().scratch(name, shape, dtype, zeroed)
 
 
-def built(op: Op, case: Case, store: Path) -> Any:
+def fitted(op: Op, case: Case) -> Case:
+    """The case with the values that the kernel has built in, for what it cannot be told."""
+    if isinstance(op, DefinedOp) and isinstance(case, DefinedCase):
+        return case.having(**{name: op.usual(name) for name in case.scalars})
+    fixed = {"k_scale": 1.0, "v_scale": 1.0, "eps": op.options.eps}
+    unnamed = (fixed.keys() & vars(case).keys()) - set(op.named_features())
+    return case.but(**{name: fixed[name] for name in unnamed})
+
+
+def inputs(op: Op, case: Case, store: Path, device: torch.device) -> object:
+    if isinstance(op, DefinedOp) and isinstance(case, DefinedCase):
+        return repeating.build(op, case)
+    made = _built(op, case, store)
+    staged = next((x.staged for x in WORKS.values() if op.name in (*x.ops, *x.latent_ops)), None)
+    if staged and device.type == "cuda":
+        return staged(made, functools.partial(_on, device, moved={}))
+    return made
+
+
+def built(op: Op, case: Case, store: Path) -> object:
+    return inputs(op, case, store, torch.device("cpu"))
+
+
+def staged(inputs: object, device: torch.device) -> object:
+    return inputs
+
+
+def _built(op: Op, case: Case, store: Path) -> object:
     """A case's inputs take seconds to build, so the first worker leaves them for the others."""
-    if op.name == "copy_pages":  # whose inputs are in the kernel's layout
-        return op.build(case)
-    path = store / hashlib.sha256(f"{op.name} {case}".encode()).hexdigest()
+    path = store / hashlib.sha256(f"{op.name} {op.options.layout} {case}".encode()).hexdigest()
     with path.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not path.exists():
-            inputs, draft = op.build(case), path.with_suffix(".draft")
+            built, draft = op.build(case), path.with_suffix(".draft")
             with contextlib.suppress(OSError, RuntimeError):  # the disk may be full
-                torch.save(inputs, draft)
+                torch.save(built, draft)
                 draft.rename(path)
             draft.unlink(missing_ok=True)
-            return inputs
+            return built
     return torch.load(path, weights_only=False)
-
-
-def staged(inputs: Any, device: torch.device) -> Any:
-    """A batch repeats a few sequences. With those on the device, its pool is filled there."""
-    if not isinstance(inputs, Batch) or device.type != "cuda":
-        return inputs
-    moved: dict[int, Any] = {}
-    sequences = [
-        each._replace(**_on(device, {"q": each.q, "k": each.k, "v": each.v}, moved))
-        for each in inputs.sequences
-    ]
-    return dataclasses.replace(inputs, sequences=sequences)
 
 
 def judge(launch: Launch, outputs: Outputs) -> Score:
     op, device = launch.caller.op, launch.memory.device
+    if isinstance(op, DefinedOp):
+        return repeating.judged(op, launch.inputs, outputs)
     if device.type != "cuda":
         return op.judge(launch.inputs, outputs)
     moved = _on(device, [launch.inputs, dict(outputs)], {})
@@ -70,14 +89,14 @@ def judge(launch: Launch, outputs: Outputs) -> Score:
         return op.judge(*moved)
 
 
-def poison(launch: Launch, returned: Sequence[Any]) -> list[Tensor]:
+def poison(launch: Launch, returned: Sequence[object]) -> list[Tensor]:
     """Spoil the results that a call allocated itself, and return them as integers."""
     ours = {tensor.untyped_storage().data_ptr() for tensor in launch.memory.tensors.values()}
     tensors = [each for each in returned if isinstance(each, Tensor)]
     return [bits(t).fill_(-1) for t in tensors if t.untyped_storage().data_ptr() not in ours]
 
 
-def _on(device: torch.device, thing: Any, moved: dict[int, Any]) -> Any:
+def _on(device: torch.device, thing: Any, moved: dict[int, Tensor]) -> Any:
     """The same structure with its tensors on the device. What was one tensor stays one."""
     if isinstance(thing, Tensor):
         if id(thing) not in moved:

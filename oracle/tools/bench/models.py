@@ -7,11 +7,11 @@ import os
 from dataclasses import replace
 
 from oracle.declare import UsageError, unknown
+from oracle.models.hub import config_of
 from oracle.models.model import Attention, Model
 from oracle.models.needs import attention
 from oracle.models.presets import MODELS, preset
 from oracle.models.read import for_kernels, read_model
-from oracle.traffic.hub import config_of
 
 
 @functools.cache

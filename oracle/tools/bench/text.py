@@ -14,8 +14,10 @@ _STATUS = {"wrong": "WRONG", "refused": "REFUSED", "not_timed": "NOT TIMED"}
 
 def shape_text(shape: Shape, out: Path, python: str | None = None) -> str:
     """A row for each time, and a line for each reason to have none."""
-    cost = f"{shape.bytes / 1e6:,.4g} MB" + f", {shape.flops / 1e9:,.4g} GFLOP" * bool(shape.flops)
-    lines = [f"{shape.work}  {shape.model}  {shape.size}  ({shape.description}; {cost})"]
+    amounts = {"MB": shape.bytes / 1e6, "GFLOP": shape.flops / 1e9}
+    cost = ", ".join(f"{amount:,.4g} {unit}" for unit, amount in amounts.items() if amount)
+    facts = "; ".join(filter(None, (shape.description, cost)))
+    lines = [f"{shape.work}  {shape.model}  {shape.size}  ({facts})"]
     timed = [timing for timing in shape.timings if timing.status == "timed"]
     columns = _columns(list(dict.fromkeys(timing.peer for timing in timed if timing.peer)))
     several = len({timing.device for timing in timed}) > 1
