@@ -4,9 +4,20 @@ import os
 import time
 
 import torch
+from jaxtyping import Float
 
 import oracle
 from tests import support
+
+
+@oracle.op
+def cubed(x: Float[torch.Tensor, "rows width"]) -> Float[torch.Tensor, "rows width"]:
+    return x**3
+
+
+@oracle.kernel(cubed)
+def cubes(x):
+    return (x.float() ** 3).to(x.dtype)
 
 
 @oracle.kernel("paged_attention")

@@ -17,7 +17,7 @@ from oracle.core.workloads import WORKS
 from oracle.declare import UsageError
 from oracle.models.presets import MODELS
 from oracle.report.timings import FASTEST_PEER, Benchmark, Ceilings, Shape, Timing, read_benchmark
-from oracle.tools.bench import clock, derived, figures, models
+from oracle.tools.bench import clock, derived, figures, models, text
 from oracle.tools.bench.request import Declared, Request
 
 ROOT = Path(__file__).parents[1]
@@ -44,6 +44,7 @@ def run(tmp_path_factory):
     """One run of every kind of kernel: the command's result, its folder and its figures."""
     out = tmp_path_factory.mktemp("bench")
     shapes = ("decode:3x40", "decode:1x4096", "cache_write:40", "rms_norm:2", "rope:2")
+    shapes += ("cubed:rows=5,width=40",)
     done = oracle(
         *("bench", "--target", KERNELS, "--against", PEER, "--out", out, *SMALL),
         *(f"--shape={shape}" for shape in shapes),
@@ -57,11 +58,11 @@ def timings(benchmark, name):
     return [timing for timing in found if timing.name == name and not timing.peer]
 
 
-@pytest.mark.parametrize("name", ["right", "plans", "numpy_write"])
+@pytest.mark.parametrize("name", ["right", "plans", "numpy_write", "cubes"])
 def test_a_right_kernel_is_timed_on_each_of_its_shapes(run, name):
     done, _, benchmark = run
     found = timings(benchmark, name)
-    assert len(found) == (1 if name == "numpy_write" else 2)
+    assert len(found) == (2 if name in ("right", "plans") else 1)
     for timing in found:
         assert timing.status == "timed" and timing.worst_share <= 1
         assert min(timing.samples) <= timing.microseconds <= max(timing.samples)
@@ -164,6 +165,17 @@ def test_the_cost_of_a_shape(shape, flags, megabytes, gigaflops):
     (task,) = Request([shape], **flags).tasks(kernels, on_cpu=False)
     layout = task.lay_out()
     assert (layout.bytes / 1e6, layout.flops / 1e9) == pytest.approx((megabytes, gigaflops), 1e-4)
+
+
+def test_a_peer_that_refuses_many_shapes_gets_one_line():
+    def shape(size):
+        refused = [Timing("t", "k", peer, status="refused", reason="no") for peer in (None, "them")]
+        return Shape("decode", "m", size, timings=refused)
+
+    benchmark = Benchmark(shapes=[shape("1"), shape("2")])
+    printed = [text.shape_text(each, Path()) for each in benchmark.shapes]
+    assert all(each.endswith("REFUSED  t:k: no") for each in printed)
+    assert text.summary_text(benchmark).count("REFUSED  them (k on 2 shapes): no") == 1
 
 
 def test_a_size_is_the_usual_one_unless_no_kernel_takes_that():

@@ -21,14 +21,10 @@ if TYPE_CHECKING:
 
 
 class Part(NamedTuple):
-    """The part of a layer that an op does. `forms` are the forms of it that the op can do.
-
-    `narrowed` names a subclass of the op, as `module:Class`, that draws for one kind of layer.
-    """
+    """The part of a layer that an op does. `forms` are the forms of it that the op can do."""
 
     name: str
     forms: tuple[str, ...] = ("own",)
-    narrowed: str | None = None
 
 
 class Size(NamedTuple):

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from oracle.core.formats import torch_dtype
 from oracle.declare import Kernel, Options, UsageError
+from oracle.models.hub import first_line, is_hub_name, library
 from oracle.reference.dense import visible_keys
 from oracle.traffic.capturing import Capture
-from oracle.traffic.hub import first_line, is_hub_name, library
 
 _INTERFACE = "kernel_oracle"
 _MOST_LOGITS = 2**26  # that a model's eager attention is left to hold at once

@@ -15,11 +15,11 @@ from oracle.engine.listener import Listener
 from oracle.engine.settings import Settings
 from oracle.engine.subject import Worker, open_worker
 from oracle.engine.survey import FoundKernel, Survey
+from oracle.models.hub import config_of
 from oracle.models.read import for_kernels, read_model
 from oracle.report.files import read_case
 from oracle.scenarios import run as scenarios
 from oracle.traffic.files import is_capture, read_captures
-from oracle.traffic.hub import config_of
 from oracle.traffic.on_model import on_model
 from oracle.traffic.replaying import WORKER, replay_captures
 

@@ -11,10 +11,10 @@ from oracle.cli.capture import capture as capture_command
 from oracle.core import registry
 from oracle.core.violation import Violation
 from oracle.declare import declaration
+from oracle.models.hub import config_of, library
 from oracle.models.read import read_model
 from oracle.tools import zoo
 from oracle.traffic import huggingface, run, worker
-from oracle.traffic.hub import config_of, library
 from tests.traffic import kernels
 from tests.traffic.helping import bench_of, reopened
 

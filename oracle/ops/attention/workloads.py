@@ -64,7 +64,7 @@ def _staged(batch: Batch, moved: Callable[..., dict]) -> Batch:
     return replace(batch, sequences=sequences)
 
 
-_part = functools.partial(Part, "attention", narrowed="oracle.ops.attention.narrowed:OneLayer")
+_part = functools.partial(Part, "attention")
 PARTS = {
     "paged_attention": _part(("own", "read only")),
     "partitioned_decode": _part(("own", "read only")),

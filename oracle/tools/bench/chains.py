@@ -5,23 +5,22 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
 from oracle.core.caller import Launch, hand_over
 from oracle.tools.bench.clock import Chain
 
-Call = Callable[[], Any]
+Call = Callable[[], object]
 CALLS = 8  # in a graph or a jitted chain, at least
 
 
-def arguments(launch: Launch) -> dict[str, Any]:
+def arguments(launch: Launch) -> dict[str, object]:
     caller = launch.caller
     return hand_over(caller.op, launch.values, launch.memory, caller.runner.send)
 
 
-def planned(launch: Launch) -> tuple[Call, dict[str, Any]]:
+def planned(launch: Launch) -> tuple[Call, dict[str, object]]:
     """What is to be timed of a kernel, which may plan first, and the arguments that it has."""
     function, given = launch.caller.op.kernel.function, arguments(launch)
     if callable(returned := function(**given)):
@@ -35,7 +34,7 @@ def turns(sets: int) -> list[int]:
     return list(range(sets)) * -(-CALLS // sets)
 
 
-def captured(calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, Any]:
+def captured(calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, object]:
     """A graph of these calls, and what the last one returned."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -57,7 +56,7 @@ def graph(launches: Sequence[Launch]) -> Chain:
     return Chain(run, lambda _: torch.cuda.synchronize(), len(chain), "CUDA graph")
 
 
-def one_by_one(calls: Sequence[Call], wait: Callable[[Any], object]) -> Chain:
+def one_by_one(calls: Sequence[Call], wait: Callable[[object], object]) -> Chain:
     """The host's part of each call counts, unless the device is the slower."""
     for call in calls:
         wait(call())

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from oracle.core.results import MATCHES, Finding, Outcome, Recipe, Trial
+from oracle.core.typed import structure
+from oracle.core.workloads import Derived, Task, Wanted
 from oracle.engine.survey import FoundKernel
 from oracle.report.files import Folder
 from oracle.report.timings import Timing
 from oracle.scenarios.player import Player
 from oracle.tools.bench import figures
 from oracle.tools.bench.request import Declared
-from oracle.tools.bench.works import Task
 
 SERVICE = "oracle.tools.bench.service"
 _NOT_HARDWARE = {
@@ -56,14 +57,17 @@ class BenchClient:
     def op(self) -> str:
         return self.report.op or self.report.siblings[self.name]
 
-    def tell(self, what: str, **arguments: Any) -> Any:
+    def tell(self, what: str, **arguments: object) -> Any:
         assert self.player
         return self.player.ask("tell", what=what, **arguments)
 
     def declared(self) -> Declared:
         if not self.player:
             return Declared(self.op, (), (), ())
-        return Declared(*self.tell("declared"))
+        return Declared(*self.tell("declared"))._replace(derive=self._derive)
+
+    def _derive(self, wanted: Wanted) -> Derived | None:
+        return structure(Derived | None, self.tell("derive", wanted=asdict(wanted)), "the work")
 
     def enter(self, task: Task) -> Entry:
         report = self.report

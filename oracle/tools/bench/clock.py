@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from statistics import median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -22,8 +22,8 @@ PATIENCE_SECONDS = 2.0
 class Chain(NamedTuple):
     """`run` starts `calls` calls, and `wait` takes what it returned and sees them end."""
 
-    run: Callable[[], Any]
-    wait: Callable[[Any], object]
+    run: Callable[[], object]
+    wait: Callable[[object], object]
     calls: int
     method: str = ""
 
@@ -67,7 +67,7 @@ def ceilings(device: str, dtype: str) -> tuple[float, float] | None:
         return None
     place, on_cpu = framework.memory_device, device == "cpu"
 
-    def best(run: Callable[[], Any]) -> float:
+    def best(run: Callable[[], object]) -> float:
         return min(sample(Chain(run, lambda _: framework.synchronize(), 1)))
 
     def teraflops(dtype: str) -> float:

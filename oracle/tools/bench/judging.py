@@ -9,7 +9,7 @@ import functools
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -24,6 +24,8 @@ from oracle.core.workloads import WORKS
 from oracle.spec.case import DefinedCase
 from oracle.spec.op import DefinedOp
 from oracle.tools.bench import repeating
+
+T = TypeVar("T")
 
 
 class Unpoisoned(Memory):
@@ -53,14 +55,6 @@ def inputs(op: Op, case: Case, store: Path, device: torch.device) -> object:
     if staged and device.type == "cuda":
         return staged(made, functools.partial(_on, device, moved={}))
     return made
-
-
-def built(op: Op, case: Case, store: Path) -> object:
-    return inputs(op, case, store, torch.device("cpu"))
-
-
-def staged(inputs: object, device: torch.device) -> object:
-    return inputs
 
 
 def _built(op: Op, case: Case, store: Path) -> object:
@@ -96,8 +90,12 @@ def poison(launch: Launch, returned: Sequence[object]) -> list[Tensor]:
     return [bits(t).fill_(-1) for t in tensors if t.untyped_storage().data_ptr() not in ours]
 
 
-def _on(device: torch.device, thing: Any, moved: dict[int, Tensor]) -> Any:
+def _on(device: torch.device, thing: T, moved: dict[int, Tensor]) -> T:
     """The same structure with its tensors on the device. What was one tensor stays one."""
+    return cast(T, _moved(device, thing, moved))
+
+
+def _moved(device: torch.device, thing: object, moved: dict[int, Tensor]) -> object:
     if isinstance(thing, Tensor):
         if id(thing) not in moved:
             moved[id(thing)] = thing.to(device)

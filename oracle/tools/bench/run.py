@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
+from oracle.core.results import Recipe
+from oracle.core.workloads import Task
 from oracle.declare import UsageError
 from oracle.engine.run import session
 from oracle.engine.settings import Settings
@@ -20,7 +21,6 @@ from oracle.report.timings import Benchmark, Ceilings, Shape
 from oracle.tools.bench import figures
 from oracle.tools.bench.client import BenchClient, Entry
 from oracle.tools.bench.request import Request
-from oracle.tools.bench.works import Task
 
 Entries = dict[Task, dict[BenchClient, Entry]]
 _AT_ONCE = 12  # tasks whose inputs are stored between the check and the timing
@@ -43,7 +43,7 @@ def bench(
         session(settings) as (report, survey),
     ):
         run = _Run(benchmark, survey, threads, workers, folder, store)
-        entries = run.enter(run.entrants(targets, peers, request.op), request)
+        entries = run.enter(run.entrants(targets, peers, request), request)
         tasks = iter(entries.items())
         while some := dict(itertools.islice(tasks, _AT_ONCE)):
             run.check(some)
@@ -66,7 +66,7 @@ class _Run:
     store: str  # where the workers keep the inputs that they share
 
     def entrants(
-        self, targets: Sequence[str], peers: Sequence[str], op: str | None
+        self, targets: Sequence[str], peers: Sequence[str], request: Request
     ) -> list[BenchClient]:
         """The kernels that load. No target means our own."""
         self.survey.environment  # noqa: B018 (asked once, and not by every thread)
@@ -74,6 +74,7 @@ class _Run:
         specs = [([each], None) for each in targets] or [([], None)]
         specs += [([each], each) for each in peers]
         found: dict[tuple[str, str, str | None], BenchClient] = {}
+        ops: list[str] = []
         surveyed = self.threads.map(self.survey.candidates, [each for each, _ in specs])
         for candidates, (_, peer) in zip(surveyed, specs, strict=True):
             for candidate in candidates:
@@ -81,11 +82,15 @@ class _Run:
                 if report.verdict == "load_error" or not report.siblings:
                     label = ":".join(filter(None, (report.target, report.name)))
                     self.benchmark.not_loaded[label] = str(report.reason)
-                elif op in (None, report.op):
+                    continue
+                ops.append(report.op or report.siblings[report.name])
+                if request.op in (None, ops[-1]):
                     entrant = BenchClient(candidate, peer, self.folder, self.store)
                     found[report.target, report.name, peer] = entrant
         for player in filter(None, (each.player for each in found.values())):
             self.workers.callback(player.reset)
+        if not self.benchmark.not_loaded:  # such a target may be the one that defines the op
+            request.check_names(ops)
         return list(found.values())
 
     def enter(self, entrants: list[BenchClient], request: Request) -> Entries:
@@ -156,6 +161,6 @@ def _refused(row: dict[BenchClient, Entry]) -> bool:
     return all(entry.timing.status == "refused" for each, entry in row.items() if not each.peer)
 
 
-def _without_lengths(case: dict[str, Any]) -> dict[str, Any]:
+def _without_lengths(case: Recipe) -> Recipe:
     """The size says them."""
     return {name: value for name, value in case.items() if not name.endswith("_lens")}

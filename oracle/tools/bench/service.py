@@ -6,9 +6,10 @@ import functools
 import gc
 import math
 from collections.abc import Callable
+from dataclasses import asdict
 from itertools import count, islice
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import torch
 
@@ -18,12 +19,14 @@ from oracle.core.compare import Score
 from oracle.core.memory import Memory
 from oracle.core.paged.case import PagedCase
 from oracle.core.results import Outcome, Recipe
+from oracle.core.typed import structure
+from oracle.core.workloads import Wanted
 from oracle.declare import Unsupported
 from oracle.engine.worker.runner import Interpreted
 from oracle.engine.worker.service import Json, Service
 from oracle.runtimes import compiled
 from oracle.scenarios.judging import judged
-from oracle.tools.bench import chains, clock, judging
+from oracle.tools.bench import chains, clock, derived, judging
 from oracle.tools.bench.clock import Chain
 
 _CACHES = 8  # the sets of inputs together are so many times the device's cache
@@ -32,22 +35,22 @@ _HOST_CACHE = 2**24
 
 def run(service: Service, kernel: str, store: str, trial: Json, **_: Json) -> Json:
     """A trial's law is a step of `BenchService`: a method that takes a case and gives a score."""
-    desk, skipped = _desk(service, kernel, store), compiled.skipped
-    step, case = getattr(desk, trial["law"]), desk.op.parse(trial["case"])
+    bench, skipped = _bench_service(service, kernel, store), compiled.skipped
+    step, case = getattr(bench, trial["law"]), bench.op.parse(trial["case"])
     try:
         outcome = judged(service, lambda: (step(case), ()))
     except Interpreted:
         outcome = {}
     if compiled.skipped > skipped:
         return vars(Outcome("compiled only", needs_restart=True))
-    if service.interpreted_launches > desk.interpreted_launches:
+    if service.interpreted_launches > bench.interpreted_launches:
         return vars(Outcome("interpreted", needs_restart=True))
-    return outcome | {"needs_restart": outcome["needs_restart"] or desk.runner.needs_restart}
+    return outcome | {"needs_restart": outcome["needs_restart"] or bench.runner.needs_restart}
 
 
 def tell(service: Service, kernel: str, store: str, what: str, **arguments: Json) -> Json:
     """The answer of a method of `BenchService` that does not call the kernel."""
-    return getattr(_desk(service, kernel, store), what)(**arguments)
+    return getattr(_bench_service(service, kernel, store), what)(**arguments)
 
 
 class BenchService:
@@ -57,7 +60,7 @@ class BenchService:
         service.select(kernel, "quick", 0, interpreted=False)  # an interpreter now stops at once
         self.op, self.runner = service.op, service.runner
         self.interpreted_launches = service.interpreted_launches  # while the target was loading
-        self._jax: Any = None
+        self._jax: ModuleType | None = None
         if self.op.options.framework == "jax":
             from oracle.tools.bench import with_jax
 
@@ -67,15 +70,20 @@ class BenchService:
         self._store = Path(store)
         self._launch: Launch | None = None
         self._measured: tuple[list[float], str] | None = None
-        self._chains: dict[str, Callable[..., Any]] = {}
+        self._chains: dict[str, Callable[..., object]] = {}
 
     def declared(self) -> Json:
         options = self.op.options
         return [self.op.name, options.dtypes, options.cache_dtypes, options.page_sizes]
 
+    def derive(self, wanted: Json) -> Json:
+        """The work of a defined op, at sizes that this kernel takes."""
+        found = derived.lay_out(self.op, structure(Wanted, wanted, "the work"))
+        return found and asdict(found)
+
     def fitted(self, cases: list[Recipe]) -> Json:
         """The cases with the scalars that the kernel cannot be told, and why it refuses them."""
-        parsed = [self._fit(self.op.parse(case)) for case in cases]
+        parsed = [judging.fitted(self.op, self.op.parse(case)) for case in cases]
         return [case.to_json() for case in parsed], self._refusal(parsed[-1])
 
     def describe(self, case: Recipe) -> str:
@@ -133,9 +141,9 @@ class BenchService:
         return judging.judge(launch, launch.collect(returned))
 
     def time_chained(self, case: Case) -> Score:
-        if not self._jax:
+        if not (jax := self._jax):
             return self._time(case, chains.graph)
-        return self._time(case, lambda sets: self._jax.jitted(sets, self._compiled(sets[0])))
+        return self._time(case, lambda sets: jax.jitted(sets, self._compiled(sets[0])))
 
     def time_plain(self, case: Case) -> Score:
         def plain(sets: list[Launch]) -> Chain:
@@ -159,18 +167,14 @@ class BenchService:
         first.memory.harvest()
         return judging.judge(first, first.unjudged())
 
-    def _inputs(self, case: Case) -> Any:
-        return judging.staged(judging.built(self.op, case, self._store), self.runner.device)
+    def _inputs(self, case: Case) -> object:
+        return judging.inputs(self.op, case, self._store, self.runner.device)
 
-    def _compiled(self, launch: Launch) -> Callable[..., Any]:
+    def _compiled(self, launch: Launch) -> Callable[..., object]:
+        assert self._jax
         if (key := repr(launch.inputs.case)) not in self._chains:
             self._chains[key] = self._jax.compile_chain(self._jax.traced(launch), _sets(launch))
         return self._chains[key]
-
-    def _fit(self, case: Case) -> Case:
-        fixed = {"k_scale": 1.0, "v_scale": 1.0, "eps": self.op.options.eps}
-        unnamed = (fixed.keys() & vars(case).keys()) - set(self.op.named_features())
-        return case.but(**{name: fixed[name] for name in unnamed})
 
     def _refusal(self, case: Case) -> str | None:
         if isinstance(case, PagedCase) and "small_pool" in self.op.options.assumes:
@@ -180,7 +184,7 @@ class BenchService:
         return self.op.refusal(case)
 
 
-_desk = functools.cache(BenchService)
+_bench_service = functools.cache(BenchService)
 
 
 def _sets(launch: Launch) -> int:

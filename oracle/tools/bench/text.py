@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import shlex
 import textwrap
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from oracle.report.timings import FASTEST_PEER, Benchmark, Shape, Timing
@@ -35,6 +36,8 @@ def shape_text(shape: Shape, out: Path, python: str | None = None) -> str:
     lines += _table([head, *rows]) if rows else []
     alike: dict[tuple, list[Timing]] = {}
     for timing in (each for each in shape.timings if each.status != "timed"):
+        if _of_refusing_peer(timing):
+            continue
         alike.setdefault((timing.status, timing.reason, timing.case_file), []).append(timing)
     return "\n".join([*lines, *(_untimed(each, out, python) for each in alike.values())])
 
@@ -55,12 +58,29 @@ def summary_text(benchmark: Benchmark) -> str:
     if benchmark.left_out:
         kernels = ", ".join(f"{kernel} ({op})" for kernel, op in benchmark.left_out.items())
         lines.append(f"Left out, as no shape is theirs: {kernels}")
+    lines += _refusing_peers(benchmark)
     lines += [f"ERROR  {label}: {reason}" for label, reason in benchmark.not_loaded.items()]
     statuses = [timing.status for shape in benchmark.shapes for timing in shape.timings]
     counts = [f"{statuses.count(s)} {s.replace('_', ' ')}" for s in _STATUS if s in statuses]
     counts += ["interrupted"] * benchmark.interrupted
     tally = ", ".join([f"{statuses.count('timed')} timed", *counts])
     return "\n".join([*lines, f"{tally}, in {benchmark.seconds:.1f} s"])
+
+
+def _of_refusing_peer(timing: Timing) -> bool:
+    return bool(timing.peer) and timing.status == "refused"
+
+
+def _refusing_peers(benchmark: Benchmark) -> Iterator[str]:
+    """One line for each peer, however many shapes its kernels refused."""
+    timings = [x for shape in benchmark.shapes for x in shape.timings if _of_refusing_peer(x)]
+    for peer in dict.fromkeys(each.peer for each in timings):
+        own = [each for each in timings if each.peer == peer]
+        counts = Counter(each.name for each in own)
+        kernels = (f"{name} on {n} shape{'s' * (n > 1)}" for name, n in counts.items())
+        first, *others = dict.fromkeys(each.reason for each in own)
+        more = " (bench.json has the other reasons)" * bool(others)
+        yield f"REFUSED  {peer} ({', '.join(kernels)}): {first}{more}"
 
 
 def _columns(peers: Sequence[str]) -> dict[str, str]:

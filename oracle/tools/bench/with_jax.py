@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import torch
+from jax.extend.core import Jaxpr
 from torch import Tensor
 
 from oracle.core.caller import Launch, flattened
@@ -17,6 +18,8 @@ from oracle.tools.bench import chains
 from oracle.tools.bench.clock import Chain
 
 _LARGE = 2**16
+Arrays = dict[int, jax.Array]  # by their place among the constants of a jaxpr
+Compiled = Callable[[list[Arrays], list[Arrays]], tuple[list[Arrays], list[jax.Array]]]
 
 
 class Resident(Jax):
@@ -28,7 +31,7 @@ class Resident(Jax):
             "cuda" if self.device == "cuda" and torch.cuda.is_available() else "cpu"
         )
 
-    def send(self, tensor: Tensor) -> Any:
+    def send(self, tensor: Tensor) -> jax.Array:
         if not tensor.is_cuda or tensor.numel() < _LARGE or tensor.itemsize > 4:
             return super().send(tensor.cpu())
         dense = bits(tensor).contiguous()
@@ -36,7 +39,7 @@ class Resident(Jax):
         own = jax.numpy.from_dlpack(dense).view(dtype_name(tensor.dtype)).copy()
         return own.block_until_ready()
 
-    def receive(self, array: Any) -> Any:
+    def receive(self, array: jax.Array) -> Tensor:
         large = isinstance(array, jax.Array) and array.size >= _LARGE
         if not large or self.memory_device.type == "cpu" or array.device.platform == "cpu":
             return super().receive(array)
@@ -50,8 +53,8 @@ class Resident(Jax):
 class Traced(NamedTuple):
     """One call as a jaxpr, whose constants are the arrays that it closes over."""
 
-    jaxpr: Any
-    arrays: list[Any]
+    jaxpr: Jaxpr
+    arrays: list[jax.Array]
     updates: dict[int, int]  # for an array that a result stands for, the index of that result
 
 
@@ -59,7 +62,7 @@ def traced(launch: Launch) -> Traced:
     call, given = chains.planned(launch)
     names: list[str] = []
 
-    def results() -> list[Any]:
+    def results() -> list[jax.Array]:
         named = _named(launch, call())
         names.extend(named)
         return list(named.values())
@@ -74,7 +77,7 @@ def traced(launch: Launch) -> Traced:
     return Traced(closed.jaxpr, jax.device_put(list(closed.consts)), updates)
 
 
-def compile_chain(one: Traced, sets: int) -> Callable[..., Any]:
+def compile_chain(one: Traced, sets: int) -> Compiled:
     """Takes each set's updated arrays, which it consumes, and each set's other arrays."""
 
     def chain(states: list[dict], rests: list[dict]) -> tuple[list[dict], list]:
@@ -93,11 +96,11 @@ def compile_chain(one: Traced, sets: int) -> Callable[..., Any]:
     return jax.jit(chain, donate_argnums=0).lower([state] * sets, [rest] * sets).compile()
 
 
-def jitted(launches: Sequence[Launch], compiled: Callable[..., Any]) -> Chain:
+def jitted(launches: Sequence[Launch], compiled: Compiled) -> Chain:
     parts = [_parts(traced(launch)) for launch in launches]
     states, rests = [state for state, _ in parts], [rest for _, rest in parts]
 
-    def run() -> Any:
+    def run() -> object:
         states[:], kept = compiled(states, rests)
         return states, kept
 
@@ -112,7 +115,7 @@ def _repeatable(launch: Launch) -> chains.Call:
     """A donated argument is replaced by the result of its name, or else by a new copy."""
     function, given, plan = launch.caller.op.kernel.function, chains.arguments(launch), None
 
-    def call() -> Any:
+    def call() -> object:
         nonlocal plan
         returned = plan or function(**given)
         if callable(returned):
@@ -127,11 +130,11 @@ def _repeatable(launch: Launch) -> chains.Call:
     return call
 
 
-def _named(launch: Launch, returned: Any) -> dict[str, Any]:
+def _named(launch: Launch, returned: object) -> dict[str, jax.Array]:
     pairs = zip(launch.results, flattened(returned), strict=False)
     return {result.name: array for result, array in pairs if array is not None}
 
 
-def _parts(one: Traced) -> tuple[dict[int, Any], dict[int, Any]]:
+def _parts(one: Traced) -> tuple[Arrays, Arrays]:
     rest = dict(enumerate(one.arrays))
     return {index: rest.pop(index) for index in one.updates}, rest
