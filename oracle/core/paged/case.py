@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 
 from oracle.core.case import MAX_ELEMENTS, Case, require, require_range
 from oracle.core.formats import torch_dtype
+from oracle.core.sizes import fewer, sublists
 from oracle.declare import DTYPES, MAX_HEAD_SIZE, MAX_HEADS, MAX_PAGE_SIZE, QUANTISED, choose
 
 MAX_SEQUENCES = 2**20
 MAX_SEQ_LEN = 2**24
 MAX_POOL_ELEMENTS = 2**35
 FILLS = ("large", "nan", "inf")
+_FEW = 6  # sequences that are shortened one by one
 
 Lengths = tuple[int, int]  # a sequence's new tokens, and all its tokens
 
@@ -64,6 +66,11 @@ class PagedCase(Case):
     @property
     def lengths(self) -> list[Lengths]:
         return list(zip(self.query_lens, self.seq_lens, strict=True))
+
+    @property
+    def rows(self) -> int:
+        """The rows of the tensors that have one for each new token, padding included."""
+        return sum(self.query_lens)
 
     @property
     def past_lens(self) -> list[int]:
@@ -121,3 +128,33 @@ class PagedCase(Case):
         require_range("the last page's id", self.first_page + used, 0, 2**31 - 8)
         pool = (self.first_page + used) * self.page_elements
         require_range("the size of the pool", pool, 0, MAX_POOL_ELEMENTS)
+
+
+P = TypeVar("P", bound=PagedCase)
+
+
+def smaller_batches(
+    lengths: list[Lengths], steps: list[int]
+) -> Iterator[tuple[str, list[Lengths]]]:
+    """Fewer sequences, fewer new tokens and fewer tokens, each under the name of what shrank."""
+    for batch in sublists(lengths):
+        yield "sequences", batch
+    longest = sorted(range(len(lengths)), key=lambda s: -lengths[s][1])
+    if len(lengths) > 1:
+        news = sum(new for new, _ in lengths)
+        yield "sequences", [(news, max(news, lengths[longest[0]][1]))]
+        for most in (1, 2, *steps):
+            short = [(min(new, most), min(total, most)) for new, total in lengths]
+            for batch in (short, _with(short, longest[0], lengths[longest[0]])):
+                if batch != lengths:
+                    yield "all sequences", batch
+    for s in sorted(longest[:_FEW]):
+        new, total = lengths[s]
+        for count in fewer(new, 1, steps):
+            yield f"new tokens of {s}", _with(lengths, s, (count, total))
+        for count in fewer(total, min(new, 1), [*steps, *(new + step for step in (0, *steps))]):
+            yield f"tokens of {s}", _with(lengths, s, (min(new, count), count))
+
+
+def _with(lengths: list[Lengths], s: int, replacement: Lengths) -> list[Lengths]:
+    return [*lengths[:s], replacement, *lengths[s + 1 :]]

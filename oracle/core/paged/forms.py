@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from itertools import accumulate, pairwise
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
 import torch
 from torch import Tensor
@@ -41,6 +41,19 @@ def number(given: Mapping[str, object], name: str, default: float = 1.0) -> floa
     return float(value)
 
 
+def vector(given: Mapping[str, object], *names: str) -> Tensor | None:
+    """The first of these that is among a caller's arguments, as a tensor of one axis."""
+    name = next((name for name in names if given.get(name) is not None), None)
+    if name is None:
+        return None
+    try:
+        value = torch.as_tensor(given[name])
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(f"{name} must be a tensor, not {given[name]!r:.60}") from None
+    require(value.dim() == 1, f"{name} needs 1 axis, not {list(value.shape)}")
+    return value
+
+
 def int32(values: Iterable[int]) -> Tensor:
     return torch.tensor(list(values), dtype=torch.int32)
 
@@ -54,7 +67,7 @@ def scalar(value: float) -> Tensor:
     return torch.tensor([value], dtype=torch.float32)
 
 
-def forms(case: PagedCase, placement: Placement) -> dict[str, Any]:
+def forms(case: PagedCase, placement: Placement) -> dict[str, object]:
     """Each of `FORMS`, as a value or a function that makes it."""
     counts = [case.pages(seq_len) for seq_len in case.seq_lens]
 
@@ -84,18 +97,18 @@ def forms(case: PagedCase, placement: Placement) -> dict[str, Any]:
     }
 
 
-def table_form(given: Mapping[str, Any], page_size: int) -> dict[str, Any]:
+def table_form(given: Mapping[str, object], page_size: int) -> dict[str, object]:
     """A caller's arguments, with what they give in another form also under its plain name."""
     plain = {ALIASES.get(name, name): value for name, value in given.items()}
-    begins = given.get("kv_indptr", given.get("block_indices_begins"))
-    pages = given.get("kv_indices", given.get("block_indices"))
+    begins = vector(given, "kv_indptr", "block_indices_begins")
+    pages = vector(given, "kv_indices", "block_indices")
     if begins is not None and pages is not None:
         rows = [pages[start:stop] for start, stop in pairwise(begins.tolist())]
         plain.setdefault("block_table", pad_sequence(rows, batch_first=True))
-        if "last_page_len" in given:
+        if (last := vector(given, "last_page_len")) is not None:
             full_pages = (begins.diff() - 1).clamp(min=0)
-            plain.setdefault("seq_lens", full_pages * page_size + given["last_page_len"])
-    if "past_lens" in given:
-        new = plain["query_start"].diff() if "query_start" in plain else 1
-        plain.setdefault("seq_lens", given["past_lens"] + new)
+            plain.setdefault("seq_lens", full_pages * page_size + last)
+    if (past := vector(given, "past_lens")) is not None:
+        edges = vector(plain, "query_start")
+        plain.setdefault("seq_lens", past + (1 if edges is None else edges.diff().to(past.device)))
     return plain

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from random import Random
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,15 +12,13 @@ from torch import Tensor
 from oracle.core.case import require
 from oracle.core.formats import as_float32
 from oracle.core.op import Condition, Config, Inputs, Op
-from oracle.core.paged.case import PagedCase
-from oracle.core.paged.forms import ALIASES
+from oracle.core.paged.case import P
+from oracle.core.paged.forms import ALIASES, number
 from oracle.core.paged.placement import shared_prefix
 from oracle.core.paged.pool import cache_names
 from oracle.core.sizes import HEAD_SIZES, HEADS, PAGE_SIZES, chance, counted
 from oracle.declare import MAX_HEADS, QUANTISED, UsageError, choose, dtype_name
 from oracle.reference.layouts import LAYOUTS, CacheShape, Layout
-
-P = TypeVar("P", bound=PagedCase)
 
 CACHES = ("k_cache", "v_cache", "kv_cache")
 POOL_GOALS = ("page ids past 2^16", "offsets past 2^31", "offsets past 2^32")
@@ -54,7 +51,7 @@ class PagedOp(Op[P, Inputs]):
         sizes = ("q_heads", "kv_heads", "head_size", "page_size", "max_query_len", "max_seq_len")
         return (*sizes, "cache_dtype", *super().facts())
 
-    def fact(self, case: P, name: str) -> Any:
+    def fact(self, case: P, name: str) -> object:
         resolved = case.but(cache_dtype=dtype_name(case.stored))
         return super().fact(resolved, name)
 
@@ -66,7 +63,7 @@ class PagedOp(Op[P, Inputs]):
         idle = [] if self.can_scale() else [n for n in _SCALES if n in self.named_features()]
         return super().untested() + idle
 
-    def axes(self) -> Mapping[str, Sequence[Any]]:
+    def axes(self) -> Mapping[str, Sequence[object]]:
         options = self.options
         return {
             "dtype": options.dtypes,
@@ -98,7 +95,7 @@ class PagedOp(Op[P, Inputs]):
     def cost(self, config: Config) -> float:
         return sum(config["heads"]) * config["head_size"]
 
-    def geometry(self, config: Config) -> dict[str, Any]:
+    def geometry(self, config: Config) -> Config:
         """The fields of a case that a configuration fixes."""
         return {axis: config[axis] for axis in PagedOp.axes(self)}
 
@@ -141,7 +138,7 @@ class PagedOp(Op[P, Inputs]):
             return 2.0 ** rng.randint(-4, 2)
         return as_float32(rng.uniform(1, 2) * 2.0 ** rng.randint(-7, 1))
 
-    def reconfigure(self, case: P, axis: str, value: Any) -> P:
+    def reconfigure(self, case: P, axis: str, value: object) -> P:
         case = super().reconfigure(case, axis, value)
         if case.cache_dtype in self.options.dtypes:
             case = case.but(cache_dtype=case.dtype)
@@ -205,10 +202,11 @@ class PagedOp(Op[P, Inputs]):
         return f"page {case.page_size}, {heads} of {case.head_size}, {case.dtype}{cache}"
 
     def adopt_cache(
-        self, tensors: Sequence[Tensor], head_size: int, arguments: Mapping[str, Any]
+        self, tensors: Sequence[Tensor], head_size: int, arguments: Mapping[str, object]
     ) -> Sequence[Tensor]:
         """K and V of a caller's cache, as `Layout.views` gives them."""
-        page_size, kv_heads = arguments.get("page_size", 1), arguments.get("kv_heads", MAX_HEADS)
+        page_size = int(number(arguments, "page_size"))
+        kv_heads = int(number(arguments, "kv_heads", MAX_HEADS))
         itemsize, shapes = tensors[0].itemsize, [tuple(tensor.shape) for tensor in tensors]
         with contextlib.suppress(RuntimeError, IndexError, ValueError):
             hint = CacheShape(

@@ -2,41 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from oracle.core.case import require
 from oracle.core.formats import bits
-from oracle.core.paged.forms import number
+from oracle.core.paged.forms import number, vector
 from oracle.core.paged.placement import Placement
 from oracle.core.paged.pool import slot_index
 from oracle.declare import dtype_name
 from oracle.ops.attention.batch import Batch, Tokens
-from oracle.ops.attention.case import AttentionCase
+from oracle.ops.attention.case import PER_HEAD, AttentionCase
+
+_SCALARS = ("scale", "softcap", "k_scale", "v_scale")
 
 
-def gathered(case: AttentionCase, placement: Placement, q: Tensor, k: Tensor, v: Tensor) -> Batch:
-    """`k` and `v` view the cache as [pages, page_size, kv_heads, lanes...]."""
-    firsts = case.forgotten
+def gathered(
+    case: AttentionCase, placement: Placement, stored: Tokens, given: Mapping[str, object]
+) -> Batch:
+    """`stored` has all of q, and views of the cache as [pages, page_size, kv_heads, lanes...]."""
+    batch, firsts = Batch(case, [], placement), case.forgotten
     slots = placement.slots(firsts, case.seq_lens)
     counts = [total - first for total, first in zip(case.seq_lens, firsts, strict=True)]
-    keys, values = (_sequences(view, slots, counts, firsts) for view in (k, v))
-    values = [each[..., : case.v_lanes] for each in values]
-    queries = q[: sum(case.query_lens)].cpu().split(list(case.query_lens))
-    return Batch(case, list(map(Tokens, queries, keys, values)), placement)
+    keys, values = (_sequences(view, slots, counts, firsts) for view in (stored.k, stored.v))
+    sequences = []
+    for rows, own_k, own_v in zip(batch.row_ranges, keys, values, strict=True):
+        tables = (mask.read_table(given, rows, len(own_k)) for mask in case.masks)
+        table = next((each for each in tables if each is not None), None)
+        k, v = _without_stale(own_k, table), _without_stale(own_v[..., : case.v_lanes], table)
+        sequences.append(Tokens(stored.q[rows].cpu(), k, v, table))
+    return replace(batch, sequences=sequences)
 
 
 def outline(
-    q: Tensor, k: Tensor, table: Tensor, seq_lens: Tensor, given: Mapping[str, Any]
+    q: Tensor,
+    k: Tensor,
+    table: Tensor,
+    seq_lens: Tensor,
+    given: Mapping[str, object],
+    case_type: Callable[..., AttentionCase] = AttentionCase,
 ) -> tuple[AttentionCase, Placement]:
     """The call's sizes, features and pages. No value of `q` or `k` is read."""
-    count = int(given.get("num_seqs", len(seq_lens)))
+    given = {name: value for name, value in given.items() if value is not None}
+    count = int(number(given, "num_seqs", len(seq_lens)))
     require(count <= min(len(seq_lens), len(table)), "block_table needs a row for each sequence")
-    edges = [int(each) for each in given.get("query_start", range(count + 1))][: count + 1]
+    query_start = vector(given, "query_start")
+    edges = [*range(count + 1)] if query_start is None else query_start[: count + 1].tolist()
     require(
         len(edges) == count + 1 and edges[0] == 0, "query_start needs 0 and each sequence's end"
     )
@@ -46,7 +61,7 @@ def outline(
     )
     quantised_q = q.itemsize == 1
     dtype = dtype_name(given["dtype"] if quantised_q else q.dtype)
-    case = AttentionCase(
+    case = case_type(
         dtype=dtype,
         cache_dtype="auto" if dtype_name(k.dtype) == dtype else dtype_name(k.dtype),
         heads=(q.shape[1], k.shape[2]),
@@ -56,13 +71,12 @@ def outline(
         seq_lens=tuple(seq_lens[:count].tolist()),
         padding_rows=len(q) - edges[-1],
         probe="recorded",
-        causal=bool(given.get("causal", True)),
-        q_scale=float(given.get("q_scale", 1.0)) if quantised_q else None,
-        window=int(given["window"]) if "window" in given else None,
-        **_floats(given, ("scale", "softcap", "k_scale", "v_scale")),
-        alibi_slopes=_per_head(given.get("alibi_slopes")),
-        sinks=_per_head(given.get("sinks")),
+        q_scale=number(given, "q_scale") if quantised_q else None,
+        **{name: number(given, name) for name in _SCALARS if name in given},
+        **{name: _floats(vector(given, name)) for name in PER_HEAD},
     )
+    for mask in case.masks:
+        case = mask.read(case, given)
     case.validate()
     require(
         case.pages(case.max_seq_len) <= table.shape[1], "block_table is too narrow for seq_lens"
@@ -75,12 +89,17 @@ def outline(
     return case, placement
 
 
-def _per_head(values: Any) -> tuple[float, ...] | None:
-    return None if values is None else tuple(map(float, values))
+def _floats(values: Tensor | None) -> tuple[float, ...] | None:
+    return None if values is None else tuple(map(float, values.tolist()))
 
 
-def _floats(given: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    return {name: number(given, name, 1) for name in names if name in given}
+def _without_stale(x: Tensor, table: Tensor | None) -> Tensor:
+    """A key that the table shows to no query may hold NaN, which must not reach the bound."""
+    if table is None:
+        return x
+    return (
+        bits(x).masked_fill(~table.any(0)[:, None, None] & ~x.float().isfinite(), 0).view(x.dtype)
+    )
 
 
 def _sequences(view: Tensor, slots: Tensor, counts: list[int], skipped: list[int]) -> list[Tensor]:

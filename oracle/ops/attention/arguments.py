@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +30,7 @@ def fill(pool: Pool, batch: Batch, stops: list[int] | None = None) -> None:
     pool.store(placement.slots(firsts, stops), k, v)
 
 
-def arguments(batch: Batch, waived: Collection[str] = ()) -> dict[str, Any]:
+def arguments(batch: Batch, waived: Collection[str] = ()) -> dict[str, object]:
     """Everything but the cache, for a kernel that has `waived` these hazards."""
     case = batch.case
     if "padded_table" in waived:
@@ -40,14 +39,14 @@ def arguments(batch: Batch, waived: Collection[str] = ()) -> dict[str, Any]:
         table = torch.nn.functional.pad(table, (0, -table.shape[1] % unit))
         batch = replace(batch, placement=replace(batch.placement, table=table))
     group = case.q_heads // case.kv_heads
+    tables = [tokens.table for tokens in batch.sequences if tokens.table is not None]
     return _padded_forms(batch) | {
         "q": lambda: padded_rows(batch, [tokens.q for tokens in batch.sequences]),
         "k": lambda: joined([tokens.k for tokens in batch.sequences]),
         "v": lambda: joined([tokens.v for tokens in batch.sequences]),
         "key_start": lambda: starts([*case.seq_lens, *[0] * case.padding_seqs]),
         "scale": case.softmax_scale,
-        "causal": case.causal,
-        "window": case.window,
+        **{mask.name: mask.argument(case, tables) for mask in case.masks},
         "softcap": case.softcap,
         "alibi_slopes": _per_head(case.alibi_slopes),
         "sinks": _per_head(case.sinks),
@@ -72,7 +71,7 @@ def padded_rows(batch: Batch, parts: list[Tensor]) -> Tensor:
     return joined([*parts, padding.to(first.device)])
 
 
-def _padded_forms(batch: Batch) -> dict[str, Any]:
+def _padded_forms(batch: Batch) -> dict[str, object]:
     """The metadata, with what an earlier and larger batch could have left past `num_seqs`."""
     case, table, extra = batch.case, batch.placement.table, batch.case.padding_seqs
     if not extra:
@@ -80,7 +79,7 @@ def _padded_forms(batch: Batch) -> dict[str, Any]:
     stale = [(0, case.max_seq_len * (s % 2 == 0)) for s in range(extra)]
     table = torch.cat([table, table[-1:].expand(extra, -1)])
     offered = forms(case.with_lengths(case.lengths + stale), replace(batch.placement, table=table))
-    query_start, tokens = offered["query_start"](), sum(case.query_lens)
+    query_start, tokens = starts([*case.query_lens, *[0] * extra]), sum(case.query_lens)
     if case.padding_tail == "ones":
         query_start[-extra:] = 1
     elif case.padding_tail == "stale":

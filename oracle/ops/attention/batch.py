@@ -6,7 +6,7 @@ import functools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, count, pairwise
 from typing import NamedTuple
 
 import torch
@@ -20,12 +20,12 @@ from oracle.ops.attention.probes import PROBES, Canvas, Probe
 
 
 class Tokens(NamedTuple):
-    """One sequence as it is stored, before any scale. `selected` [queries, keys] hides keys."""
+    """One sequence as it is stored, before any scale. `table` is a mask that is data."""
 
     q: Tensor
     k: Tensor
     v: Tensor
-    selected: Tensor | None = None
+    table: Tensor | None = None  # [queries, keys]: whether each is seen
 
 
 @dataclass(frozen=True)
@@ -70,23 +70,25 @@ def build(case: AttentionCase, probe: Probe | None = None) -> Batch:
                 torch.cat([prefix_v[:common], v[common:]]),
             )
         q = probe.queries(canvas, k) if canvas.keys else canvas.stream.normal(*canvas.q_shape)
-        return _stored(case, q, k, v)
+        turn = next(turns)
+        tables = (mask.table(case, canvas.queries, canvas.keys, turn) for mask in case.masks)
+        return Tokens(*_stored(case, q, k, v), next((x for x in tables if x is not None), None))
 
-    owner, shared = shared_prefix(case)
+    (owner, shared), turns = shared_prefix(case), count()
     sequences = [
         sequence(name, pages * case.page_size) for name, pages in zip(names, shared, strict=True)
     ]
     return Batch(case, sequences, place(case))
 
 
-def _stored(case: AttentionCase, q: Tensor, k: Tensor, v: Tensor) -> Tokens:
+def _stored(case: AttentionCase, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Scale and round the patterns, keeping clear of where a right kernel would overflow."""
     largest = FORMATS[case.dtype].largest
     q_scale, folded = case.q_scale or 1.0, case.softmax_scale * case.k_scale
     q_dtype = case.stored if case.q_scale else torch_dtype(case.dtype)
     # A kernel may fold its scales and log2(e) into q, in q's dtype.
     q_most = largest / 2 / max(1.0, folded, case.softmax_scale) / q_scale
-    return Tokens(
+    return (
         _rounded(q * (case.peak / (folded * case.k_gain * q_scale)), q_most, q_dtype),
         _rounded(k * case.k_gain, 0.75 * largest / case.k_scale, case.stored),
         _rounded(v * case.v_gain, 0.75 * largest / case.v_scale, case.stored),

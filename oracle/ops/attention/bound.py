@@ -33,7 +33,7 @@ class Rounding(NamedTuple):
         return self.converts_cache * self.precision.operands.unit
 
 
-class Exact(NamedTuple):
+class ExactPiece(NamedTuple):
     """The reference's inputs, intermediate values and result for some queries of one sequence."""
 
     q: Float64[Tensor, "queries q_heads head"]
@@ -58,7 +58,7 @@ class RowErrors(NamedTuple):
     underflow: Tensor  # of the output
 
 
-def row_errors(exact: Exact, rounding: Rounding) -> RowErrors:
+def row_errors(exact: ExactPiece, rounding: Rounding) -> RowErrors:
     precision, seen = rounding.precision, exact.visible.sum(-1, keepdim=True).double()
     w, size = precision.sums.unit, 2 + exact.result.lse.T[..., None].abs()
     return RowErrors(
@@ -69,7 +69,7 @@ def row_errors(exact: Exact, rounding: Rounding) -> RowErrors:
     )
 
 
-def bound(exact: Exact, rounding: Rounding) -> Attended:
+def bound(exact: ExactPiece, rounding: Rounding) -> Attended:
     """The largest error that each element of the output and of the LSE can have."""
     precision = rounding.precision
     u, w = precision.result.unit, precision.sums.unit
@@ -102,7 +102,7 @@ def bound(exact: Exact, rounding: Rounding) -> Attended:
     return Attended(out_error.transpose(0, 1), lse_error[..., 0].T)
 
 
-def _product_error(exact: Exact, rounding: Rounding) -> Tensor:
+def _product_error(exact: ExactPiece, rounding: Rounding) -> Tensor:
     """The error of scale q.k, or of its capped value."""
     precision, scale, cap = rounding.precision, exact.scale, exact.softcap
     w = precision.sums.unit

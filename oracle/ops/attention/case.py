@@ -8,10 +8,15 @@ from typing import TypeVar
 from oracle.core.case import MAX_ELEMENTS, require, require_range
 from oracle.core.paged.case import FILLS, MAX_SEQUENCES, PagedCase
 from oracle.declare import choose
+from oracle.ops.attention.masks.causal import Causal
+from oracle.ops.attention.masks.mask import Mask
+from oracle.ops.attention.masks.window import Window
 
 MAX_LOGIT = 2e4
 MAX_PAIRS = 2**42  # of a query head and a key
 PADDING_TAILS = ("repeated", "ones", "stale")
+PER_HEAD = ("alibi_slopes", "sinks")  # the features with a value for each query head
+MASKS = (Causal, Window)  # those that any form of attention may name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +39,11 @@ class AttentionCase(PagedCase):
     padding_seqs: int = 0  # past num_seqs
     padding_rows: int = 0
     padding_tail: str = "repeated"  # what query_start holds past num_seqs
+
+    @property
+    def masks(self) -> list[Mask]:
+        """A query sees the keys that all of these show."""
+        return [Causal(self.causal), Window(self.window)]
 
     @property
     def ordinary(self) -> bool:
@@ -59,19 +69,23 @@ class AttentionCase(PagedCase):
 
     @property
     def rows(self) -> int:
-        """The rows of q and of the output."""
         return sum(self.query_lens) + self.padding_rows
 
     @property
     def forgotten(self) -> list[int]:
-        """For each sequence, how many of its first tokens are outside every query's window."""
-        window = self.window or self.max_seq_len
-        return [max(total - new + 1 - window, 0) if new else 0 for new, total in self.lengths]
+        """For each sequence, how many of its first tokens no query can see any longer."""
+        firsts = {(new, n): self.span(n - new, n).start for new, n in set(self.lengths) if new}
+        return [firsts.get(pair, 0) for pair in self.lengths]
 
     @property
     def steps(self) -> list[int]:
         """The lengths at whose multiples something changes."""
-        return [self.page_size, *([self.window] if self.window else [])]
+        return [self.page_size, *(step for mask in self.masks for step in mask.steps())]
+
+    def span(self, position: int, keys: int, queries: int = 1) -> range:
+        """The keys outside of which the queries from this position on see nothing."""
+        start = max(0, *(mask.oldest(position) for mask in self.masks))
+        return range(start, min(mask.stop(position + queries - 1, keys) for mask in self.masks))
 
     def validate(self) -> None:
         super().validate()
@@ -80,9 +94,7 @@ class AttentionCase(PagedCase):
         for name in ("k_gain", "v_gain", "scale", "softcap", "q_scale"):
             if (value := getattr(self, name)) is not None:
                 require_range(name, value, 2.0**-100, 2.0**100)
-        if self.window is not None:
-            require_range("window", self.window, 1, 2**31 - 1)
-        for name in ("alibi_slopes", "sinks"):
+        for name in PER_HEAD:
             values = getattr(self, name)
             require(values is None or len(values) == self.q_heads, f"{name} needs one a query head")
         choose("fill outside the window", self.outside_window or "large", FILLS)
@@ -93,6 +105,8 @@ class AttentionCase(PagedCase):
         require_range("the size of q", self.rows * self.q_heads * self.head_size, 0, MAX_ELEMENTS)
         pairs = self.q_heads * sum(new * total for new, total in self.lengths)
         require_range("the number of logits", pairs, 0, MAX_PAIRS)
+        for mask in self.masks:
+            mask.validate(self)
 
 
 A = TypeVar("A", bound=AttentionCase)

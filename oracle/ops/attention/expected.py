@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from oracle.core.formats import Precision, torch_dtype
+from oracle.core.compare import shares
+from oracle.core.expectations import AllOf, Expectations, Outputs, Within
+from oracle.core.formats import torch_dtype
+from oracle.core.op import Result
+from oracle.core.paged.op import PagedOp
 from oracle.ops.attention.batch import Batch, Tokens
-from oracle.ops.attention.bound import Exact, Rounding, bound
-from oracle.ops.attention.case import AttentionCase
-from oracle.ops.attention.spread import Spread, Trend, spread, trends
-from oracle.reference.dense import attention_logits, softmax_average, visible_keys
+from oracle.ops.attention.bound import ExactPiece, Rounding, bound
+from oracle.ops.attention.case import A, AttentionCase
+from oracle.ops.attention.masks.mask import visible
+from oracle.ops.attention.spread import Spread, Trend, WithinTrend, spread, trends
+from oracle.reference.dense import attention_logits, softmax_average
 
 _PIECE = {"cpu": 2**17, "cuda": 2**24}  # logits, or elements of K
 _WORTH_A_GPU = 2**17
@@ -30,26 +37,68 @@ class Expected(NamedTuple):
     trends: Mapping[str, Trend]  # of `out`, on ordinary data
 
 
-def expect(
-    batch: Batch,
-    precision: Precision,
-    device: str = "cpu",
-    *,
-    scales_q: bool = True,
-    weight_bias: float = 0.0,
-) -> Expected:
+class AttentionJudge(PagedOp[A, Batch]):
+    """The part of an attention op that judges a call, which is all that explanations need."""
+
+    weight_bias = 0.0  # by which the op's definition lets every weight fall short
+    # Ordinary data cost the most to judge, and one call of them is often judged several times.
+    _last: tuple[Batch, object, Expected] | None = None
+
+    @property
+    def ragged(self) -> bool:
+        return "query_start" in self.named_features()
+
+    def results(self, inputs: Batch) -> Sequence[Result]:
+        case = inputs.case
+        rows, axes = (case.rows, case.q_heads), ("token", "head")
+        return [
+            Result("out", (*rows, case.v_lanes), torch_dtype(case.dtype), axes=(*axes, "lane")),
+            Result("lse", rows, torch.float32, optional=True, axes=axes),
+        ]
+
+    def expect(self, batch: Batch, *, scales_q: bool = True) -> Expected:
+        case, precision = batch.case, self.precision(batch.case.dtype)
+        if (last := self._last) and last[0] is batch and last[1] == (precision, scales_q):
+            return last[2]
+        converts = case.stored != torch_dtype(case.dtype) or precision.rounds_inputs
+        rounding = Rounding(precision, converts, scales_q, case.v_scale, self.weight_bias)
+        expected = _expected(batch, rounding, self.device)
+        if case.ordinary:
+            self._last = batch, (precision, scales_q), expected
+        return expected
+
+    def expectations(self, inputs: Batch) -> Expectations:
+        expected, unit = self.expect(inputs), math.log(self.options.lse_base)
+        out = Within(expected.out, expected.out_bound, expected.judged)
+        trends = (WithinTrend(name, each, expected.out) for name, each in expected.trends.items())
+        lse, bound = expected.lse / unit, expected.lse_bound / unit
+        return {
+            "out": AllOf(out, *trends),
+            "lse": Within(lse, bound, expected.judged, secondary=True),
+        }
+
+    def defined(self, inputs: Batch, outputs: Outputs) -> Outputs:
+        pairs = zip(inputs.row_ranges, inputs.case.seq_lens, strict=True)
+        rows = torch.cat([torch.arange(each.start, each.stop) for each, keys in pairs if keys])
+        return {name: outputs[name][rows] for name in ("out", "lse") if name in outputs}
+
+    def measure(self, inputs: Batch, outputs: Outputs) -> Mapping[str, float]:
+        derived = replace(inputs, case=inputs.case.but(probe="normal"))  # without the spread
+        strict = self.expect(derived, scales_q=False)
+        share = shares(outputs["out"], strict.out, strict.out_bound)[strict.judged]
+        return {"share_without_rounding_q": min(float(share.max()), 1e9)}
+
+
+def _expected(batch: Batch, rounding: Rounding, device: str) -> Expected:
     """On ordinary data, each bound is the smaller of the derived one and the spread of rounding."""
-    case = batch.case
-    converts = case.stored != torch_dtype(case.dtype) or precision.rounds_inputs
-    rounding = Rounding(precision, converts, scales_q, case.v_scale, weight_bias)
-    lanes = (case.v_lanes,)
+    case, lanes = batch.case, (batch.case.v_lanes,)
     shapes = [lanes, (), lanes, (), *(Spread.shapes(*lanes) if case.ordinary else ())]
     fields = [torch.zeros(case.rows, case.q_heads, *each, dtype=torch.float64) for each in shapes]
     judged = torch.zeros(case.rows, dtype=torch.bool)
     done: dict[tuple[int, int], slice] = {}  # a large batch repeats a few sequences
     with torch.inference_mode():  # most pieces are so small that dispatch is their cost
         for tokens, rows in zip(batch.sequences, batch.row_ranges, strict=True):
-            if (earlier := done.setdefault((id(tokens.q), id(tokens.selected)), rows)) != rows:
+            if (earlier := done.setdefault((id(tokens.q), id(tokens.table)), rows)) != rows:
                 for field in (*fields, judged):
                     field[rows] = field[earlier]
                 continue
@@ -70,7 +119,7 @@ def expect(
 
 def pieces(
     case: AttentionCase, tokens: Tokens, device: str
-) -> Iterator[tuple[slice, slice, Exact]]:
+) -> Iterator[tuple[slice, slice, ExactPiece]]:
     """The reference on one sequence, for a range of queries and of query heads at a time."""
     queries, keys, group = len(tokens.q), len(tokens.k), case.q_heads // case.kv_heads
     if not queries or not keys:
@@ -87,22 +136,20 @@ def pieces(
         v = _real(tokens.v[:, kv_heads], case.v_scale, device)
         for start in range(0, queries, query_step):
             rows = slice(start, min(start + query_step, queries))
-            selected = None if tokens.selected is None else tokens.selected[rows].to(device)
+            table = None if tokens.table is None else tokens.table[rows].to(device)
             first = keys - queries + start
-            yield rows, heads, _exact(case, Tokens(q[rows], k, v, selected), first, heads)
+            yield rows, heads, _exact(case, Tokens(q[rows], k, v, table), first, heads)
 
 
-def _exact(case: AttentionCase, real: Tokens, first: int, heads: slice) -> Exact:
+def _exact(case: AttentionCase, real: Tokens, first: int, heads: slice) -> ExactPiece:
     """The reference for queries from position `first` on, over the keys that any of them sees."""
     q, device, keys = real.q, real.q.device, len(real.k)
-    start = max(first + 1 - case.window, 0) if case.window else 0
-    stop = first + len(q) if case.causal else keys
-    k, v = real.k[start:stop], real.v[start:stop]
-    own = torch.arange(first, first + len(q), device=device)
-    distance = own[:, None] - torch.arange(start, stop, device=device)
-    visible = visible_keys(distance, causal=case.causal, window=case.window)
-    if real.selected is not None:
-        visible &= real.selected[:, start:stop]
+    span = case.span(first, keys, len(q))
+    seen = slice(span.start, span.stop)
+    k, v, table = real.k[seen], real.v[seen], None if real.table is None else real.table[:, seen]
+    own = torch.arange(first, first + len(q), device=device)[:, None]
+    key = torch.arange(span.start, span.stop, device=device)
+    distance, shown = own - key, visible(case.masks, own, key, table)
     slopes, sinks = (
         None if each is None else torch.tensor(each[heads], dtype=torch.float64, device=device)
         for each in (case.alibi_slopes, case.sinks)
@@ -112,8 +159,8 @@ def _exact(case: AttentionCase, real: Tokens, first: int, heads: slice) -> Exact
     if cap is not None or slopes is not None:
         logits = attention_logits(q, k, distance, scale=scale, softcap=cap, alibi_slopes=slopes)
     reach = 0.0 if slopes is None else keys * slopes.abs()[:, None, None]
-    result = softmax_average(logits, v, visible, sinks=sinks)
-    return Exact(q, k, v, visible, scale, cap, sinks, reach, products, logits, result)
+    result = softmax_average(logits, v, shown, sinks=sinks)
+    return ExactPiece(q, k, v, shown, scale, cap, sinks, reach, products, logits, result)
 
 
 def _real(stored: Tensor, scale: float, device: str) -> Tensor:

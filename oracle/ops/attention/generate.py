@@ -57,14 +57,13 @@ def with_features(rng: Random, case: A, config: Config, scale: bool) -> A:
         factor = rng.choice((rng.uniform(0.4, 2.5), rng.uniform(0.8, 1.25)))
         scales = (factor * case.head_size**-0.5,) * 3 + (1.0, 0.0625, 1 / case.head_size, 2.0)
         case = case.but(scale=as_float32(rng.choice(scales)))
-    if config.get("window"):
-        fill = rng.choice((None, "large", "nan", "nan", "nan", "inf"))
-        case = case.but(window=_window(rng, case), outside_window=fill)
+    for mask in case.masks:
+        case = mask.draw(rng, case, config)
     if config.get("softcap"):
         case = case.but(softcap=rng.choice((30.0, 50.0, 1.0, 2.5, 5.0, 10.0, 20.0, 0.75)))
     if config.get("alibi_slopes"):
         case = case.but(alibi_slopes=_slopes(rng, case))
-    return case.but(causal=config.get("causal", True))
+    return case
 
 
 def with_values(rng: Random, case: A, precision: Precision, size: Size) -> A:
@@ -97,7 +96,7 @@ def with_values(rng: Random, case: A, precision: Precision, size: Size) -> A:
 def with_sinks(rng: Random, case: A) -> A:
     """Sinks that compete with the keys: a sink far from their LSE takes all or nothing."""
     total = rng.choice([total for _, total in case.lengths if total])
-    crowd = math.log(min(total, case.window or total))
+    crowd = math.log(len(case.span(total - 1, total)))
     peak = min(case.peak, case.softcap or case.peak)
 
     def sink() -> float:
@@ -116,19 +115,6 @@ def with_quantised_q(rng: Random, case: A) -> A:
     size /= 1 if one_hot else case.head_size if case.probe == "needle" else case.head_size**0.5 / 4
     stored = min(limits(case.stored)[1], 448) / rng.choice((1.1, 2, 4))
     return case.but(q_scale=as_float32(size / stored * rng.uniform(1, 1.5)))
-
-
-def _window(rng: Random, case: A) -> int:
-    new, total = rng.choice([pair for pair in case.lengths if all(pair)])
-    near = rng.choice((total, total - new, total - new + 1, new, case.page_size))
-    choices = (
-        *(edgy(rng, total, 1, [case.page_size]) for _ in range(5)),
-        near + rng.choice((-1, 0, 1)),
-        total - case.page_size * rng.randint(1, 3) + rng.choice((-1, 0, 1)),
-        rng.choice((1, 1, 2, 3)),
-        rng.choice((128, 512, 1024, 4096, 131_072)),
-    )
-    return max(rng.choice(choices), 1)
 
 
 def _slopes(rng: Random, case: A) -> tuple[float, ...]:

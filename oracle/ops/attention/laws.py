@@ -38,13 +38,13 @@ def chunked_against_whole(caller: Caller, case: AttentionCase) -> None:
     whole = _call_if_supported(caller, batch.rebatched([tokens])) or caller.call(batch)
     new, total = len(tokens.q), len(tokens.k)
     cut = 1 + case.seed % max(new - 1, 1)
-    for rows in (slice(0, cut), slice(cut, new)) if new > 1 and case.causal else ():
+    looks_ahead = case.span(total - new, total, cut).stop > total - new + cut
+    for rows in (slice(0, cut), slice(cut, new)) if new > 1 and not looks_ahead else ():
         keys = slice(total - new + rows.stop)
-        selected = None if tokens.selected is None else tokens.selected[rows, keys]
-        chunk = Tokens(tokens.q[rows], tokens.k[keys], tokens.v[keys], selected)
-        if (part := _call_if_supported(caller, batch.rebatched([chunk]))) and len(
-            whole["out"]
-        ) == new:
+        table = None if tokens.table is None else tokens.table[rows, keys]
+        chunk = Tokens(tokens.q[rows], tokens.k[keys], tokens.v[keys], table)
+        part = _call_if_supported(caller, batch.rebatched([chunk]))
+        if part and len(whole["out"]) == new:
             caller.agree("chunk_invariant", _rows(part, slice(None)), _rows(whole, rows))
 
 

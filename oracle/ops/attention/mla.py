@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from random import Random
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -77,7 +76,7 @@ class MlaAttention(PagedAttention[MlaCase]):
     def facts(self) -> tuple[str, ...]:
         return (*super().facts(), "value_size")
 
-    def fact(self, case: MlaCase, name: str) -> Any:
+    def fact(self, case: MlaCase, name: str) -> object:
         return case.v_lanes if name == "value_size" else super().fact(case, name)
 
     def named_features(self) -> list[str]:
@@ -86,7 +85,7 @@ class MlaAttention(PagedAttention[MlaCase]):
         scales = ["k_scale", "v_scale"] if {"k_scale", "v_scale"} & set(named) else []
         return list(dict.fromkeys([*named, *scales]))
 
-    def axes(self) -> Mapping[str, Sequence[Any]]:
+    def axes(self) -> Mapping[str, Sequence[object]]:
         q_heads = [q for q, _ in self.options.heads] or _Q_HEADS
         widths = self.options.head_sizes or _WIDTHS
         return {**super().axes(), "head_size": widths, "heads": [(q, 1) for q in q_heads]}
@@ -122,7 +121,7 @@ class MlaAttention(PagedAttention[MlaCase]):
         sequences = [each._replace(v=each.k[..., : case.v_lanes]) for each in batch.sequences]
         return replace(batch, sequences=sequences)
 
-    def pack(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
+    def pack(self, inputs: Batch, memory: Memory) -> Mapping[str, object]:
         case = inputs.case
         fill(Pool(memory, latent_layout(case.v_lanes), case, inputs.placement), inputs)
         return arguments(inputs, self.waived) | {"value_size": case.v_lanes}

@@ -2,24 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from random import Random
-from typing import Any
-
-import torch
 
 from oracle.core.caller import Caller, match_results
 from oracle.core.case import require
-from oracle.core.compare import shares
-from oracle.core.expectations import AllOf, Expectations, Within
 from oracle.core.figures import Keys
-from oracle.core.formats import torch_dtype
 from oracle.core.memory import Memory
-from oracle.core.op import SWITCH, Condition, Config, Explanation, Law, Outputs, Result
+from oracle.core.op import SWITCH, Condition, Config, Explanation, Law, Outputs
 from oracle.core.paged.forms import FORMS, table_form
-from oracle.core.paged.op import CACHES, POOL_GOALS, PagedOp, heads_in_words
+from oracle.core.paged.op import CACHES, POOL_GOALS, heads_in_words
 from oracle.core.paged.pool import Pool, cache_names
 from oracle.core.sizes import Size, chance, counted
 from oracle.core.views import TOKEN_VIEWS
@@ -27,18 +19,19 @@ from oracle.core.violation import Violation
 from oracle.declare import QUANTISED, choose
 from oracle.ops.attention import adopt, generate, laws, shrink
 from oracle.ops.attention.arguments import arguments, fill
-from oracle.ops.attention.batch import Batch, build
-from oracle.ops.attention.case import A, AttentionCase
-from oracle.ops.attention.expected import Expected, expect
+from oracle.ops.attention.batch import Batch, Tokens, build
+from oracle.ops.attention.case import MASKS, PER_HEAD, A, AttentionCase
+from oracle.ops.attention.expected import AttentionJudge
 from oracle.ops.attention.explain import explain
 from oracle.ops.attention.lengths import PALETTE, Batcher
 from oracle.ops.attention.picture import keys_seen
 from oracle.ops.attention.probes import PROBES
-from oracle.ops.attention.spread import WithinTrend
 from oracle.spec.definition import op
 
 UNPAGED = ("k", "v", "key_start")
-_SWITCHES = ("window", "softcap", "alibi_slopes", "sinks")
+# The features that a configuration chooses, with those that are on or off first.
+_CHOSEN = {mask.name: mask.axis for mask in MASKS} | dict.fromkeys(("softcap", *PER_HEAD), SWITCH)
+_CHOSEN = dict(sorted(_CHOSEN.items(), key=lambda item: item[1] is not SWITCH))
 _GOALS = {
     "over 512 keys": lambda case: case.max_seq_len > 512,
     "over 4,096 keys": lambda case: case.max_seq_len > 4096,
@@ -51,12 +44,12 @@ _GOALS = {
 
 
 @op
-class PagedAttention(PagedOp[A, Batch]):
+class PagedAttention(AttentionJudge[A]):
     name = "paged_attention"
     case_type: type = AttentionCase
     features: tuple[str, ...] = (
-        *("scale", "query_start", *_SWITCHES),
-        *("q_scale", "k_scale", "v_scale", "num_seqs", "causal"),
+        *("scale", "query_start", *_CHOSEN),
+        *("q_scale", "k_scale", "v_scale", "num_seqs"),
     )
     arguments: tuple[str, ...] = tuple(
         dict.fromkeys(
@@ -70,14 +63,7 @@ class PagedAttention(PagedOp[A, Batch]):
         ("q", "k", "v", "key", "value"), TOKEN_VIEWS
     )
     stretches = True
-    weight_bias = 0.0  # by which the op's definition lets every weight fall short
     extremes: tuple[str, ...] = ("reach", "queries", "sequences", "context", "queries", "context")
-    # Ordinary data cost the most to judge, and one call of them is often judged several times.
-    _last: tuple[Batch, object, Expected] | None = None
-
-    @property
-    def ragged(self) -> bool:
-        return "query_start" in self.named_features()
 
     @property
     def goals(self) -> Sequence[str]:
@@ -86,16 +72,12 @@ class PagedAttention(PagedOp[A, Batch]):
     def facts(self) -> tuple[str, ...]:
         return tuple(name for name in super().facts() if name != "query_start")
 
-    def axes(self) -> Mapping[str, Sequence[Any]]:
+    def axes(self) -> Mapping[str, Sequence[object]]:
         named = self.named_features()
-        switches = {name: SWITCH for name in _SWITCHES if name in named}
-        causal = {"causal": (True, True, True, False)} if "causal" in named else {}
-        return {**super().axes(), **switches, **causal}
+        return {**super().axes(), **{name: x for name, x in _CHOSEN.items() if name in named}}
 
     def allows(self, config: Config) -> bool:
-        # Engines disagree on what a window or ALiBi means for later keys.
-        directed = config.get("window") or config.get("alibi_slopes")
-        return super().allows(config) and (config.get("causal", True) or not directed)
+        return super().allows(config) and all(mask.allows(config) for mask in MASKS)
 
     def mismatch(self, case: A) -> str | None:
         if not self.ragged and (
@@ -151,6 +133,8 @@ class PagedAttention(PagedOp[A, Batch]):
             case = generate.with_sinks(rng, case)
         if case.quantised and "q_scale" in named:
             case = generate.with_quantised_q(rng, case)
+        for mask in case.masks:
+            case = mask.draw_last(rng, case, size)
         return case
 
     def twin(self, case: A) -> A:
@@ -186,7 +170,7 @@ class PagedAttention(PagedOp[A, Batch]):
         yield from shrink.smaller(case)
         yield from self.smaller_pool(case)
 
-    def reconfigure(self, case: A, axis: str, value: Any) -> A:
+    def reconfigure(self, case: A, axis: str, value: object) -> A:
         case = super().reconfigure(case, axis, value)
         return case.but(
             q_scale=case.q_scale if case.cache_dtype in QUANTISED else None,
@@ -205,15 +189,16 @@ class PagedAttention(PagedOp[A, Batch]):
         ]
         if 1 < case.num_seqs <= 6:
             sizes[2] += f" (as {', '.join(f'{new} on {total}' for new, total in case.lengths)})"
-        scalars = {"window": case.window, "softcap": case.softcap, "scale": case.scale}
-        features = [f"{name} {value:.6g}" for name, value in scalars.items() if value is not None]
-        features += [name for name in ("alibi_slopes", "sinks") if getattr(case, name)]
+        scalars = {"softcap": case.softcap, "scale": case.scale}
+        features = [word for mask in case.masks for word in mask.words()]
+        features += [f"{name} {value:.6g}" for name, value in scalars.items() if value is not None]
+        features += [name for name in PER_HEAD if getattr(case, name)]
         if case.peak > 50:
             features.append(f"logits near {case.peak:,.0f}")
         pool = self.describe_pool(case, heads_in_words(*case.heads))
         return ", ".join([*sizes, pool, *features, f"{case.probe} probe"])
 
-    def parse(self, recipe: Mapping[str, Any]) -> A:
+    def parse(self, recipe: Mapping[str, object]) -> A:
         case = super().parse(recipe)
         choose("probe", case.probe, PROBES)
         return case
@@ -221,49 +206,10 @@ class PagedAttention(PagedOp[A, Batch]):
     def build(self, case: A) -> Batch:
         return build(case)
 
-    def pack(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
+    def pack(self, inputs: Batch, memory: Memory) -> Mapping[str, object]:
         if self.kernel.names(*CACHES):
             fill(Pool(memory, self.layout, inputs.case, inputs.placement), inputs)
         return arguments(inputs, self.waived)
-
-    def results(self, inputs: Batch) -> Sequence[Result]:
-        case = inputs.case
-        return [
-            Result("out", (case.rows, case.q_heads, case.v_lanes), torch_dtype(case.dtype)),
-            Result("lse", (case.rows, case.q_heads), torch.float32, optional=True),
-        ]
-
-    def expect(self, batch: Batch, *, scales_q: bool = True) -> Expected:
-        precision = self.precision(batch.case.dtype)
-        if (last := self._last) and last[0] is batch and last[1] == (precision, scales_q):
-            return last[2]
-        expected = expect(
-            batch, precision, self.device, scales_q=scales_q, weight_bias=self.weight_bias
-        )
-        if batch.case.ordinary:
-            self._last = batch, (precision, scales_q), expected
-        return expected
-
-    def expectations(self, inputs: Batch) -> Expectations:
-        expected, unit = self.expect(inputs), math.log(self.options.lse_base)
-        out = Within(expected.out, expected.out_bound, expected.judged)
-        trends = (WithinTrend(name, each, expected.out) for name, each in expected.trends.items())
-        lse, bound = expected.lse / unit, expected.lse_bound / unit
-        return {
-            "out": AllOf(out, *trends),
-            "lse": Within(lse, bound, expected.judged, secondary=True),
-        }
-
-    def defined(self, inputs: Batch, outputs: Outputs) -> Outputs:
-        pairs = zip(inputs.row_ranges, inputs.case.seq_lens, strict=True)
-        rows = torch.cat([torch.arange(each.start, each.stop) for each, keys in pairs if keys])
-        return {name: outputs[name][rows] for name in ("out", "lse") if name in outputs}
-
-    def measure(self, inputs: Batch, outputs: Outputs) -> Mapping[str, float]:
-        derived = replace(inputs, case=inputs.case.but(probe="normal"))  # without the spread
-        strict = self.expect(derived, scales_q=False)
-        share = shares(outputs["out"], strict.out, strict.out_bound)[strict.judged]
-        return {"share_without_rounding_q": min(float(share.max()), 1e9)}
 
     def laws(self) -> Sequence[Law]:
         return [
@@ -299,12 +245,12 @@ class PagedAttention(PagedOp[A, Batch]):
         require(
             q.itemsize > 1 or "dtype" in arguments, "with a quantised q, pass the output's dtype="
         )
-        plain, placement = adopt.outline(
-            q, k, table, self.given(arguments, "seq_lens", 1), arguments
+        seq_lens, own = self.given(arguments, "seq_lens", 1), self.own_fields(arguments)
+        case, placement = adopt.outline(
+            q, k, table, seq_lens, arguments, lambda **fields: self.case_type(**fields | own)
         )
-        case = self.case_type(**vars(plain) | self.own_fields(arguments))
-        case.validate()
-        return adopt.gathered(case, placement, q, k, v if v.numel() else k)
+        v = v if v.numel() else k  # a latent cache's values are the first lanes of its keys
+        return adopt.gathered(case, placement, Tokens(q, k, v), arguments)
 
     def own_fields(self, arguments: Mapping[str, object]) -> dict[str, object]:
         """The fields that this form adds to the case, from a caller's own call."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import Any
 
 import torch
 
@@ -67,7 +66,7 @@ class PartitionedDecode(PagedAttention[PartitionedCase]):
     def facts(self) -> tuple[str, ...]:
         return (*super().facts(), "partition_size")
 
-    def axes(self) -> Mapping[str, Sequence[Any]]:
+    def axes(self) -> Mapping[str, Sequence[object]]:
         dividing = [size for size in PAGE_SIZES if PARTITION_SIZE % size == 0]
         return {**super().axes(), "page_size": self.options.page_sizes or dividing}
 
@@ -100,7 +99,7 @@ class PartitionedDecode(PagedAttention[PartitionedCase]):
     def describe(self, case: PartitionedCase) -> str:
         return f"{super().describe(case)}, partitions of {case.partition_size}"
 
-    def pack(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
+    def pack(self, inputs: Batch, memory: Memory) -> Mapping[str, object]:
         case = inputs.case
         assert isinstance(case, PartitionedCase)
         buffers = {

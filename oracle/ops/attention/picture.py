@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
@@ -11,18 +9,16 @@ from oracle.core.caller import Caller
 from oracle.core.explain import Diagnosis
 from oracle.core.figures import EXTRA, MASKED, MISSED, SEEN, STATES, TWICE, Keys, Page
 from oracle.core.violation import Violation
+from oracle.ops.attention.expected import AttentionJudge
 from oracle.ops.attention.explain import worst_query
 from oracle.ops.attention.explain.query import Query
 from oracle.ops.attention.explain.slots import Census, census
-
-if TYPE_CHECKING:
-    from oracle.ops.attention.op import PagedAttention
 
 _MOST_CELLS = 32  # of a page
 _MOST_PAGES = 6
 
 
-def keys_seen(op: PagedAttention, violation: Violation, caller: Caller) -> Keys | None:
+def keys_seen(op: AttentionJudge, violation: Violation, caller: Caller) -> Keys | None:
     diagnosis = Diagnosis(op, violation, caller)
     if not (query := worst_query(op, diagnosis)) or not (found := census(diagnosis, query)):
         return None
@@ -36,7 +32,7 @@ def keys_seen(op: PagedAttention, violation: Violation, caller: Caller) -> Keys 
             column * size if column * size < query.keys else None,
             "".join(STATES[state] for state in cells[column].tolist()),
         )
-        for column in _telling(cells)
+        for column in _worth_showing(cells)
     ]
     return Keys(query.name.rstrip(","), query.keys, size, step, pages, len(ids) - len(pages))
 
@@ -62,7 +58,7 @@ def _states(query: Query, found: Census) -> tuple[list[int], Tensor]:
     return ids, states
 
 
-def _telling(cells: Tensor) -> list[int]:
+def _worth_showing(cells: Tensor) -> list[int]:
     """The first page that is wrong, both ends, where the pattern changes, then any others."""
     changes = (cells[1:] != cells[:-1]).any(1).nonzero()[:, 0].tolist()
     wrong = (cells > STATES.index(SEEN)).any(1).nonzero()[:, 0].tolist()

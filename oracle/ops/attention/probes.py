@@ -106,12 +106,12 @@ def needle_queries(canvas: Canvas, keys: Tensor) -> Tensor:
     """Each query points at one key: at an edge of what it sees, of a page, a tile or a split."""
     case, stream, (queries, heads, lanes) = canvas.case, canvas.stream, canvas.q_shape
     own = torch.arange(canvas.keys - queries, canvas.keys)[:, None].expand(queries, heads)
-    first = (own + 1 - (case.window or canvas.keys)).clamp(min=0)
+    first = torch.stack([mask.oldest(own) for mask in case.masks]).amax(0).clamp(min=0)
     anywhere = first + stream.integers(2**31, queries, heads) % (own + 1 - first).clamp(min=1)
     steps = torch.tensor([case.page_size, case.page_size, 16, 32, 64, 128, 256, 512, 1024, 4096])
     step = steps[stream.integers(len(steps), queries, heads)]
     edge, last_edge = anywhere // step * step, own // step * step
-    places = [own, own + 1, own - 1, first, first - 1, anywhere, anywhere]
+    places = [*(key for mask in case.masks for key in mask.edges(own)), anywhere, anywhere]
     places += [edge, edge - 1, last_edge, last_edge - 1, torch.full_like(own, canvas.keys - 1)]
     target = torch.stack(places, 2).gather(2, stream.integers(len(places), queries, heads, 1))
     kv_head = torch.arange(heads) // (heads // case.kv_heads)

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from oracle.core.op import Condition
-from oracle.core.paged.shrink import smaller_batches
-from oracle.core.sizes import counted, fewer
+from oracle.core.paged.case import smaller_batches
+from oracle.core.sizes import counted
 from oracle.ops.attention.case import A
 
 _OPTIONAL = {
-    "window": "a window",
     "softcap": "a soft cap",
     "alibi_slopes": "ALiBi",
     "sinks": "sinks",
@@ -31,11 +30,11 @@ def hazards(case: A) -> Iterator[Condition[A]]:
 
 
 def features(case: A) -> Iterator[Condition[A]]:
+    for mask in case.masks:
+        yield from mask.conditions(case)
     for name, phrase in _OPTIONAL.items():
         if getattr(case, name) is not None:
             yield Condition(name, phrase, case.but(**{name: None}))
-    if not case.causal:
-        yield Condition("causal", "causal=False", case.but(causal=True))
     if case.padding_seqs or case.padding_rows:
         unpadded = case.but(padding_seqs=0, padding_rows=0, padding_tail="repeated")
         yield Condition("num_seqs", "padding past num_seqs", unpadded)
@@ -71,12 +70,8 @@ def smaller(case: A) -> Iterator[tuple[str, A]]:
     for name, lengths in smaller_batches(case.lengths, case.steps):
         if any(map(all, lengths)):
             yield name, case.with_lengths(lengths)
-    for window in fewer(case.window or 0, 1, [case.page_size]):
-        yield "window", case.but(window=window)
-        cut = (case.window or 0) - window  # keep the window's edge on the same key
-        lengths = [(new, total - cut * (total - cut >= max(new, 1))) for new, total in case.lengths]
-        if lengths != case.lengths:
-            yield "window", case.but(window=window).with_lengths(lengths)
+    for mask in case.masks:
+        yield from mask.smaller(case)
     if case.padding_seqs > 1:
         yield "padding", case.but(padding_seqs=1, padding_rows=min(case.padding_rows, 1))
 
@@ -89,6 +84,5 @@ def nearby(case: A) -> Iterator[tuple[str, A]]:
                 yield counted(keys, "key"), case.with_lengths([(new, keys)])
         if new > 1:
             yield counted(new - 1, "query", "queries"), case.with_lengths([(new - 1, total)])
-    for window in (case.window - 1, case.window + 1) if case.window else ():
-        if window:
-            yield f"window {window}", case.but(window=window)
+    for mask in case.masks:
+        yield from mask.nearby(case)

@@ -18,7 +18,7 @@ from torch import Tensor
 from oracle.core.compare import Score, shares
 from oracle.core.expectations import Expectation, Outputs
 from oracle.core.violation import Violation
-from oracle.ops.attention.bound import TANH, Exact, Rounding, RowErrors, row_errors
+from oracle.ops.attention.bound import TANH, ExactPiece, Rounding, RowErrors, row_errors
 from oracle.reference.dense import grouped_matmul
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ def trends(out: Tensor, whole: Spread) -> dict[str, Trend]:
     return found
 
 
-def spread(exact: Exact, rounding: Rounding) -> Spread:
+def spread(exact: ExactPiece, rounding: Rounding) -> Spread:
     """For some queries of one sequence. Inside, heads come first, and keys or lanes last."""
     out, lse = exact.result.out.transpose(0, 1), exact.result.lse.T[..., None]
     v, row, u = exact.v.transpose(0, 1), row_errors(exact, rounding), rounding.precision.result.unit
@@ -138,7 +138,7 @@ def spread(exact: Exact, rounding: Rounding) -> Spread:
 
 
 def _common_errors(
-    exact: Exact, rounding: Rounding, row: RowErrors, p: Tensor
+    exact: ExactPiece, rounding: Rounding, row: RowErrors, p: Tensor
 ) -> tuple[Tensor, float]:
     """The worst relative errors of a row's denominator, and of its scale."""
     precision = rounding.precision
@@ -181,7 +181,7 @@ def _logit_unit(rounding: Rounding) -> float:
     return max(min(precision.operands.unit, precision.result.unit), precision.sums.unit)
 
 
-def _logit_noise(exact: Exact, rounding: Rounding, p: Tensor, shifting: Tensor) -> _Noise:
+def _logit_noise(exact: ExactPiece, rounding: Rounding, p: Tensor, shifting: Tensor) -> _Noise:
     precision, cap, x = rounding.precision, exact.softcap, exact.products
     unit, u_logit, w = precision.operands.unit, _logit_unit(rounding), precision.sums.unit
     q, k = exact.scale * exact.q.abs().transpose(0, 1), exact.k.abs().permute(1, 2, 0)
@@ -204,7 +204,7 @@ def _logit_noise(exact: Exact, rounding: Rounding, p: Tensor, shifting: Tensor) 
 
 
 def _trials(
-    exact: Exact, rounding: Rounding, p: Tensor, noise: _Noise
+    exact: ExactPiece, rounding: Rounding, p: Tensor, noise: _Noise
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """The errors of the output and of the LSE in each trial. Errors need only float32."""
     unit, u_value = rounding.precision.operands.unit, rounding.value_unit

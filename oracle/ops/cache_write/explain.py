@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -23,14 +22,12 @@ from oracle.core.explain import (
     unwritten,
 )
 from oracle.core.formats import FORMATS, as_float32, bits, limits, saturate, torch_dtype
-from oracle.core.op import Explanation
+from oracle.core.op import Explanation, Op
+from oracle.core.paged.op import PagedOp
 from oracle.core.violation import Violation
 from oracle.declare import dtype_name
 from oracle.ops.cache_write.case import Write, WriteCase
 from oracle.ops.cache_write.judge import STORED, judge_stored
-
-if TYPE_CHECKING:
-    from oracle.ops.cache_write.op import CacheWrite
 
 _MOST_TOKENS = 256
 
@@ -60,14 +57,11 @@ class Side:
         return (self.stored == rounded[0]) | (self.stored == rounded[1]) | copied
 
 
-Test = Callable[[Side], Tensor]  # the elements that a hypothesis hypotheses for
+Explains = Callable[[Side], Tensor]  # the elements that a mistake accounts for
 
 
-def explain(op: CacheWrite, violation: Violation, caller: Caller | None) -> Explanation | None:
-    def misplaced(diagnosis: Diagnosis) -> Explanation | None:
-        return _misplaced(op, diagnosis)
-
-    return investigate(op, violation, caller, misplaced, stray_write, unwritten, _values)
+def explain(op: Op, violation: Violation, caller: Caller | None) -> Explanation | None:
+    return investigate(op, violation, caller, _misplaced, stray_write, unwritten, _values)
 
 
 def _values(diagnosis: Diagnosis) -> Explanation | None:
@@ -109,19 +103,16 @@ def _side(call: Call, index: int) -> Side:
     return Side(values, given, scale, other, other_scale, stored.dtype, wrong, call.alike)
 
 
-def _fit(test: Test) -> Callable[[Side], Fit]:
+def _fit(test: Explains) -> Callable[[Side], Fit]:
     return lambda side: Fit.CLOSELY if test(side).all() else Fit.NO
 
 
-def _scalings(index: int) -> Iterator[tuple[str, str, Test]]:
+def _scalings(index: int) -> Iterator[tuple[str, str, Explains]]:
     (own, other), name = ("KV", "VK")[index], ("k_scale", "v_scale")[index]
     yield f"ignored-{own.lower()}-scale", f"{name} is ignored.", lambda s: s.holds(s.given)
     cause = "misordered-scales"
-    yield (
-        cause,
-        f"{own} is multiplied by {name}, not divided.",
-        lambda s: s.holds(s.given * s.scale),
-    )
+    headline = f"{own} is multiplied by {name}, not divided."
+    yield cause, headline, lambda s: s.holds(s.given * s.scale)
     yield cause, f"{own} is divided by {other}'s scale.", lambda s: s.holds(s.given / s.other_scale)
     yield cause, f"{name} is applied twice.", lambda s: s.holds(s.exact / s.scale)
     headline = f"{other} is stored where {own} belongs."
@@ -129,7 +120,7 @@ def _scalings(index: int) -> Iterator[tuple[str, str, Test]]:
     yield "misordered-kv", headline, lambda s: s.holds(s.other / s.scale)
 
 
-def _roundings(case: WriteCase) -> Iterator[tuple[str, str, Test]]:
+def _roundings(case: WriteCase) -> Iterator[tuple[str, str, Explains]]:
     if case.stored != torch_dtype(case.dtype):
         headline = f"Values beyond the range of {dtype_name(case.stored)} are not clamped to it."
         yield "missing-saturation", headline, _unclamped
@@ -142,8 +133,8 @@ def _roundings(case: WriteCase) -> Iterator[tuple[str, str, Test]]:
         yield from _narrowed(dtype)
 
 
-def _zeros(case: WriteCase) -> Iterator[tuple[str, str, Test]]:
-    def past(index: Tensor, kept: int) -> Test:
+def _zeros(case: WriteCase) -> Iterator[tuple[str, str, Explains]]:
+    def past(index: Tensor, kept: int) -> Explains:
         return lambda s: torch.where(index < kept, s.holds(s.exact), s.stored == 0)
 
     element = torch.arange(case.kv_heads * case.head_size).view(case.kv_heads, -1)
@@ -153,7 +144,7 @@ def _zeros(case: WriteCase) -> Iterator[tuple[str, str, Test]]:
             yield "dropped-lanes", headline, past(index, kept)
 
 
-def _narrowed(dtype: torch.dtype) -> Iterator[tuple[str, str, Test]]:
+def _narrowed(dtype: torch.dtype) -> Iterator[tuple[str, str, Explains]]:
     def cut(x: Tensor | float) -> Tensor:
         return torch.as_tensor(x).to(dtype).double()
 
@@ -201,8 +192,10 @@ def _toward_zero(x: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(x < 0, below, _down(x, dtype))
 
 
-def _misplaced(op: CacheWrite, diagnosis: Diagnosis) -> Explanation | None:
+def _misplaced(diagnosis: Diagnosis) -> Explanation | None:
     """Write values that all differ, and look for a row of the pool that holds another's."""
+    op = diagnosis.op
+    assert isinstance(op, PagedOp)
     write: Write | None = diagnosis.build(diagnosis.case.but(probe="normal"))
     launch = diagnosis.launch(write)
     if not write or not launch or write.case.huge:

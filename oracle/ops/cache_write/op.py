@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from random import Random
-from typing import Any
 
 from oracle.core.caller import Caller, match_results
 from oracle.core.case import require
@@ -13,11 +12,11 @@ from oracle.core.expectations import Expectations
 from oracle.core.formats import bits
 from oracle.core.memory import Memory
 from oracle.core.op import Condition, Config, Explanation, Law, Outputs, Result
+from oracle.core.paged.case import smaller_batches
 from oracle.core.paged.forms import FORMS, forms, int32, number, table_form
 from oracle.core.paged.op import CACHES, POOL_GOALS, PagedOp
 from oracle.core.paged.placement import Placement
 from oracle.core.paged.pool import Pool, cache_names, cache_results
-from oracle.core.paged.shrink import smaller_batches
 from oracle.core.sizes import Size, chance, counted, edgy, goals_past, sublists, token_count
 from oracle.core.views import TOKEN_VIEWS
 from oracle.core.violation import Violation
@@ -58,7 +57,7 @@ class CacheWrite(PagedOp[WriteCase, Write]):
         caches = cache_names(self.layout)
         require(all(map(self.kernel.names, caches)), f"a write must take {' and '.join(caches)}")
 
-    def axes(self) -> Mapping[str, Sequence[Any]]:
+    def axes(self) -> Mapping[str, Sequence[object]]:
         return {**super().axes(), "heads": self.options.heads or [(n, n) for n in _KV_HEADS]}
 
     def mismatch(self, case: WriteCase) -> str | None:
@@ -149,7 +148,7 @@ class CacheWrite(PagedOp[WriteCase, Write]):
     def build(self, case: WriteCase) -> Write:
         return build(case)
 
-    def pack(self, inputs: Write, memory: Memory) -> Mapping[str, Any]:
+    def pack(self, inputs: Write, memory: Memory) -> Mapping[str, object]:
         case, slots = inputs.case, inputs.slots
         pool = Pool(memory, self.layout, case, inputs.placement)
         pool.store(inputs.old_slots, *inputs.old)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TYPE_CHECKING
 
 from oracle.core.caller import Caller, differing
 from oracle.core.explain import (
@@ -17,34 +16,31 @@ from oracle.core.explain import (
 from oracle.core.explain.diagnosis import Spent
 from oracle.core.op import Explanation
 from oracle.core.violation import Violation
-from oracle.ops.attention.explain import numbers, trends
-from oracle.ops.attention.explain.formula import formulas
-from oracle.ops.attention.explain.masks import masks
+from oracle.ops.attention.expected import AttentionJudge
+from oracle.ops.attention.explain import numbers
+from oracle.ops.attention.explain.formula import wrong_formulas
 from oracle.ops.attention.explain.query import Query, wrong_queries
-from oracle.ops.attention.explain.sight import read_off
+from oracle.ops.attention.explain.sight import read_off, wrong_keys
 from oracle.ops.attention.explain.slots import leak
 from oracle.ops.attention.explain.study import Study
 
-if TYPE_CHECKING:
-    from oracle.ops.attention.op import PagedAttention
-
-_MOST_ELEMENTS = 2**24  # of one head's keys: each exhibit holds K and V in float64
+_MOST_ELEMENTS = 2**24  # of one head's keys: each observation holds K and V in float64
 
 
-def explain(op: PagedAttention, violation: Violation, caller: Caller | None) -> Explanation | None:
+def explain(op: AttentionJudge, violation: Violation, caller: Caller | None) -> Explanation | None:
     def values(diagnosis: Diagnosis) -> Explanation | None:
-        if not caller and (found := trends.all_zeros(diagnosis)):
+        if not caller and (found := numbers.all_zeros(diagnosis)):
             return found
         with contextlib.suppress(Spent):
             query = worst_query(op, diagnosis)
             if found := _hypothesis(Study(diagnosis, query)) if query else None:
                 return found
-        return trends.common_factor(op, diagnosis)
+        return numbers.common_factor(op, diagnosis)
 
     return investigate(op, violation, caller, stray_write, unwritten, stale_scratch, values)
 
 
-def worst_query(op: PagedAttention, diagnosis: Diagnosis) -> Query | None:
+def worst_query(op: AttentionJudge, diagnosis: Diagnosis) -> Query | None:
     """None if no value is wrong, or the query has too many keys to study."""
     worst = wrong_queries(op, diagnosis.first, 2) if diagnosis.first else []
     affordable = worst and worst[0].keys * diagnosis.case.head_size <= _MOST_ELEMENTS
@@ -55,8 +51,8 @@ def _hypothesis(study: Study) -> Explanation | None:
     """Exact hypotheses come first. If several causes fit, no vaguer hypothesis is tried."""
     if found := numbers.lse_base(study):
         return found
-    if mistakes := study.survivors([*masks(study.query), *formulas(study.query)]):
-        return agreed(mistakes)
+    if survivors := study.survivors([*wrong_keys(study.query), *wrong_formulas(study.query)]):
+        return agreed(survivors)
     wrong = [each for each in study.observations if each.wrong]
     return (
         _ignored_count(study)

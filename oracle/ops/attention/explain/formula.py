@@ -1,21 +1,21 @@
-"""Hypotheses about the formula: arguments ignored or misplaced, heads, lanes and the LSE."""
+"""Mistakes in the formula: arguments ignored or misplaced, heads, lanes and the LSE."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from oracle.ops.attention.explain.further import TILES
-from oracle.ops.attention.explain.query import Guess, Query, Terms
+from oracle.ops.attention.explain.query import Change, Query, Terms
+from oracle.ops.attention.masks.mask import TILES
+from oracle.spec.definition import Mistake
 
 LOG2E = math.log2(math.e)
-Change = Callable[[Query], Terms | Sequence[Terms]]
 
 
-def formulas(query: Query) -> Iterator[Guess]:
+def wrong_formulas(query: Query) -> Iterator[Mistake]:
     case = query.case
     groups = [
         (_softmax_scales, True),
@@ -31,7 +31,7 @@ def formulas(query: Query) -> Iterator[Guess]:
     ]
     for group, applies in groups:
         if applies:
-            yield from (Guess(*each) for each in group(query))
+            yield from (Mistake(*each) for each in group(query))
 
 
 def rescaled(query: Query, scale: float) -> Terms:
@@ -51,11 +51,8 @@ def _softmax_scales(query: Query) -> Iterator[tuple[str, str, Change]]:
     yield given, "The logits are not scaled.", of(lambda _: 1.0)
     yield cause, "The scale is applied twice.", of(lambda s: s * s)
     yield cause, "The logits are log2(e) too large, as if meant for exp2.", of(lambda s: s * LOG2E)
-    yield (
-        cause,
-        "The logits lack a factor of log2(e), as if exp2 were exp.",
-        of(lambda s: s / LOG2E),
-    )
+    headline = "The logits lack a factor of log2(e), as if exp2 were exp."
+    yield cause, headline, of(lambda s: s / LOG2E)
     widths = {1 << (head - 1).bit_length(), *(-(-head // n) * n for n in (32, 64, 128)), lanes}
     for width in sorted(widths - {head}):
         what = f"a head padded to {width}" if width > head else f"the values' size, {width}"

@@ -10,14 +10,24 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from oracle.core.explain import Call, agreed, complaint, narrow_arithmetic, nudged, redeclared
+from oracle.core.compare import shares
+from oracle.core.explain import (
+    Call,
+    Diagnosis,
+    agreed,
+    complaint,
+    narrow_arithmetic,
+    nudged,
+    redeclared,
+)
 from oracle.core.op import Explanation
 from oracle.core.stream import Stream
 from oracle.ops.attention.batch import Batch
+from oracle.ops.attention.expected import AttentionJudge
 from oracle.ops.attention.explain.formula import rescaled
-from oracle.ops.attention.explain.query import Guess, Query
+from oracle.ops.attention.explain.query import Query
 from oracle.ops.attention.explain.study import Study
-from oracle.ops.attention.explain.trends import gain_in_words
+from oracle.spec.definition import Mistake
 
 _PAST_EXP = 200.0  # a logit whose exp is out of float32's range, and far inside any finite mask
 _FEW_BOUNDS, _NUDGES = 16, 8
@@ -30,7 +40,7 @@ def lse_base(study: Study) -> Explanation | None:
     base, name, option = (2.0, "2", "2") if study.op.options.lse_base != 2 else (math.e, "e", '"e"')
     ratio = math.log(study.op.options.lse_base) / math.log(base)
     headline = f"The LSE is in base {name}."
-    rebased = Guess("lse-base", headline, lambda x: x.terms.but(lse=lambda s, _: s * ratio))
+    rebased = Mistake("lse-base", headline, lambda x: x.terms.but(lse=lambda s, _: s * ratio))
     found, op = agreed(study.survivors([rebased])), redeclared(study.op, lse_base=base)
     if not found or any(complaint(op, call.inputs, call.outputs) for call in study.calls):
         return found
@@ -75,10 +85,10 @@ def fitted_scale(study: Study) -> Explanation | None:
         grid = centre + torch.linspace(-reach, reach, 33, dtype=torch.float64)
         misfit = torch.stack([_misfit(x, grid.exp2()) for x in queries]).sum(0)
         centre, reach = float(grid[misfit.nan_to_num(math.inf).argmin()]), reach / 12
-    headline = f"The scale is {2**centre:.3g} times what it should be."
+    cause, headline, *_ = _in_words("scale", 2**centre)
 
     def tested(factor: float) -> Explanation | None:
-        scaled = Guess("effective-scale", headline, lambda x: rescaled(x, x.terms.scale * factor))
+        scaled = Mistake(cause, headline, lambda x: rescaled(x, x.terms.scale * factor))
         return agreed(study.survivors([scaled]))
 
     found = tested(2**centre)
@@ -92,7 +102,7 @@ def fitted_gain(study: Study) -> Explanation | None:
     gain = float(got @ right / (right @ right))
     if not study.diagnosis.caller or not math.isfinite(gain) or not gain:
         return None
-    scaled = Guess(*gain_in_words(gain), lambda x: x.terms.but(v=x.terms.v * gain))
+    scaled = Mistake(*_in_words("gain", gain)[:2], lambda x: x.terms.but(v=x.terms.v * gain))
     return agreed(study.survivors([scaled]))
 
 
@@ -170,3 +180,48 @@ def _altered(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
         v = k[..., :lanes] if lanes < batch.case.head_size else change(each.v)  # a latent cache
         sequences.append(each._replace(q=change(each.q), k=k, v=v))
     return replace(batch, sequences=sequences)
+
+
+def all_zeros(diagnosis: Diagnosis) -> Explanation | None:
+    if not diagnosis.first or diagnosis.first.outputs["out"].any():
+        return None
+    return Explanation("zero-output", "The output is all zeros.")
+
+
+def common_factor(op: AttentionJudge, diagnosis: Diagnosis) -> Explanation | None:
+    """A gain or a scale, of all heads or of one, without which the result is right.
+
+    It is for ordinary data, and costs little at any length of context.
+    """
+    evidence = diagnosis.violation.evidence
+    pooled = "trend" in evidence
+    # A case that was shrunk until one element fails has too few keys to tell faults apart.
+    if not diagnosis.case.ordinary or not (pooled or (diagnosis.first and not diagnosis.caller)):
+        return None
+    expected, outputs = op.expect(diagnosis.inputs), evidence["outputs"]
+    out = outputs["out"].double()
+
+    def worst(x: Tensor) -> float:
+        return float(shares(x, expected.out, expected.out_bound)[expected.judged].max())
+
+    found = []
+    for name, trend in expected.trends.items():
+        excess = trend.excess(out - expected.out)
+        head = int((excess / trend.allowance)[:-1].abs().argmax())
+        for at, heads in ((-1, slice(None)), (head, head)):
+            mended, factor = out.clone(), 1 + float(excess[at])
+            if name == "gain":
+                mended[:, heads] /= factor
+            else:
+                mended[:, heads] -= excess[at] * trend.direction[:, heads]
+            decisive = abs(excess[at]) > trend.allowance[at] and 2 * worst(mended) < worst(out)
+            if decisive and not complaint(op, diagnosis.inputs, {"out": mended}):
+                found.append(_in_words(name, factor, at))
+                break
+    return agreed(found)
+
+
+def _in_words(name: str, factor: float, head: int = -1) -> Explanation:
+    cause, what = ("output-gain", "output") if name == "gain" else ("effective-scale", "scale")
+    of = f" of head {head}" if head >= 0 else ""
+    return Explanation(cause, f"The {what}{of} is {factor:.3g} times what it should be.")

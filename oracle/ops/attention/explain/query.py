@@ -6,21 +6,18 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from oracle.core.compare import shares
-from oracle.core.explain import Call, Fit, fit_within
+from oracle.core.explain import Call, Fit, fit_within, numbered
 from oracle.core.op import Outputs
 from oracle.ops.attention.batch import Batch, Tokens
 from oracle.ops.attention.case import AttentionCase
-from oracle.reference.dense import visible_keys
-
-if TYPE_CHECKING:
-    from oracle.ops.attention.op import PagedAttention
-
+from oracle.ops.attention.expected import AttentionJudge
+from oracle.ops.attention.masks.mask import Viewpoint
 
 _MANY_KEYS = 1024
 
@@ -58,19 +55,11 @@ class Terms:
         return self.but(bias=self.bias + logits - self.logits)
 
 
-class Guess(NamedTuple):
-    """The kernel computes with the terms that `change` gives, or with one of those it lists."""
-
-    cause: str
-    headline: str
-    change: Callable[[Query], Terms | Sequence[Terms]]
-
-
 @dataclass(frozen=True)
 class Query:
     """A row and a head of one call's output."""
 
-    op: PagedAttention
+    op: AttentionJudge
     call: Call
     row: int
     head: int
@@ -108,9 +97,12 @@ class Query:
     def position(self) -> int:
         return self.past + self.index
 
-    @property
-    def key(self) -> Tensor:
-        return torch.arange(self.keys)
+    @cached_property
+    def viewpoint(self) -> Viewpoint:
+        case, table = self.case, self.tokens.table
+        place = self.position, self.past, self.keys, case.page_size
+        row = None if table is None else table[self.index]
+        return Viewpoint(case.masks, *place, row, never_cached="no_prefix" in self.op.waived)
 
     @property
     def kv_head(self) -> int:
@@ -126,9 +118,18 @@ class Query:
         head = f", head {self.head}," if self.head else ""
         return f"Query {self.index}{sequence}{head}"
 
-    def visible(self, position: int, *, causal: bool, window: int | None) -> Tensor:
-        seen = visible_keys(position - self.key, causal=causal, window=window)
-        return seen if self.tokens.selected is None else seen & self.tokens.selected[self.index]
+    def place_of(self, key: int) -> str:
+        column, row = divmod(key, self.case.page_size)
+        return f"page {int(self.batch.placement.table[self.sequence, column])}, row {row}"
+
+    def saw(self, seen: Tensor) -> str:
+        """What the query saw against what it should, with the place of the first difference."""
+        right = self.terms.seen
+        key = int((seen != right).nonzero()[0])
+        twice = f", {numbered('key', seen > 1)} more than once," if (seen > 1).any() else ""
+        should = numbered("key", right).split(" ", 1)[1]
+        saw = f"{self.name} saw {numbered('key', seen > 0)}{twice} and should see {should}"
+        return f"{saw} (key {key}: {self.place_of(key)})."
 
     def q_of(self, head: int) -> Tensor:
         return self.tokens.q[self.index, head].double() * (self.case.q_scale or 1.0)
@@ -144,8 +145,8 @@ class Query:
         case = self.case
         return Terms(
             *(self.q_of(self.head), self.k_of(self.kv_head), self.v_of(self.kv_head)),
-            seen=self.visible(self.position, causal=case.causal, window=case.window),
-            bias=self.slope * (self.key - self.position).double(),
+            seen=self.viewpoint.seen,
+            bias=self.slope * (self.viewpoint.key - self.position).double(),
             scale=case.softmax_scale,
             softcap=case.softcap,
             sink=case.sinks[self.head] if case.sinks else -math.inf,
@@ -166,7 +167,7 @@ class Query:
     def right(self) -> tuple[Tensor, Tensor]:
         """The reference's result and its bound."""
         case, terms = self.case, self.terms
-        keys = slice(int(terms.seen.byte().argmax()), self.position + 1 if case.causal else None)
+        keys = slice(int(terms.seen.byte().argmax()), case.span(self.position, self.keys).stop)
         alone = Tokens(terms.q, terms.k[keys], terms.v[keys], terms.seen[None, keys])
         slopes = case.alibi_slopes and (self.slope,)
         return self._expect(alone, terms.sink, alibi_slopes=slopes, softcap=case.softcap)
@@ -218,8 +219,8 @@ class Query:
             result[-1] = terms.lse(lse, logits.max().clamp(min=terms.sink)) if terms.lse else lse
         return result, bound
 
-    def _expect(self, tokens: Tokens, sink: float, **features: Any) -> tuple[Tensor, Tensor]:
-        plain = dict.fromkeys(("window", "softcap", "alibi_slopes", "q_scale"))
+    def _expect(self, tokens: Tokens, sink: float, **features: object) -> tuple[Tensor, Tensor]:
+        plain = dict.fromkeys(("softcap", "alibi_slopes", "q_scale"))
         case = self.case.with_lengths([(1, len(tokens.k))]).but(
             **plain | features,
             heads=(1, 1),
@@ -228,7 +229,9 @@ class Query:
             v_scale=1.0,
             padding_rows=0,
         )
-        one = Tokens(tokens.q[None, None], tokens.k[:, None], tokens.v[:, None], tokens.selected)
+        for mask in case.masks:
+            case = mask.without(case)
+        one = Tokens(tokens.q[None, None], tokens.k[:, None], tokens.v[:, None], tokens.table)
         expected = self.op.expect(replace(self.batch, case=case, sequences=[one]))
         return (
             self._vector(expected.out[0, 0], expected.lse[0, 0]),
@@ -239,7 +242,11 @@ class Query:
         return torch.cat([out, lse[None]]) if "lse" in self.call.outputs else out
 
 
-def wrong_queries(op: PagedAttention, call: Call, most: int) -> list[Query]:
+# The terms that a kernel with some mistake computes with, or several of which it takes one.
+Change = Callable[[Query], Terms | Sequence[Terms]]
+
+
+def wrong_queries(op: AttentionJudge, call: Call, most: int) -> list[Query]:
     """The worst query of a call, and other wrong ones from all over it."""
     evidence = call.violation.evidence if call.violation else {}
     if evidence.get("result") not in ("out", "lse"):

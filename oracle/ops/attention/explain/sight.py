@@ -1,15 +1,101 @@
-"""Hypotheses that are read off a census, where no rule foresees which keys are seen."""
+"""Which keys a query sees: the usual mistakes, and what a census shows where none of them fits."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
 
 from oracle.core.explain import Fit, agreed
 from oracle.core.op import Explanation
-from oracle.ops.attention.explain.masks import place_of, sight
-from oracle.ops.attention.explain.query import Guess, Query
+from oracle.ops.attention.explain.query import Change, Query, Terms
 from oracle.ops.attention.explain.slots import Census, census, kind_of_slot, slot_in_words
 from oracle.ops.attention.explain.study import Study
+from oracle.ops.attention.masks.mask import TILES, Rule, Viewpoint, units
+from oracle.spec.definition import Mistake
+
+_LOST: dict[str, Rule] = {
+    "The last key is": lambda x: x.key == x.keys - 1,
+    "The query's own key is": lambda x: x.key == x.position,
+    "The first key is": lambda x: x.key == 0,
+    "The cached prefix is": lambda x: x.key < x.past,
+    "The new tokens are": lambda x: x.key >= x.past,
+}
+_LOST_BY_UNIT: dict[str, Callable[[Viewpoint, int], Tensor]] = {
+    "The last key of a full {} is": lambda x, n: (x.key == x.keys - 1) & (x.keys % n == 0),
+    "The last key of every {} is": lambda x, n: x.key % n == n - 1,
+    "A key alone in the last {} is": lambda x, n: (x.key == x.keys - 1) & (x.keys % n == 1),
+    "The first key of each later {} is": lambda x, n: (x.key % n == 0) & (x.key > 0),
+    "A last {} that is not full is": lambda x, n: x.key >= x.keys // n * n,
+    "The last {} is": lambda x, n: x.key >= (x.keys - 1) // n * n,
+    "The first {} is": lambda x, n: x.key < n,
+}
+
+
+def wrong_keys(query: Query) -> Iterator[Mistake]:
+    """Where several fit, the first is printed: plain rules come before special ones."""
+    yield from (_lost(what, rule) for what, rule in _LOST.items())
+    for mask in query.case.masks:
+        for cause, sentence, rule in mask.explain(query.viewpoint):
+            yield Mistake(cause, sentence, _seeing(rule))
+    for name, unit in units(512, 1024).items():
+        yield from (_lost(what.format(name), _by(unit, x)) for what, x in _LOST_BY_UNIT.items())
+        twice = _by(unit, lambda x, n: x.seen * (1 + ((x.key % n == 0) & (x.key > 0))))
+        sentence = f"The first key of each later {name} is counted twice."
+        yield Mistake("extra-key", sentence, _seeing(twice))
+    for count in range(2, 17) if query.case.ordinary else ():  # where no census can be taken
+        yield _lost(f"The last {count} keys are", _by(count, lambda x, n: x.key >= x.keys - n))
+    for far in (2**power for power in range(4, query.keys.bit_length())):
+        yield _lost(f"Keys from position {far:,} on are", _by(far, lambda x, n: x.key >= n))
+        back = _by(far, lambda x, n: x.position - x.key >= n)
+        yield _lost(f"Keys {far:,} or more back are", back)
+    yield Mistake("extra-key", "The mask is a finite number, not -inf.", _finitely_masked)
+    yield Mistake("extra-key", "Keys past the end are counted, with logit 0.", _phantoms)
+
+
+def _seeing(rule: Rule) -> Change:
+    return lambda query: query.terms.but(seen=rule(query.viewpoint))
+
+
+def _lost(what: str, rule: Rule) -> Mistake:
+    return Mistake("missed-key", f"{what} not attended.", _seeing(lambda x: x.seen & ~rule(x)))
+
+
+def _by(count: int | None, rule: Callable[[Viewpoint, int], Tensor]) -> Rule:
+    """The rule for this many keys, or for a page of them."""
+    return lambda x: rule(x, count or x.page_size)
+
+
+def _finitely_masked(query: Query) -> list[Terms]:
+    """The masked keys have one finite logit. Their values may or may not have been zeroed."""
+    terms, seen = query.terms, query.terms.seen
+    return [
+        terms.but(
+            k=terms.k * seen[:, None],
+            v=v,
+            bias=terms.bias.where(seen, logit),
+            seen=torch.ones_like(seen),
+            note=f"{query.name} gives weight to the keys that are masked.",
+        )
+        for logit in (0.0, -1e3, -1e4)
+        for v in (terms.v, terms.v * seen[:, None])
+    ]
+
+
+def _phantoms(query: Query) -> list[Terms]:
+    """A masked load gives K = V = 0, and the logit is not masked as well."""
+    terms, sizes = query.terms, (query.case.page_size, *TILES)
+    counts = dict.fromkeys([*(-query.keys % size for size in sizes), 1])
+
+    def padded(count: int) -> Terms:
+        k, v, bias = (torch.cat([x, x[:1] * 0]) for x in (terms.k, terms.v, terms.bias))
+        seen = torch.cat([terms.seen, torch.tensor([count])])
+        note = f"{query.name} has {count} more in its denominator than the {query.keys} that exist."
+        return terms.but(k=k, v=v, bias=bias, seen=seen, note=note)
+
+    return [padded(count) for count in counts]
 
 
 def read_off(study: Study) -> Explanation | None:
@@ -36,8 +122,8 @@ def read_off(study: Study) -> Explanation | None:
         return _blind(query, near, longest, far)
     if found.details:
         return found
-    hypothesis = Guess(cause, found.headline, lambda x: x.terms.but(seen=near.seen))
-    return agreed(study.survivors([hypothesis], study.twins))
+    mistake = Mistake(cause, found.headline, lambda x: x.terms.but(seen=near.seen))
+    return agreed(study.survivors([mistake], study.twins))
 
 
 def _blind(query: Query, near: Census, longest: Query, far: Census) -> Explanation | None:
@@ -47,7 +133,7 @@ def _blind(query: Query, near: Census, longest: Query, far: Census) -> Explanati
         return None
     if longest.fit(longest.terms.but(seen=far.seen)) != Fit.CLOSELY:
         return None
-    return found._replace(details=(sight(query, near.seen),))
+    return found._replace(details=(query.saw(near.seen),))
 
 
 def _reading(query: Query, found: Census) -> Explanation | None:
@@ -59,9 +145,9 @@ def _reading(query: Query, found: Census) -> Explanation | None:
     if missed.any() and (found.foreign or twice):
         key = int(missed.nonzero()[0])
         read = [slot_in_words(query, slot) for slot in found.foreign[:1]]
-        read += [place_of(query, int(each)) for each in extra.nonzero()[:1]]
+        read += [query.place_of(int(each)) for each in extra.nonzero()[:1]]
         detail = (
-            f"{query.name} gave key {key} ({place_of(query, key)}) no weight: it read {read[0]}."
+            f"{query.name} gave key {key} ({query.place_of(key)}) no weight: it read {read[0]}."
         )
         return Explanation("wrong-page", "Keys are read from the wrong place.", (detail,))
     if found.foreign:

@@ -11,12 +11,15 @@ import torch
 
 from oracle.core.explain import Call, Diagnosis, Fit, Hypothesis, survivors
 from oracle.core.explain.diagnosis import Spent
+from oracle.core.formats import as_float32
 from oracle.core.op import Explanation
-from oracle.ops.attention.explain import further
-from oracle.ops.attention.explain.masks import sight
-from oracle.ops.attention.explain.query import Guess, Query, Terms, wrong_queries
+from oracle.ops.attention.case import AttentionCase
+from oracle.ops.attention.explain.query import Query, Terms, wrong_queries
+from oracle.ops.attention.masks.mask import TILES
+from oracle.spec.definition import Mistake
 
-_LONG = 2**20  # elements of one head's keys
+_LONG_CONTEXT = 2**20  # elements of one head's keys
+_LONG_SEQUENCE = 2048  # keys, beyond which no further call doubles them
 
 
 class Study:
@@ -25,7 +28,7 @@ class Study:
         self.query = query
         self.op = query.op
         # Whoever waits for the verdict on a long context may set a limit, in CPU time.
-        long = query.keys * query.case.head_size > _LONG
+        long = query.keys * query.case.head_size > _LONG_CONTEXT
         self._deadline = (
             diagnosis.violation.evidence.get("deadline", math.inf) if long else math.inf
         )
@@ -37,8 +40,8 @@ class Study:
 
     @cached_property
     def calls(self) -> list[Call]:
-        others = [*further.other_sizes(self.query), *further.other_arguments(self.query)]
-        return self.diagnosis.calls(further.other_values(self.query), others)
+        others = [*_other_sizes(self.query), *_other_arguments(self.query)]
+        return self.diagnosis.calls(_other_values(self.query), others)
 
     @cached_property
     def observations(self) -> list[Query]:
@@ -65,25 +68,25 @@ class Study:
         return [longest, *repaged[-1:]]
 
     def survivors(
-        self, guesses: Iterable[Guess], observations: Sequence[Query] = ()
+        self, mistakes: Iterable[Mistake], observations: Sequence[Query] = ()
     ) -> list[Explanation]:
-        hypotheses = [hypothesis for each in guesses for hypothesis in self._hypotheses(each)]
+        hypotheses = [hypothesis for each in mistakes for hypothesis in self._hypotheses(each)]
         return survivors(hypotheses, observations or self.observations) if hypotheses else []
 
-    def _hypotheses(self, guess: Guess) -> Iterator[Hypothesis[Query]]:
-        """Each choice of the guess that fits the worst query, with its words."""
-        for index, terms in enumerate(self._choices(guess, self.query)):
+    def _hypotheses(self, mistake: Mistake) -> Iterator[Hypothesis[Query]]:
+        """Each choice of the mistake that fits the worst query, with its words."""
+        for index, terms in enumerate(self._choices(mistake, self.query)):
             if self._fit(self.query, terms):
                 masked = not terms.note and not torch.equal(terms.seen, self.query.terms.seen)
-                note = sight(self.query, terms.seen) if masked else terms.note
-                words = Explanation(guess.cause, guess.headline, (note,) if note else ())
-                yield self._hypothesis(words, guess, index)
+                note = self.query.saw(terms.seen) if masked else terms.note
+                words = Explanation(mistake.cause, mistake.sentence, (note,) if note else ())
+                yield self._hypothesis(words, mistake, index)
 
-    def _hypothesis(self, words: Explanation, guess: Guess, index: int) -> Hypothesis[Query]:
+    def _hypothesis(self, words: Explanation, mistake: Mistake, index: int) -> Hypothesis[Query]:
         """Other queries may take any choice, but the same query must keep to one."""
 
         def fit(query: Query) -> Fit:
-            choices = self._choices(guess, query)
+            choices = self._choices(mistake, query)
             allowed = choices[index : index + 1] if self._is_twin(query) else choices
             return max(self._fit(query, terms) for terms in allowed)
 
@@ -92,10 +95,70 @@ class Study:
     def _is_twin(self, query: Query) -> bool:
         return query.alike and (query.row, query.head) == (self.query.row, self.query.head)
 
-    def _choices(self, guess: Guess, query: Query) -> Sequence[Terms]:
-        changed = guess.change(query)
+    def _choices(self, mistake: Mistake, query: Query) -> Sequence[Terms]:
+        changed = mistake.formula(query)
         return [changed] if isinstance(changed, Terms) else changed
 
     def _fit(self, query: Query, terms: Terms) -> Fit:
         self.check_budget()
         return query.fit(terms)
+
+
+def _other_values(query: Query) -> Iterator[AttentionCase]:
+    """A new seed would change which keys a sparse query picks, so there it stays."""
+    case, reseed = query.case, query.tokens.table is None
+    probes = [(case.probe, case.peak), ("census", 1.0), ("weights", 1.5), ("ladder", 4.0)]
+    probes += [("normal", 2.0), *([("weights", case.softcap)] if case.softcap else [])]
+    for step, (probe, peak) in enumerate(probes, 1):
+        yield case.but(probe=probe, peak=peak, seed=case.seed + step * reseed)
+
+
+def _other_sizes(query: Query) -> Iterator[AttentionCase]:
+    """The query's sequence, longer by a key, by a page, by half a tile and by more than any."""
+    case, new, total = query.case, len(query.tokens.q), query.keys
+    page, half = case.page_size, 1 << total.bit_length() >> 2
+    steps = [(0, 1), (0, page), (0, half or 2), (2, 2), (5, page + 7)]
+    steps += [(0, total + page + 3), (0, page + TILES[-1] + 37)] if total < _LONG_SEQUENCE else []
+    for queries, keys in dict.fromkeys(steps):
+        yield _resized(query, case, new + queries, total + keys)
+    larger = [n for n in query.op.axes()["page_size"] if isinstance(n, int) and n >= 16]
+    if page == 1 and larger and total < _LONG_SEQUENCE:  # in pages of 1, every key is a page's last
+        paged = query.op.reconfigure(case, "page_size", size := min(larger))
+        for keys in (0, 5):
+            yield _resized(query, paged, new, (paged.pages(total) + 1) * size + keys)
+
+
+def _resized(query: Query, case: AttentionCase, new: int, total: int) -> AttentionCase:
+    pair = (total if query.op.ragged and "no_prefix" in query.op.waived else new, total)
+    lengths = [pair if s == query.sequence else own for s, own in enumerate(case.lengths)]
+    return (case if case.probe == "census" else _readable(case, total)).with_lengths(lengths)
+
+
+def _other_arguments(query: Query) -> Iterator[AttentionCase]:
+    """Other values of each scalar, on enough keys for the logits to matter."""
+    case, named = query.case, query.op.named_features()
+    grown = [(new, total + 6 * (0 < total < 7)) for new, total in case.lengths]
+    if "no_prefix" in query.op.waived and query.op.ragged:
+        grown = [(total, total) for _, total in grown]
+    for step, factor in enumerate((0.6, 1.7)):
+        other = _readable(case, step).with_lengths(grown)
+        if "scale" in named:
+            other = other.but(scale=as_float32(case.softmax_scale * factor))
+        for name, scale in (("k_scale", factor), ("v_scale", factor**-2)):
+            if case.quantised and name in named:
+                other = other.but(**{name: as_float32(scale)})
+        crowd = math.log(len(case.span(query.keys + 5, query.keys + 6)))
+        heads = [factor * (1 + head / case.q_heads) for head in range(case.q_heads)]
+        for mask in case.masks:
+            other = mask.varied(other, step)
+        yield other.but(
+            softcap=case.softcap and as_float32(2 * factor),
+            peak=2.0,
+            alibi_slopes=case.alibi_slopes and tuple(as_float32(each / 8) for each in heads),
+            sinks=case.sinks and tuple(as_float32(crowd + each) for each in heads),
+        )
+
+
+def _readable(case: AttentionCase, step: int) -> AttentionCase:
+    peak = min(case.softcap or 1.0, 3.0)
+    return case.but(probe="weights", peak=peak, seed=case.seed + 11 + step)

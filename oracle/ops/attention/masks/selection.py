@@ -1,0 +1,130 @@
+"""The sparse selection: a query sees only the positions in its row of `topk_indices`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from random import Random
+
+import torch
+from torch import Tensor
+
+from oracle.core.case import MAX_ELEMENTS, require, require_range
+from oracle.core.op import Condition
+from oracle.core.paged.case import P, PagedCase
+from oracle.core.sizes import Size, chance, edgy, fewer
+from oracle.core.stream import Stream
+from oracle.declare import UsageError
+from oracle.ops.attention.masks.mask import Mask, Rule, Viewpoint
+from oracle.reference.variants import selected_keys
+
+_UNPICKED = 2**62
+_ROW_KINDS = {  # how often each is drawn, and its words
+    "sparser": (0.35, "queries that pick fewer keys than they could"),
+    "holes": (0.35, "-1 among the indices"),
+    "unsorted": (0.7, "indices out of order"),
+}
+
+
+@dataclass(frozen=True)
+class Selection(Mask):
+    """A query picks `topk` of the keys up to its own, or all of them if there are fewer."""
+
+    topk: int
+    sparser: bool  # some queries pick fewer than they could
+    holes: bool  # -1 stands anywhere in a row, and not only at its end
+    unsorted: bool
+    later_keys: bool  # may be picked too
+    own_key: bool  # is always picked, since another mask may hide all the rest
+
+    name = "topk_indices"
+
+    def table(self, case: PagedCase, queries: int, keys: int, turn: int) -> Tensor:
+        """At least one key for each query, often its own and the first."""
+        if not queries or not keys:
+            return torch.zeros(queries, keys, dtype=torch.bool)
+        stream, position = Stream(case.seed, "pick", keys, turn), torch.arange(keys)
+        own = torch.arange(keys - queries, keys)[:, None]
+        rank = 1 + stream.integers(2**30, queries, keys)
+        rank[:, :1] *= stream.integers(3, queries, 1) > 0
+        favoured = (stream.integers(2, queries, 1) == 0) | self.own_key
+        rank = rank.masked_fill((position == own) & favoured, -1) * keys + position  # all distinct
+        allowed = (position <= own) | self.later_keys
+        count = allowed.sum(1, keepdim=True).clamp(max=self.topk)
+        if self.sparser:
+            count = count - stream.integers(2**30, queries, 1) % count * stream.integers(
+                2, queries, 1
+            )
+        rank = rank.masked_fill(~allowed, _UNPICKED)
+        last = rank.topk(min(self.topk, keys), 1, largest=False).values.gather(1, count - 1)
+        return rank <= last
+
+    def argument(self, case: PagedCase, tables: Sequence[Tensor]) -> Tensor:
+        stream = Stream(case.seed, "order")
+        padding = torch.full((case.rows - sum(case.query_lens), self.topk), -1)
+        return torch.cat([*(self._indices(stream, each) for each in tables), padding]).int()
+
+    def _indices(self, stream: Stream, table: Tensor) -> Tensor:
+        """[queries, topk]: the picked positions, and -1 for none."""
+        shape = len(table), self.topk
+        row, position = table.nonzero(as_tuple=True)
+        indices = torch.full(shape, -1)
+        indices[row, torch.arange(len(row)) - torch.searchsorted(row, row)] = position
+        if self.unsorted:
+            order = stream.integers(2**30, *shape).masked_fill(indices < 0, _UNPICKED)
+            indices = indices.gather(1, order.argsort(stable=True))
+        if self.holes:  # spread the row out, in the same order
+            places = stream.integers(2**30, *shape).argsort(stable=True)
+            places = (places + self.topk * (indices < 0)).sort().values % self.topk
+            indices = torch.empty_like(indices).scatter_(1, places, indices)
+        return indices
+
+    def read(self, case: P, given: Mapping[str, object]) -> P:
+        indices = _given(given)
+        require(len(indices) == case.rows, "topk_indices needs a row for each row of q")
+        require((indices[: sum(case.query_lens)] >= 0).any(), "no query has a key")
+        return case.but(topk=indices.shape[1])
+
+    def read_table(self, given: Mapping[str, object], rows: slice, keys: int) -> Tensor:
+        try:
+            return selected_keys(_given(given)[rows].long().cpu(), keys)
+        except (ValueError, IndexError) as error:
+            raise UsageError(str(error)) from None
+
+    def validate(self, case: PagedCase) -> None:
+        require_range("topk", self.topk, 1, MAX_ELEMENTS // case.rows)
+        pairs = sum(new * total for new, total in case.lengths)
+        require_range("the number of pairs of a query and a key", pairs, 0, MAX_ELEMENTS)
+
+    def draw_last(self, rng: Random, case: P, size: Size) -> P:
+        # A kernel gathers K and V for each query apart.
+        room = size.work * 32 if size.interpreted else 2 * size.work // case.head_size
+        most = min(max(room // (case.rows * case.q_heads), 8), 2 * case.max_seq_len + 8, 4200)
+        topk = rng.choice((edgy(rng, most), edgy(rng, most), 1 << most.bit_length() >> 1))
+        flags = {name: chance(rng, odds) for name, (odds, _) in _ROW_KINDS.items()}
+        return case.but(topk=topk, **flags)
+
+    def steps(self) -> list[int]:
+        return [self.topk]
+
+    def conditions(self, case: P) -> Iterator[Condition[P]]:
+        for name, (_, phrase) in _ROW_KINDS.items():
+            if getattr(self, name):
+                yield Condition(name, phrase, case.but(**{name: False}))
+
+    def smaller(self, case: P) -> Iterator[tuple[str, P]]:
+        return (("topk", case.but(topk=topk)) for topk in fewer(self.topk))
+
+    def words(self) -> list[str]:
+        return [f"top {self.topk}"]
+
+    def explain(self, query: Viewpoint) -> Iterator[tuple[str, str, Rule]]:
+        sentence = "topk_indices is ignored."
+        yield "ignored-topk-indices", sentence, lambda x: replace(x, table=None).seen
+
+
+def _given(given: Mapping[str, object]) -> Tensor:
+    indices = given.get("topk_indices")
+    if not isinstance(indices, Tensor) or indices.dim() != 2 or indices.is_floating_point():
+        raise UsageError("topk_indices must be a tensor of integers, [tokens, k]")
+    return indices
