@@ -5,24 +5,22 @@ from __future__ import annotations
 import dataclasses
 import math
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from oracle.core import registry
 from oracle.core.caller import flattened
-from oracle.core.expectations import Interval
+from oracle.core.expectations import Interval, Within
 from oracle.core.explain import complaint, redeclared
 from oracle.core.formats import FORMATS, bits
 from oracle.core.op import Op, Outputs
-from oracle.core.paged.pool import cache_names
+from oracle.core.paged.op import CACHES
+from oracle.core.recorded.arrays import as_tensor, is_array
 from oracle.core.violation import Violation
 from oracle.declare import Defined, choose, parse_options
-from oracle.ops.attention.batch import Batch
-from oracle.reference.layouts import LAYOUTS
-from oracle.traffic.arrays import as_tensor
 
 _OPTIONS = ("layout", "numerics", "lse_base", "weight_offset", "cp_mode")
 
@@ -43,46 +41,59 @@ class Verified(NamedTuple):
         )
 
 
-def verify(op: str | Defined, result: Any, /, **arguments: Any) -> Verified:
+@runtime_checkable
+class Ragged(Protocol):
+    """Inputs whose results have some rows for each sequence."""
+
+    @property
+    def row_ranges(self) -> Sequence[slice]: ...
+
+
+def verify(op: str | Defined, result: object, /, **arguments: object) -> Verified:
     """Judge one call's result, and raise `AssertionError` with the diagnosis if it is wrong.
 
     The keywords are the op's arguments, as torch, NumPy or JAX arrays, and the options `layout`,
-    `numerics`, `lse_base` and `weight_offset`. For an op that works in place, the arguments are
-    clones from before the call, and `result` holds the tensors after it. A call on which a wrong
-    result would pass too raises `Inconclusive`, which is an `AssertionError`.
+    `numerics`, `lse_base`, `weight_offset` and `cp_mode`. For an op that works in place, the
+    arguments are clones from before the call, and `result` holds the tensors after it. A call on
+    which a wrong result would pass too raises `Inconclusive`, which is an `AssertionError`.
     """
     __tracebackhide__ = True
     started = time.process_time()
-    taken = registry.unbound(op).features  # a defined op may draw a scalar of an option's name
+    taken = registry.unbound(op).facts()  # a defined op may draw a scalar of an option's name
     names = [name for name in _OPTIONS if name in arguments and name not in taken]
     options = parse_options({name: arguments.pop(name) for name in names})
     judge = registry.unbound(op, options)
     for name in arguments:
         choose(f"{judge.name} argument", name, (*judge.arguments, *judge.hints, *_OPTIONS))
-    given = {name: as_tensor(value) for name, value in arguments.items() if value is not None}
+    given = {name: _converted(value) for name, value in arguments.items() if value is not None}
     devices = {value.device.type for value in given.values() if isinstance(value, torch.Tensor)}
     judge.device = "cuda" if "cuda" in devices else "cpu"
-    returned = (
-        list(map(as_tensor, result)) if isinstance(result, tuple | list) else as_tensor(result)
-    )
-    evidence: dict[str, Any] = {}
+    returned = [as_tensor(x) if hasattr(x, "__array__") else x for x in flattened(result)]
+    evidence: dict[str, object] = {}
     try:
-        evidence["inputs"], evidence["outputs"] = inputs, outputs = judge.from_arguments(
-            given, returned
-        )
+        inputs, outputs = judge.from_arguments(given, returned)
+        evidence = {"inputs": inputs, "outputs": outputs}
         score = judge.judge(inputs, outputs)
     except Violation as violation:
         # The study of a long context may take half as long as judging it did.
         now = time.process_time()
         violation.evidence |= evidence | {"deadline": now + (now - started) / 2}
         raise AssertionError(_diagnosis(judge, violation)) from None
-    if op == "cache_write":
-        reason = _written_already(given, returned, cache_names(LAYOUTS[options.layout]))
-    else:
+    caches = [x for name in CACHES if isinstance(x := given.get(name), Tensor)]
+    written = [x for x in returned if isinstance(x, Tensor) and _is_like(x, caches)]
+    reason = _written_already(caches, written, outputs)
+    # A plain write is exact, and even without tokens the whole of its cache has been compared.
+    if not reason and len(written) < len(returned):
         reason = tells_nothing(judge, inputs, outputs)
     if reason:
         raise Inconclusive(f"This call of {judge.name} tells nothing: {reason}")
     return Verified(*dataclasses.astuple(score))
+
+
+def _converted(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [_converted(each) for each in value]
+    return as_tensor(value) if is_array(value) else value
 
 
 def _diagnosis(op: Op, violation: Violation) -> str:
@@ -98,31 +109,40 @@ def _diagnosis(op: Op, violation: Violation) -> str:
 
 def _passes_in_tf32(op: Op, violation: Violation) -> bool:
     inputs, numerics = violation.evidence.get("inputs"), op.options.numerics
-    if not isinstance(inputs, Batch) or inputs.case.dtype != "float32" or "operands" in numerics:
+    if not inputs or inputs.case.dtype != "float32" or "operands" in numerics:
+        return False
+    if not isinstance(inputs, Ragged) and "spread" not in op.judge_name:  # it has no products
         return False
     coarser = redeclared(op, numerics={**numerics, "operands": "tf32"})
     return not complaint(coarser, inputs, violation.evidence["outputs"])
 
 
-def _written_already(given: Mapping[str, Any], returned: Any, caches: Sequence[str]) -> str | None:
-    """A write without tokens does tell something: the whole cache has been compared."""
-    pairs = zip(caches, flattened(returned), strict=False)
-    if (given["slots"] >= 0).any() and all(bits(given[x]).equal(bits(y)) for x, y in pairs):
-        return "the caches held these tokens before the write. Clone them before the call."
-    return None
+def _is_like(result: Tensor, caches: Sequence[Tensor]) -> bool:
+    return any((result.shape, result.dtype) == (each.shape, each.dtype) for each in caches)
 
 
-def tells_nothing(op: Op, inputs: Any, outputs: Outputs) -> str | None:
+def _written_already(old: Sequence[Tensor], new: Sequence[Tensor], outputs: Outputs) -> str | None:
+    if not new or len(new) != len(old) or not any(each.numel() for each in outputs.values()):
+        return None
+    same = all(bits(x).equal(bits(y).to(x.device)) for x, y in zip(old, new, strict=True))
+    words = "the caches held these tokens before the write. Clone them before the call."
+    return words if same else None
+
+
+def tells_nothing(op: Op, inputs: object, outputs: Outputs) -> str | None:
     """Why it means nothing that these outputs passed, and what to do about it."""
     if not any(each.numel() for each in outputs.values()):
         return "it has no rows, so no value was judged."
     expectations = op.expectations(inputs)
     if not expectations:
         return "a value of the reference overflows float32, or a result does not fit its dtype."
-    sequences = inputs.row_ranges if isinstance(inputs, Batch) else [slice(None)]
+    sequences = inputs.row_ranges if isinstance(inputs, Ragged) else [slice(None)]
     for name, tensor in outputs.items():
-        asked = expectations[name].estimate(tensor.dtype) if name in expectations else None
-        if name == "lse" or not asked or asked.bounds is None or not tensor.numel():
+        expectation = expectations.get(name)
+        if not expectation or (isinstance(expectation, Within) and expectation.secondary):
+            continue
+        asked = expectation.estimate(tensor.dtype)
+        if not asked or asked.bounds is None or not tensor.numel():
             continue
         blind = _blind(asked, tensor.dtype)
         for index, rows in enumerate(sequences):

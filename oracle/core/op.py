@@ -95,6 +95,7 @@ class Op(ABC, Generic[C, Inputs]):
     extremes: tuple[str, ...] = ("tokens",)  # the axes of large cases, in rotation
     judge_name = "derived bound"  # for the report
     stretches = False  # whether smaller cases may have an extreme too
+    heads_seen: int | None = None  # 0 if it has only the query heads of a pair, 1 only the KV heads
 
     def __init__(self, kernel: Kernel, device: str = "cpu") -> None:
         self.kernel = kernel
@@ -175,6 +176,13 @@ class Op(ABC, Generic[C, Inputs]):
         declares = self.options.declares
         return {x: y for x, y in self.axes().items() if x in OPTIONS and declares(OPTIONS[x])}
 
+    def declared_heads(self, heads: tuple[int, int]) -> tuple[int, int]:
+        """The declared pair that stands for these heads, and otherwise `heads`."""
+        side, pairs = self.heads_seen, self.declared().get("heads", ())
+        if side is None or heads in pairs:
+            return heads
+        return next((pair for pair in pairs if pair[side] == heads[side]), heads)
+
     def sized(self) -> Sequence[str]:
         """The axes that a report accounts for value by value, in the order that they shrink."""
         order = ("heads", "head_size", "page_size", "cache_dtype", "dtype")
@@ -247,6 +255,10 @@ class Op(ABC, Generic[C, Inputs]):
     @abstractmethod
     def describe(self, case: C) -> str:
         """The case in one line."""
+
+    def values_in_words(self, case: C) -> str:
+        """Where the case's values come from. It ends `describe`."""
+        return f"{vars(case)['probe']} probe"
 
     # Running and judging.
 

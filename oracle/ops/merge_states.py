@@ -149,6 +149,7 @@ def _empty(case: MergeCase, tokens: int, heads: int) -> Tensor:
 @merge_states.extend
 class MergeStates(DefinedOp[MergeCase]):
     case_base = MergeCase
+    heads_seen = 0
 
     def draw_values(self, rng: Random, case: MergeCase) -> MergeCase:
         level = rng.choice(_LEVELS) * rng.choice((1, -1)) if chance(rng, 0.6) else 0

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Mapping
+from numbers import Real
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from oracle.core.caller import match_results
@@ -15,7 +17,7 @@ from oracle.core.expectations import Outputs
 from oracle.core.formats import bits
 from oracle.declare import DTYPES, dtype_name
 from oracle.spec.case import Tensors
-from oracle.spec.shapes import Shape, names_in, size_of
+from oracle.spec.shapes import Shape, Sizes, names_in, size_of
 from oracle.spec.signature import MAX_SIZE
 
 if TYPE_CHECKING:
@@ -26,12 +28,15 @@ def inputs_of(op: DefinedOp, arguments: Mapping[str, object]) -> Tensors:
     """The sizes come from the tensors' shapes, and the dtype from the first that has the case's."""
     signature = op.signature
     tensors = {
-        name: op.given(arguments, name, len(shape.dims)).cpu()
+        name: _tensor(op, arguments, name)
         for name, shape in signature.tensors.items()
         if name in arguments or not shape.optional
     }
+    dtype = _dtype(op, tensors, arguments)
     known = {name: arguments[name] for name in signature.size_names if name in arguments}
     sizes = _sizes(signature.tensors, tensors, {x: int(_number(y)) for x, y in known.items()})
+    for name, axis in signature.axes.items():
+        sizes = _unseen_sizes(op, name, axis.of.split(), sizes) | sizes
     for name in signature.size_names:
         require(name in sizes, f"{op.name} needs the size `{name}`")
     values: dict[str, object] = {
@@ -39,13 +44,14 @@ def inputs_of(op: DefinedOp, arguments: Mapping[str, object]) -> Tensors:
         for name, axis in signature.axes.items()
     }
     for name, scalar in signature.scalars.items():
-        required = scalar.required and None not in scalar.values
-        require(name in arguments or not required, f"{op.name} needs the scalar `{name}`")
-        usual = None if scalar.required else op.usual(name)
+        built_in = name in op.options.own or len(scalar.values) == 1 or not scalar.required
+        told = name in arguments or built_in or None in scalar.values
+        require(told, f"{op.name} needs the scalar `{name}`")
+        usual = op.usual(name) if built_in else None
         values[name] = _number(arguments[name]) if name in arguments else usual
     given = tuple(name for name in tensors if signature.tensors[name].optional)
-    case = op.case_type.of(_dtype(op, tensors, arguments), values).but(given=given)
-    case.validate()
+    case = op.case_type.of(dtype, values).but(given=given)
+    op.case_type.from_json(case.to_json())  # which also checks the type of each scalar
     for name, below in signature.indices.items():
         if name in tensors:
             limit, index = size_of(below.limit, sizes), tensors[name]
@@ -60,7 +66,7 @@ def outputs_of(
 ) -> Outputs:
     """Of a pool, the slots in use. The others must be as they were."""
     outputs = match_results(returned, op.results(inputs), {})
-    given = {name: op.given(arguments, name) for name in inputs.tensors}
+    given = {name: x for name in inputs.tensors if isinstance(x := arguments[name], Tensor)}
     for result in outputs.values():
         for name, tensor in given.items():
             shared = result.numel() and result.data_ptr() == tensor.data_ptr()
@@ -74,19 +80,46 @@ def outputs_of(
     return outputs
 
 
+def _tensor(op: DefinedOp, arguments: Mapping[str, object], name: str) -> Tensor:
+    """A tensor without axes may come as a number."""
+    shape, value = op.signature.tensors[name], arguments.get(name)
+    if not shape.dims and isinstance(value, Real):
+        return torch.tensor(value, dtype=shape.dtype("float32"))
+    return op.given(arguments, name, len(shape.dims)).cpu()
+
+
+def _unseen_sizes(op: DefinedOp, name: str, together: list[str], sizes: Sizes) -> dict[str, int]:
+    """Sizes that no tensor shows: the only one listed, or that of an axis drawn with it."""
+    listed = op.declared_sizes(name) or op.signature.axes[name].values
+    if not together:
+        return {name: listed[0]} if len(listed) == 1 and isinstance(listed[0], int) else {}
+    seen = [sizes[each] for each in together if each in sizes]
+    used = {axis for shape in op.signature.results.values() for axis in shape.axes}
+    return {each: seen[0] for each in together if seen and each not in used}
+
+
 def _number(value: object) -> float:
     return value.item() if hasattr(value, "item") else value  # type: ignore[return-value]
 
 
 def _dtype(op: DefinedOp, tensors: Outputs, arguments: Mapping[str, object]) -> str:
+    """The case's dtype. A tensor in another dtype than its annotation says is an error."""
     shapes = op.signature.tensors
     found = [x.dtype for name, x in tensors.items() if shapes[name].dtype_name is None]
     if not found and all(x.dtype_name for x in op.signature.results.values()):
-        return op.axes()["dtype"][0]
+        found = [op.axes()["dtype"][0]]
     require(found or "dtype" in arguments, "pass the dtype= of the result")
-    name = dtype_name(found[0] if found else arguments["dtype"])
-    require(name in DTYPES, f"{op.name} is checked in {', '.join(DTYPES)}, and not in {name}")
-    return name
+    dtype = dtype_name(found[0] if found else arguments["dtype"])
+    first = next((name for name in tensors if shapes[name].dtype_name is None), "the result")
+    require(dtype in DTYPES, f"{first} is {dtype}; {op.name} is checked in {', '.join(DTYPES)}")
+    for name, tensor in tensors.items():
+        has, wanted = dtype_name(tensor.dtype), shapes[name].dtype_name or dtype
+        # Weights and scales are often kept in float32, and JAX has no int64 by default.
+        weights = has == "float32" and tensor.dim() < 2 and not shapes[name].dtype_name
+        fits = has == wanted or weights or {has, wanted} == {"int32", "int64"}
+        like = "" if shapes[name].dtype_name else f", as {first} is"
+        require(fits, f"{name} is {has}, and should be {wanted}{like}")
+    return dtype
 
 
 def _sizes(

@@ -81,7 +81,7 @@ class Shrinking(Drawing[D]):
         parts, scalars = self.sizes_in_words(case), case.scalars.items()
         parts += [f"{name} {_word(value)}" for name, value in scalars if value is not None]
         if any(shape.floating for shape in self.signature.tensors.values()):
-            parts += [case.dtype, *sizes_in_words(case.exponents), f"{case.probe} probe"]
+            parts += [case.dtype, *sizes_in_words(case.exponents), self.values_in_words(case)]
         if case.plain and (case.probe, case.exponents) != ("normal", (0, 0)):
             parts[-1] += f" in {' and '.join(self.probed(case))}"
         return ", ".join(parts)

@@ -12,19 +12,18 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Self, cast
+from typing import Self, cast
 
 import torch
 
+from oracle.core.recorded.arrays import why_unreadable
+from oracle.core.recorded.tensors import encode
 from oracle.declare import OBSERVERS, Function, Kernel, UsageError, declaration
 from oracle.engine.discovery import kernels_of
 from oracle.engine.targets import IN_WORKER
 from oracle.traffic import recorded
-from oracle.traffic.arrays import why_unreadable
 from oracle.traffic.directory import CaptureDir, Full
 from oracle.traffic.files import sealed
-from oracle.traffic.recorded.call import Call
-from oracle.traffic.tensors import encode
 
 MAX_BYTES = 2**30
 _MOST_REASONS = 20
@@ -47,8 +46,8 @@ class Capture:
         self.skipped: Counter[str] = Counter()
         self.full = False
         # A worker loads a user's script to check its kernels, and that is no real traffic.
-        idle = IN_WORKER in os.environ
-        self._shelf = None if idle else CaptureDir(Path(folder).expanduser().absolute(), max_bytes)
+        idle, path = IN_WORKER in os.environ, Path(folder).expanduser().absolute()
+        self._directory = None if idle else CaptureDir(path, max_bytes)
 
     def __enter__(self) -> Self:
         OBSERVERS.append(self._observe)
@@ -63,14 +62,14 @@ class Capture:
             raise UsageError(f"{function!r} is not a kernel; decorate it with @oracle.kernel(OP)")
 
         @functools.wraps(function)
-        def recording(*args: Any, **kwargs: Any) -> Any:
+        def recording(*args: object, **kwargs: object) -> object:
             if self._observe not in OBSERVERS:
                 self._observe(kernel, args, kwargs)
             return function(*args, **kwargs)
 
         return cast(Function, recording)
 
-    def _observe(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _observe(self, kernel: Kernel, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         if torch.compiler.is_compiling():
             return
         with contextlib.suppress(TypeError):  # the call itself is about to raise it
@@ -78,19 +77,19 @@ class Capture:
             bound.apply_defaults()
             self.record(kernel, bound.arguments)
 
-    def record(self, kernel: Kernel, arguments: Mapping[str, Any], note: str = "") -> None:
+    def record(self, kernel: Kernel, arguments: Mapping[str, object], note: str = "") -> None:
         """Write one call down, or say why not. Nothing is raised."""
-        if not self._shelf:
+        if not self._directory:
             return
         try:
             if self.full:
                 raise Full
             given = {name: value for name, value in arguments.items() if value is not None}
-            self._write(self._shelf, kernel, given, note)
+            self._write(self._directory, kernel, given, note)
         except Full:
             self.full = True
-            cap = f"its cap of {self._shelf.max_bytes:,.0f} bytes (max_bytes)"
-            self.skip(f"{self._shelf.folder} has reached {cap}, so no more calls are recorded")
+            cap = f"its cap of {self._directory.max_bytes:,.0f} bytes (max_bytes)"
+            self.skip(f"{self._directory.folder} has reached {cap}, so no more calls are recorded")
         except Exception as error:
             cause = error if isinstance(error, UsageError) else repr(error)
             self.skip(f"a call of {kernel.op} is not recorded: {cause}")
@@ -105,13 +104,13 @@ class Capture:
             _log.warning("oracle.capture: %s", reason)
 
     def _write(
-        self, directory: CaptureDir, kernel: Kernel, arguments: dict[str, Any], note: str
+        self, directory: CaptureDir, kernel: Kernel, arguments: dict[str, object], note: str
     ) -> None:
         if reason := why_unreadable(arguments.values()):
             raise UsageError(reason)
         op = recorded.bind(kernel)
         with torch.no_grad(), torch.device("cpu"):
-            case, tensors = op.record(Call(arguments, directory.max_bytes))
+            case, tensors = op.record(arguments, directory.max_bytes)
             data = encode(tensors)
         fields = sealed(op.name, case.but(note=note).whole(), data)
         self.paths.append(directory.add({"op": op.name, **_origin(kernel), **fields}, data))

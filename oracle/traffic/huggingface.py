@@ -6,7 +6,7 @@ import contextlib
 import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,9 @@ from oracle.models.hub import first_line, is_hub_name, library
 from oracle.reference.dense import visible_keys
 from oracle.traffic.capturing import Capture
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 _INTERFACE = "kernel_oracle"
 _MOST_LOGITS = 2**26  # that a model's eager attention is left to hold at once
 _NORMS = (
@@ -26,7 +29,7 @@ _NORMS = (
 )
 
 
-def load(name: str, dtype: str | None) -> tuple[Any, Any]:
+def load(name: str, dtype: str | None) -> tuple[PreTrainedModel, PreTrainedTokenizerBase | None]:
     """A causal language model and its tokenizer, if it has one. No code of the model's is run."""
     if not is_hub_name(name) and not Path(name, "config.json").is_file():
         raise UsageError(f"{name} is neither a name on the hub nor a folder with a config.json")
@@ -49,7 +52,9 @@ def load(name: str, dtype: str | None) -> tuple[Any, Any]:
     return model.eval(), tokenizer
 
 
-def token_ids(model: Any, tokenizer: Any, text: str, count: int | None) -> Tensor:
+def token_ids(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, text: str, count: int | None
+) -> Tensor:
     """The text's tokens, cut or repeated to `count`. Without a tokenizer they are its bytes."""
     ids = tokenizer(text)["input_ids"] if tokenizer else []
     ids = ids if len(set(ids)) > 1 else list(text.encode(errors="replace"))
@@ -60,7 +65,12 @@ def token_ids(model: Any, tokenizer: Any, text: str, count: int | None) -> Tenso
 
 
 def record(
-    model: Any, ids: Tensor, capture: Capture, *, steps: int, layers: Collection[int] | None = None
+    model: PreTrainedModel,
+    ids: Tensor,
+    capture: Capture,
+    *,
+    steps: int,
+    layers: Collection[int] | None = None,
 ) -> None:
     """One prefill of these tokens, and then `steps` greedy decodes."""
     config = model.config.get_text_config()
@@ -94,7 +104,7 @@ class _Tap:
         self._normed: dict[nn.Module, Tensor] = {}  # the last input of each norm
 
     @contextlib.contextmanager
-    def attached(self, model: Any) -> Iterator[None]:
+    def attached(self, model: PreTrainedModel) -> Iterator[None]:
         transformers, usual = library("transformers"), model.config._attn_implementation
         transformers.AttentionInterface.register(_INTERFACE, self.attend)
         masks = transformers.AttentionMaskInterface
@@ -109,7 +119,7 @@ class _Tap:
     def _note(self, norm: nn.Module, arguments: tuple[Tensor, ...]) -> None:
         self._normed[norm] = arguments[0]
 
-    def attend(self, module: nn.Module, *tensors: Any, **options: Any) -> Any:
+    def attend(self, module: nn.Module, *tensors: Tensor, **options: Any) -> object:
         """The tensors are q, k and v, each [1, heads, tokens, head], and the additive mask."""
         layer, (q, k, v) = getattr(module, "layer_idx", None), tensors[:3]
         if self.layers is None or layer in self.layers:
@@ -124,7 +134,12 @@ class _Tap:
         return own(module, *tensors, **options)
 
     def _record_attention(
-        self, module: Any, qkv: tuple[Tensor, ...], mask: Any, options: dict[str, Any], note: str
+        self,
+        module: nn.Module,
+        qkv: tuple[Tensor, ...],
+        mask: Tensor | None,
+        options: dict[str, Any],
+        note: str,
     ) -> None:
         q, k, v = (each[0].transpose(0, 1).contiguous() for each in qkv)
         sight = _sight(module, len(q), len(k), mask, options.get("sliding_window"))
@@ -142,9 +157,9 @@ class _Tap:
         }
         self.capture.record(_kernel("paged_attention"), arguments | sight, note)
 
-    def _record_norms(self, module: Any, q: Tensor, k: Tensor, note: str) -> None:
+    def _record_norms(self, module: nn.Module, q: Tensor, k: Tensor, note: str) -> None:
         norms = _norms(module)
-        arguments: dict[str, Any] = {}
+        arguments: dict[str, object] = {}
         if not norms or not all(norm in self._normed for norm in norms):
             return
         for name, norm, like in zip("qk", norms, (q, k), strict=True):
@@ -177,8 +192,8 @@ def _weight_offset(norm: Any) -> float:
 
 
 def _sight(
-    module: Any, queries: int, keys: int, mask: Tensor | None, window: int | None
-) -> dict[str, Any] | None:
+    module: nn.Module, queries: int, keys: int, mask: Tensor | None, window: int | None
+) -> dict[str, object] | None:
     """`causal` and `window`, if they say all that the mask says."""
     if mask is None:
         return {"causal": queries == 1 or getattr(module, "is_causal", True), "window": window}

@@ -3,62 +3,80 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from random import Random
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from oracle.core import registry
 from oracle.core.case import Case, require
-from oracle.core.op import Config, Op
-from oracle.core.results import Recipe, SavedCase
+from oracle.core.op import SWITCH, Config, Op
+from oracle.core.recorded.excerpt import RECORDED, Excerpt, load
+from oracle.core.recorded.op import RECORDERS, Recorded
+from oracle.core.recorded.tensors import encode
+from oracle.core.results import Recipe
 from oracle.declare import Kernel, Options, UsageError
 from oracle.engine.worker.neighbours import takes
 from oracle.engine.worker.plan import Plan, tag
 from oracle.traffic import recorded
 from oracle.traffic.files import SUFFIX, checksum, read_capture, sealed
-from oracle.traffic.recorded.op import Recorded
-from oracle.traffic.tensors import encode
 
 if TYPE_CHECKING:
     from oracle.engine.worker.service import Service
 
 _PARTS = 1 / 4  # of the effort's cases, after the calls themselves
-_FEATURES = ("window", "softcap", "alibi_slopes", "sinks", "scale")
+_DRAWN = ("dtype", "cache_dtype", "page_size")  # the axes that do not keep their recorded values
 
 
-def verify(service: Service, files: list[str]) -> None:
-    """Raise a `UsageError` that names the first capture which cannot be used, and why."""
+def verify(service: Service, files: list[str]) -> list[str]:
+    """The ops that these captures serve. A `UsageError` names the first that cannot be used.
+
+    Only its target knows a user's op, so the fields of such a case are checked later.
+    """
+    names: dict[str, None] = {}
     for file in files:
         saved = read_capture(Path(file))
-        try:
-            op = _unbound(saved.op)
+        names |= dict.fromkeys(_family(saved.op))
+        with _naming(file):
             for recipe in (*saved.trial.before, saved.trial.case):
-                case = _opened(op, recipe)
+                require(recipe.get("probe") == RECORDED, f'its "probe" should be "{RECORDED}"')
+                if saved.op in registry.ops():
+                    _opened(recorded.bind(Kernel(saved.op, lambda: None, (), Options())), recipe)
                 require(
                     recipe.get("checksum") in (None, checksum(saved.op, recipe)),
                     'it has been altered. If you edited it on purpose, remove its "checksum"',
                 )
-                op.summary(case)
-        except UsageError as error:
-            raise UsageError(f"{file} is not a valid capture: {error}") from None
+                load(recipe["tensors"], str(recipe.get("sha256")))
+    return list(names)
 
 
 def fitted(service: Service, cases: list[Recipe]) -> list[Recipe]:
     """These captured cases, as the selected kernel takes them."""
     op = _recorded(service)
-    return [op.fitted(_opened(op, each)).to_json() for each in cases]
+    with _naming(f"the case of {cases[0]['tensors']}"):
+        return [as_taken(op, _opened(op, each)).to_json() for each in cases]
 
 
-def portable(service: Service, cases: list[Recipe]) -> dict[str, Any]:
+def as_taken(op: Recorded, case: Excerpt) -> Excerpt:
+    """The same call in a form that the kernel takes, or else in the one that comes nearest."""
+    forms, axes = list(map(op.drop_waived, op.forms(op.adapted(case)))), op.axes()
+
+    def undeclared(form: Excerpt) -> int:
+        return sum(value not in axes[axis] for axis, value in op.config(form).items())
+
+    return next((each for each in forms if takes(op, each)), min(forms, key=undeclared))
+
+
+def portable(service: Service, cases: list[Recipe]) -> dict[str, object]:
     """Each case with a file of just its own values, and those files in base64."""
     op, files = _recorded(service), {}
 
-    def with_its_file(case: Any) -> Recipe:
+    def with_its_file(case: Excerpt) -> Recipe:
         if not case.recorded:  # an earlier run saved it
-            usual = {each.name for each in dataclasses.fields(registry.find(op.name).case_type)}
-            return {key: value for key, value in case.to_json().items() if key in usual}
+            return _own_fields(registry.type_of(op.kernel), case.to_json())
         case, tensors = op.alone(case)
         fields = sealed(op.name, case.whole(), data := encode(tensors))
         name = f"{Path(case.tensors).name.partition('.')[0]}.{fields['sha256'][:12]}{SUFFIX}"
@@ -68,11 +86,16 @@ def portable(service: Service, cases: list[Recipe]) -> dict[str, Any]:
     return {"cases": [with_its_file(op.parse(each)) for each in cases], "files": files}
 
 
-def plan_for(op: Op, *plan: Any, files: dict[str, list[str]]) -> Plan:
-    """`files` has the captures for each op. Without any, the plan only runs what it is given."""
-    own = recorded.bind(op.kernel, op.device)
-    own.calls = [_call(own, read_capture(Path(file))) for file in files.get(op.name, ())]
-    return (InputsPlan if own.calls else Plan)(own, *plan)
+def plan_for(op: Op, *plan: *tuple[str, int, bool, bool], files: Mapping[str, list[str]]) -> Plan:
+    """`files` has the captures of each op. Without any, the plan only runs what it is given."""
+    own, calls = recorded.bind(op.kernel, op.device), []
+    for file in dict.fromkeys(x for name in _family(op.name) for x in files.get(name, ())):
+        saved = read_capture(Path(file))
+        recipe = saved.trial.case
+        with _naming(file):
+            recipe = recipe if saved.op == op.name else _own_fields(own, recipe)
+            calls.append(own.adapted(_opened(own, recipe)))
+    return InputsPlan(own, *plan, calls=calls) if calls else Plan(own, *plan)
 
 
 class InputsPlan(Plan):
@@ -80,69 +103,84 @@ class InputsPlan(Plan):
 
     op: Recorded
 
-    def __init__(self, op: Recorded, *plan: Any, **keywords: Any) -> None:
-        super().__init__(op, *plan, **keywords)
-        self.total = len(op.calls) + round(self.total * _PARTS)
+    def __init__(
+        self,
+        op: Recorded,
+        effort: str,
+        seed: int,
+        interpreted: bool,
+        compiled_only: bool,
+        calls: Sequence[Excerpt],
+    ) -> None:
+        super().__init__(op, effort, seed, interpreted, compiled_only)
+        self._like = functools.partial(self._like, calls=calls)
+        self.calls = calls
+        self.total = len(calls) + round(self.total * _PARTS)
+        self._kinds = [_kinds(op, op.part(Random(0), call, None)) for call in calls]
 
     def law(self, index: int) -> str:
-        calls = len(self.op.calls)
-        return self.first_law if index < calls else super().law(index)
+        return self.first_law if index < len(self.calls) else super().law(index)
 
     def _grade(self, index: int) -> tuple[int, str | None]:
         """The parts go through the sizes of a check from its start, so none of them is skipped."""
-        calls = len(self.op.calls)
-        return super()._grade(index if index < calls else index - calls)
+        return super()._grade(index if index < len(self.calls) else index - len(self.calls))
 
     def case(self, index: int, attempt: int = 0, goal: str | None = None) -> Case:
         op, rng = self.op, Random(f"inputs {self.seed} {index} {attempt} {goal}")
         config = self._config(rng, index, attempt)
-        whole = index < len(op.calls) and not goal
-        calls = [each for each in op.calls if goal in _kinds(each)] if goal else op.calls
+        whole = index < len(self.calls) and not goal
+        calls = [x for x, y in zip(self.calls, self._kinds, strict=True) if not goal or goal in y]
         call = calls[index] if whole else rng.choice(calls)
         if not whole and "page_size" in config:  # so that lengths fall beside its pages' edges
-            call = call.but(page_size=config["page_size"])
+            call = op.reconfigure(call, "page_size", config["page_size"])
         part = op.part(rng, call, None if whole else self._size(index))
         # A call is first tried in the dtype in which it was made.
         exact = [{**config, "dtype": call.dtype, "cache_dtype": "auto"}] if whole else []
-        cases = [
-            op.drop_waived(op.adapted(op.arranged(rng, part, each))) for each in (*exact, config)
-        ]
+        cases = [op.drop_waived(op.adapted(op.arranged(rng, part, x))) for x in (*exact, config)]
         return next((case for case in cases if takes(op, case)), cases[-1])
 
     @functools.cached_property
     def required(self) -> dict[str, Config]:
         """A pass must have judged each size and each feature that was recorded."""
-        return {kind: {} for call in self.op.calls for kind in _kinds(call)}
+        return {kind: {} for kinds in self._kinds for kind in kinds}
 
     def goals(self) -> list[str]:
-        usual = [goal for goal in super().goals() if goal.startswith(("dtype", "cache", "page_"))]
+        usual = [goal for goal in super().goals() if goal.startswith(_DRAWN)]
         return list(dict.fromkeys([*self.required, *usual]))
 
-    def reached(self, case: Case) -> set[str]:
-        return super().reached(case) | set(_kinds(case))
+
+def _kinds(op: Op, case: Case) -> list[str]:
+    """The case's sizes and features, under the names of a plan's goals."""
+    kept = [axis for axis, values in op.axes().items() if axis not in _DRAWN and values != SWITCH]
+    features = [each.name for each in op.conditions(case) if each.name in op.features]
+    return [tag(axis, op.config(case)[axis]) for axis in kept] + features
 
 
-def _kinds(case: Any) -> list[str]:
-    fields = vars(case)
-    sizes = [tag(axis, fields[axis]) for axis in ("heads", "head_size") if axis in fields]
-    return sizes + [name for name in _FEATURES if fields.get(name) is not None]
+def _family(op: str) -> list[str]:
+    """The ops that can be checked on each other's calls."""
+    family = op in RECORDERS and RECORDERS[op].family
+    return [name for name, each in RECORDERS.items() if each.family == family] if family else [op]
 
 
-def _call(op: Recorded, saved: SavedCase) -> Any:
-    """A capture as a case of this op, which may be another form of the one that was recorded."""
+def _own_fields(op: Op | type[Op], recipe: Recipe) -> Recipe:
     known = {each.name for each in dataclasses.fields(op.case_type)}
-    return op.adapted(op.parse({key: x for key, x in saved.trial.case.items() if key in known}))
+    return {key: value for key, value in recipe.items() if key in known}
 
 
-def _opened(op: Recorded, recipe: Recipe) -> Any:
-    require(recipe.get("probe") == "recorded", 'its "probe" should be "recorded"')
-    return op.parse({key: value for key, value in recipe.items() if key != "checksum"})
-
-
-def _unbound(name: str) -> Recorded:
-    return recorded.find(name)(Kernel(name, lambda: None, (), Options()))
+def _opened(op: Recorded, recipe: Recipe) -> Excerpt:
+    case = op.parse({key: value for key, value in recipe.items() if key != "checksum"})
+    op.summary(case)
+    return case
 
 
 def _recorded(service: Service) -> Recorded:
     assert isinstance(service.op, Recorded)
     return service.op
+
+
+@contextlib.contextmanager
+def _naming(file: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{file} is not a valid capture: {error}") from None

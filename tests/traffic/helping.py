@@ -9,7 +9,7 @@ from oracle.core.caller import Caller
 from oracle.declare import declaration
 from oracle.engine.worker.runner import Runner
 from oracle.runtimes.frameworks import FRAMEWORKS
-from oracle.traffic import recorded
+from oracle.traffic import recorded, worker
 from oracle.traffic.files import read_capture
 
 
@@ -44,7 +44,7 @@ def idle(op, wants, **options):
 def reopened(path, kernel):
     """The kernel's op on recorded values, and the capture as that kernel takes it."""
     op, recipe = recorded.bind(declaration(kernel)), read_capture(path).trial.case
-    return op, op.fitted(op.parse({key: x for key, x in recipe.items() if key != "checksum"}))
+    return op, worker.as_taken(op, op.parse({x: y for x, y in recipe.items() if x != "checksum"}))
 
 
 def bench_of(op):

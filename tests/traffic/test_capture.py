@@ -12,11 +12,11 @@ import safetensors.torch
 import torch
 
 import oracle
+from oracle.core.recorded.tensors import decode, encode
 from oracle.core.violation import Violation
 from oracle.declare import declaration
 from oracle.tools import zoo
 from oracle.traffic import directory, worker
-from oracle.traffic.tensors import decode, encode
 from tests.traffic import kernels
 from tests.traffic.helping import attention_call, bench_of, idle, normal, reopened
 
@@ -148,8 +148,8 @@ def test_threads_write_whole_captures_beside_earlier_ones(tmp_path):
 def test_processes_share_a_folder_and_its_cap(tmp_path):
     program = """
 import contextlib, os, pathlib, sys
-from oracle.traffic.shelf import Full, Shelf
-shelf = Shelf(pathlib.Path(sys.argv[1]), 300_000)
+from oracle.traffic.directory import CaptureDir, Full
+shelf = CaptureDir(pathlib.Path(sys.argv[1]), 300_000)
 os.fork(), os.fork()
 with contextlib.suppress(Full):
     while True:

@@ -105,7 +105,7 @@ def test_the_reference_on_a_capture_is_what_the_model_computed(
         op, case = reopened(path, zoo.norm_serial_sum)
         inputs = op.build(case)
         k = k.transpose(1, 2) if "gemma" in family else k
-        own = kernels.support.norm(inputs.k, inputs.k_weight, case.eps)
+        own = kernels.support.norm(inputs.tensors["k"], inputs.tensors["k_weight"], case.eps)
         torch.testing.assert_close(own, k.reshape(own.shape))
 
 

@@ -10,11 +10,11 @@ from oracle.core.caller import Launch
 from oracle.core.case import digest
 from oracle.core.formats import bits
 from oracle.core.paged.pool import cache_names
+from oracle.core.recorded.op import RECORDERS
+from oracle.core.recorded.tensors import encode
 from oracle.reference import LAYOUTS
 from oracle.tools import zoo
 from oracle.traffic.files import sha256
-from oracle.traffic.recorded import MIXINS
-from oracle.traffic.tensors import encode
 from tests.support import plan_of
 from tests.traffic.helping import bench_of, idle, reopened
 
@@ -41,7 +41,7 @@ WRITE = {
 HONEST = [
     name
     for name, entry in zoo.ENTRIES.items()
-    if not entry.kind and entry.plain.op in MIXINS.keys() - {"paged_attention", "cache_write"}
+    if not entry.kind and entry.plain.op in RECORDERS.keys() - {"paged_attention", "cache_write"}
 ]
 
 

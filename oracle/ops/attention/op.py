@@ -196,7 +196,7 @@ class PagedAttention(AttentionJudge[A]):
         if case.peak > 50:
             features.append(f"logits near {case.peak:,.0f}")
         pool = self.describe_pool(case, heads_in_words(*case.heads))
-        return ", ".join([*sizes, pool, *features, f"{case.probe} probe"])
+        return ", ".join([*sizes, pool, *features, self.values_in_words(case)])
 
     def parse(self, recipe: Mapping[str, object]) -> A:
         case = super().parse(recipe)

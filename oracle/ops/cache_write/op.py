@@ -143,7 +143,7 @@ class CacheWrite(PagedOp[WriteCase, Write]):
         if case.padding:
             parts.append(counted(len(case.padding), "padding row"))
         pool = self.describe_pool(case, counted(case.kv_heads, "head"))
-        return ", ".join([*parts, pool, f"{case.probe} probe"])
+        return ", ".join([*parts, pool, self.values_in_words(case)])
 
     def build(self, case: WriteCase) -> Write:
         return build(case)

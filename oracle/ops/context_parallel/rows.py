@@ -122,7 +122,7 @@ class ShardOp(RankOp[ShardCase, Whole]):
         ranks = counted(case.ranks, "rank")
         ranks = f"rank {case.rank} of {case.ranks}" if self.kernel.names("rank") else ranks
         rows = f"{counted(case.tokens, 'token')} of shape {list(case.row_shape)}"
-        return f"{rows}, {ranks}, {self.mode}, {case.dtype}, {case.probe} probe"
+        return f"{rows}, {ranks}, {self.mode}, {case.dtype}, {self.values_in_words(case)}"
 
     def build(self, case: ShardCase) -> Whole:
         """The probe `rows` counts the tokens, so that a wrong row tells where it came from."""

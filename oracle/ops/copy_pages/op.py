@@ -36,6 +36,7 @@ class CopyPages(PagedOp[CopyCase, Copy]):
     judge_name = "exact"
     name = "copy_pages"
     case_type = CopyCase
+    heads_seen = 1
     arguments = (*POOLS, "pairs", "page_size")
 
     @property

@@ -87,7 +87,7 @@ class RowOp(Op[R, Inputs]):
 
     def in_words(self, case: R, *parts: str) -> str:
         """`describe`, with the op's own parts in the middle."""
-        rest = [*sizes_in_words(case.exponents), f"{case.probe} probe"]
+        rest = [*sizes_in_words(case.exponents), self.values_in_words(case)]
         return ", ".join([counted(case.tokens, self.noun), *parts, case.dtype, *rest])
 
     def laws(self) -> Sequence[Law]:

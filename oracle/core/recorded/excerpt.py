@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from oracle.core.case import Case, require, require_range
 from oracle.core.formats import bits, limits, saturate
+from oracle.core.recorded.tensors import decode
+from oracle.core.results import Recipe
+from oracle.core.sizes import sublists
 from oracle.declare import UsageError
-from oracle.traffic.files import sha256
-from oracle.traffic.tensors import decode
 
 RECORDED = "recorded"
 Tensors = dict[str, Tensor]
-# An LSE of -inf marks an empty side, and a write stores or saturates an infinity.
-_MEANINGFUL = {
-    **dict.fromkeys(("lse_a", "lse_b"), (-math.inf,)),
-    **dict.fromkeys(("key", "value"), (-math.inf, math.inf)),
-}
 _PART = ("starts", "q_head_ids", "kv_head_ids")
 
 
@@ -32,13 +28,10 @@ _PART = ("starts", "q_head_ids", "kv_head_ids")
 class Excerpt(Case):
     """Every index wraps around, so a case of any size can be built from any recording."""
 
-    probe: str = RECORDED
+    probe: str = "normal"
     tensors: str = ""  # the file
     sha256: str = ""
     note: str = ""  # on where the call came from
-    starts: tuple[tuple[int, int], ...] = ()  # each sequence's first row, and its first key
-    q_head_ids: tuple[int, ...] = ()  # by default, the first ones
-    kv_head_ids: tuple[int, ...] = ()
 
     @property
     def recorded(self) -> bool:
@@ -51,16 +44,33 @@ class Excerpt(Case):
 
     def validate(self) -> None:
         super(Excerpt, self.but(probe="normal") if self.recorded else self).validate()
-        for index in (*self.q_head_ids, *self.kv_head_ids, *(x for y in self.starts for x in y)):
-            require_range("an index into the recording", index, 0, 2**40)
 
-    def whole(self) -> dict[str, Any]:
+    def opened(self) -> Self:
+        """The case with the part that it takes, which a file leaves out."""
+        return self
+
+    def whole(self) -> Recipe:
         """The JSON of this case, for a file that holds only its own values."""
         return {key: value for key, value in self.to_json().items() if key not in _PART}
 
+
+@dataclass(frozen=True, kw_only=True)
+class HeadsExcerpt(Excerpt):
+    """Some tokens of some heads."""
+
+    heads: tuple[int, int]
+    starts: tuple[tuple[int, int], ...] = ()  # each sequence's first row, and its first key
+    q_head_ids: tuple[int, ...] = ()  # by default, the first ones
+    kv_head_ids: tuple[int, ...] = ()
+
+    def validate(self) -> None:
+        super().validate()
+        for index in (*self.q_head_ids, *self.kv_head_ids, *(x for y in self.starts for x in y)):
+            require_range("an index into the recording", index, 0, 2**40)
+
     def head_ids(self, side: int) -> list[int]:
         """The recorded head behind each query head (side 0) or KV head (side 1)."""
-        count, ids = vars(self)["heads"][side], (self.q_head_ids, self.kv_head_ids)[side]
+        count, ids = self.heads[side], (self.q_head_ids, self.kv_head_ids)[side]
         return list(ids if len(ids) == count else range(count))
 
     def with_heads(self, q_heads: Sequence[int], kv_heads: Sequence[int]) -> Self:
@@ -72,25 +82,33 @@ class Excerpt(Case):
             kv_head_ids=tuple(kv_ids[head] for head in kv_heads),
         )
 
+    def fewer_heads(self) -> Iterator[Self]:
+        """Fewer KV heads, each with its query heads, and then smaller groups."""
+        group, spare = divmod(self.heads[0], self.heads[1])
+        members, groups = list(range(group)), list(range(self.heads[1]))
+        choices = [(kept, members) for kept in sublists(groups)]
+        choices += [(groups, kept) for kept in sublists(members)]
+        for kv_heads, kept in () if spare else choices:
+            yield self.with_heads([kv * group + each for kv in kv_heads for each in kept], kv_heads)
+
 
 class Summary(NamedTuple):
     """What drawing a case needs to know of a file, without reading it again."""
 
     axes: dict[str, int]
     peaks: dict[str, float]  # the largest magnitude in each tensor
-    flaw: str | None  # a tensor for which the reference has no answer
+    not_finite: dict[str, list[float]]
 
 
 @functools.cache
 def summary(file: str, digest: str) -> Summary:
-    axes, peaks, flaw = {}, {}, None
+    found = Summary({}, {}, {})
     for name, tensor in load(file, digest).items():
         values = tensor.float()
-        axes[name], peaks[name] = tensor.dim(), float(values.abs().max())
+        found.axes[name], found.peaks[name] = tensor.dim(), float(values.abs().max())
         odd = values[~values.isfinite()]
-        if not torch.isin(odd, torch.tensor(_MEANINGFUL.get(name, ()))).all():
-            flaw = flaw or name
-    return Summary(axes, peaks, flaw)
+        found.not_finite[name] = [float(odd.min()), float(odd.max())] if len(odd) else []
+    return found
 
 
 @functools.lru_cache(maxsize=4)
@@ -100,7 +118,8 @@ def load(file: str, digest: str) -> Tensors:
         data = Path(file).read_bytes()
     except OSError as error:
         raise UsageError(f"cannot read {name} ({error.strerror})") from None
-    require(sha256(data) == digest, f"{name} is damaged: it is cut short or altered (see sha256)")
+    intact = hashlib.sha256(data).hexdigest() == digest
+    require(intact, f"{name} is damaged: it is cut short or altered (see sha256)")
     try:
         return decode(data)
     except ValueError as error:
@@ -118,7 +137,8 @@ def pick(x: Tensor, *indices: Tensor | Sequence[int] | int) -> Tensor:
 
 def converted(x: Tensor, dtype: torch.dtype, scale: float = 1.0) -> Tensor:
     """The same bits or, in another dtype, x / scale. A right kernel must not overflow on it."""
-    if x.dtype == dtype:
-        return x
+    if x.dtype == dtype or not x.is_floating_point():
+        return x.to(dtype)
     most = limits(dtype)[1] / (1 if dtype.itemsize == 1 else 4)
-    return saturate((x.float() / scale).clamp(-most, most), dtype)
+    finite = saturate((x.float() / scale).clamp(-most, most), dtype)
+    return finite if dtype.itemsize == 1 else finite.masked_fill(x.float().isneginf(), -torch.inf)

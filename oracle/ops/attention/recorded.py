@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from random import Random
-from typing import Any, ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -17,22 +17,17 @@ from oracle.core.op import Condition, Config
 from oracle.core.paged.forms import starts, table_form
 from oracle.core.paged.op import CACHES
 from oracle.core.paged.placement import Placement, place, positions
+from oracle.core.recorded.arrays import Call
+from oracle.core.recorded.excerpt import Excerpt, Tensors, converted, pick
+from oracle.core.recorded.op import Fields
+from oracle.core.recorded.paged import Cache, PagedExcerpt, RecordedPaged, Span, pool_fields
 from oracle.core.sizes import Size, chance, edgy
 from oracle.declare import dtype_name
 from oracle.ops.attention import adopt, generate
 from oracle.ops.attention.arguments import joined
 from oracle.ops.attention.batch import Batch, Tokens
+from oracle.ops.attention.case import AttentionCase
 from oracle.ops.attention.op import PagedAttention
-from oracle.traffic.recorded.call import Cache, Call
-from oracle.traffic.recorded.excerpt import Excerpt, Tensors, converted, pick
-from oracle.traffic.recorded.paged import (
-    RecordedPaged,
-    Span,
-    entries,
-    pool_fields,
-    spans,
-    with_spans,
-)
 
 _USUAL_PAGE = 16  # for a call that had no pages
 _SPARE_COLUMNS = 16  # of a table that is wider than the call needs, at most
@@ -41,7 +36,7 @@ _DECODES, _DECODE_KEYS = 8, 1500  # that share a batch with it, and the most key
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttentionExcerpt(Excerpt):
+class AttentionExcerpt(PagedExcerpt, AttentionCase):
     shared: bool = False  # full pages of the same recorded keys are one page
 
     def with_heads(self, q_heads: Sequence[int], kv_heads: Sequence[int]) -> Self:
@@ -50,12 +45,29 @@ class AttentionExcerpt(Excerpt):
         return super().with_heads(q_heads, kv_heads).but(**kept)
 
 
-class RecordedAttention(RecordedPaged, PagedAttention[Any]):
-    excerpt_type = AttentionExcerpt
-    holds: ClassVar[Mapping[str, int]] = {"q": 3, "k": 3, "v": 3, "key_rows": 1}
+class Read(NamedTuple):
+    case: AttentionCase
+    key_rows: Tensor  # each visible token's row of K and V
+    pool: Fields
+    k: Tensor
+    v: Tensor
+
+
+A = AttentionExcerpt
+
+
+class RecordedAttention(
+    RecordedPaged[A, Batch], PagedAttention[A], records=["paged_attention", "partitioned_decode"]
+):
+    excerpt_type: ClassVar[type[Excerpt]] = AttentionExcerpt
+    family: ClassVar[str | None] = "attention"
+    unread = (*CACHES, "out", "lse", "exp_sums", "max_logits", "tmp_output")
     scaled = ("k", "v")
 
-    def read(self, call: Call) -> tuple[Mapping[str, Any], Tensors]:
+    def holds(self, case: A) -> Mapping[str, int]:
+        return {"q": 3, "key_rows": 1} | dict.fromkeys(self.scaled, 3)
+
+    def read(self, call: Call) -> tuple[Fields, Tensors]:
         q = self.given(call.given, "q", 3)
         reader = self._paged if self.kernel.names(*CACHES) else self._unpaged
         case, slots, pool, k, v = reader(call, q)
@@ -75,19 +87,18 @@ class RecordedAttention(RecordedPaged, PagedAttention[Any]):
         }
         plain = math.isclose(case.softmax_scale, case.head_size**-0.5, rel_tol=1e-7)
         fields = {"scale": None if plain else as_float32(case.softmax_scale), **pool}
-        if "partition_size" in call.given:
-            fields["partition_size"] = int(call.given["partition_size"])
+        fields |= self.own_fields(call.given)
         return vars(case) | fields | {"shared": len(k) < len(slots)}, tensors
 
-    def _outline(self, q: Tensor, k: Tensor, given: Mapping[str, Any]) -> tuple[Any, Placement]:
-        dtype = dtype_name(given["out"].dtype) if "out" in given else self.options.dtypes[0]
+    def _outline(self, q: Tensor, k: Tensor, given: Fields) -> tuple[AttentionCase, Placement]:
+        out = given.get("out")
+        dtype = dtype_name(out.dtype) if isinstance(out, Tensor) else self.options.dtypes[0]
         given = {"dtype": dtype, **table_form(given, k.shape[1])}
         table, seq_lens = self.given(given, "block_table", 2), self.given(given, "seq_lens", 1)
         case, placement = adopt.outline(q, k, table, seq_lens, given)
         return case.but(padding_seqs=len(seq_lens) - case.num_seqs), placement
 
-    def _paged(self, call: Call, q: Tensor) -> tuple[Any, Tensor, dict[str, Any], Tensor, Tensor]:
-        """The case, each visible token's row of K and V, the pool's fields, and K and V."""
+    def _paged(self, call: Call, q: Tensor) -> Read:
         cache = Cache(self, call, q.shape[2], self._hints(call, q))
         case, placement = self._outline(q, cache.k, call.given)
         firsts, size = case.forgotten, case.page_size
@@ -105,10 +116,9 @@ class RecordedAttention(RecordedPaged, PagedAttention[Any]):
         pool["spare_columns"] = min(spare, _SPARE_COLUMNS) if "block_table" in call.given else 0
         if any(firsts):
             pool["outside_window"] = fill([first - first % size for first in firsts], firsts)
-        k, v = cache.rows(used)
-        return case, rows, pool, k, v
+        return Read(case, rows, pool, *cache.rows(used))
 
-    def _hints(self, call: Call, q: Tensor) -> dict[str, Any]:
+    def _hints(self, call: Call, q: Tensor) -> dict[str, int]:
         """Some layouts do not tell their page size, or pad their heads."""
         hints = {"page_size": int(call.given["page_size"])} if "page_size" in call.given else {}
         counts = {kv_heads for q_heads, kv_heads in self.options.heads if q_heads == q.shape[1]}
@@ -119,7 +129,7 @@ class RecordedAttention(RecordedPaged, PagedAttention[Any]):
         padded = self.options.layout == "tpu_packed" and len(counts) == 1
         return hints | ({"kv_heads": counts.pop()} if padded else {})
 
-    def _unpaged(self, call: Call, q: Tensor) -> tuple[Any, Tensor, dict[str, Any], Tensor, Tensor]:
+    def _unpaged(self, call: Call, q: Tensor) -> Read:
         """As `_paged`, with K and V taken for a pool of pages of one token."""
         given = {name: x for name, x in call.given.items() if name != "block_table"}
         k, v = (self.given(given, name, 3) for name in "kv")
@@ -128,11 +138,12 @@ class RecordedAttention(RecordedPaged, PagedAttention[Any]):
         table = {"kv_indptr": begins, "kv_indices": torch.arange(len(k)), "seq_lens": begins.diff()}
         case, placement = self._outline(q, k[:, None], given | table)
         used, rows = placement.slots(case.forgotten, case.seq_lens).unique(return_inverse=True)
-        pool = {"page_size": _USUAL_PAGE, "outside_window": "large" if case.window else None}
-        return case, rows, pool, pick(k, used), pick(v, used)
+        pool: Fields = {"page_size": _USUAL_PAGE}
+        pool["outside_window"] = "large" if case.window else None
+        return Read(case, rows, pool, pick(k, used), pick(v, used))
 
-    def select(self, case: Any, tensors: Tensors) -> Tensors:
-        rows, keys = entries(case)
+    def select(self, case: A, tensors: Tensors) -> Tensors:
+        rows, keys = case.entries()
         used, key_rows = pick(tensors["key_rows"], keys).unique(return_inverse=True)
         q = pick(tensors["q"], rows, case.head_ids(0), case.head_size)
         q_dtype = case.stored if case.q_scale else torch_dtype(case.dtype)
@@ -142,7 +153,7 @@ class RecordedAttention(RecordedPaged, PagedAttention[Any]):
             selected[name] = converted(values, case.stored, scale)
         return selected
 
-    def assemble(self, case: Any, tensors: Tensors) -> Batch:
+    def assemble(self, case: A, tensors: Tensors) -> Batch:
         k_name, v_name = self.scaled
         queries, key_rows = tensors["q"].split(list(case.query_lens)), tensors["key_rows"]
         sequences = [
@@ -154,22 +165,22 @@ class RecordedAttention(RecordedPaged, PagedAttention[Any]):
             placement = _shared(placement, case, key_rows, self.shareable(case))
         return Batch(case, sequences, placement)
 
-    def shareable(self, case: Any) -> Sequence[int]:
+    def shareable(self, case: A) -> Sequence[int]:
         """How many of each sequence's first tokens may lie in another's pages."""
         return case.seq_lens
 
-    def conditions(self, case: Any) -> Iterator[Condition[Any]]:
+    def conditions(self, case: A) -> Iterator[Condition[A]]:
         yield from super().conditions(case)
         if case.shared and case.recorded:
             phrase = "pages that sequences share"
             yield Condition("shared_pages", phrase, case.but(shared=False), "no_prefix")
 
-    def plainer(self, case: Any) -> Iterator[Any]:
+    def plainer(self, case: A) -> Iterator[A]:
         for other in PagedAttention.plainer(self, case):
             if not case.recorded or other.but(outside_window=case.outside_window) == case:
                 yield other
 
-    def adapted(self, case: Any) -> Any:
+    def adapted(self, case: A) -> A:
         case, named = super().adapted(case), self.named_features()
         if "num_seqs" not in named:
             case = case.but(padding_seqs=0, padding_rows=0)
@@ -177,29 +188,29 @@ class RecordedAttention(RecordedPaged, PagedAttention[Any]):
             case = case.but(padding_rows=case.padding_seqs)
         if "window" not in named and (case.window or 0) >= case.max_seq_len:
             case = case.but(window=None)
-        batch = spans(case)
+        batch = case.spans
         if not self.ragged or "no_empty_sequences" in self.waived:
             batch = [each for each in batch if each.new]
         if not self.takes_keyless_rows(case.lengths) or "no_empty_sequences" in self.waived:
             batch = [each for each in batch if each.total or not each.new]
         if self.kernel.names("num_decodes"):
             batch.sort(key=lambda each: each.new != 1)
-        return with_spans(case, batch)
+        return case.with_spans(batch)
 
-    def part(self, rng: Random, case: Any, size: Size | None) -> Any:
+    def part(self, rng: Random, case: A, size: Size | None) -> A:
         """Prefills and decodes that an engine could run on these values."""
         if size:
             case = self._served_otherwise(rng, case, size)
             on_the_way = not size.extreme and chance(rng, 0.35)
             case = (self._on_the_way if on_the_way else self._any_batch)(rng, case, size)
-        batch = spans(case)
+        batch = case.spans
         if not self.ragged:
             batch = [each.last_new(min(each.new, 1)) for each in batch]
         elif "no_prefix" in self.waived:
             batch = [each.last_keys(min(each.new, each.total)) for each in batch]
-        return with_spans(case, batch)
+        return case.with_spans(batch)
 
-    def _served_otherwise(self, rng: Random, case: Any, size: Size) -> Any:
+    def _served_otherwise(self, rng: Random, case: A, size: Size) -> A:
         """Perhaps as one tensor-parallel rank, with another scale, or without the causal mask."""
         named, group = self.named_features(), case.q_heads // case.kv_heads
         if not self.options.heads and chance(rng, 0.8 if size.extreme else 0.3):
@@ -212,9 +223,9 @@ class RecordedAttention(RecordedPaged, PagedAttention[Any]):
             case = case.but(causal=False)
         return case
 
-    def _on_the_way(self, rng: Random, case: Any, size: Size) -> Any:
+    def _on_the_way(self, rng: Random, case: A, size: Size) -> A:
         """A few steps that lead up to the recorded call."""
-        live, page = [each for each in spans(case) if each.new and each.total], [case.page_size]
+        live, page = [each for each in case.spans if each.new and each.total], [case.page_size]
         room = _PART_ELEMENTS // (case.max_seq_len * case.kv_heads * case.head_size)
         count = rng.randint(1, max(min(3 if size.interpreted else 8, room), 1))
         batch = [x.ending(edgy(rng, x.new, 1, page)) for x in rng.choices(live, k=count)]
@@ -223,11 +234,11 @@ class RecordedAttention(RecordedPaged, PagedAttention[Any]):
         batch = list(map(Span.last_new, batch, news))
         if chance(rng, 0.2):
             batch.insert(rng.randint(0, count), Span(0, 0, 0, 0))
-        return with_spans(case.but(shared=chance(rng, 0.5)), batch)
+        return case.but(shared=chance(rng, 0.5)).with_spans(batch)
 
-    def _any_batch(self, rng: Random, case: Any, size: Size) -> Any:
+    def _any_batch(self, rng: Random, case: A, size: Size) -> A:
         """The lengths of any check. A sequence that outgrows the recording goes round it again."""
-        live = [each for each in spans(case) if each.new and each.total]
+        live = [each for each in case.spans if each.new and each.total]
         lengths = self.blank(rng, self.config(case), size._replace(edge=None)).lengths
         if not (size.extreme or size.interpreted) and chance(rng, 0.7):  # among others' decodes
             room = _PART_ELEMENTS // (_DECODES * case.kv_heads * case.head_size)
@@ -235,9 +246,9 @@ class RecordedAttention(RecordedPaged, PagedAttention[Any]):
             lengths += [(1, edgy(rng, most, 1, [case.page_size])) for _ in range(_DECODES)]
             rng.shuffle(lengths)
         batch = [rng.choice(live).resized(new, total) for new, total in lengths]
-        return with_spans(case.but(shared=False), batch)
+        return case.but(shared=False).with_spans(batch)
 
-    def arranged(self, rng: Random, case: Any, config: Config) -> Any:
+    def arranged(self, rng: Random, case: A, config: Config) -> A:
         case, named = super().arranged(rng, case, config), self.named_features()
         if case.quantised and "q_scale" in named and not case.q_scale:
             case = case.but(q_scale=self.calibrated(rng, case, "q_scale", "q"))
@@ -251,38 +262,31 @@ class RecordedAttention(RecordedPaged, PagedAttention[Any]):
         return case
 
 
-class RecordedWriteAttention(RecordedAttention):
+class RecordedWriteAttention(RecordedAttention, records=["write_attention"]):
     """It is kept as the attention after the write."""
 
-    def read(self, call: Call) -> tuple[Mapping[str, Any], Tensors]:
+    def read(self, call: Call) -> tuple[Fields, Tensors]:
         fields, tensors = super().read(call)
-        case = self.opened(self.case_type(**fields))
-        keys = torch.tensor([x.key + x.total - n for x in spans(case) for n in range(x.new, 0, -1)])
+        case = self.case_type(**fields).opened()
+        keys = torch.tensor([x.key + x.total - n for x in case.spans for n in range(x.new, 0, -1)])
         require(min(case.past_lens) >= 0, "a new token has no slot")
         for name, given, scale in (("k", "key", case.k_scale), ("v", "value", case.v_scale)):
             new = converted(self.given(call.given, given, 3)[: len(keys)], case.stored, scale)
             bits(tensors[name])[tensors["key_rows"][keys]] = bits(new)
         return fields, tensors
 
-    def shareable(self, case: Any) -> Sequence[int]:
+    def shareable(self, case: A) -> Sequence[int]:
         return [max(past, 0) for past in case.past_lens]
 
 
-class RecordedMla(RecordedAttention):
+class RecordedMla(RecordedAttention, records=["mla_attention"]):
     """The values are the first lanes of the keys."""
 
-    holds: ClassVar[Mapping[str, int]] = {"q": 3, "k": 3, "key_rows": 1}
+    family = None
     scaled = ("k", "k")
 
-    def read(self, call: Call) -> tuple[Mapping[str, Any], Tensors]:
-        fields, tensors = super().read(call)
-        scale = fields["v_scale"] if fields["k_scale"] == 1 else fields["k_scale"]
-        case = self.case_type(**{**fields, "k_scale": scale})
-        lanes = int(call.given.get("value_size", case.v_lanes))
-        return vars(case) | {"value_size": None if lanes == case.v_lanes else lanes}, tensors
 
-
-def _shared(placement: Placement, case: Any, key_rows: Tensor, stops: Sequence[int]) -> Placement:
+def _shared(placement: Placement, case: A, key_rows: Tensor, stops: Sequence[int]) -> Placement:
     """The placement, with one page for all the full pages that hold the same recorded keys."""
     size = case.page_size
     sequence, column = positions([0] * len(stops), [stop // size for stop in stops])

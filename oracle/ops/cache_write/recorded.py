@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from random import Random
-from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -14,26 +14,30 @@ from oracle.core.case import require
 from oracle.core.formats import torch_dtype
 from oracle.core.paged.forms import table_form
 from oracle.core.paged.placement import positions
+from oracle.core.recorded.arrays import Call
+from oracle.core.recorded.excerpt import Tensors, converted, pick
+from oracle.core.recorded.op import Fields
+from oracle.core.recorded.paged import Cache, PagedExcerpt, RecordedPaged, pool_fields
 from oracle.core.sizes import Size, edgy
 from oracle.declare import dtype_name
-from oracle.ops.cache_write.case import Write, build
+from oracle.ops.cache_write.case import Write, WriteCase, build
 from oracle.ops.cache_write.op import CacheWrite
-from oracle.traffic.recorded.call import Cache, Call
-from oracle.traffic.recorded.excerpt import Tensors, converted, pick
-from oracle.traffic.recorded.paged import (
-    RecordedPaged,
-    entries,
-    pool_fields,
-    spans,
-    with_spans,
-)
 
 
-class RecordedWrite(RecordedPaged, CacheWrite):
-    holds: ClassVar[Mapping[str, int]] = {"key": 3, "value": 3}
+@dataclass(frozen=True, kw_only=True)
+class WriteExcerpt(PagedExcerpt, WriteCase):
+    pass
+
+
+class RecordedWrite(RecordedPaged[WriteExcerpt, Write], CacheWrite, records=["cache_write"]):  # type: ignore[misc]
+    excerpt_type = WriteExcerpt
+    infinities = (-math.inf, math.inf)  # a write stores or saturates them
     scaled = ("key", "value")
 
-    def read(self, call: Call) -> tuple[Mapping[str, Any], Tensors]:
+    def holds(self, case: WriteExcerpt) -> Mapping[str, int]:
+        return dict.fromkeys(self.scaled, 3)
+
+    def read(self, call: Call) -> tuple[Fields, Tensors]:
         key, value = (self.given(call.given, name, 3) for name in self.scaled)
         _, kv_heads, head_size = key.shape
         cache = Cache(self, call, head_size, {**call.given, "kv_heads": kv_heads})
@@ -59,7 +63,9 @@ class RecordedWrite(RecordedPaged, CacheWrite):
         }
         return fields, {"key": key[real], "value": value[real]}
 
-    def _slots(self, given: Mapping[str, Any], rows: int, page_size: int) -> tuple[Tensor, Tensor]:
+    def _slots(
+        self, given: Mapping[str, Tensor], rows: int, page_size: int
+    ) -> tuple[Tensor, Tensor]:
         """Each row's slot, and its position: in its sequence if that is told, else in its page."""
         if "slots" in given:
             slots = self.given(given, "slots", 1).long()
@@ -75,7 +81,7 @@ class RecordedWrite(RecordedPaged, CacheWrite):
             return slots.masked_fill((sequence < 0) | (position < 0), -1), position
         return slots, slots % page_size
 
-    def _places(self, given: Mapping[str, Any], rows: int) -> tuple[Tensor, Tensor]:
+    def _places(self, given: Mapping[str, Tensor], rows: int) -> tuple[Tensor, Tensor]:
         """Each row's sequence, and its position there."""
         if "batch_indices" in given:
             sequence = given["batch_indices"].long()
@@ -88,29 +94,29 @@ class RecordedWrite(RecordedPaged, CacheWrite):
         begins = stops - sequence.bincount(minlength=len(stops))
         return sequence, positions(begins.tolist(), stops.tolist())[1]
 
-    def select(self, case: Any, tensors: Tensors) -> Tensors:
-        index = entries(case)[0], case.head_ids(1), case.head_size
+    def select(self, case: WriteExcerpt, tensors: Tensors) -> Tensors:
+        index = case.entries()[0], case.head_ids(1), case.head_size
         dtype = torch_dtype(case.dtype)
         return {name: converted(pick(tensors[name], *index), dtype) for name in self.scaled}
 
-    def assemble(self, case: Any, tensors: Tensors) -> Write:
+    def assemble(self, case: WriteExcerpt, tensors: Tensors) -> Write:
         write = build(case.but(probe="normal"))  # which fills the padding rows and the old tokens
         for name in self.scaled:
             getattr(write, name)[write.slots >= 0] = tensors[name]
         return replace(write, case=case)
 
-    def adapted(self, case: Any) -> Any:
+    def adapted(self, case: WriteExcerpt) -> WriteExcerpt:
         trailing = min(case.padding, default=0) >= sum(case.query_lens)
         padded = self.by_slot or (trailing and self.kernel.names("slices"))
         kept = padded and "no_padding_slots" not in self.waived
         return super().adapted(case if kept else case.but(padding=()))
 
-    def part(self, rng: Random, case: Any, size: Size | None) -> Any:
+    def part(self, rng: Random, case: WriteExcerpt, size: Size | None) -> WriteExcerpt:
         if not size:
             return case
-        chosen = rng.choices(spans(case), k=rng.randint(1, 8))
+        chosen = rng.choices(case.spans, k=rng.randint(1, 8))
         batch = [each.ending(edgy(rng, each.new)) for each in chosen]
-        case = with_spans(case, [each.last_new(edgy(rng, min(each.new, 300))) for each in batch])
+        case = case.with_spans([each.last_new(edgy(rng, min(each.new, 300))) for each in batch])
         return case.but(padding=case.padding[:8])
 
 
