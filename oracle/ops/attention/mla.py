@@ -49,7 +49,7 @@ class MlaCase(AttentionCase):
 
 def latent_layout(value_size: int) -> Layout:
     return Layout(
-        lambda pages, page_size, _, width, itemsize: [(pages, page_size, width)],
+        lambda pages, page_size, _, width, *rest: [(pages, page_size, width)],
         lambda _, cache: (cache[:, :, None], cache[:, :, None, :value_size]),
     )
 
@@ -84,6 +84,9 @@ class MlaAttention(PagedAttention[MlaCase]):
         named = super().named_features()
         scales = ["k_scale", "v_scale"] if {"k_scale", "v_scale"} & set(named) else []
         return list(dict.fromkeys([*named, *scales]))
+
+    def value_sizes(self) -> Sequence[int]:
+        return self.options.value_sizes  # or else `generate` draws some to suit the width
 
     def axes(self) -> Mapping[str, Sequence[object]]:
         q_heads = [q for q, _ in self.options.heads] or _Q_HEADS
