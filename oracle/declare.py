@@ -35,12 +35,16 @@ HAZARDS = (
     "even_shards",
     "packed_heads",
     "padded_table",
+    "open_prefix",
+    "causal_mask",
+    "scratch_null_slot",
 )
-PROMISES = ("deterministic", "batch_invariant", "page_invariant", "graph_safe")
+PROMISES = ("deterministic", "batch_invariant", "chunk_invariant", "page_invariant", "graph_safe")
 COLLECTIVES = ("cp_attention", "cp_all_gather")  # the ops that need several processes
 MAX_HEAD_SIZE = 4096
 MAX_PAGE_SIZE = 65536
 MAX_HEADS = 1024
+MAX_QUERY_LEN = 1024  # of a kernel whose sequences all have the same number of queries
 
 _DTYPE_ALIASES = {
     "bf16": "bfloat16",
@@ -71,7 +75,9 @@ class Options:
     cache_dtypes: tuple[str, ...] = ("auto",)
     layout: str = "nhd"
     head_sizes: tuple[int, ...] = ()
+    value_sizes: tuple[int, ...] = ()
     page_sizes: tuple[int, ...] = ()
+    query_lens: tuple[int, ...] = ()
     heads: tuple[tuple[int, int], ...] = ()
     supports: Callable[..., object] | None = None
     assumes: tuple[str, ...] = ()
@@ -81,6 +87,10 @@ class Options:
     eps: float = 1e-6
     weight_offset: float = 0.0
     cp_mode: str = "round_robin"
+    state_dtypes: tuple[str, ...] = ("float32", "auto")
+    padding_slot: int | None = None
+    max_beta: float = 1.0
+    min_log_decay: float | None = None
     own: Mapping[str, object] = field(default_factory=dict)  # for a defined op's axes and scalars
 
     def declares(self, option: str) -> bool:
@@ -304,6 +314,18 @@ def _number(value: Any, least: float = -math.inf) -> float:
     return float(value)
 
 
+def _one_of(value: float, *allowed: float) -> float:
+    if isinstance(value, bool) or value not in allowed:
+        raise ValueError(f"give {' or '.join(map(str, allowed))}")
+    return value
+
+
+def _negative(value: float) -> float:
+    if _number(value) >= 0:
+        raise ValueError("give a number below 0, such as -5")
+    return float(value)
+
+
 def _predicate(function: Any) -> Callable[..., object]:
     parameters(function)
     return function
@@ -320,7 +342,9 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     ),
     "layout": lambda name: str(name).lower(),
     "head_sizes": _each(lambda size: _size(size, MAX_HEAD_SIZE)),
+    "value_sizes": _each(lambda size: _size(size, MAX_HEAD_SIZE)),
     "page_sizes": _each(lambda size: _size(size, MAX_PAGE_SIZE)),
+    "query_lens": _each(lambda count: _size(count, MAX_QUERY_LEN)),
     "heads": _each(_head_pair),
     "supports": _predicate,
     "assumes": _each(lambda name: choose("hazard", name, HAZARDS), empty=True),
@@ -330,4 +354,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "eps": lambda value: _number(value, 0),
     "weight_offset": _number,
     "cp_mode": lambda name: choose("mode", name, ("round_robin", "zigzag")),
+    "state_dtypes": _each(lambda x: choose("state dtype", dtype_name(x), ("auto", *DTYPES))),
+    "padding_slot": lambda slot: int(_one_of(slot, -1, 0)),
+    "max_beta": lambda most: float(_one_of(most, 1, 2)),
+    "min_log_decay": _negative,
 }

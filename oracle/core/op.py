@@ -35,7 +35,9 @@ OPTIONS = {
     "dtype": "dtypes",
     "cache_dtype": "cache_dtypes",
     "head_size": "head_sizes",
+    "value_size": "value_sizes",
     "page_size": "page_sizes",
+    "query_len": "query_lens",
     "heads": "heads",
 }
 SWITCH = (False, False, False, True, True)  # the axis of a feature that can be off
@@ -185,7 +187,7 @@ class Op(ABC, Generic[C, Inputs]):
 
     def sized(self) -> Sequence[str]:
         """The axes that a report accounts for value by value, in the order that they shrink."""
-        order = ("heads", "head_size", "page_size", "cache_dtype", "dtype")
+        order = "heads", "query_len", "value_size", "head_size", "page_size", "cache_dtype", "dtype"
         return [axis for axis in order if axis in self.axes()]
 
     def allows(self, config: Config) -> bool:
