@@ -62,17 +62,19 @@ def judge(expectations: Expectations, outputs: Outputs) -> Score:
 
 @dataclass(frozen=True)
 class Within(Expectation):
-    """|result - values| <= bounds, for each element that `judged` selects."""
+    """|result - values| <= bounds, for each element that `judged` selects.
+
+    Infinity is right too, where the bound reaches past the dtype's range.
+    """
 
     values: Tensor
     bounds: Tensor
     judged: Tensor | None = None  # boolean, over the leading axes
-    may_overflow: bool = False  # infinity is right where the bound reaches past the dtype's range
     secondary: bool = False  # its bound says nothing of how much the case tells, as for an LSE
 
     def check(self, name: str, outputs: Outputs) -> Score:
         got, values = outputs[name].reshape(self.values.shape), self.values
-        if self.may_overflow and got.itemsize > 1 and got.isinf().any():
+        if got.itemsize > 1 and got.isinf().any():
             beyond = values.abs() + self.bounds > limits(got.dtype)[1]
             values = torch.where(beyond & (got == values.sign() * math.inf), got.double(), values)
         score = within(name, got, values, self.bounds, self.judged)

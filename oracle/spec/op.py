@@ -228,7 +228,7 @@ class DefinedOp(Shrinking[D]):
             else:
                 bound = torch.as_tensor(bounds[name]).double().expand(exact[name].shape)
                 judged = None if not exact[name].isnan().any() else ~exact[name].isnan()
-                found[name] = Within(exact[name], bound, judged, may_overflow=True)
+                found[name] = Within(exact[name], bound, judged)
         return found
 
     def _bounds(self, inputs: Tensors[D], exact: Outputs) -> dict[str, Any]:

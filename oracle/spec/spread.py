@@ -246,4 +246,4 @@ class WithinSpread(Expectation):
             result = FORMATS[dtype_name(dtype)]
             bounds.add_(exact.nan_to_num(0, 0, 0).abs_(), alpha=result.unit).add_(2 * result.tiny)
         judged = bounds.isfinite()
-        return Within(exact, bounds, None if judged.all() else judged, may_overflow=True)
+        return Within(exact, bounds, None if judged.all() else judged)

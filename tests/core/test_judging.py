@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import oracle
 from oracle.core.compare import same_bits, within
-from oracle.core.expectations import Nearest
+from oracle.core.expectations import Nearest, Within
 from oracle.core.formats import FORMATS, Precision
 from oracle.core.sizes import edgy, fewer, sublists, utmost
 from oracle.core.stream import Stream
@@ -32,6 +32,14 @@ def test_the_worst_error_is_reported_as_a_share_of_its_bound():
 def test_nan_and_errors_past_the_bound_never_match(got, bound):
     with pytest.raises(Violation):
         within("x", wide(got), wide(1), wide(bound))
+
+
+def test_infinity_is_right_only_where_the_result_does_not_fit_its_dtype():
+    out = {"out": torch.tensor([math.inf], dtype=torch.float16)}
+    Within(wide(98304), wide(240)).check("out", out)
+    for value in (60000, -98304):
+        with pytest.raises(Violation):
+            Within(wide(value), wide(240)).check("out", out)
 
 
 def test_a_bound_wider_than_its_values_tells_nothing():
