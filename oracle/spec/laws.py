@@ -48,8 +48,9 @@ def _alone_against_batched(op: DefinedOp, axis: str, caller: Caller, case: Defin
     inputs, one = op.build(case), case.having(**{axis: 1})
     together = caller.call(inputs)
     if case.sizes[axis] > 1 and not op.refusal(one):
-        alone = caller.call(Tensors(one, last(inputs.tensors, op.signature.tensors)))
-        caller.agree("batch_invariant", alone, last(together, op.signature.results))
+        shapes = op.signature.tensors | op.signature.results
+        alone = caller.call(Tensors(one, last(inputs.tensors, shapes)))
+        caller.agree("batch_invariant", alone, last(together, shapes))
 
 
 def _own(op: DefinedOp, law: Piece, caller: Caller, case: DefinedCase) -> None:
