@@ -99,6 +99,7 @@ def element(layout, tensors, shape, kv, b, o, h, d):
         "tpu": (b, o, 2 * h + kv, d),
         "tpu_packed": (b, o, *divmod(2 * h + kv, packing), d),
         "hnd_fused": (b, h, o, kv * shape.head_size + d),
+        "nhd_fused": (b, o, h, kv * shape.head_size + d),
         "nhd_stacked": (kv, b, o, h, d),
         "hnd_stacked": (kv, b, h, o, d),
         "nhd_paired": (b, kv, o, h, d),

@@ -45,7 +45,7 @@ SHAPES = {
     "sparse_attention": {"topk_indices": [0], "block_table": [0]},
     "tgi_decode": {"v_cache": []},
     "to_csr_table": {"block_table": [0]},
-    "to_layout": {"k": [], "v": [0, 1, 2, 3]},
+    "to_layout": {"k": [], "v": [0, 1, 2]},
     "to_openvino_metadata": {"query_start": [0]},
     "topk_slots": {"slot_table": [], "topk_indices": [0]},
     "tpu_cache_update": {"new_kv": [1, 2]},

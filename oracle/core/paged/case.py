@@ -31,6 +31,7 @@ class PagedCase(Case):
     page_size: int
     query_lens: tuple[int, ...]
     seq_lens: tuple[int, ...]
+    value_size: int | None = None  # of a head of V, unless it is the usual one
     cache_dtype: str = "auto"
     k_scale: float = 1.0
     v_scale: float = 1.0
@@ -48,6 +49,11 @@ class PagedCase(Case):
     @property
     def kv_heads(self) -> int:
         return self.heads[1]
+
+    @property
+    def v_lanes(self) -> int:
+        """The size of a head of V."""
+        return self.value_size or self.head_size
 
     @property
     def stored(self) -> torch.dtype:
@@ -111,6 +117,8 @@ class PagedCase(Case):
         require_range("the number of KV heads", self.kv_heads, 1, MAX_HEADS)
         require(self.q_heads % self.kv_heads == 0, "the KV heads must divide the query heads")
         require_range("head_size", self.head_size, 1, MAX_HEAD_SIZE)
+        if self.value_size is not None:
+            require_range("value_size", self.value_size, 1, self.head_size)
         require_range("page_size", self.page_size, 1, MAX_PAGE_SIZE)
         require_range("the number of sequences", len(self.seq_lens), 1, MAX_SEQUENCES)
         require(len(self.query_lens) == len(self.seq_lens), "query_lens must match seq_lens")

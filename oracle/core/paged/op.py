@@ -24,10 +24,11 @@ CACHES = ("k_cache", "v_cache", "kv_cache")
 POOL_GOALS = ("page ids past 2^16", "offsets past 2^31", "offsets past 2^32")
 _SCALES = ("q_scale", "k_scale", "v_scale")
 _HIGH_PAGE_POOL = 2**28
+_VALUE_SIZES = (16, 32, 32, 48, 64, 64, 96, 128, 128, 128)
 
 
 class PagedOp(Op[P, Inputs]):
-    """An op on a paged cache."""
+    """An op on a paged cache. If it has the argument `value_size`, V may be narrower than K."""
 
     @property
     def layout(self) -> Layout:
@@ -36,7 +37,7 @@ class PagedOp(Op[P, Inputs]):
     @property
     def cache_views(self) -> Sequence[str]:
         """Engines space the pages of any layout, and slice or transpose only the plain ones."""
-        plain = self.options.layout in ("nhd", "hnd", "hnd_fused")
+        plain = self.options.layout in ("nhd", "hnd", "hnd_fused", "nhd_fused")
         return ("fused", "fused", "spaced", *(("padded", "permuted") if plain else ()))
 
     def validate(self) -> None:
@@ -46,13 +47,30 @@ class PagedOp(Op[P, Inputs]):
             complaint = f"the layout {self.options.layout!r} has no `{name}`"
             remedy = f"take {' and '.join(names)}, or declare another layout"
             require(not self.kernel.names(name), f"{complaint}: {remedy}")
+        if self.options.value_sizes:
+            self._validate_value_sizes()
+
+    def _validate_value_sizes(self) -> None:
+        """Each size of K that is declared needs one of V, and each of V one of K."""
+        require("value_size" in self.arguments, f"{self.name} has no option `value_sizes`")
+        heads, values = self.axes()["head_size"], self.options.value_sizes
+        plain = {"dtype": "float32", "cache_dtype": "auto", "page_size": 16}
+        sizes = [plain | {"head_size": k, "value_size": v} for k in heads for v in values]
+        possible = [each for each in sizes if self.allows(each)]
+        for axis, wanted in (("value_size", values), ("head_size", self.options.head_sizes)):
+            for size in wanted:
+                require(
+                    any(each[axis] == size for each in possible),
+                    f"the {axis} {size} goes with no size of the other head: V may not be wider"
+                    " than K, nor narrower in a layout that stacks or interleaves them",
+                )
 
     def facts(self) -> tuple[str, ...]:
         sizes = ("q_heads", "kv_heads", "head_size", "page_size", "max_query_len", "max_seq_len")
-        return (*sizes, "cache_dtype", *super().facts())
+        return (*sizes, "value_size", "cache_dtype", *super().facts())
 
     def fact(self, case: P, name: str) -> object:
-        resolved = case.but(cache_dtype=dtype_name(case.stored))
+        resolved = case.but(cache_dtype=dtype_name(case.stored), value_size=case.v_lanes)
         return super().fact(resolved, name)
 
     def named_features(self) -> list[str]:
@@ -64,30 +82,46 @@ class PagedOp(Op[P, Inputs]):
         return super().untested() + idle
 
     def axes(self) -> Mapping[str, Sequence[object]]:
-        options = self.options
+        options, values = self.options, self.value_sizes()
+        least = min(options.value_sizes, default=0)
         return {
             "dtype": options.dtypes,
             "cache_dtype": options.cache_dtypes,
-            "head_size": options.head_sizes or HEAD_SIZES,
+            "head_size": options.head_sizes or [n for n in HEAD_SIZES if n >= least] or [least],
             "page_size": options.page_sizes or PAGE_SIZES,
             "heads": options.heads or HEADS,
+            **({"value_size": values} if values else {}),
         }
+
+    def value_sizes(self) -> Sequence[int]:
+        """The sizes of V to draw. There are none unless the kernel declares or names them."""
+        if self.options.value_sizes or not self.kernel.names("value_size"):
+            return self.options.value_sizes
+        heads = self.options.head_sizes or HEAD_SIZES
+        return [*(size for size in _VALUE_SIZES if size <= max(heads)), *dict.fromkeys(heads)]
+
+    def config(self, case: P) -> Config:
+        return super().config(case.but(value_size=case.v_lanes))
 
     def allows(self, config: Config) -> bool:
         dtype, cache_dtype = config["dtype"], config["cache_dtype"]
         if cache_dtype in self.options.dtypes and cache_dtype != dtype:
             return False  # the name of one of the kernel's dtypes stands for "not quantised"
         stored = getattr(torch, dtype if cache_dtype == "auto" else cache_dtype)
+        head_size, value_size = config["head_size"], config.get("value_size")
         try:
-            self.layout.shapes(1, config["page_size"], 1, config["head_size"], stored.itemsize)
+            self.layout.shapes(1, config["page_size"], 1, head_size, stored.itemsize, value_size)
         except ValueError:
             return False
-        return True
+        return (value_size or head_size) <= head_size
 
     def mismatch(self, case: P) -> str | None:
         listed = self.options.cache_dtypes
         if case.stored == getattr(torch, case.dtype):  # either spelling of "not quantised"
             case = case.but(cache_dtype="auto" if "auto" in listed else case.dtype)
+        usual = case.v_lanes == case.but(value_size=None).v_lanes
+        if not (usual or self.options.value_sizes or self.kernel.names("value_size")):
+            return "the case uses value_size, which the kernel does not name"
         if not self.allows(self.config(case)):
             return f"the layout {self.options.layout!r} cannot hold the case's heads and dtype"
         return super().mismatch(case)
@@ -140,6 +174,8 @@ class PagedOp(Op[P, Inputs]):
 
     def reconfigure(self, case: P, axis: str, value: object) -> P:
         case = super().reconfigure(case, axis, value)
+        if axis == "head_size" and case.v_lanes > case.head_size:
+            case = case.but(value_size=case.head_size)
         if case.cache_dtype in self.options.dtypes:
             case = case.but(cache_dtype=case.dtype)
         return case if case.cache_dtype in QUANTISED else case.but(k_scale=1.0, v_scale=1.0)
@@ -156,6 +192,9 @@ class PagedOp(Op[P, Inputs]):
             phrase = f"page ids from {case.min_page:,} on"
             yield Condition("high_pages", phrase, case.but(min_page=0), waiver)
         yield from super().conditions(case)
+        if case.v_lanes != (usual := case.but(value_size=None).v_lanes):
+            phrase = f"a value_size other than {usual}"
+            yield Condition("value_size", phrase, case.but(value_size=usual))
         if any(shared_prefix(case)[1]):
             phrase = "pages that sequences share"
             yield Condition("shared_pages", phrase, case.but(shared_pages=0), "no_prefix")
@@ -199,7 +238,8 @@ class PagedOp(Op[P, Inputs]):
             if case.stored != getattr(torch, case.dtype)
             else ""
         )
-        return f"page {case.page_size}, {heads} of {case.head_size}, {case.dtype}{cache}"
+        values = f" and values of {case.v_lanes}" if case.v_lanes != case.head_size else ""
+        return f"page {case.page_size}, {heads} of {case.head_size}{values}, {case.dtype}{cache}"
 
     def adopt_cache(
         self, tensors: Sequence[Tensor], head_size: int, arguments: Mapping[str, object]
@@ -213,7 +253,8 @@ class PagedOp(Op[P, Inputs]):
                 len(tensors[0]) // page_size, page_size, kv_heads, head_size, itemsize
             )
             k, v = self.layout.views(hint, *tensors)
-            if self.layout.shapes(*k.shape[:3], head_size, itemsize) == shapes:
+            narrow = v.shape[3] if "value_size" in self.arguments else None
+            if self.layout.shapes(*k.shape[:3], head_size, itemsize, narrow) == shapes:
                 return k, v
         raise UsageError(
             f"a cache of shapes {shapes} is not in the layout {self.options.layout!r} with heads"

@@ -24,9 +24,8 @@ def cache_names(layout: Layout) -> tuple[str, ...]:
 
 
 def cache_shape(case: PagedCase, num_pages: int) -> CacheShape:
-    return CacheShape(
-        num_pages, case.page_size, case.kv_heads, case.head_size, case.stored.itemsize
-    )
+    sizes = case.page_size, case.kv_heads, case.head_size
+    return CacheShape(num_pages, *sizes, case.stored.itemsize, case.value_size)
 
 
 def cache_results(layout: Layout, case: PagedCase, num_pages: int) -> list[Result]:

@@ -30,7 +30,7 @@ _FEW = 4  # sequences that are shortened one by one
 _LOW_PAGES = 128  # ids that any integer type holds
 
 
-class Span(NamedTuple):
+class Stretch(NamedTuple):
     """One sequence: its lengths, and where its rows and its keys begin in the recording."""
 
     new: int
@@ -38,19 +38,19 @@ class Span(NamedTuple):
     row: int
     key: int
 
-    def ending(self, new: int) -> Span:
+    def ending(self, new: int) -> Stretch:
         """The sequence as it was after so many of its new tokens."""
         return self._replace(new=new, total=self.total - self.new + new)
 
-    def last_new(self, new: int) -> Span:
+    def last_new(self, new: int) -> Stretch:
         return self._replace(new=new, row=self.row + self.new - new)
 
-    def resized(self, new: int, total: int) -> Span:
+    def resized(self, new: int, total: int) -> Stretch:
         """Other lengths from the same first key, with the queries of those positions if it can."""
         first = (total - new) - (self.total - self.new)
-        return Span(new, total, self.row + first % self.new, self.key)
+        return Stretch(new, total, self.row + first % self.new, self.key)
 
-    def last_keys(self, total: int) -> Span:
+    def last_keys(self, total: int) -> Stretch:
         kept = self.last_new(min(self.new, total))
         return kept._replace(total=total, key=self.key + self.total - total)
 
@@ -62,17 +62,17 @@ class PagedExcerpt(HeadsExcerpt, PagedCase):
         return self if self.starts else self.but(starts=tuple(zip(*ends, strict=True)))
 
     @property
-    def spans(self) -> list[Span]:
+    def stretches(self) -> list[Stretch]:
         pairs = zip(self.lengths, cycle(self.starts), strict=False)
-        return [Span(*lengths, *start) for lengths, start in pairs]
+        return [Stretch(*lengths, *start) for lengths, start in pairs]
 
-    def with_spans(self, batch: Sequence[Span]) -> Self:
+    def with_stretches(self, batch: Sequence[Stretch]) -> Self:
         starts = tuple((each.row, each.key) for each in batch)
         return self.with_lengths((each.new, each.total) for each in batch).but(starts=starts)
 
     def entries(self) -> tuple[Tensor, Tensor]:
         """The recorded row of each new token, and the recorded key of each token."""
-        batch = self.spans
+        batch = self.stretches
         rows = positions([x.row for x in batch], [x.row + x.new for x in batch])[1]
         return rows, positions([x.key for x in batch], [x.key + x.total for x in batch])[1]
 
@@ -89,15 +89,15 @@ class Cache:
         names, sizes = cache_names(op.layout), op.options.page_sizes
         hints = {"page_size": sizes[0] if len(sizes) == 1 else 1, **hints}
         hollows = [op.given(call.given, name) for name in names]
-        self.k, _ = op.adopt_cache(hollows, head_size, hints)
-        self.shape = CacheShape(*self.k.shape[:3], head_size, self.k.itemsize)  # type: ignore
+        self.k, self.v = op.adopt_cache(hollows, head_size, hints)
+        self.shape = CacheShape(*self.k.shape[:3], head_size, self.k.itemsize, self.v.shape[3])  # type: ignore
         self._layout, self._call = op.layout, call
         self._arrays = [call.arrays[name] for name in names]
 
     def rows(self, slots: Tensor) -> Sequence[Tensor]:
         """K and V in these slots, each [slots, kv_heads, lanes]."""
         page_size = self.shape.page_size
-        self._call.afford(len(slots) * len(self._arrays) * math.prod(self.shape[2:]))
+        self._call.afford(len(slots) * len(self._arrays) * math.prod(self.shape[2:5]))
         pages, page = (slots // page_size).unique(return_inverse=True)
         one, two = (self._layout.shapes(count, *self.shape[1:]) for count in (1, 2))
         parts = []
@@ -160,21 +160,24 @@ class RecordedPaged(Recorded[P, Inputs], PagedOp[P, Inputs]):
         return as_float32(peak / min(limits(case.stored)[1], 448) * rng.uniform(1, 2))
 
     def fewer(self, case: P) -> Iterator[tuple[str, P]]:
-        batch, steps = case.spans, getattr(case, "steps", [case.page_size])
+        batch, steps = case.stretches, getattr(case, "steps", [case.page_size])
         for kept in sublists(batch):
-            yield "sequences", case.with_spans(kept)
+            yield "sequences", case.with_stretches(kept)
         yield from ((f"{EARLY} heads", other) for other in case.fewer_heads())
         for s in sorted(sorted(range(len(batch)), key=lambda s: -batch[s].total)[:_FEW]):
             for name, shorter in _shorter(batch[s], steps):
-                yield f"{EARLY} {name} {s}", case.with_spans([*batch[:s], shorter, *batch[s + 1 :]])
+                yield (
+                    f"{EARLY} {name} {s}",
+                    case.with_stretches([*batch[:s], shorter, *batch[s + 1 :]]),
+                )
         # The op's own moves, where they leave each query with its first keys.
         usual = super(Recorded, self).smaller(case)  # type: ignore[safe-super]
         yield from ((name, x) for name, x in usual if x.query_lens == case.query_lens)
 
 
-def _shorter(span: Span, steps: Sequence[int]) -> Iterator[tuple[str, Span]]:
-    counts = fewer(span.new, 1, steps)
-    yield from (("later tokens of", span.ending(new)) for new in counts)
-    yield from (("earlier tokens of", span.last_new(new)) for new in counts)
-    lengths = fewer(span.total, 1, [*steps, span.new])
-    yield from (("older keys of", span.last_keys(total)) for total in lengths)
+def _shorter(stretch: Stretch, steps: Sequence[int]) -> Iterator[tuple[str, Stretch]]:
+    counts = fewer(stretch.new, 1, steps)
+    yield from (("later tokens of", stretch.ending(new)) for new in counts)
+    yield from (("earlier tokens of", stretch.last_new(new)) for new in counts)
+    lengths = fewer(stretch.total, 1, [*steps, stretch.new])
+    yield from (("older keys of", stretch.last_keys(total)) for total in lengths)

@@ -20,7 +20,7 @@ from oracle.core.paged.placement import Placement, place, positions
 from oracle.core.recorded.arrays import Call
 from oracle.core.recorded.excerpt import Excerpt, Tensors, converted, pick
 from oracle.core.recorded.op import Fields
-from oracle.core.recorded.paged import Cache, PagedExcerpt, RecordedPaged, Span, pool_fields
+from oracle.core.recorded.paged import Cache, PagedExcerpt, RecordedPaged, Stretch, pool_fields
 from oracle.core.sizes import Size, chance, edgy
 from oracle.declare import dtype_name
 from oracle.ops.attention import adopt, generate
@@ -188,14 +188,14 @@ class RecordedAttention(
             case = case.but(padding_rows=case.padding_seqs)
         if "window" not in named and (case.window or 0) >= case.max_seq_len:
             case = case.but(window=None)
-        batch = case.spans
+        batch = case.stretches
         if not self.ragged or "no_empty_sequences" in self.waived:
             batch = [each for each in batch if each.new]
         if not self.takes_keyless_rows(case.lengths) or "no_empty_sequences" in self.waived:
             batch = [each for each in batch if each.total or not each.new]
         if self.kernel.names("num_decodes"):
             batch.sort(key=lambda each: each.new != 1)
-        return case.with_spans(batch)
+        return case.with_stretches(batch)
 
     def part(self, rng: Random, case: A, size: Size | None) -> A:
         """Prefills and decodes that an engine could run on these values."""
@@ -203,12 +203,12 @@ class RecordedAttention(
             case = self._served_otherwise(rng, case, size)
             on_the_way = not size.extreme and chance(rng, 0.35)
             case = (self._on_the_way if on_the_way else self._any_batch)(rng, case, size)
-        batch = case.spans
+        batch = case.stretches
         if not self.ragged:
             batch = [each.last_new(min(each.new, 1)) for each in batch]
         elif "no_prefix" in self.waived:
             batch = [each.last_keys(min(each.new, each.total)) for each in batch]
-        return case.with_spans(batch)
+        return case.with_stretches(batch)
 
     def _served_otherwise(self, rng: Random, case: A, size: Size) -> A:
         """Perhaps as one tensor-parallel rank, with another scale, or without the causal mask."""
@@ -225,20 +225,20 @@ class RecordedAttention(
 
     def _on_the_way(self, rng: Random, case: A, size: Size) -> A:
         """A few steps that lead up to the recorded call."""
-        live, page = [each for each in case.spans if each.new and each.total], [case.page_size]
+        live, page = [each for each in case.stretches if each.new and each.total], [case.page_size]
         room = _PART_ELEMENTS // (case.max_seq_len * case.kv_heads * case.head_size)
         count = rng.randint(1, max(min(3 if size.interpreted else 8, room), 1))
         batch = [x.ending(edgy(rng, x.new, 1, page)) for x in rng.choices(live, k=count)]
         most = 40 if size.interpreted else 160
         news = [rng.choice((1, edgy(rng, min(each.new, most), 1, page))) for each in batch]
-        batch = list(map(Span.last_new, batch, news))
+        batch = list(map(Stretch.last_new, batch, news))
         if chance(rng, 0.2):
-            batch.insert(rng.randint(0, count), Span(0, 0, 0, 0))
-        return case.but(shared=chance(rng, 0.5)).with_spans(batch)
+            batch.insert(rng.randint(0, count), Stretch(0, 0, 0, 0))
+        return case.but(shared=chance(rng, 0.5)).with_stretches(batch)
 
     def _any_batch(self, rng: Random, case: A, size: Size) -> A:
         """The lengths of any check. A sequence that outgrows the recording goes round it again."""
-        live = [each for each in case.spans if each.new and each.total]
+        live = [each for each in case.stretches if each.new and each.total]
         lengths = self.blank(rng, self.config(case), size._replace(edge=None)).lengths
         if not (size.extreme or size.interpreted) and chance(rng, 0.7):  # among others' decodes
             room = _PART_ELEMENTS // (_DECODES * case.kv_heads * case.head_size)
@@ -246,7 +246,7 @@ class RecordedAttention(
             lengths += [(1, edgy(rng, most, 1, [case.page_size])) for _ in range(_DECODES)]
             rng.shuffle(lengths)
         batch = [rng.choice(live).resized(new, total) for new, total in lengths]
-        return case.but(shared=False).with_spans(batch)
+        return case.but(shared=False).with_stretches(batch)
 
     def arranged(self, rng: Random, case: A, config: Config) -> A:
         case, named = super().arranged(rng, case, config), self.named_features()
@@ -268,7 +268,9 @@ class RecordedWriteAttention(RecordedAttention, records=["write_attention"]):
     def read(self, call: Call) -> tuple[Fields, Tensors]:
         fields, tensors = super().read(call)
         case = self.case_type(**fields).opened()
-        keys = torch.tensor([x.key + x.total - n for x in case.spans for n in range(x.new, 0, -1)])
+        keys = torch.tensor(
+            [x.key + x.total - n for x in case.stretches for n in range(x.new, 0, -1)]
+        )
         require(min(case.past_lens) >= 0, "a new token has no slot")
         for name, given, scale in (("k", "key", case.k_scale), ("v", "value", case.v_scale)):
             new = converted(self.given(call.given, given, 3)[: len(keys)], case.stored, scale)

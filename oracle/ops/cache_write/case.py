@@ -48,7 +48,7 @@ class Write:
     position: Tensor
     placement: Placement
     old_slots: Tensor
-    old: Tensor
+    old: Tensor  # K and V, of which V uses its first lanes
 
 
 def build(case: WriteCase) -> Write:
@@ -66,8 +66,11 @@ def build(case: WriteCase) -> Write:
 
     shape = (case.rows, case.kv_heads, case.head_size)
     key, value = (
-        PROBES[case.probe](Stream(case.seed, name), shape, case, scale)
-        for name, scale in (("key", case.k_scale), ("value", case.v_scale))
+        PROBES[case.probe](Stream(case.seed, name), (*shape[:2], lanes), case, scale)
+        for name, lanes, scale in (
+            ("key", case.head_size, case.k_scale),
+            ("value", case.v_lanes, case.v_scale),
+        )
     )
     recent = [max(past - case.page_size - 1, 0) for past in case.past_lens]
     old_slots = placement.slots(recent, case.past_lens)

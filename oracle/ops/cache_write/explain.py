@@ -74,7 +74,7 @@ def _values(diagnosis: Diagnosis) -> Explanation | None:
     index = STORED.index(name)
     hypotheses = [
         Hypothesis(Explanation(cause, headline), _fit(test))
-        for cause, headline, test in (*_scalings(index), *_roundings(case), *_zeros(case))
+        for cause, headline, test in (*_scalings(index), *_roundings(case), *_zeros(case, index))
     ]
     return agreed(survivors(hypotheses, [_side(call, index) for call in calls]))
 
@@ -92,6 +92,7 @@ def _side(call: Call, index: int) -> Side:
     real, name = write.slots >= 0, STORED[index]
     sides = [(write.key[real], write.case.k_scale), (write.value[real], write.case.v_scale)]
     (given, scale), (other, other_scale) = sides[index], sides[1 - index]
+    other = torch.nn.functional.pad(other, (0, given.shape[2] - other.shape[2]))  # V may be narrow
     stored, tokens, wrong = call.outputs[name].flatten(2), torch.arange(len(given)), False
     try:
         judge_stored(name, stored, given, scale)
@@ -133,11 +134,12 @@ def _roundings(case: WriteCase) -> Iterator[tuple[str, str, Explains]]:
         yield from _narrowed(dtype)
 
 
-def _zeros(case: WriteCase) -> Iterator[tuple[str, str, Explains]]:
+def _zeros(case: WriteCase, side: int) -> Iterator[tuple[str, str, Explains]]:
     def past(index: Tensor, kept: int) -> Explains:
         return lambda s: torch.where(index < kept, s.holds(s.exact), s.stored == 0)
 
-    element = torch.arange(case.kv_heads * case.head_size).view(case.kv_heads, -1)
+    lanes = (case.head_size, case.v_lanes)[side]
+    element = torch.arange(case.kv_heads * lanes).view(case.kv_heads, -1)
     for unit, index in (("head", element[0]), ("token", element)):
         for kept in (2**power for power in range(4, (index.numel() - 1).bit_length())):
             headline = f"Each {unit} is stored as 0 from element {kept:,} on."

@@ -39,7 +39,7 @@ class CacheWrite(PagedOp[WriteCase, Write]):
     features: tuple[str, ...] = ("k_scale", "v_scale")
     arguments: tuple[str, ...] = (
         *("key", "value", *CACHES, "slots", *FORMS),
-        *("batch_indices", "positions", "slices", "num_slices", "num_slices_tensor"),
+        *("batch_indices", "positions", "slices", "num_slices", "num_slices_tensor", "value_size"),
     )
 
     @property
@@ -151,7 +151,7 @@ class CacheWrite(PagedOp[WriteCase, Write]):
     def pack(self, inputs: Write, memory: Memory) -> Mapping[str, object]:
         case, slots = inputs.case, inputs.slots
         pool = Pool(memory, self.layout, case, inputs.placement)
-        pool.store(inputs.old_slots, *inputs.old)
+        pool.store(inputs.old_slots, inputs.old[0], inputs.old[1][..., : case.v_lanes])
         pool.writable(STORED, slots[slots >= 0])
         if "scratch_page_tail" in self.waived:
             pool.spare_tails(case, inputs.placement)
@@ -159,6 +159,7 @@ class CacheWrite(PagedOp[WriteCase, Write]):
         return forms(case, inputs.placement) | {
             "key": inputs.key,
             "value": inputs.value,
+            "value_size": case.v_lanes,
             "slots": slots,
             "batch_indices": inputs.sequence.int,
             "positions": inputs.position.int,
@@ -194,17 +195,20 @@ class CacheWrite(PagedOp[WriteCase, Write]):
         arguments = table_form(arguments, 1)
         key, value = (self.given(arguments, name, 3).cpu() for name in ("key", "value"))
         slots = self.given(arguments, "slots", 1).long().cpu()
-        matching = key.shape == value.shape and len(key) == len(slots)
+        matching = key.shape[:2] == value.shape[:2] and len(key) == len(slots)
         require(matching, "key, value and slots must match")
         caches = [self.given(arguments, name) for name in cache_names(self.layout)]
-        k, _ = self.adopt_cache(caches, key.shape[2], arguments)
+        k, v = self.adopt_cache(caches, key.shape[2], arguments)
         (pages, page_size, kv_heads), real = k.shape[:3], slots[slots >= 0]
         require(kv_heads == key.shape[1], f"key has {key.shape[1]} heads, and the cache {kv_heads}")
+        lanes = value.shape[2]
+        require(v.shape[3] == lanes, f"value has heads of {lanes}, and the cache of {v.shape[3]}")
         case = WriteCase(
             dtype=dtype_name(key.dtype),
             cache_dtype=dtype_name(k.dtype),
             heads=(kv_heads, kv_heads),
             head_size=key.shape[2],
+            value_size=lanes,
             page_size=page_size,
             query_lens=(len(real),),
             seq_lens=(len(real),),

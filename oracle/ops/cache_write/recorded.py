@@ -54,6 +54,7 @@ class RecordedWrite(RecordedPaged[WriteExcerpt, Write], CacheWrite, records=["ca
             "cache_dtype": "auto" if cache.k.dtype == key.dtype else dtype_name(cache.k.dtype),
             "heads": (kv_heads, kv_heads),
             "head_size": head_size,
+            "value_size": value.shape[2],
             "page_size": size,
             "query_lens": query_lens,
             "seq_lens": seq_lens,
@@ -95,9 +96,10 @@ class RecordedWrite(RecordedPaged[WriteExcerpt, Write], CacheWrite, records=["ca
         return sequence, positions(begins.tolist(), stops.tolist())[1]
 
     def select(self, case: WriteExcerpt, tensors: Tensors) -> Tensors:
-        index = case.entries()[0], case.head_ids(1), case.head_size
+        index, lanes = (case.entries()[0], case.head_ids(1)), (case.head_size, case.v_lanes)
         dtype = torch_dtype(case.dtype)
-        return {name: converted(pick(tensors[name], *index), dtype) for name in self.scaled}
+        sides = zip(self.scaled, lanes, strict=True)
+        return {name: converted(pick(tensors[name], *index, n), dtype) for name, n in sides}
 
     def assemble(self, case: WriteExcerpt, tensors: Tensors) -> Write:
         write = build(case.but(probe="normal"))  # which fills the padding rows and the old tokens
@@ -114,9 +116,9 @@ class RecordedWrite(RecordedPaged[WriteExcerpt, Write], CacheWrite, records=["ca
     def part(self, rng: Random, case: WriteExcerpt, size: Size | None) -> WriteExcerpt:
         if not size:
             return case
-        chosen = rng.choices(case.spans, k=rng.randint(1, 8))
+        chosen = rng.choices(case.stretches, k=rng.randint(1, 8))
         batch = [each.ending(edgy(rng, each.new)) for each in chosen]
-        case = case.with_spans([each.last_new(edgy(rng, min(each.new, 300))) for each in batch])
+        case = case.with_stretches([each.last_new(edgy(rng, min(each.new, 300))) for each in batch])
         return case.but(padding=case.padding[:8])
 
 
