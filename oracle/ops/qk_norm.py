@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
@@ -11,12 +10,13 @@ from oracle.core.formats import Precision, torch_dtype
 from oracle.core.paged.op import heads_in_words
 from oracle.core.sizes import HEAD_SIZES, HEADS, counted
 from oracle.core.stream import Stream
-from oracle.ops.explain.norms import wrong_norm
+from oracle.ops.explain.norms import NormStudy, Side
 from oracle.ops.rms_norm import EPS, norm_bound
 from oracle.reference import norm
 from oracle.spec import probes
-from oracle.spec.case import DefinedCase
+from oracle.spec.case import DefinedCase, Tensors
 from oracle.spec.definition import op
+from oracle.spec.explain import nudge
 from oracle.spec.keywords import Axis
 from oracle.spec.magnitudes import draw_exponents
 from oracle.spec.op import DefinedOp
@@ -97,4 +97,12 @@ class QkNorm(DefinedOp[DefinedCase]):
         return [counted(sizes["tokens"], "token"), f"{heads} of {sizes['head_size']}"]
 
 
-qk_norm.explains(partial(wrong_norm, norm_bound))
+def sides(inputs: Tensors) -> dict[str, Side]:
+    given, eps, k_eps = inputs.tensors, inputs.case.eps, inputs.case.k_eps
+    return {
+        "q": Side(given["q"], given["q_weight"], eps),
+        "k": Side(given["k"], given["k_weight"], eps if k_eps is None else k_eps),
+    }
+
+
+qk_norm.explains(NormStudy(norm_bound, sides, nudge))

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from oracle.core.formats import FORMATS, Precision, as_float32, torch_dtype
 from oracle.core.stream import Stream
-from oracle.ops.explain.norms import wrong_norm
+from oracle.ops import fused_norm
 from oracle.reference import norm
 from oracle.spec import probes
 from oracle.spec.case import DefinedCase
@@ -29,14 +28,27 @@ WIDTHS = (
 )
 
 
-@op(rows=Axis(batch=True, field="tokens"), width=Axis(usual=WIDTHS, field="head_size"), eps=EPS)
+@op(
+    rows=Axis(batch=True, field="tokens"),
+    width=Axis(usual=WIDTHS, field="head_size"),
+    eps=EPS,
+    **fused_norm.SCALARS,
+)
 def rms_norm(
     x: Float[Tensor, "rows width"],
     weight: Float[Tensor, " width"],
     eps: float = 1e-6,
     weight_offset: float = 0.0,
+    residual: Float[Tensor, "rows width"] | None = None,
+    gate: Float[Tensor, "rows width"] | None = None,
+    activation: str = "silu",
+    gate_first: bool = False,
+    group_size: int | None = None,
 ) -> Float[Tensor, "rows width"]:
-    return norm.rms_norm(x, weight, eps=eps, weight_offset=weight_offset)
+    return norm.rms_norm(
+        x, weight, eps=eps, weight_offset=weight_offset, residual=residual,
+        gate=gate, activation=activation, gate_first=gate_first, group_size=group_size,
+    )  # fmt: skip
 
 
 @rms_norm.prepare
@@ -44,7 +56,6 @@ def distinct_weights(case: DefinedCase, width: int) -> dict[str, Tensor]:
     return {"weight": probes.weight(Stream(case.seed, "weight"), torch_dtype(case.dtype), width)}
 
 
-@rms_norm.bound
 def norm_bound(
     x: Tensor, weight: Tensor, eps: float, weight_offset: float, exact: Tensor, precision: Precision
 ) -> Tensor:
@@ -57,4 +68,4 @@ def norm_bound(
     return relative * exact.abs() + 2 * precision.tiny * (1 + weight) + flushed
 
 
-rms_norm.explains(partial(wrong_norm, norm_bound))
+fused_norm.add_to(rms_norm, norm_bound)

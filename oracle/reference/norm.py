@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 NormVariant: TypeAlias = Literal["cast_after", "cast_before", "gemma"]
+ACTIVATIONS = ("silu", "sigmoid")
 
 
 def rms_norm(
@@ -21,10 +22,39 @@ def rms_norm(
     *,
     eps: float,
     weight_offset: float = 0.0,
+    residual: Float[Tensor, "*rows width"] | None = None,
+    gate: Float[Tensor, "*rows width"] | None = None,
+    activation: str = "silu",
+    gate_first: bool = False,
+    group_size: int | None = None,
 ) -> Float64[Tensor, "*rows width"]:
-    """y = x / sqrt(mean(x^2) + eps) (weight_offset + weight), for each row alone, in float64."""
+    """y = x / sqrt(mean(x^2) + eps) (weight_offset + weight), for each row alone, in float64.
+
+    x + residual takes the place of x. The mean is over each group of `group_size` lanes, or over
+    the row. activation(gate) multiplies x if `gate_first`, and otherwise y.
+    """
     has_shape(x.shape[-1:], weight=weight)
-    return _unit_rms(x.double(), eps) * (weight_offset + weight.double())
+    has_shape(x.shape, residual=residual, gate=gate)
+    if group_size is not None and (group_size < 1 or len(weight) % group_size):
+        raise ValueError(f"group_size must divide the width {len(weight)}; got {group_size}")
+    x = x.double() if residual is None else x.double() + residual
+    factor = None if gate is None else activated(gate, activation)
+    if factor is not None and gate_first:
+        x, factor = x * factor, None
+    if group_size is None:
+        unit = _unit_rms(x, eps)
+    else:
+        unit = _unit_rms(x.unflatten(-1, (len(weight) // group_size, group_size)), eps).flatten(-2)
+    y = unit * (weight_offset + weight.double())
+    return y if factor is None else y * factor
+
+
+def activated(gate: Float[Tensor, "*shape"], activation: str) -> Float64[Tensor, "*shape"]:
+    """sigmoid(gate), or silu(gate) = gate sigmoid(gate)."""
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be silu or sigmoid; got {activation!r}")
+    sigmoid = gate.double().sigmoid()
+    return gate * sigmoid if activation == "silu" else sigmoid
 
 
 def rounded_rms_norm(

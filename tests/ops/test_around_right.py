@@ -94,7 +94,7 @@ def test_verify_judges_a_merge():
     assert oracle.verify("merge_states", right.merged(**states), **states).share <= 1
     with pytest.raises(AssertionError, match='lse_base="e"'):
         oracle.verify("merge_states", right.merged(**states), lse_base=2, **states)
-    with pytest.raises(UsageError, match=r"\[tokens, heads\]"):
+    with pytest.raises(UsageError, match="lse_a has the shape"):
         oracle.verify("merge_states", states["out_a"], **states | {"lse_a": lse_a.T})
 
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Generic, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from oracle.core.case import Case
+from oracle.core.expectations import Within
 from oracle.core.explain import (
     Call,
     Diagnosis,
@@ -21,11 +24,9 @@ from oracle.core.explain import (
     survivors,
 )
 from oracle.core.formats import Precision, as_float32
-from oracle.core.op import Explanation, Op
+from oracle.core.op import Explanation, Inputs, Op
+from oracle.core.stream import Stream
 from oracle.core.violation import Violation
-from oracle.spec.case import DefinedCase
-from oracle.spec.explain import nudge
-from oracle.spec.op import DefinedOp
 
 Bound = Callable[[Tensor, Tensor, float, float, Tensor, Precision], Tensor]
 
@@ -45,7 +46,8 @@ class Rows:
     other_weight: Tensor
     other_eps: float
     judged: Tensor  # [tokens, heads]: the wrong rows, if there are any
-    bound: Callable[[Rows, Tensor], Tensor]
+    bound: Callable[[Tensor], Tensor]  # for results of these sizes
+    finish: Callable[[Tensor], Tensor]
     wrong: bool
     alike: bool
 
@@ -53,18 +55,15 @@ class Rows:
     def squares(self) -> Tensor:
         return self.x.square().mean(-1, keepdim=True)
 
-    def norm(self, squares: Tensor | None = None, **changes: Any) -> Tensor:
+    def norm(self, squares: Tensor | None = None, **changes: Tensor | float) -> Tensor:
         """The reference, with another mean of squares or with other fields."""
-        r = replace(self, **changes)
-        return (
-            r.x
-            * ((r.squares if squares is None else squares) + r.eps).rsqrt()
-            * (r.weight + r.offset)
-        )
+        r = replace(self, **changes)  # type: ignore[arg-type]
+        rho = ((r.squares if squares is None else squares) + r.eps).rsqrt()
+        return self.finish(r.x * rho * (r.weight + r.offset))
 
     def fit(self, changed: Tensor) -> Fit:
         right = self.norm()
-        bound = self.bound(self, torch.fmax(right.abs(), changed.nan_to_num(0, 0, 0).abs()))
+        bound = self.bound(torch.fmax(right.abs(), changed.nan_to_num(0, 0, 0).abs()))
         got, changed = (x.masked_fill(~x.isfinite(), math.inf) for x in (self.got, changed))
         return fit_within(*(x[self.judged] for x in (got, changed, right, bound)))
 
@@ -72,69 +71,86 @@ class Rows:
 Guess = tuple[Explanation, Callable[[Rows], Tensor]]
 
 
-def wrong_norm(norm_bound: Bound, diagnosis: Diagnosis) -> Explanation | None:
-    op, case, name = diagnosis.op, diagnosis.case, diagnosis.violation.evidence.get("result", "")
-    if not diagnosis.first or not isinstance(op, DefinedOp):
-        return None
-    calls = diagnosis.calls(_other_values(case), _other_arguments(op, case))
-    observations = [_rows(norm_bound, op, call, name) for call in calls]
-    hypotheses = [*_eps(op, name), *_weights(op, name), *_sums(case.head_size)]
-    if mistakes := survivors([_hypothesis(*each) for each in hypotheses], observations):
-        return agreed(mistakes)
+class Side(NamedTuple):
+    """What one result is the norm of."""
 
-    def errors(call: Call) -> Tensor:
-        rows = _rows(norm_bound, op, call, name, only_wrong=False)
-        return (rows.got - rows.norm()) / rows.bound(rows, rows.norm())
+    x: Tensor
+    weight: Tensor
+    eps: float
 
-    return _overflow(diagnosis, observations[0]) or narrow_arithmetic(
-        diagnosis, calls, nudge, errors
-    )
+
+@dataclass(frozen=True)
+class NormStudy(Generic[Inputs]):
+    """Why a norm is wrong. An op says how to read a call's inputs, and what follows the norm."""
+
+    bound: Bound
+    sides: Callable[[Inputs], Mapping[str, Side]]  # by the name of the result
+    nudge: Callable[[Inputs, Stream], Inputs]
+    finish: Callable[[Inputs, Tensor, Tensor], Tensor] = lambda inputs, tokens, y: y
+
+    def __call__(self, diagnosis: Diagnosis) -> Explanation | None:
+        op, case, name = diagnosis.op, diagnosis.case, diagnosis.violation.evidence.get("result")
+        if not diagnosis.first or name not in self.sides(diagnosis.inputs):
+            return None
+        calls = diagnosis.calls(_other_values(case), _other_arguments(op, case))
+        observations = [self._rows(op, call, name) for call in calls]
+        hypotheses = [*_eps(op, name), *_weights(op, name), *_sums(case.head_size)]
+        if mistakes := survivors([_hypothesis(*each) for each in hypotheses], observations):
+            return agreed(mistakes)
+
+        def errors(call: Call) -> Tensor:
+            rows = self._rows(op, call, name, only_wrong=False)
+            return (rows.got - rows.norm()) / rows.bound(rows.norm())
+
+        return _overflow(diagnosis, observations[0]) or narrow_arithmetic(
+            diagnosis, calls, self.nudge, errors
+        )
+
+    def _rows(self, op: Op, call: Call, name: str, *, only_wrong: bool = True) -> Rows:
+        """The op's judge stops at the first wrong result, so this one is judged here."""
+        sides, expected = self.sides(call.inputs), cast(Within, op.expectations(call.inputs)[name])
+        x, weight, eps = sides[name]
+        other = sides[{"q": "k", "k": "q"}.get(name, name)]  # a lone norm is its own other
+        parts = call.outputs[name], x, expected.values, expected.bounds
+        got, x, right, bounds = (each if each.dim() == 3 else each[:, None] for each in parts)
+        judged, wrong = torch.ones(got.shape[:2], dtype=torch.bool), False
+        try:
+            expected.check(name, call.outputs)
+        except Violation as violation:
+            rows = violation.evidence["wrong"].reshape(got.shape).any(2)
+            judged, wrong = rows if only_wrong else judged, True
+        tokens = judged.any(1).nonzero()[:_MOST_TOKENS, 0]
+        own = x[tokens].double(), weight.double(), eps, op.options.weight_offset
+        precision = op.precision(call.inputs.case.dtype)
+        beyond_the_norm = bounds[tokens] - self.bound(*own, right[tokens], precision)
+
+        def bound(y: Tensor) -> Tensor:
+            return self.bound(*own, y, precision) + beyond_the_norm.nan_to_num(0)
+
+        finish = functools.partial(self.finish, call.inputs, tokens)
+        others = other.weight.double(), other.eps, judged[tokens], bound, finish
+        return Rows(got[tokens].double(), *own, *others, wrong, call.alike)
 
 
 def _hypothesis(explanation: Explanation, change: Callable[[Rows], Tensor]) -> Hypothesis[Rows]:
     return Hypothesis(explanation, lambda rows: rows.fit(change(rows)))
 
 
-def _rows(
-    norm_bound: Bound, op: DefinedOp, call: Call, name: str, *, only_wrong: bool = True
-) -> Rows:
-    """The op's judge stops at the first wrong result, so this one is judged here."""
-    given, precision = op.named(call.inputs), op.precision(call.inputs.case.dtype)
-    sides = {"q": ("q", "q_weight", "eps"), "k": ("k", "k_weight", "k_eps")}
-    own = sides.get(name, ("x", "weight", "eps"))
-    other = sides.get({"q": "k", "k": "q"}.get(name, ""), own)  # a lone norm is its own other
-    x, weight, eps, _, other_weight, other_eps = (given[each] for each in (*own, *other))
-    got, x = (each if each.dim() == 3 else each[:, None] for each in (call.outputs[name], x))
-    judged, wrong = torch.ones(got.shape[:2], dtype=torch.bool), False
-    try:
-        op.expectations(call.inputs)[name].check(name, call.outputs)
-    except Violation as violation:
-        rows = violation.evidence["wrong"].reshape(got.shape).any(2)
-        judged, wrong = rows if only_wrong else judged, True
-    tokens = judged.any(1).nonzero()[:_MOST_TOKENS, 0]
-
-    def bound(r: Rows, y: Tensor) -> Tensor:
-        return norm_bound(r.x, r.weight, r.eps, r.offset, y, precision)
-
-    facts = weight, eps, given["weight_offset"], other_weight, other_eps, judged[tokens], bound
-    return Rows(got[tokens].double(), x[tokens], *facts, wrong, call.alike)
-
-
-def _other_values(case: DefinedCase) -> Iterator[DefinedCase]:
+def _other_values(case: Case) -> Iterator[Case]:
     """The same sizes again, ordinary ones, and those at which eps matters."""
     yield case.but(seed=case.seed + 1)
     for step, probe in enumerate(("normal", "offset", "spike", "constant"), 2):
         yield case.but(seed=case.seed + step, probe=probe, exponents=(0, 0))
-    for eps in map(float, filter(None, dict.fromkeys(case.scalars.values()))):
+    for eps in filter(None, dict.fromkeys(map(vars(case).get, ("eps", "k_eps")))):
         yield case.but(probe="normal", exponents=_near(eps**0.5))
         yield case.but(probe="normal", exponents=_near(eps / 4))
 
 
-def _other_arguments(op: DefinedOp, case: DefinedCase) -> Iterator[DefinedCase]:
+def _other_arguments(op: Op, case: Case) -> Iterator[Case]:
     """More tokens and other values of eps. Many formulas fit a row of one lane, so wider too."""
     fields = vars(case)
     for values in ({"eps": 3e-3, "k_eps": 2e-4}, {"eps": 3e-7, "k_eps": 4e-5}):
-        named = {name: as_float32(values[name]) for name in op.named_features()}
+        named = {name: as_float32(x) for name, x in values.items() if op.kernel.names(name)}
         other = case.but(tokens=fields["tokens"] + 3, probe="normal", **named)
         eps = vars(other)["eps"]
         yield from (other.but(exponents=_near(size)) for size in (eps**0.5, eps / 4))

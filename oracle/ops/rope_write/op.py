@@ -39,7 +39,9 @@ class RopeWrite(RotaryOp[Any, Any], CacheWrite):
     case_type = RopeWriteCase
     features = ("interleaved", *CacheWrite.features)
     arguments = tuple(
-        name for name in dict.fromkeys(ARGUMENTS + CacheWrite.arguments) if name != "key"
+        name
+        for name in dict.fromkeys(ARGUMENTS + CacheWrite.arguments)
+        if name not in ("key", "value_size")
     )
 
     @property
