@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from oracle.cli.pages import pages
 from oracle.declare import UsageError
 from oracle.models.read import read_model
-from oracle.tools.pages import parse_bytes
+from oracle.tools.pages.plan import parse_bytes
 
 LLAMA = {
     "hidden_size": 4096,
@@ -175,6 +175,21 @@ def test_values_are_counted_at_their_own_size(saved):
 
 
 @pytest.mark.parametrize(
+    ("flags", "head_bytes"),
+    [
+        ("--dtype fp8", 64),
+        ("--dtype fp8 --scales head", 64),
+        ("--dtype int8 --scales token", 64 + 4),
+        ("--dtype int4", 32 + 4),
+        ("--dtype nvfp4", 32 + 4),
+        ("--dtype nvfp4 --head-size 128", 64 + 8),
+    ],
+)
+def test_scales_are_counted(flags, head_bytes):
+    assert plan(f"{FLAGS} {flags}")["token_bytes"] == 2 * 2 * head_bytes
+
+
+@pytest.mark.parametrize(
     ("text", "count"),
     [("4096", 4096), ("7 B", 7), ("1.5GB", 1_500_000_000), (" 40 gib", 40 * 2**30), ("0", 0)],
 )
@@ -193,6 +208,11 @@ def test_memory_is_read_with_its_unit(text, count):
         (f"{FLAGS} --backend npu", "--backend must be one of gpu, tpu, openvino"),
         (f"{FLAGS} --backend openvino --dtype fp8", "only to --dtype uint8"),
         (f"{FLAGS} --kv-heads 8 --tensor-parallel 3", "--tensor-parallel must divide"),
+        (f"{FLAGS} --scales token", "--scales goes with"),
+        (f"{FLAGS} --dtype fp8 --scales row", "unknown --scales"),
+        (f"{FLAGS} --dtype ds_656", "only a latent row of 576"),
+        (f"{FLAGS} --dtype nvfp4 --backend tpu", "only under --backend gpu"),
+        (f"{FLAGS} --state-dtype int8", "unknown --state-dtype"),
         (f"{FLAGS} --latent-size 576", "either --latent-size"),
         ("--layers 1 --latent-size 576 --max-len 9 --backend tpu", "no layout for latent"),
     ],

@@ -10,6 +10,7 @@ from dataclasses import replace
 from oracle.declare import UsageError, unknown
 from oracle.models.config import MAX_LAYERS, MAX_LEN, Config, number, size
 from oracle.models.model import Attention, Model, Recurrence, grouped
+from oracle.models.steps import Norm, Rope
 
 _LAYERS = (
     *("decoder_layers", "num_decoder_layers", "num_hidden_layers"),
@@ -54,7 +55,7 @@ def describe(config: Config, name: str) -> Model:
         attention=grouped(layers[kind] for kind in kinds if kind in layers),
         recurrences=tuple(Recurrence(x, kinds.count(x)) for x in _RECURRENT if x in kinds),
         hidden_size=width,
-        norm_widths=(width or 0,),
+        norms=(Norm(width or 0),),
         max_len=size(config, *MAX_LEN),
         counted=bool(size(config, *_LAYERS) or config.get("layer_types")),
     )
@@ -84,8 +85,7 @@ def _attention(config: Config) -> Attention:
             head_size=rank + (rotary or 0),
             value_size=rank,
             scale=layer.scale or (unrotated and (unrotated + (rotary or 0)) ** -0.5),
-            rotary_size=rotary or 0,
-            rotary_last=True,
+            rope=Rope(rotary, last=True) if rotary else None,
             qk_norm=False,
         )
     usual = math.isclose((layer.scale or 0) ** 2 * head_size, 1, rel_tol=1e-6)

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from oracle.declare import UsageError
-from oracle.models.model import Attention, Model
+from oracle.models.model import Attention, Model, Recurrence
+from oracle.models.steps import Rows
 
 
 class Flags(NamedTuple):
@@ -29,11 +30,23 @@ class Shape(NamedTuple):
     value_size: int
 
 
+class Further(NamedTuple):
+    """Rows that a layer caches beside K and V. Those of DeepSeek's indexer are always quantised."""
+
+    rows: Rows
+    quantised: bool
+
+
 class Sizes(NamedTuple):
+    """A model whose layers only recur has no `layers`, and needs no `max_len`."""
+
     layers: dict[Shape, int]
     max_len: int
-    dtype: str | None
+    dtype: str | None  # of the cache
     notes: tuple[str, ...]  # what the figures leave out, or overstate
+    further: dict[Further, int]
+    recurrences: tuple[Recurrence, ...]
+    model_dtype: str | None
 
 
 def cache_sizes(model: Model | None, flags: Flags) -> Sizes:
@@ -44,8 +57,11 @@ def cache_sizes(model: Model | None, flags: Flags) -> Sizes:
     for kind in model.attention:
         if kind.writes_cache:
             layers[_shape(kind, flags)] += kind.count
+    notes = tuple(dict.fromkeys(_notes(model)))
     if not layers:
-        raise UsageError(f"{model.name} keeps no KV cache: it has only {_kinds(model)}")
+        if not any(each.steps for each in model.recurrences):
+            raise UsageError(f"{model.name} keeps no KV cache: it has only {_kinds(model)}")
+        return Sizes({}, 0, None, notes, {}, model.recurrences, model.dtype)
     if flags.layers and len(layers) > 1:
         raise UsageError(
             f"--layers does not say which of the model's {len(layers)} shapes of cache are meant."
@@ -64,7 +80,18 @@ def cache_sizes(model: Model | None, flags: Flags) -> Sizes:
             f"the model's sizes are incomplete. Give {missing}, or a config that has them"
         )
     counts = {shape: flags.layers or count for shape, count in layers.items()}
-    return Sizes(counts, max_len, flags.dtype or model.dtype, tuple(dict.fromkeys(_notes(model))))
+    dtype, further = flags.dtype or model.dtype, _further(model, flags.layers, layers.total())
+    return Sizes(counts, max_len, dtype, notes, further, model.recurrences, model.dtype)
+
+
+def _further(model: Model, given: int | None, caching: int) -> dict[Further, int]:
+    """With `--layers`, the same share of the layers has each kind of row."""
+    found: Counter[Further] = Counter()
+    for kind in model.attention:
+        for rows in kind.rows:
+            quantised = rows.of_indexer and bool(kind.indexer and kind.indexer.heads)
+            found[Further(rows, quantised)] += kind.count
+    return {each: -(-count * (given or caching) // caching) for each, count in found.items()}
 
 
 def _shape(kind: Attention, flags: Flags) -> Shape:
@@ -87,12 +114,13 @@ def _notes(model: Model) -> Iterator[str]:
         if kind.writes_cache and (kind.window or kind.chunk):
             name = "sliding_window" if kind.window else "attention_chunk_size"
             yield f"{name}: every layer is counted at full length, which is the most"
-        if kind.topk or "indexer" in (kind.unusual or ""):
-            yield "not counted: the sparse indexer's own cache"
-        if kind.compression:
-            rate, count = kind.compression, kind.count
-            yield f"not counted: a compressed row for every {rate} tokens, in {count} layers"
+        if kind.indexer and not any(each.of_indexer for each in kind.rows):
+            yield "not counted: any cache of the sparse indexer, for none was seen"
+        if any(each.tokens > 1 for each in kind.rows):
+            yield "not counted: each sequence's last tokens, which wait to be compressed"
         if kind.cache == "cross":
             yield "not counted: K and V of cross attention"
     for each in model.recurrences:
-        yield f"not counted: the recurrent state of {each.count} layers ({each.name})"
+        if not each.whole:
+            some = "some of " * bool(each.steps)
+            yield f"not counted: {some}the recurrent state of {each.count} layers ({each.name})"

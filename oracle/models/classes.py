@@ -12,7 +12,6 @@ import inspect
 import json
 import sys
 import warnings
-from collections import Counter
 from dataclasses import replace
 
 import torch
@@ -21,9 +20,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from oracle.declare import UsageError
-from oracle.models import weightless
+from oracle.models import probes, weightless
 from oracle.models.config import MAX_LEN, Config, language_section, sections
-from oracle.models.model import Model, Recurrence, grouped
+from oracle.models.model import Model, grouped
 from oracle.models.observe import ENCODER_TOKENS, Observer
 from oracle.models.unread import refuse_unread
 
@@ -34,7 +33,7 @@ def describe(fields: Config, name: str) -> Model:
         with warnings.catch_warnings(action="ignore"):
             config = _config(fields)
             decoder = _language_model(config)
-            model = _observed(decoder, config.is_encoder_decoder, name)
+            model = _observed(decoder, config, name)
     except UsageError:
         raise
     except Exception as error:
@@ -111,26 +110,24 @@ def _language_model(config: PreTrainedConfig) -> PreTrainedModel:
     return decoder.eval()
 
 
-def _observed(decoder: PreTrainedModel, has_encoder: bool, name: str) -> Model:
+def _observed(decoder: PreTrainedModel, config: PreTrainedConfig, name: str) -> Model:
     text, observer = decoder.config, Observer(decoder)
     width = getattr(text, "hidden_size", None)
-    if has_encoder:
+    if config.is_encoder_decoder:
         observer.run(encoder_hidden_states=torch.ones(1, ENCODER_TOKENS, width or 0))
     else:
         observer.run()
     if not observer.attention and not observer.recurrences:
         raise UsageError("no attention and no recurrence was seen in it")
-    mrope = any(getattr(each, "mrope_section", None) for each in decoder.modules())
+    layers = grouped(observer.attention)
+    if table := next((x for x in decoder.modules() if getattr(x, "mrope_section", None)), None):
+        layers = tuple(replace(x, rope=x.rope and probes.with_axes(x.rope, table)) for x in layers)
     return Model(
         name=name,
-        attention=grouped(
-            replace(each, mrope=mrope and bool(each.rotary_size)) for each in observer.attention
-        ),
-        recurrences=tuple(
-            Recurrence(*each) for each in Counter(observer.recurrences.values()).items()
-        ),
+        attention=tuple(map(probes.image_masks(config), layers)),
+        recurrences=grouped(each.described() for each in observer.recurrences.values()),
         hidden_size=width,
-        norm_widths=tuple(dict.fromkeys(observer.norm_widths)),
+        norms=tuple(dict.fromkeys(observer.norms)),
         max_len=next((n for key in MAX_LEN if (n := getattr(text, key, 0) or 0) > 0), None),
     )
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from oracle.declare import UsageError
+from oracle.models.block import is_an_indexer
 from oracle.models.model import Attention
 
 Eager = Callable[..., tuple[Tensor, Tensor | None]]
@@ -27,7 +28,7 @@ def handed(
     arguments: Mapping[str, Any],
 ) -> Attention:
     """A call of transformers' attention interface."""
-    indexed = any(type(each).__name__.endswith("Indexer") for each in module.modules())
+    indexed = any(map(is_an_indexer, module.modules()))
     sparse = indexed or any(arguments.get(name) is not None for name in _INDICES)
     compressor = getattr(module, "compressor", None)
     layer = Attention(

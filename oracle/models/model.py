@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeVar
+
+from oracle.models.steps import Indexer, Norm, Recurrent, Rope, Rows, listed
 
 # What a layer of attention reads its keys and values from:
 #   own      K and V that it wrote itself
@@ -36,10 +38,13 @@ class Attention:
     sinks: bool = False
     alibi: bool = False
     unusual: str | None = None  # what it computes that none of these fields can say
-    rotary_size: int | None = None  # 0 without RoPE, and None where that is not known
-    rotary_last: bool = False  # the lanes that turn are a head's last, and not its first
-    mrope: bool = False  # positions have three axes
+    spans: bool = False  # the tokens of an image see each other
+    window_cuts_spans: bool = False
+    rope: Rope | None = Rope()  # noqa: RUF009 (it is frozen)
     qk_norm: bool | None = None  # an RMS norm on each head of q and k. None is not known
+    rope_first: bool = False  # RoPE comes before that norm
+    indexer: Indexer | None = None  # None too where it takes an earlier layer's choice of keys
+    rows: tuple[Rows, ...] = ()
 
     @property
     def writes_cache(self) -> bool:
@@ -66,8 +71,7 @@ class Attention:
             "an earlier layer's cache": self.cache == "shared",
             str(self.unusual): self.unusual,
         }
-        words = [phrase for phrase, used in features.items() if used]
-        return ", ".join([kinds.get(self.cache, "attention"), self.sizes, *words])
+        return listed(f"{kinds.get(self.cache, 'attention')}, {self.sizes}", features)
 
 
 @dataclass(frozen=True)
@@ -76,9 +80,11 @@ class Recurrence:
 
     name: str  # of its class in transformers
     count: int = 1
+    steps: tuple[Recurrent, ...] = ()
+    whole: bool = False  # whether those steps account for all of its state
 
     def __str__(self) -> str:
-        return f"linear attention or other recurrent state ({self.name})"
+        return f"recurrent state ({self.name})"
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,7 @@ class Model:
     attention: tuple[Attention, ...]
     recurrences: tuple[Recurrence, ...] = ()
     hidden_size: int | None = None
-    norm_widths: tuple[int, ...] = ()  # of its RMS norms, but those on the heads of q and k
+    norms: tuple[Norm, ...] = ()  # its RMS norms, but those on the heads of q and k
     max_len: int | None = None
     dtype: str | None = None
     counted: bool = True  # False if its config does not say how many layers it has
@@ -107,9 +113,12 @@ class Model:
         return {name: size for name, size in sizes.items() if size}
 
 
-def grouped(layers: Iterable[Attention]) -> tuple[Attention, ...]:
+Layer = TypeVar("Layer", Attention, Recurrence)
+
+
+def grouped(layers: Iterable[Layer]) -> tuple[Layer, ...]:
     """Layers that are alike as one kind, in the order of their first appearance."""
-    counts: Counter[Attention] = Counter()
+    counts: Counter[Layer] = Counter()
     for layer in layers:
         counts[replace(layer, count=1)] += layer.count
     return tuple(replace(kind, count=count) for kind, count in counts.items() if count)

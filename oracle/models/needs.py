@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from oracle.core import workloads
 from oracle.core.workloads import usual_values
 from oracle.models.model import Attention, Model
+from oracle.models.steps import Norm, Rope
 
 # By the field of a case. None is off, and True is on with values that are drawn.
 Values = dict[str, bool | int | float | str | tuple[int, int] | None]
@@ -47,9 +48,13 @@ def needs(model: Model) -> list[Need]:
     for each in model.recurrences:
         layer = _title(each.count if model.counted else None, str(each))
         found.append(Need(layer, "recurrence", gap="recurrent state", mixes=True))
-    for width in model.norm_widths:
-        layer = f"RMS norms of width {width}" if width else "RMS norms"
-        found.append(_need(layer, "RMS norm", {"head_size": width} if width else {}))
+    for norm in model.norms:
+        if norm == Norm(norm.width):
+            found.append(
+                _need(str(norm), "RMS norm", {"head_size": norm.width} if norm.width else {})
+            )
+        else:
+            found.append(Need(str(norm), "RMS norm", gap="such a norm"))
     return found
 
 
@@ -93,24 +98,24 @@ def _around_attention(layer: str, kind: Attention) -> Iterator[Need]:
         yield from (_need(layer, part, sizes) for part in ("cache write", "page copy"))
     elif kind.writes_cache:
         yield Need(layer, "cache write", gap="a cache other than K and V of one size")
-    if kind.rotary_size != 0:
-        yield _need(layer, "RoPE", _rotation(kind))
-        if plain and not kind.rotary_last:
-            yield _need(layer, "RoPE with cache write", _rotation(kind))
-    if kind.mrope:
+    if rope := kind.rope:
+        yield _need(layer, "RoPE", _rotation(kind, rope))
+        if plain and not rope.last:
+            yield _need(layer, "RoPE with cache write", _rotation(kind, rope))
+    if rope and (rope.sections or rope.axis_map or rope.unusual):
         yield Need(layer, "mRoPE", gap="positions on three axes, as images have")
     if kind.qk_norm is not False:
         yield _need(layer, "QK norm", sizes)
 
 
-def _rotation(kind: Attention) -> Values:
+def _rotation(kind: Attention, rope: Rope) -> Values:
     """Where a head's last lanes turn, engines hand the kernel just those."""
-    if kind.rotary_size is None:
+    if rope.size is None:
         return _sizes(kind)
-    head_size = kind.rotary_size if kind.rotary_last else kind.head_size
-    factor = kind.rotary_size / head_size
-    if int(head_size * factor) < kind.rotary_size:  # the quotient was rounded down
-        factor = (kind.rotary_size + 0.5) / head_size
+    head_size = rope.size if rope.last else kind.head_size
+    factor = rope.size / head_size
+    if int(head_size * factor) < rope.size:  # the quotient was rounded down
+        factor = (rope.size + 0.5) / head_size
     return {"heads": kind.heads, "head_size": head_size, "rotary_factor": factor}
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -17,16 +18,20 @@ from transformers import cache_utils, masking_utils, modeling_utils
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from oracle.declare import UsageError
-from oracle.models import formula
+from oracle.models import formula, probes, recurrent
+from oracle.models.block import TOKENS, Block, Normed, is_an_indexer
 from oracle.models.model import Attention, Cache
+from oracle.models.steps import Conv, Norm, Rope, Rows
 from oracle.models.weightless import Weightless
 
-TOKENS, ENCODER_TOKENS = 5, 7
+ENCODER_TOKENS = 7
+_NORM = re.compile("RMSNorm(Gated)?$", re.IGNORECASE)
 # Layers that keep their state to themselves. The others are seen to write it to the cache.
 _RECURRENT = ("RecurrentBlock", "LightningAttention", "LSTMLayer", "RwkvSelfAttention")
-# These are not run, since their scan in plain torch takes gigabytes.
+# These are not run unless their scan has a stand-in, since in plain torch it takes gigabytes.
 _SCANS = ("Mixer", "DeltaNet", "DeltaAttention", "MambaLayer")
 _SOFTMAXES = (torch.softmax, Tensor.softmax, nn.functional.softmax)
+_RELUS = (torch.relu, Tensor.relu, nn.functional.relu)
 _ROTATIONS = (torch.cos, torch.sin, Tensor.cos, Tensor.sin)
 _MATMULS = (
     torch.matmul,
@@ -38,16 +43,6 @@ _MATMULS = (
 )
 
 
-@dataclass
-class _Block:
-    """What has happened since the last attention."""
-
-    written: tuple[Tensor, Tensor] | None = None  # to the cache
-    again: bool = False  # an earlier pass of a loop wrote to the same place
-    kept: int | None = None  # tokens, by a cache that forgets
-    norms: list[tuple[nn.Module, torch.Size]] = field(default_factory=list)  # and what they took
-
-
 class Observer(Weightless):
     """Most models call transformers' attention interface. The older ones show by their softmax."""
 
@@ -55,13 +50,15 @@ class Observer(Weightless):
         super().__init__()
         self.model = model
         self.attention: list[Attention] = []
-        self.recurrences: dict[nn.Module, str] = {}  # each layer, and the class that recurs
-        self.norm_widths: list[int] = []
+        self.recurrences: dict[nn.Module, recurrent.Recurring] = {}  # by layer
+        self.norms: list[Norm] = []
         self._understood: set[nn.Module] = set()
         self._written: set[tuple[int, int]] = set()
         self._running: list[nn.Module] = []
-        self._block = _Block()
+        self._block = Block()
         self._confirmed: dict[tuple[type, Attention], Attention] = {}
+        self._norms: dict[object, Norm] = {}  # what each class does with each shape
+        self._rotations: dict[object, Rope | None] = {}
         self._local_masks: list[tuple[Tensor, dict[str, int]]] = []
         self._head_size = 0  # of the last product that could be q times K
 
@@ -70,7 +67,7 @@ class Observer(Weightless):
         tokens = torch.full((getattr(self.model.config, "num_codebooks", 1), TOKENS), 3)
         with torch.no_grad(), self._watching(), self:
             self.model(input_ids=tokens, use_cache=any(map(_attends, modules.values())), **inputs)
-        self.norm_widths += [shape[-1] for _, shape in self._block.norms]
+        self.norms += [each.norm for each in self._block.norms]
         for name, module in modules.items():
             if _attends(module) or (_is_a_layer(module) and _convolves(module)):
                 self._account_for(name, module)
@@ -83,22 +80,22 @@ class Observer(Weightless):
             raise UsageError(f"it is not clear what its {type(module).__name__} ({name}) computes")
         size, heads = module.head_dim, (module.num_heads, module.num_key_value_heads)
         self.attention.append(
-            Attention(heads, size, size, cache="cross", causal=False, rotary_size=0, qk_norm=False)
+            Attention(heads, size, size, cache="cross", causal=False, rope=None, qk_norm=False)
         )
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
         for module in self.model.modules():
-            module.register_forward_pre_hook(self._enter)
+            module.register_forward_pre_hook(self._enter, with_kwargs=True)
             module.register_forward_hook(self._leave)
-            if _is_a_scan(module):
+            if _is_a_scan(module) and not vars(_family(module)).keys() & recurrent.READERS:
                 module.forward = _unchanged
 
         def spy(method: str, note: Callable[..., None]) -> contextlib.AbstractContextManager:
             original = getattr(cache_utils.Cache, method)
 
             def noted(*args: object, **kwargs: object) -> object:
-                note(*args)
+                note(*args, **kwargs)
                 return original(*args, **kwargs)
 
             return mock.patch.object(cache_utils.Cache, method, noted)
@@ -109,37 +106,94 @@ class Observer(Weightless):
         masks = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS._global_mapping
         with (
             spy("update", self._write),
-            spy("update_conv_state", lambda *_: self._recurs()),
-            spy("update_recurrent_state", lambda *_: self._recurs()),
+            spy("update_compressed_states", self._write_rows),
+            spy("update_conv_state", self._write_state),
+            spy("update_recurrent_state", self._write_state),
             mock.patch.object(modeling_utils.AttentionInterface, "get_interface", interface),
             mock.patch.dict(masks, eager=self._mask),
+            contextlib.ExitStack() as stand_ins,
         ):
+            for family in set(map(_family, self.model.modules())):
+                stand_ins.enter_context(self._standing_in(family))
             yield
 
-    def _write(self, cache: Any, k: Tensor, v: Tensor, index: int, *_: object) -> None:
+    def _standing_in(self, family: ModuleType) -> contextlib.AbstractContextManager:
+        """For the functions that a family's classes call for recurrences and for RoPE."""
+        found: dict[str, Callable[..., object]] = {}
+        for name, function in vars(family).items():
+            if name in recurrent.READERS:
+                found[name] = functools.partial(self._step, name)
+            elif name.startswith("apply_rotary"):
+                found[name] = functools.partial(self._rotate, function)
+        return mock.patch.multiple(family, **found) if found else contextlib.nullcontext()
+
+    def _write(
+        self, cache: cache_utils.Cache, k: Tensor, v: Tensor, index: int, *_: object, **__: object
+    ) -> None:
         self._block.written = k, v
         self._block.again = (id(cache), index) in self._written
         self._written.add((id(cache), index))
         if index < len(cache.layers):
             self._block.kept = getattr(cache.layers[index], "sliding_window", None)
 
-    def _enter(self, module: nn.Module, args: Sequence[object]) -> None:
+    def _write_rows(
+        self, _: object, rows: Tensor, *args: object, group_size: int = 1, **kwargs: object
+    ) -> None:
+        self._block.rows.append(Rows(self._indexing, rows.shape[-1], group_size))
+
+    def _write_state(self, *args: object, **kwargs: object) -> None:
+        self._recurs()[1].states += 1
+
+    def _step(self, kernel: str, /, *args: object, **kwargs: object) -> object:
+        module, layer = self._recurs()
+        step, returned = recurrent.READERS[kernel](module, *args, **kwargs)
+        layer.steps.append(step)
+        if not isinstance(step, Conv):
+            self._understood.add(module)
+        return returned
+
+    @property
+    def _indexing(self) -> bool:
+        return any(map(is_an_indexer, self._running))
+
+    def _rotate(
+        self, rotate: Callable[..., object], x: Tensor, *rest: object, **named: object
+    ) -> object:
+        key = rotate, x.shape, *(each.shape for each in rest if isinstance(each, Tensor))
+        if key not in self._rotations:
+            self._rotations[key] = probes.rotation(rotate, x, rest, named)
+        self._block.ropes.setdefault(self._indexing, self._rotations[key])
+        return rotate(x, *rest, **named)
+
+    def _enter(self, module: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> None:
         name = type(module).__name__
-        if name.endswith("RMSNorm") and args and isinstance(args[0], Tensor):
-            self._block.norms.append((self._running[-1], args[0].shape))
+        if _NORM.search(name) and not _norms_within(module) and args:
+            self._normalise(module, [*args, kwargs.get("gate")])
         self._running.append(module)
         if name.endswith(_RECURRENT) or _is_a_scan(module):
-            self._recurs()
+            self._recurs()[1].recurs = True
             self._understood.update(module.modules())
+
+    def _normalise(self, module: nn.Module, args: Sequence[object]) -> None:
+        x, gate = args[:2]
+        if isinstance(x, Tensor):
+            sizes = (each for each in vars(module).values() if type(each) in (int, bool, str))
+            key = type(module), x.shape, isinstance(gate, Tensor), *sizes
+            if key not in self._norms:
+                self._norms[key] = probes.norm(module, x.shape, isinstance(gate, Tensor))
+            turned = False in self._block.ropes
+            self._block.norms.append(Normed(self._norms[key], self._running[-1], x.dim(), turned))
 
     def _leave(self, *_: object) -> None:
         self._running.pop()
 
-    def _recurs(self) -> None:
-        """A layer counts once, however many states it keeps."""
-        layer = next((each for each in self._running[::-1] if _is_a_layer(each)), self._running[-1])
+    def _recurs(self) -> tuple[nn.Module, recurrent.Recurring]:
+        """The module that runs, and its layer, which counts once however many states it keeps."""
+        module = self._running[-1]
+        layer = next((each for each in self._running[::-1] if _is_a_layer(each)), module)
         self._understood.update(filter(_is_a_layer, self._running))
-        self.recurrences.setdefault(layer, type(self._running[-1]).__name__)
+        seen = self.recurrences.setdefault(layer, recurrent.Recurring(type(module).__name__))
+        return module, seen
 
     def _mask(self, **arguments: Any) -> Tensor | None:
         """A local mask is a window if the first query past it still sees the key before."""
@@ -159,9 +213,7 @@ class Observer(Weightless):
         attention_mask: Tensor | None = None,
         **handed: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        if (
-            q.shape[2] != TOKENS
-        ):  # each token attends to its own earlier layers, and to no other token
+        if q.shape[2] != TOKENS:  # a token attends to its own earlier layers, and to no other
             return eager(module, q, k, v, attention_mask, **handed)
         local = next((each for mask, each in self._local_masks if mask is attention_mask), None)
         with torch._C.DisableTorchFunction():
@@ -193,6 +245,8 @@ class Observer(Weightless):
             layer = formula.of_logits(self._running[-1], args[0], heads, self._head_size)
             k = self._block.written[0] if self._block.written else None
             self._note(layer, k, tied=False, cross=args[0].shape[-1] == ENCODER_TOKENS)
+        elif func in _RELUS and self._indexing:
+            self._block.rectified = True
         elif func in _ROTATIONS:  # so that even the slowest pair of lanes visibly turns
             return func(args[0].sign())
         return super().__torch_function__(func, types, args, kwargs)
@@ -202,59 +256,17 @@ class Observer(Weightless):
         return shaped and "Attention" in type(self._running[-1]).__name__
 
     def _note(self, layer: Attention, k: Tensor | None, *, tied: bool, cross: bool) -> None:
-        block, self._block = self._block, _Block()
+        block, self._block = self._block, Block()
         self._understood.update(self._running)
-        on_heads = [
-            parent is self._running[-1] and shape[-1] == layer.head_size and len(shape) == 4
-            for parent, shape in block.norms
-        ]
-        self.norm_widths += [
-            shape[-1] for (_, shape), skip in zip(block.norms, on_heads, strict=True) if not skip
-        ]
-        turning = _turning_lanes(k) if k is not None and not cross else []
-        layer = replace(
-            layer,
-            cache="cross" if cross else self._cache(block, tied),
-            rotary_size=None if turning is None else len(turning),
-            rotary_last=bool(turning and turning[0]),
-            qk_norm=sum(on_heads) > (block.written is not None),
-        )
-        self.attention.append(layer if cross else _as_cached(layer, block.written))
+        cache = "cross" if cross else self._cache(block, tied)
+        layer, norms = block.around(replace(layer, cache=cache), self._running[-1], k)
+        self.attention.append(layer)
+        self.norms += norms
 
-    def _cache(self, block: _Block, tied: bool) -> Cache:
+    def _cache(self, block: Block, tied: bool) -> Cache:
         if block.written and not block.again:
             return "tied" if tied else "own"
         return "shared" if any(each.writes_cache for each in self.attention) else "none"
-
-
-def _as_cached(layer: Attention, written: tuple[Tensor, Tensor] | None) -> Attention:
-    """Engines attend to what is cached: a latent row as it is, and K and V before any repeat."""
-    if not written:
-        return layer
-    (kv_heads, k_size), v_size = written[0].shape[1::2], written[1].shape[3]
-    if (k_size, v_size) == (layer.head_size, layer.value_size):
-        return replace(layer, heads=(layer.heads[0], kv_heads))
-    if kv_heads != 1 or layer.rotary_size not in (0, v_size):
-        raise UsageError(f"a layer of {layer.sizes} caches {kv_heads} of {k_size} and of {v_size}")
-    if layer.cache == "shared":
-        raise UsageError("its layers of latent attention write over each other's cache")
-    return replace(
-        layer,
-        cache="latent",
-        heads=(layer.heads[0], 1),
-        head_size=k_size + v_size,
-        value_size=k_size,
-        scale=layer.scale or 1 / math.sqrt(layer.head_size),
-        qk_norm=False,
-    )
-
-
-def _turning_lanes(k: Tensor) -> list[int] | None:
-    """Every token has the same key before RoPE, so the lanes that differ are those that turn."""
-    head = k[0, 0, :TOKENS].double()
-    if not head.any():  # a norm took the mean away
-        return None
-    return ((head - head[0]).abs().amax(0) > 1e-5 * head.abs().max()).nonzero().flatten().tolist()
 
 
 def _text_modules(model: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -263,6 +275,14 @@ def _text_modules(model: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Mo
         if not re.search("Vision|Audio", type(module).__name__):
             yield path + name, module
             yield from _text_modules(module, f"{path}{name}.")
+
+
+def _family(module: nn.Module) -> ModuleType:
+    return sys.modules[type(module).__module__]
+
+
+def _norms_within(module: nn.Module) -> bool:
+    return any(_NORM.search(type(each).__name__) for each in module.children())
 
 
 def _attends(module: nn.Module) -> bool:

@@ -55,5 +55,7 @@ def _agrees(value: object, field: str | None, model: Model) -> bool:
     if field:
         return value in windows or any(value == getattr(each, field) for each in layers)
     scales = {each.scale or each.head_size**-0.5 for each in layers}
-    sizes = {n for x in layers for n in (*x.heads, x.head_size, x.value_size, x.rotary_size)}
+    sizes = {
+        n for x in layers for n in (*x.heads, x.head_size, x.value_size, x.rope and x.rope.size)
+    }
     return value in {*sizes, *scales, *(round(scale**-2) for scale in scales)}

@@ -6,13 +6,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from oracle.cli.pages import pages
 from oracle.core import registry
 from oracle.declare import UsageError, declaration
 from oracle.models import read
 from oracle.models.cache import Flags, cache_sizes
 from oracle.models.read import read_model
 from oracle.tools import zoo
-from oracle.tools.pages import plan_pages
+from oracle.tools.pages.plan import plan_pages
 from oracle.traffic import narrowing, run
 from tests.traffic.helping import idle
 
@@ -109,12 +110,45 @@ def test_pages_counts_the_layers_that_cache(family, changes, token_bytes, saved)
     model = read_model(saved({"model_type": family, **changes}))
     plan = plan_pages(cache_sizes(model, Flags(max_len=4096, dtype="bf16")))
     assert plan.token_bytes == token_bytes
-    assert bool(model.recurrences) == any("recurrent state" in note for note in plan.notes)
+    assert (family == "recurrent_gemma") == any("recurrent state" in note for note in plan.notes)
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "token_bytes"),
+    [
+        (shallow("deepseek_v32"), {}, 2 * (1152 + 132)),
+        (shallow("deepseek_v32"), {"dtype": "ds_656", "layers": 61}, 61 * (656 + 132)),
+        (DEEPSEEK_4, {}, 3 * 1024 + 1024 // 4 + 132 // 4 + 1024 // 128),
+    ],
+)
+def test_pages_counts_the_indexer_and_compressed_keys(config, flags, token_bytes, saved):
+    plan = plan_pages(cache_sizes(read_model(saved(config)), Flags(**flags)))
+    assert plan.token_bytes == token_bytes
+
+
+def test_a_sequence_has_its_state_and_the_pages_leave_room_for_it(saved):
+    sizes = cache_sizes(read_model(saved(shallow("qwen3_5_text", 4))), Flags(max_len=1024))
+    state, page = 3 * (32 * 128 * 128 * 4 + 8192 * 3 * 2), 16 * 4 * 2 * 256 * 2
+    plan = plan_pages(sizes, memory_bytes=5 * (state + 64 * page) + page)
+    assert (plan.state_bytes, plan.seq_bytes) == (state, state + 64 * page)
+    assert (plan.budget.seqs, plan.budget.pages) == (5, 5 * 64 + 1)
+    shard = plan_pages(sizes, tensor_parallel=4, state_dtype="bf16")
+    assert shard.state_bytes == 3 * (8 * 128 * 128 * 2 + 2048 * 3 * 2)
+
+
+def test_a_model_without_attention_has_only_its_state(saved, capsys):
+    pages(str(saved(shallow("mamba2"))), memory="1GiB")
+    assert capsys.readouterr().out.splitlines() == [
+        "State             2 layers (Mamba2Mixer), each 4 MiB recurrent and 60 KiB of convolution"
+        " for a sequence",
+        "A sequence        8.1172 MiB, at any length",
+        "In 1 GiB          126 sequences",
+    ]
 
 
 def test_pages_refuses_what_it_cannot_count(saved):
     with pytest.raises(UsageError, match="keeps no KV cache"):
-        cache_sizes(read_model(saved(shallow("mamba2"))), Flags(max_len=9))
+        cache_sizes(read_model(saved(shallow("rwkv"))), Flags(max_len=9))
     with pytest.raises(UsageError, match="--layers does not say which"):
         cache_sizes(read_model(saved(GEMMA_4)), Flags(layers=3))
 
@@ -130,9 +164,10 @@ def test_a_small_model_with_weights_caches_what_was_read(family, transformers, s
     (cache,) = (each for each in output.values() if isinstance(each, transformers.Cache))
     held = [each for each in cache.layers if getattr(each, "keys", None) is not None]
     elements = sum(each.keys.numel() + each.values.numel() for each in held)
-    assert (
-        3 * plan_pages(cache_sizes(read_model(folder), Flags(dtype="fp8"))).token_bytes == elements
-    )
+    plan = plan_pages(cache_sizes(read_model(folder), Flags(dtype="fp8")))
+    assert 3 * plan.token_bytes == elements
+    states = [x for each in cache.layers for x in getattr(each, "recurrent_states", {}).values()]
+    assert sum(x.layers * x.recurrent_bytes for x in plan.states) == sum(x.nbytes for x in states)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""`oracle pages`: what a model's caches cost."""
