@@ -1,0 +1,124 @@
+"""How far a right kernel of `delta_rule` can be off. docs/ops/state.md derives both bounds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from oracle.core.formats import FORMATS, Precision
+from oracle.ops.state.delta.op import delta_rule, gates
+from oracle.ops.state.delta.probes import ERASE, MOST_UNITS, RAW_ERASE
+from oracle.ops.state.running import decay_error, decayed_sums
+from oracle.reference.delta import unit_length
+
+_W = FORMATS["float32"].unit
+_CHUNK = 128  # tokens, at most
+_SLACK = _CHUNK * 2 * MOST_UNITS * 16 * _W  # of a dictionary's entry, in units: 1/64
+_NEAR = 1e-8  # as near to 0 or 1 as a sigmoid of 32 or a normalised 16 is
+
+
+@delta_rule.bound
+def bounds(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: Tensor,
+    beta: Tensor | None,
+    log_decay: Tensor | None,
+    channel_log_decay: Tensor | None,
+    a_log: Tensor | None,
+    dt_bias: Tensor | None,
+    raw_decay: Tensor | None,
+    raw_beta: Tensor | None,
+    scale: float,
+    l2norm: bool,
+    max_beta: float,
+    min_log_decay: float | None,
+    precision: Precision,
+    earlier: Mapping[str, Tensor],
+) -> tuple[Tensor, Tensor]:
+    raw = a_log, dt_bias, raw_decay, raw_beta
+    beta, decays = gates(beta, log_decay, channel_log_decay, *raw, max_beta, min_log_decay)
+    decays, (q, k) = torch.atleast_3d(decays), (unit_length(x) if l2norm else x for x in (q, k))
+    if _is_dictionary(q, k, v, state, beta, decays, precision):
+        return _of_dictionary(v, state, scale, precision)
+    before = earlier.get("log_decay", earlier.get("channel_log_decay", decays[:0]))
+    drift = decay_error(decays.amin(2), torch.atleast_3d(before).nan_to_num(0, 0, 0).amin(2))
+    if a_log is not None and dt_bias is not None and raw_decay is not None:
+        drift = drift + _of_raw_decay(a_log, raw_decay + dt_bias, decays[..., 0], min_log_decay)
+    lengths = (x.norm(dim=2).repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
+    return _running(*lengths, v, state, beta, decays.amax(2), drift, scale, precision)
+
+
+def _running(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: Tensor,
+    beta: Tensor,
+    log_decay: Tensor,
+    drift: Tensor,
+    scale: float,
+    precision: Precision,
+) -> tuple[Tensor, Tensor]:
+    """By row of the state, in 2-norms over K. Here q and k are lengths, [tokens, v_heads]."""
+    K, u, w = state.shape[2], max(precision.operands, precision.weights).unit, precision.sums.unit
+    reflected = beta * (k * (1 + 2 * u)).square() - 1  # above 1 only for beta near 2
+    f = (log_decay.exp() * reflected.clamp(min=1))[..., None]
+    v = v.abs()
+    size = decayed_sums(f, (beta * k)[..., None] * v, start := state.norm(dim=2))
+    peak = torch.stack([start, size.amax(0), v.amax(0)]).amax(0)
+    tiny = max(precision.tiny, precision.weights.tiny, 2.0**-100)
+    underflow = 2 * tiny * (math.sqrt(K) + _CHUNK) * (1 + peak)
+    error = decayed_sums(f, (8 * u + 2 * (K + 8) * w + drift)[..., None] * size + underflow)
+    out = abs(scale) * q[..., None] * error + (1 + abs(scale)) * underflow
+    return out, (error[-1] + u * size[-1])[..., None]
+
+
+def _of_raw_decay(a_log: Tensor, x: Tensor, log_decay: Tensor, least: float | None) -> Tensor:
+    """The error of a log decay that the kernel computes in float32."""
+    rate, of_rate = a_log.exp(), (4 + 2 * a_log.abs()) * _W
+    if least is not None:
+        return -least * ((rate * x).abs().clamp(max=4) * of_rate + 8 * _W)
+    return 4 * _W * (rate * (1 + x.abs()) - log_decay) - log_decay * of_rate
+
+
+def _is_dictionary(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: Tensor,
+    beta: Tensor,
+    log_decay: Tensor,
+    precision: Precision,
+) -> bool:
+    """Whether every partial result is a whole number that the operands' format holds."""
+    if max(precision.operands, precision.weights).unit > 2**-8 or precision.sums.unit > _W:
+        return False
+    for x in (beta, q, k):
+        if not torch.minimum(x.abs(), (x - 1).abs()).max() <= _NEAR:
+            return False
+    erased = torch.minimum((log_decay - ERASE).abs(), (log_decay - RAW_ERASE).abs()) <= _NEAR
+    return bool(
+        max(q.sum(2).max(), k.sum(2).max()) < 1.5
+        and (erased | (log_decay.abs() <= _NEAR / 2**10)).all()
+        and decay_error(erased.double(), log_decay[:0]).max() <= 16 * _W * 3  # two in a chunk
+        and v.abs().max() <= MOST_UNITS
+        and v.equal(v.round())
+        and state.abs().max() <= MOST_UNITS + _SLACK
+        and (state - state.round()).abs().max() <= _SLACK
+    )
+
+
+def _of_dictionary(
+    v: Tensor, state: Tensor, scale: float, precision: Precision
+) -> tuple[Tensor, Tensor]:
+    """Only a scale that is no power of two is rounded, on an old value and on its correction."""
+    error = _SLACK + 3 * (state - state.round()).abs().max()
+    u = max(precision.operands, precision.weights).unit * (math.frexp(abs(scale))[0] != 0.5)
+    peak = torch.maximum(v.abs().amax(0), state.abs().amax(2))
+    underflow = 3 * MOST_UNITS * precision.tiny
+    return abs(scale) * (error + 3 * u * peak) + underflow, error

@@ -1,0 +1,105 @@
+"""The likely mistakes in a kernel of `delta_rule`, each as the formula that it then computes."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from oracle.ops.state.delta.op import delta_rule, gates
+from oracle.reference import delta
+from oracle.reference.state import Scanned
+from oracle.spec.reference import call
+
+# From the state, a token's decay, and its key, value and beta: the new state, and the one read.
+Step = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def _add(cause: str, sentence: str, formula: Callable[[SimpleNamespace], Scanned]) -> None:
+    """The formula gets the arguments by name, with `beta` and `g` from any form of the gates."""
+
+    def mistaken(**named: object) -> Scanned:
+        beta, g = call(gates, named)
+        return formula(SimpleNamespace(**named | {"beta": beta, "g": g}))
+
+    vars(mistaken)["__signature__"] = inspect.signature(delta_rule.reference)
+    delta_rule.mistake(cause, sentence)(mistaken)
+
+
+def _changed(cause: str, sentence: str, **changes: Callable[[SimpleNamespace], object]) -> None:
+    """The right recurrence on other arguments."""
+
+    def formula(given: SimpleNamespace) -> Scanned:
+        s = SimpleNamespace(**vars(given) | {name: x(given) for name, x in changes.items()})
+        if "dt_bias" in changes and s.raw_decay is not None:
+            s.beta, s.g = call(gates, vars(s))
+        return delta.delta_rule(s.q, s.k, s.v, s.beta, s.g, s.state, scale=s.scale, l2norm=s.l2norm)
+
+    _add(cause, sentence, formula)
+
+
+def _stepped(cause: str, sentence: str, step: Step) -> None:
+    """Another recurrence on the right arguments."""
+
+    def formula(s: SimpleNamespace) -> Scanned:
+        group, state, rows = s.v.shape[1] // s.k.shape[1], s.state, []
+        q, k = (_normalised(s, x).repeat_interleave(group, 1)[..., None] for x in (s.q, s.k))
+        decay = torch.atleast_3d(s.g.exp())[:, :, None]
+        for t in range(len(q)):
+            state, read = step(state, decay[t], k[t], s.v[t, ..., None], s.beta[t, :, None, None])
+            rows.append(read @ q[t])
+        return Scanned(s.scale * torch.stack(rows)[..., 0] if rows else s.v, state)
+
+    _add(cause, sentence, formula)
+
+
+def _normalised(s: SimpleNamespace, x: Tensor, eps: float = 1e-6) -> Tensor:
+    return delta.unit_length(x, eps) if s.l2norm else x
+
+
+def _in_turn(s: SimpleNamespace, x: Tensor) -> Tensor:
+    return x.repeat(1, s.v.shape[1] // x.shape[1], 1)
+
+
+def _both(state: Tensor) -> tuple[Tensor, Tensor]:
+    return state, state
+
+
+# fmt: off
+_stepped("late-decay", "The state decays after the update, and not before it.",
+    lambda S, f, k, v, beta: _both(f * (S + beta * (v - S @ k) * k.mT)))
+_stepped("undecayed-prediction", "v is corrected by the state from before its decay.",
+    lambda S, f, k, v, beta: _both(f * S + beta * (v - S @ k) * k.mT))
+_stepped("missing-correction", "v is added whole: what the state holds under k is not taken off.",
+    lambda S, f, k, v, beta: _both(f * S + beta * v * k.mT))
+_stepped("misplaced-beta", "beta scales v alone, and not the whole correction.",
+    lambda S, f, k, v, beta: _both(f * S + (beta * v - f * S @ k) * k.mT))
+_stepped("early-output", "A query reads the state before its own token has updated it.",
+    lambda S, f, k, v, beta: (f * S + beta * (v - f * S @ k) * k.mT, f * S))
+
+_changed("ignored-beta", "beta is ignored: the kernel uses 1.", beta=lambda s: s.beta * 0 + 1)
+_changed("clamped-beta", "beta is cut off at 1.", beta=lambda s: s.beta.clamp(max=1))
+_changed("ignored-decay", "The decay is ignored.", g=lambda s: s.g * 0)
+_changed("decay-base", "The log decay is taken in base 2.", g=lambda s: s.g * math.log(2))
+_changed("shifted-decay", "Each token gets the decay of the one before it.",
+    g=lambda s: torch.cat([s.g[:1] * 0, s.g[:-1]]))
+_changed("one-decay", "Every channel gets the decay of the first.",
+    g=lambda s: torch.atleast_3d(s.g)[..., 0])
+_changed("ignored-dt_bias", "dt_bias is ignored.",
+    dt_bias=lambda s: None if s.dt_bias is None else s.dt_bias * 0)
+_changed("wrong-head", "Head h reads head h % k_heads of q and k, and not h // group.",
+    q=lambda s: _in_turn(s, s.q), k=lambda s: _in_turn(s, s.k))
+_changed("wrong-scale", "The scale is V^-1/2.", scale=lambda s: s.v.shape[2] ** -0.5)
+_changed("wrong-scale", "No scale is applied.", scale=lambda s: 1.0)
+_changed("half-l2norm", "Only k is normalised.", l2norm=lambda s: False,
+    k=lambda s: _normalised(s, s.k))
+_changed("half-l2norm", "Only q is normalised.", l2norm=lambda s: False,
+    q=lambda s: _normalised(s, s.q))
+for _eps in (1e-5, 1e-12):
+    _changed("wrong-eps", f"l2norm adds about {_eps:g} under its root, and not 1e-6.",
+        l2norm=lambda s: False, q=lambda s, eps=_eps: _normalised(s, s.q, eps),
+        k=lambda s, eps=_eps: _normalised(s, s.k, eps))

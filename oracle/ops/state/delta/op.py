@@ -1,0 +1,195 @@
+"""The signature of `delta_rule`, and the three forms in which a kernel can take its gates."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from oracle.core.case import require
+from oracle.core.op import Condition, Config
+from oracle.core.sizes import Size, counted
+from oracle.declare import Kernel
+from oracle.ops.state.case import StateCase
+from oracle.ops.state.definition import recurrence
+from oracle.ops.state.op import StateOp
+from oracle.reference import delta
+from oracle.spec.keywords import Axis
+from oracle.spec.magnitudes import draw_sizes
+
+if TYPE_CHECKING:
+    from jaxtyping import Float, Float32
+
+BY_HEAD = ("beta", "log_decay")
+BY_CHANNEL = ("beta", "channel_log_decay")
+RAW = ("a_log", "dt_bias", "raw_decay", "raw_beta")
+_FORMS = (BY_HEAD, BY_CHANNEL, RAW)
+_GATES = tuple(dict.fromkeys(name for form in _FORMS for name in form))
+_SIZES = (16, 16, 16, 24, 32, 32, 32, 48, 64, 64, 80, 96, 128, 128, 128, 192, 256)
+_HEADS = (
+    *((1, 1), (1, 1), (1, 1), (2, 1), (2, 1), (2, 2), (2, 2), (3, 1), (3, 3), (4, 1)) * 2,
+    *((4, 2), (4, 2), (4, 2), (4, 2), (6, 2), (6, 3), (8, 2), (5, 5), (32, 16), (48, 16), (64, 16)),
+)
+
+
+class Updated(NamedTuple):
+    out: Float[Tensor, "tokens v_heads value_size"]
+    state: Float[Tensor, "v_heads value_size head_size"]
+
+
+@recurrence(
+    heads=Axis(_HEADS, of="v_heads k_heads"),
+    head_size=_SIZES,
+    value_size=_SIZES,
+    scale=[None, None, 1.0, 0.125, 0.046875, 0.3125],
+    l2norm=[False, True],
+    max_beta=[1.0, 2.0],
+    min_log_decay=[None, -5.0],
+)
+def delta_rule(
+    q: Float[Tensor, "tokens k_heads head_size"],
+    k: Float[Tensor, "tokens k_heads head_size"],
+    v: Float[Tensor, "tokens v_heads value_size"],
+    state: Float[Tensor, "v_heads value_size head_size"],
+    beta: Float[Tensor, "tokens v_heads"] | None = None,
+    log_decay: Float32[Tensor, "tokens v_heads"] | None = None,
+    channel_log_decay: Float32[Tensor, "tokens v_heads head_size"] | None = None,
+    a_log: Float32[Tensor, " v_heads"] | None = None,
+    dt_bias: Float32[Tensor, " v_heads"] | None = None,
+    raw_decay: Float[Tensor, "tokens v_heads"] | None = None,
+    raw_beta: Float[Tensor, "tokens v_heads"] | None = None,
+    scale: float | None = None,
+    l2norm: bool = False,
+    max_beta: float = 1.0,
+    min_log_decay: float | None = None,
+) -> Updated:
+    raw = a_log, dt_bias, raw_decay, raw_beta
+    plain = gates(beta, log_decay, channel_log_decay, *raw, max_beta, min_log_decay)
+    return Updated(*delta.delta_rule(q, k, v, *plain, state, scale=scale, l2norm=l2norm))
+
+
+def gates(
+    beta: Tensor | None,
+    log_decay: Tensor | None,
+    channel_log_decay: Tensor | None,
+    a_log: Tensor | None,
+    dt_bias: Tensor | None,
+    raw_decay: Tensor | None,
+    raw_beta: Tensor | None,
+    max_beta: float,
+    min_log_decay: float | None,
+) -> tuple[Tensor, Tensor]:
+    """beta and the log decays, from whichever form is given."""
+    if a_log is None or dt_bias is None or raw_decay is None or raw_beta is None:
+        decays = channel_log_decay if log_decay is None else log_decay
+        assert beta is not None
+        assert decays is not None
+        return beta, decays
+    limits = {"max_beta": max_beta, "min_log_decay": min_log_decay}
+    return delta.delta_gates(a_log, dt_bias, raw_decay, raw_beta, **limits)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaCase(StateCase):
+    """`exponents` are those of the lengths of q and k under `l2norm`."""
+
+    given: tuple[str, ...] = BY_HEAD
+    float32_beta: bool = False
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return torch.float32 if name == "beta" and self.float32_beta else super().dtype_of(name)
+
+    def validate(self) -> None:
+        require(self.given in _FORMS, _no_form(self.given))
+        super().validate()
+        v_heads, k_heads = self.sizes["v_heads"], self.sizes["k_heads"]
+        require(v_heads % k_heads == 0, f"{k_heads} k_heads do not divide {v_heads} v_heads")
+
+
+def _no_form(names: Sequence[str]) -> str:
+    forms = "; or ".join(", ".join(form) for form in _FORMS)
+    return (
+        f"the gates of delta_rule are {forms}. These are no such set: {', '.join(names) or 'none'}"
+    )
+
+
+@delta_rule.extend
+class DeltaRule(StateOp[DeltaCase]):
+    case_base = DeltaCase
+    draw_exponents = staticmethod(draw_sizes)
+
+    def __init__(self, kernel: Kernel, device: str = "cpu") -> None:
+        super().__init__(kernel, device)
+        self._named_gates = [name for name in _GATES if kernel.names(name)]
+
+    @functools.cached_property
+    def form(self) -> tuple[str, ...]:
+        """The form of the gates that the kernel names."""
+        fitting = [form for form in _FORMS if set(self._named_gates) <= set(form)]
+        require(fitting, f"{_no_form(self._named_gates)}. Declare a kernel for each")
+        return fitting[0]
+
+    def validate(self) -> None:
+        super().validate()
+        _ = self.form
+
+    def untested(self) -> list[str]:
+        told = [*_GATES, *(x for x in ("max_beta", "min_log_decay") if self.options.declares(x))]
+        others = [form[-2 if form is RAW else -1] for form in _FORMS[1:] if form is not self.form]
+        return [name for name in super().untested() if name not in told] + others
+
+    def declared_sizes(self, name: str) -> Sequence[object]:
+        """`head_sizes` stands for V too, unless `value_sizes` is given."""
+        own = super().declared_sizes(name)
+        return own or (self.options.head_sizes if name == "value_size" else ())
+
+    def axes(self) -> Mapping[str, Sequence[object]]:
+        wide = {"float32_beta": (False, True)} if "beta" in self.form else {}
+        return {**super().axes(), **wide}
+
+    def config(self, case: DeltaCase) -> Config:
+        wide = {"float32_beta": case.float32_beta} if "beta" in self.form else {}
+        return {**super().config(case), **wide}
+
+    def mismatch(self, case: DeltaCase) -> str | None:
+        if case.given != self.form:
+            return f"the case has the gates {', '.join(case.given)}, and the kernel takes others"
+        if self.options.head_sizes and case.sizes["value_size"] not in self.axes()["value_size"]:
+            return f"the case has value_size {case.sizes['value_size']}, which is not listed"
+        return super().mismatch(case)
+
+    def generate(self, rng: Random, config: Config, size: Size) -> DeltaCase:
+        case = super().generate(rng, config, size)
+        return case.but(
+            given=self.form,
+            float32_beta=config.get("float32_beta", False),
+            exponents=case.exponents if case.scalars["l2norm"] else (0, 0),
+        )
+
+    def adopted(self, case: DeltaCase, tensors: Mapping[str, Tensor]) -> DeltaCase:
+        return case.but(float32_beta="beta" in tensors and tensors["beta"].dtype == torch.float32)
+
+    def scalars(self, case: DeltaCase) -> dict[str, object]:
+        found = super().scalars(case)
+        usual = case.sizes["head_size"] ** -0.5
+        return found | {"scale": usual if found["scale"] is None else found["scale"]}
+
+    def reached(self, case: DeltaCase) -> set[str]:
+        return super().reached(case) | set(case.given)
+
+    def conditions(self, case: DeltaCase) -> Iterator[Condition[DeltaCase]]:
+        yield from (each for each in super().conditions(case) if each.name not in _GATES)
+        if case.float32_beta:
+            yield Condition("float32_beta", "beta in float32", case.but(float32_beta=False))
+
+    def state_in_words(self, case: DeltaCase) -> list[str]:
+        v_heads, k_heads, K, V = map(
+            case.sizes.get, ("v_heads", "k_heads", "head_size", "value_size")
+        )
+        shared = f" on {k_heads} of q and k" if k_heads != v_heads else ""
+        return [f"{counted(v_heads or 0, 'head')}{shared}", f"K {K}", f"V {V}"]

@@ -1,0 +1,180 @@
+"""Why a kernel with a state is wrong: where it reads and writes states, or in its formula."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from oracle.core.caller import Caller
+from oracle.core.expectations import Expectations, judge
+from oracle.core.explain import (
+    Call,
+    Diagnosis,
+    Fit,
+    Hypothesis,
+    Spent,
+    agreed,
+    investigate,
+    narrow_arithmetic,
+    stale_scratch,
+    stray_write,
+    survivors,
+    unwritten,
+)
+from oracle.core.formats import bits
+from oracle.core.op import Explanation
+from oracle.core.violation import Violation
+from oracle.declare import UsageError
+from oracle.ops.state import batch, mistakes
+from oracle.ops.state.batch import S
+from oracle.spec.case import Tensors
+from oracle.spec.explain import nudge
+
+if TYPE_CHECKING:
+    from oracle.ops.state.op import StateOp
+
+_LEAST_SECONDS = 3  # that `oracle.verify` may study a failure for
+
+
+def explain(op: StateOp[S], violation: Violation, caller: Caller | None) -> Explanation | None:
+    with contextlib.suppress(Spent):
+        if found := _misplaced(Diagnosis(op, violation, caller)):
+            return found
+    steps = _stray_state, stray_write, _not_stored, _unwritten_out, stale_scratch
+    return investigate(op, violation, caller, *steps, functools.partial(_wrong_values, op))
+
+
+def whereabouts(inputs: Tensors[S], violation: Violation) -> str:
+    """The sequence and the token of a wrong value."""
+    runs, evidence = batch.runs(inputs), violation.evidence
+    index, slots = evidence["index"][0], batch.written(runs)
+    if evidence["result"] == "out":
+        run = next(each for each in runs if index < each.rows.stop)
+        first = int(evidence["wrong"][run.rows].flatten(1).any(1).nonzero()[0])
+        place = f"That is token {index - run.rows.start:,} of sequence {run.sequence}"
+        return f"{place}, whose first wrong token is {first:,}."
+    stores = ((run, n) for run in runs for n, x in run.stores.items() if slots[x[0]] == index)
+    run, count = next(stores)
+    after = "" if inputs.case.window else f" after its token {count - 1:,}"
+    return f"Its first index counts the slots written: that is sequence {run.sequence}'s{after}."
+
+
+def _misplaced(diagnosis: Diagnosis) -> Explanation | None:
+    """The call is right with the same states in other strides, or in lower slots."""
+    case = diagnosis.case
+    if case.transposed and diagnosis.passes(case.but(transposed=False)):
+        headline = "The strides inside a slot of state are ignored."
+        return Explanation("ignored-stride", headline, remedy='assumes=["dense_inputs"]')
+    if not case.first_slot or not diagnosis.passes(case.but(first_slot=0)):
+        return None
+    elements, itemsize = case.slot_elements, case.dtype_of("state").itemsize
+    counts = [("the slot", 1, power) for power in (7, 8, 15, 16, 24)]
+    counts += [("the offset in elements", elements, power) for power in (31, 24)]
+    counts += [("the offset in bytes", elements * itemsize, power) for power in (31, 32)]
+    for slot, what, power in sorted((-(-(2**n) // step), x, n) for x, step, n in counts):
+        inside = case.num_slots < slot <= case.first_slot + case.num_slots
+        if inside and diagnosis.passes(case.but(first_slot=slot + 1)) is False:
+            if not diagnosis.passes(case.but(first_slot=slot - case.num_slots)):
+                return None
+            detail = f"The same states pass in slots just below {slot:,}, and fail from there on."
+            headline = f"An index overflows where {what} reaches 2^{power}."
+            return Explanation("wrapped-offset", headline, (detail,))
+    return None
+
+
+def _stray_state(diagnosis: Diagnosis) -> Explanation | None:
+    """Whose write it is follows from the sequences without which it goes away."""
+    case, violation = diagnosis.case, diagnosis.violation
+    if "state" not in (violation.evidence.get("buffer"), violation.evidence.get("result")):
+        return None
+    index = violation.evidence.get("index") if violation.kind == "stray write" else None
+    if case.padding and diagnosis.passes(case.but(padding=())):
+        remedy = 'assumes=["scratch_null_slot"]' if index and index[0] == 0 else None
+        if violation.kind == "stray write":
+            headline = "A padding sequence writes a state."
+            return Explanation("padding-slot", headline, remedy=remedy)
+    if not index:
+        return None
+    slots = case.slots().view(case.num_seqs, -1) + case.first_slot
+    for sequence, draft in (slots == index[0]).nonzero().tolist():
+        if not case.query_lens[sequence]:
+            return Explanation("empty-slot", "The slot of a sequence without tokens is written.")
+        if draft >= case.query_lens[sequence]:
+            return Explanation("wrong-draft", "A state goes to a draft that has no token.")
+    return Explanation("wrong-slot", "A state is written to a slot that is not its sequence's.")
+
+
+def _not_stored(diagnosis: Diagnosis) -> Explanation | None:
+    evidence, inputs = diagnosis.violation.evidence, diagnosis.inputs
+    if not diagnosis.first or evidence["result"] != "state":
+        return None
+    before = inputs.tensors["state"][list(batch.written(batch.runs(inputs)))]
+    same = bits(before) == bits(diagnosis.first.outputs["state"])
+    if not same[evidence["wrong"]].all():
+        return None
+    whole = same[evidence["wrong"].flatten(1).any(1)].all()
+    headline = f"{'The' if whole else 'Part of the'} new state is not stored."
+    return Explanation("state-not-stored", headline, ("It holds what it held before the call.",))
+
+
+def _unwritten_out(diagnosis: Diagnosis) -> Explanation | None:
+    return unwritten(diagnosis) if diagnosis.violation.evidence.get("result") == "out" else None
+
+
+def _wrong_values(op: StateOp[S], diagnosis: Diagnosis) -> Explanation | None:
+    """With old states in the unused slots, a result shows which of them was read."""
+    if not diagnosis.first:
+        return None
+    case, calls = diagnosis.case, [diagnosis.first]
+    if case.unused != "stale" and (stale := diagnosis.call(_with_stale_slots(diagnosis.inputs))):
+        calls = [stale] if stale.wrong else calls
+        if not stale.wrong and case.unused != "zero":
+            headline = "A state that must not be read reaches the result, as if multiplied by 0."
+            return Explanation("leaked-slot", headline, remedy='assumes=["finite_unused_slots"]')
+    others = (diagnosis.call(diagnosis.build(x), alike=False) for x in _others(op, case))
+    calls += filter(None, others)
+    hypotheses = [
+        Hypothesis(words, functools.partial(_fit, diagnosis, expected))
+        for words, expected in mistakes.of(op, case)
+    ]
+    if found := survivors(hypotheses, calls):
+        return agreed(found)
+    inexact = [x for x in calls if x.inputs.case.probe not in op.definition.exact_probes]
+    return narrow_arithmetic(diagnosis, inexact, nudge, functools.partial(_errors, op))
+
+
+def _with_stale_slots(inputs: Tensors[S]) -> Tensors[S]:
+    return batch.assemble(inputs.case.but(unused="stale"), batch.values_in(inputs))
+
+
+def _others(op: StateOp[S], case: S) -> Iterator[S]:
+    """Many formulas fit one small case, so they must foresee other values and more tokens too."""
+    plain = case.but(unused="stale", exponents=(0, 0))
+    wide = plain.having(**{name: max(case.sizes[name], 19) for name in op.resizable()})
+    longer = wide.but(query_lens=tuple(n and max(n, case.drafts or 5) for n in case.query_lens))
+    for step, probe in enumerate(dict.fromkeys((case.probe, *op.definition.probes, "normal")), 1):
+        yield from (x.but(probe=probe, seed=case.seed + step) for x in (plain, longer))
+
+
+def _fit(diagnosis: Diagnosis, expected: Callable[[Tensors], Expectations], call: Call) -> Fit:
+    diagnosis.check_budget()
+    deadline = diagnosis.violation.evidence.get("deadline")
+    if deadline and time.process_time() > deadline + _LEAST_SECONDS:
+        raise Spent
+    try:
+        score = judge(expected(call.inputs), call.outputs)
+    except (Violation, UsageError):
+        return Fit.NO
+    return Fit.CLOSELY if score.informative else Fit.LOOSELY
+
+
+def _errors(op: StateOp[S], call: Call) -> Tensor:
+    interval = op.expectations(call.inputs)["out"].interval(call.outputs["out"].dtype)
+    assert interval
+    assert interval.bounds is not None
+    return (call.outputs["out"].double() - interval.values) / interval.bounds
