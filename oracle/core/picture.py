@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -34,11 +35,15 @@ def picture(op: Op, violation: Violation, caller: Caller | None) -> dict[str, An
     if caller and "inputs" in evidence:
         with contextlib.suppress(Spent, Unsupported, MemoryError):
             keys = op.keys_seen(violation, caller)
-    errors = _errors(name, comparison, evidence["wrong"])
+    results = op.results(evidence["inputs"]) if "inputs" in evidence else ()
+    axes = next((result.axes for result in results if result.name == name), ())
+    errors = _errors(name, comparison, evidence["wrong"], axes)
     return asdict(Picture(keys, errors, _lanes(name, comparison, evidence["index"])))
 
 
-def _errors(name: str, comparison: Comparison, wrong: Tensor) -> Errors | None:
+def _errors(
+    name: str, comparison: Comparison, wrong: Tensor, names: Sequence[str]
+) -> Errors | None:
     if wrong.dim() < 2:
         return None
     got, expected, bound = comparison
@@ -51,6 +56,8 @@ def _errors(name: str, comparison: Comparison, wrong: Tensor) -> Errors | None:
     steps = [-(-len(grid) // _MOST_ROWS), -(-grid.shape[1] // _MOST_COLUMNS)]
     blocks = torch.nn.functional.max_pool2d(grid[None], steps, ceil_mode=True)[0]
     axes = ["token", "head"] if wrong.dim() > 2 or name == "lse" else ["row", "column"]
+    if len(names) == wrong.dim():
+        axes = list(names[:2])
     rows = [_words(row, 3) for row in blocks]
     return Errors(name, axes, list(grid.shape), steps, bound is None, rows)
 
