@@ -21,6 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 DTYPES = ("bfloat16", "float16", "float32")
 QUANTISED = ("float8_e4m3fn", "float8_e5m2", "int8")
+FOUR_BITS = ("int4", "nvfp4", "nvfp4_4over6")  # cache dtypes with two codes in a byte
 FORMATS = (*DTYPES, "tf32", "float8_e4m3fn", "float8_e5m2")
 HAZARDS = (
     "finite_unused_slots",
@@ -29,6 +30,7 @@ HAZARDS = (
     "same_kv_strides",
     "no_empty_sequences",
     "no_prefix",
+    "empty_is_minus_inf",
     "small_pool",
     "no_padding_slots",
     "scratch_page_tail",
@@ -84,6 +86,7 @@ class Options:
     promises: tuple[str, ...] = ()
     numerics: Mapping[str, str] = field(default_factory=dict)
     lse_base: float = math.e
+    ties: str = "any"
     eps: float = 1e-6
     weight_offset: float = 0.0
     cp_mode: str = "round_robin"
@@ -337,7 +340,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "dtypes": _each(lambda dtype: choose("dtype", dtype_name(dtype), DTYPES)),
     "cache_dtypes": _each(
         lambda dtype: choose(
-            "cache dtype", dtype_name(dtype or "auto"), ("auto", *DTYPES, *QUANTISED)
+            "cache dtype", dtype_name(dtype or "auto"), ("auto", *DTYPES, *QUANTISED, *FOUR_BITS)
         )
     ),
     "layout": lambda name: str(name).lower(),
@@ -351,6 +354,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "promises": _each(lambda name: choose("promise", name, PROMISES), empty=True),
     "numerics": _numerics,
     "lse_base": _lse_base,
+    "ties": lambda rule: choose("rule for ties", rule, ("any", "first", "last")),
     "eps": lambda value: _number(value, 0),
     "weight_offset": _number,
     "cp_mode": lambda name: choose("mode", name, ("round_robin", "zigzag")),

@@ -17,7 +17,7 @@ from oracle.core.case import Case
 from oracle.core.compare import Score, same_bits
 from oracle.core.formats import bits, torch_dtype
 from oracle.core.memory import Memory
-from oracle.core.op import Op, Outputs, Result
+from oracle.core.op import AnyWidth, Op, Outputs, Result
 from oracle.core.sizes import counted
 from oracle.core.violation import Violation
 from oracle.declare import dtype_name
@@ -177,7 +177,7 @@ def packed_arguments(op: Op, inputs: Any, memory: Memory) -> dict[str, Any]:
             if name in offered:
                 values[name] = _placed(name, offered[name], memory)
             else:
-                values[name] = memory.empty(name, results[name].shape, results[name].dtype)
+                values[name] = memory.result(name, results[name].shape, results[name].dtype)
             if name in results:
                 memory.writable(name, values[name])
     memory.seal()
@@ -247,6 +247,8 @@ def _checked(item: Any, result: Result) -> Tensor:
         raise _bad_result(
             f"a {type(item).__name__} for {result.name}, not an array of its framework"
         )
+    if isinstance(result.shape, AnyWidth) and item.shape[:-1] == result.shape[:-1]:
+        item = _to_width(item, result.shape[-1])
     if item.shape != result.shape:
         shapes = f"{list(item.shape)}; it should be {list(result.shape)}"
         raise _bad_result(f"{result.name} with shape {shapes}", "wrong-shape")
@@ -256,6 +258,14 @@ def _checked(item: Any, result: Result) -> Tensor:
     if item.is_meta or item.layout != torch.strided:
         raise _bad_result(f"{result.name} as a tensor without ordinary memory")
     return item.detach()
+
+
+def _to_width(item: Tensor, width: int) -> Tensor:
+    """Columns that are missing count as NaN."""
+    missing = width - item.shape[-1]
+    if missing <= 0 or not item.is_floating_point():
+        return item[..., :width]
+    return torch.nn.functional.pad(item, (0, missing), value=torch.nan)
 
 
 def _as_index(item: Any, result: Result) -> Any:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from oracle.core.buffer import Buffer, SparseBuffer, span
+from oracle.core.buffer import POISON, Buffer, SparseBuffer, span
 from oracle.core.formats import bits
 from oracle.core.violation import Violation
 
@@ -41,6 +41,7 @@ class Memory:
     def begin(self, views: Mapping[str, str]) -> None:
         """Start on a call. An argument keeps its address from the last one, if it fits."""
         self._views = views
+        self.poison = POISON  # each byte of a result before it is written; an op may set another
         self._spare, self.buffers = self.buffers, {}
         self.regions: dict[str, Region] = {}
         self.labels: list[tuple[str, Tensor, Sequence[str]]] = []
@@ -63,6 +64,13 @@ class Memory:
         self.buffers[name] = buffer
         self.tensors[name] = buffer.tensor
         return buffer.tensor
+
+    def result(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A tensor for the kernel to fill."""
+        tensor = self.empty(name, shape, dtype)
+        if self.poison != POISON:
+            bits(tensor).fill_(int.from_bytes(bytes([self.poison] * dtype.itemsize), signed=True))
+        return tensor
 
     def put(self, name: str, values: Tensor) -> Tensor:
         tensor = self.empty(name, values.shape, values.dtype)

@@ -51,6 +51,10 @@ class Law(NamedTuple):
     weight: int
 
 
+class AnyWidth(tuple[int, ...]):
+    """The shape of a result whose last columns are not judged, so a kernel may return fewer."""
+
+
 class Result(NamedTuple):
     """A tensor that the kernel returns, or fills if it takes an argument of this name."""
 
@@ -95,6 +99,7 @@ class Op(ABC, Generic[C, Inputs]):
     features: tuple[str, ...] = ()  # those of them that are drawn only if named
     hints: tuple[str, ...] = ("kv_heads", "dtype")  # what `oracle.verify` may be told besides
     extremes: tuple[str, ...] = ("tokens",)  # the axes of large cases, in rotation
+    layouts: tuple[str, ...] = tuple(LAYOUTS)  # of a cache
     judge_name = "derived bound"  # for the report
     stretches = False  # whether smaller cases may have an extreme too
     heads_seen: int | None = None  # 0 if it has only the query heads of a pair, 1 only the KV heads
@@ -111,7 +116,7 @@ class Op(ABC, Generic[C, Inputs]):
 
     def validate(self) -> None:
         """Raise `UsageError` if the kernel names or declares what this op does not have."""
-        choose("layout", self.options.layout, LAYOUTS)
+        choose("layout", self.options.layout, self.layouts)
         for name in self.kernel.wants:
             choose(f"{self.name} parameter", name, (*self.arguments, "scratch"))
         for name in parameters(self.options.supports) if self.options.supports else ():

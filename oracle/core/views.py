@@ -12,7 +12,10 @@ from oracle.declare import Kernel
 Views = dict[str, str]
 TOKEN_VIEWS = ("fused", "fused", "spaced", "padded", "permuted")
 ROW_VIEWS = ("fused", "spaced")  # the only ones of a matrix
-_PAIRS = (("k_cache", "v_cache"), ("key", "value"), ("k", "v"))
+_PAIRS = (
+    *(("k_cache", "v_cache"), ("key", "value"), ("k", "v")),
+    *(("k_scale_cache", "v_scale_cache"), ("k_block_scales", "v_block_scales")),
+)
 
 
 def draw(rng: Random, kernel: Kernel, choices: Mapping[str, Sequence[str]]) -> Views:
@@ -31,7 +34,7 @@ def hazards(views: Views, kernel: Kernel) -> Iterator[tuple[str, str, Views, str
     """Each hazard's name and phrase, the views without it, and its waiver."""
     if "packed_heads" in kernel.options.assumes:  # for other kernels it is one more kind of stride
         for name, view in views.items():
-            if view in ("padded", "permuted") and not name.endswith("_cache"):
+            if view in ("padded", "permuted") and not name.endswith(("_cache", "_scales")):
                 phrase = f"gaps between the heads of {name}"
                 yield f"head_gaps_{name}", phrase, views | {name: "fused"}, "packed_heads"
     groups = [[name] for name in views]

@@ -10,7 +10,7 @@ import torch
 from oracle.core import registry
 from oracle.declare import declaration
 from oracle.tools import zoo
-from oracle.tools.zoo import ENTRIES, KINDS, attention, caches, indices, rows, slips
+from oracle.tools.zoo import ENTRIES, KINDS, slips
 from oracle.tools.zoo.entry import Plain
 
 FAULTS = [entry for entry in ENTRIES.values() if entry.kind]
@@ -44,7 +44,8 @@ def test_the_honest_kernels_name_every_feature():
 
 
 def test_every_hook_names_a_step():
-    source = "".join(map(inspect.getsource, (attention, caches, indices, rows)))
+    bodies = {inspect.getmodule(entry.plain.body) for entry in ENTRIES.values()}
+    source = "".join(map(inspect.getsource, bodies))
     steps = {"start", "result", "done", "keep", *re.findall(r"\bs\.(\w+)", source)}
     for entry in ENTRIES.values():
         assert set(entry.hooks) <= steps, entry.name

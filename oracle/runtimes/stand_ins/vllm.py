@@ -35,6 +35,15 @@ class Platform:
     def is_device_capability_family(self, capability: int) -> bool:
         return gpu().capability[0] == capability // 10
 
+    def is_device_capability(self, capability: int) -> bool:
+        return gpu().capability == divmod(capability, 10)
+
+    def is_arch_support_pdl(self) -> bool:
+        return self.has_device_capability(90)
+
+    def is_cpu(self) -> bool:
+        return False
+
     def is_cuda_alike(self) -> bool:
         return True
 
@@ -69,7 +78,7 @@ def _never(*args: object) -> bool:
 
 STUBS: Stubs = {
     "vllm._custom_ops": UNUSED,
-    "vllm.envs": {"VLLM_BATCH_INVARIANT": False},
+    "vllm.envs": {"VLLM_BATCH_INVARIANT": False, "VLLM_TUNED_CONFIG_FOLDER": None},
     "vllm.ir": UNUSED,
     "vllm.logger": {"init_logger": lambda name: mock.Mock()},
     "vllm.platforms": {"current_platform": Platform(), "CpuArchEnum": None},
@@ -83,11 +92,13 @@ STUBS: Stubs = {
     "vllm.utils.math_utils": {
         "RCP_LN2": 1 / math.log(2),
         "next_power_of_2": triton.next_power_of_2,
+        "largest_power_of_2_divisor": lambda n: n & -n,
     },
     "vllm.utils.mem_utils": {"get_max_shared_memory_bytes": lambda: gpu().shared_memory},
     "vllm.utils.nccl": UNUSED,
     "vllm.utils.platform_utils": {"num_compute_units": lambda *_: gpu().multiprocessors, **UNUSED},
     "vllm.utils.torch_utils": {"is_quantized_kv_cache": _is_quantised, **UNUSED},
+    "vllm.v1.attention.backends.utils": {"NULL_BLOCK_ID": 0, "PAD_SLOT_ID": -1, **UNUSED},
     "vllm.v1.kv_cache_interface": {
         "KVQuantMode": QuantMode,
         "is_quantized_kv_cache": _is_quantised,
