@@ -71,7 +71,7 @@ def share_references(op: PagedAttention, known: dict[object, Expected]) -> None:
 def fails(entry: Entry, folder: str, seed: int, known: dict[object, Expected]) -> bool:
     kernel, started = declaration(entry.declared()), time.process_time()
     assert kernel
-    files = run.focus(inputs=folder).arguments
+    files = run.focus(inputs=folder).planner.keywords
     plan = worker.plan_for(registry.bind(kernel), "quick", seed, False, **files)
     share_references(plan.op, known)
     runner, share = Runner(FRAMEWORKS["torch"]("cpu"), lambda case: None), 0.0

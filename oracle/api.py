@@ -4,41 +4,40 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from oracle.core.results import Report
 from oracle.declare import choose
 from oracle.engine import run
-from oracle.engine.settings import Settings
-from oracle.recorder import A_REPLAY, Recorder
+from oracle.engine.settings import PathLike, Settings
+from oracle.recorder import Recorder
 from oracle.scenarios import run as scenarios
 from oracle.traffic import run as traffic
 
-PathLike = str | os.PathLike[str]
 
-
-def check(target: Any = None, *, out: PathLike | None = None, **flags: Any) -> Report:
+def check(target: object = None, *, out: PathLike | None = None, **flags: Any) -> Report:
     """Search kernels for a wrong answer, and return the report.
 
     `target` is a decorated function, anything that `--target` takes, or a list of these. The
     other keywords are the command's flags, such as `effort="quick"`. Files are written only if
     `out` names a folder. Nothing is raised for a finding: see `report.passed`.
     """
-    return _recorded(run.check, target, out, settings_of(**flags))
+    settings = settings_of(**flags)
+    focus = traffic.focus(settings.model, settings.inputs)
+    return _recorded(functools.partial(run.check, focus=focus), target, out, settings, focus.scope)
 
 
 def replay(
-    case: PathLike, target: Any = None, *, out: PathLike | None = None, **flags: Any
+    case: PathLike, target: object = None, *, out: PathLike | None = None, **flags: Any
 ) -> Report:
     """Run a saved case or a capture again: on the kernel that failed it, or on `target`."""
     again = functools.partial(traffic.replay, Path(case))
-    return _recorded(again, target, out, settings_of(**flags), A_REPLAY)
+    return _recorded(again, target, out, settings_of(**flags), run.A_REPLAY)
 
 
-def check_serving(target: Any = None, *, out: PathLike | None = None, **flags: Any) -> Report:
+def check_serving(target: object = None, *, out: PathLike | None = None, **flags: Any) -> Report:
     """Play a serving engine against a write and an attention, and return the report.
 
     `target` and the keywords are as for `oracle.check`: a file with both kernels, say, or
@@ -48,7 +47,7 @@ def check_serving(target: Any = None, *, out: PathLike | None = None, **flags: A
 
 
 def check_ranks(
-    target: Any = None,
+    target: object = None,
     *,
     ranks: int | Sequence[int] = (),
     out: PathLike | None = None,
@@ -59,26 +58,24 @@ def check_ranks(
     `target` has a `cp_attention`, a `cp_all_gather` or a `paged_attention`. The keywords are as
     for `oracle.check`. Nothing is raised for a finding: see `report.passed`.
     """
-    on_ranks = functools.partial(scenarios.ranks, sizes=_listed(ranks))
+    sizes = ranks if isinstance(ranks, list | tuple) else [cast(int, ranks)]
+    on_ranks = functools.partial(scenarios.ranks, sizes=sizes)
     return _recorded(on_ranks, target, out, settings_of(**flags))
 
 
-def _listed(target: Any) -> list[Any]:
+def _listed(target: object) -> list[object]:
     return [] if target is None else list(target) if isinstance(target, list | tuple) else [target]
 
 
-def settings_of(
-    *, model: PathLike | None = None, inputs: PathLike | None = None, **flags: Any
-) -> Settings:
+def settings_of(**flags: Any) -> Settings:
     """The flags of a check, by name."""
-    known = [field.name for field in dataclasses.fields(Settings) if field.name != "focus"]
     for name in flags:
-        choose("flag", name, [*known, "model", "inputs"])
-    return Settings(**flags, focus=traffic.focus(model, inputs))
+        choose("flag", name, [field.name for field in dataclasses.fields(Settings)])
+    return Settings(**flags)
 
 
 def _recorded(
-    command: Callable[[list[Any], Settings, Recorder], Report],
+    command: Callable[[list[object], Settings, Recorder], Report],
     target: object,
     out: PathLike | None,
     settings: Settings,

@@ -13,12 +13,11 @@ from oracle.core.results import Finding, KernelReport, Report, Trial
 from oracle.declare import UsageError
 from oracle.engine import targets
 from oracle.engine.listener import Listener
-from oracle.engine.run import new_report
+from oracle.engine.run import A_REPLAY, new_report
 from oracle.engine.settings import Settings
 from oracle.report.files import REPORT_MARK, Folder, read_report
 from oracle.report.writing import Output, reserved
 
-A_REPLAY = "a replay"
 _NOT_LOADED = "the run ended before its targets were loaded"
 
 

@@ -22,7 +22,7 @@ from oracle.runtimes.frameworks import FRAMEWORKS
 __all__ = ["arguments", "cases"]
 
 
-def cases(kernel: Callable[..., Any], *, interpreted: bool = False) -> st.SearchStrategy[Case]:
+def cases(kernel: Callable[..., object], *, interpreted: bool = False) -> st.SearchStrategy[Case]:
     """Small cases that this kernel takes, from the generator that `oracle check` uses.
 
     With `interpreted`, they are small enough for Triton's interpreter.
@@ -38,16 +38,15 @@ def cases(kernel: Callable[..., Any], *, interpreted: bool = False) -> st.Search
     return drawn.filter(lambda case: not op.refusal(case))
 
 
-def arguments(kernel: Callable[..., Any], case: Case) -> dict[str, Any]:
+def arguments(kernel: Callable[..., object], case: Case) -> dict[str, Any]:
     """What the kernel would be called with: `kernel(**arguments(kernel, case))`."""
     op = _op(kernel)
     framework = FRAMEWORKS[op.options.framework](op.options.device)
     memory = Memory(framework.memory_device, {})
-
     return hand_over(op, packed_arguments(op, op.build(case), memory), memory, framework.send)
 
 
-def _op(kernel: Callable[..., Any]) -> Op:
+def _op(kernel: Callable[..., object]) -> Op:
     if not (declared := declaration(kernel)):
         raise UsageError(f"{kernel!r} is not a kernel; decorate it with @oracle.kernel(OP)")
     return registry.bind(declared)

@@ -114,10 +114,10 @@ def apart():
 
 
 def write_script(file, trial, headline, call):
-    service = Service(lambda **message: None)
-    service.load(vars(Target(file, file)), [], on_cpu=True)
+    service = Service(lambda message: None)
+    service.load(Target(file, file), [], on_cpu=True)
     service.select("attend", "quick", 0, interpreted=True)
-    Path(f"{file}.script").write_text(service.script(trial, headline, call))
+    Path(f"{file}.script").write_text(service.script(Trial(**trial), headline, call))
 
 
 def run_without_oracle(path, *arguments):

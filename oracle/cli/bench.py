@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from oracle.cli.check import CompileTimeout, Python, RequireHardware, Targets, Timeout
+from oracle.cli.flags import LATEST, Targets, with_settings
 from oracle.cli.terminal import say
 from oracle.core.workloads import WORKS
 from oracle.engine.settings import HELP, Settings
@@ -35,7 +35,9 @@ _INSTEAD = "Instead of the model's."
 _MARK = r'\A\W*"format": \d+,\s*"kind": "bench"'
 
 
+@with_settings("jobs timeout compile_timeout require_hardware python")
 def bench(
+    settings: Settings,
     target: Targets = None,
     against: Annotated[
         list[str] | None, _option("--against", "T", "A peer, named like a target. May be repeated.")
@@ -53,29 +55,14 @@ def bench(
     cache_dtype: Annotated[
         str | None, _option("--cache-dtype", "NAME", "float8_e4m3fn, float8_e5m2 or int8.")
     ] = None,
-    jobs: Annotated[
-        int | None, typer.Option("--jobs", "-j", help="Kernels that are checked at once.")
-    ] = None,
-    timeout: Timeout = Settings.timeout,
-    compile_timeout: CompileTimeout = Settings.compile_timeout,
-    require_hardware: RequireHardware = False,
-    python: Python = None,
-    out: Annotated[Path, _option("--out", "DIR", "Where bench.json goes.")] = Path(
-        "reports/latest"
-    ),
+    out: Annotated[Path, _option("--out", "DIR", "Where bench.json goes.")] = LATEST,
 ) -> None:
     """Check kernels on a model's shapes, and time the right ones beside their peers."""
     request = Request(
         *(shape or (), model or (), op, heads, head_size, hidden_size),
         *(window, softcap, page_size, dtype, cache_dtype),
     )
-    settings = Settings(
-        jobs=jobs,
-        timeout=timeout,
-        compile_timeout=compile_timeout,
-        require_hardware=require_hardware,
-        python=python,
-    )
+    python = str(settings.python) if settings.python else None
     folder, figures = Folder(out), Output(out / "bench.json", _MARK)
 
     def show(done: Shape) -> None:

@@ -10,14 +10,13 @@ import sys
 import time
 from pathlib import Path
 
-from rich.console import Console
 from rich.progress import track
 
 from oracle.core.results import FORMAT, Exit
 from oracle.declare import UsageError
+from oracle.engine.finder import FoundKernel, KernelFinder
 from oracle.engine.fork_server import ForkServer
 from oracle.engine.settings import Settings
-from oracle.engine.survey import FoundKernel, Survey
 from oracle.report.text import printable
 from oracle.report.writing import Output, reserved
 from oracle.tools.mutants.hunt import Fate, Original, OriginalFails, fates, mutants_of
@@ -37,7 +36,7 @@ def _audit(targets: list[str], settings: Settings, file: Output | None) -> int:
     started = time.monotonic()
     with ForkServer() as fork_server:
         originals = []
-        for candidate in Survey(fork_server, settings).candidates(targets):
+        for candidate in KernelFinder(fork_server, settings).candidates(targets):
             original = _checked(candidate)
             if isinstance(original, Exit):
                 return original
@@ -48,15 +47,14 @@ def _audit(targets: list[str], settings: Settings, file: Output | None) -> int:
                 what = "launches no @triton.jit function, and only those are mutated"
             raise UsageError(f"{', '.join(targets)} {what}. `oracle check` takes any kernel")
         _say(f"Trying {len(found)} mutants.\n")
-        shown = {"transient": True, "console": Console(), "disable": not sys.stdout.isatty()}
-        results = []
-        for fate in track(fates(originals, found), "mutants", len(found), **shown):  # type: ignore[arg-type]
+        results, tried, hidden = [], fates(originals, found), not sys.stdout.isatty()
+        for fate in track(tried, "mutants", len(found), transient=True, disable=hidden):
             results.append(fate)
             if fate.status == "survived":
                 _say(_survivor(fate))
     _say(_summary(results, time.monotonic() - started))
     if file:
-        _write(file, results, settings, any(each.subject.interpreted for each in originals))
+        _write(file, results, settings, any(each.spec.interpreted for each in originals))
     return Exit.PASSED
 
 
@@ -66,7 +64,7 @@ def _checked(candidate: FoundKernel) -> Original | Exit:
     if report.verdict == "load_error":
         raise UsageError(f"{name}: {report.reason}")
     try:
-        original = Original.checked(candidate.subject) if candidate.subject else None
+        original = Original.checked(candidate.spec) if candidate.spec else None
     except OriginalFails as failure:
         _say(f"FAIL  {name} fails as it is, so its mutants would tell nothing.\n  {failure}")
         _say("  Run `oracle check` on it, and mend or declare what that finds.")
@@ -75,7 +73,7 @@ def _checked(candidate: FoundKernel) -> Original | Exit:
         _say(f"NOT RUN  {name}: {'no case was judged' if original else report.reason}")
         return Exit.NOT_CHECKED
     if original.functions:
-        mode = "interpreted" if original.subject.interpreted else f"on {report.device}"
+        mode = "interpreted" if original.spec.interpreted else f"on {report.device}"
         _say(f"{name} passes {len(original.passed):,} cases, {mode}.")
     else:
         _say(f"{name} launches no Triton function.")

@@ -28,7 +28,7 @@ _NO_FILE = (OP, INSTALLED, LIBRARY, OUTSIDE, WRITTEN, BESIDE, MACHINE)
 
 # These, with all that they import, draw and judge the cases of every op.
 MACHINERY = (
-    *("declare.py", "core/registry.py", "engine/search.py"),
+    *("declare.py", "core/registry.py", "engine/check.py"),
     *(f"engine/worker/{name}.py" for name in ("neighbours", "plan", "runner", "trials")),
 )
 _LARGE = 2**24

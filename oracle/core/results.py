@@ -1,4 +1,4 @@
-"""The report's types, and the messages between the engine and its workers. No torch."""
+"""The report's types, and the trials and outcomes that it is made from. No torch."""
 
 from __future__ import annotations
 
@@ -155,12 +155,33 @@ class Finding(Record):
     index: int = 0  # in the plan, of its first failure
     files: dict[str, str] = field(default_factory=dict)  # that its case reads: base64, by name
 
+    @classmethod
+    def of(cls, trial: Trial, outcome: Outcome, smallest: str = "") -> Finding:
+        """The bare facts of a failure. A diagnosis adds to them."""
+        return cls(
+            cause=slug(outcome.symptom),
+            kind=outcome.kind,
+            law=trial.law,
+            headline=outcome.message,
+            smallest=smallest,
+            details=[],
+            remedy=None,
+            traceback=outcome.trace,
+            symptom=outcome.symptom,
+            needs=[],
+            explained=False,
+            trial=trial,
+        )
+
     @property
     def signature(self) -> Signature:
         return Signature.of(self.kind, self.symptom, self.traceback)
 
     def covers(self, new: Finding) -> bool:
-        """Short of two explanations that differ, a further feature only helps one fault show."""
+        """Whether a new finding is the same fault as this one.
+
+        One that needs a further feature is the same, unless it has an explanation of its own.
+        """
         if self.known or new.known:
             return (self.cause, self.known, self.terms) == (new.cause, new.known, new.terms)
         ours, theirs = self.signature.line, new.signature.line
@@ -179,6 +200,11 @@ class Finding(Record):
         old_needs, new_needs = set(self.needs), set(new.needs)
         helped = bool(old_needs) and old_needs < new_needs and self.hazards == new.hazards
         return old_needs == new_needs or (helped and not new.explained)
+
+
+def slug(*words: str) -> str:
+    """Words as the id of a cause."""
+    return re.sub(r"[^a-z0-9]+", "-", " ".join(words).lower()).strip("-")
 
 
 def same_words(trace: str, other: str) -> bool:

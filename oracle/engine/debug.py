@@ -2,57 +2,38 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from oracle.core.results import Outcome, Trial
-from oracle.engine.subject import Worker, WorkerSpec
+from oracle.engine.client import Worker, WorkerSpec
+from oracle.engine.messages import Request
 from oracle.engine.targets import IN_WORKER
 
 
 class Debugged(Worker):
     """No timeout applies, and a crash ends the process."""
 
-    def __init__(self, subject: WorkerSpec) -> None:
-        from oracle.engine.worker.service import Service  # imports torch
-
+    def __init__(self, spec: WorkerSpec) -> None:
         # Nothing is planned, so the kernel need not be stopped at its first interpreted launch.
-        super().__init__(replace(subject, interpreted=subject.on_cpu))
-        self._service = Service(lambda **_: None)
-        os.environ[IN_WORKER] = "1"  # while it is loaded, a script must not start its own check
-        try:
-            self._prepare()
-        finally:
-            del os.environ[IN_WORKER]
+        super().__init__(replace(spec, interpreted=spec.on_cpu))
+        self.service = self.new_service(lambda _: None)
+        self._prepared_for: WorkerSpec | None = None
 
-    @property
-    def interprets(self) -> bool:
-        return bool(self._service.interpreted_launches)
-
-    def switch_to(self, mode: str) -> None:
-        super().switch_to(mode)
-        self._prepare()
-
-    def ask(self, request: str, patience: float | None = None, **arguments: Any) -> Any:
-        return self._exchange(request, patience, arguments)
-
-    def run(
-        self, trial: Trial, patience: float | None = None, lifted: str | None = None
-    ) -> Outcome:
-        outcome = Outcome(**self.ask("run", trial=vars(trial), lifted=lifted))
+    def run(self, trial: Trial, timeout: float | None = None, lifted: str | None = None) -> Outcome:
+        outcome = self.ask.run(trial, lifted)
         if outcome.symptom in ("raises-BdbQuit", "raises-KeyboardInterrupt"):
             raise KeyboardInterrupt
         return outcome
 
-    def _exchange(
-        self, request: str, patience: float | None, arguments: dict[str, Any], limit: float = 0
-    ) -> Any:
-        return getattr(self._service, request)(**arguments)
+    def _start(self) -> None:
+        if self._prepared_for is not self.spec:
+            self._prepared_for = self.spec
+            os.environ[IN_WORKER] = "1"  # while it is loaded, a script must not start its own check
+            try:
+                self._prepare()
+            finally:
+                del os.environ[IN_WORKER]
 
-
-@contextlib.contextmanager
-def debugged(subject: WorkerSpec) -> Iterator[Worker]:
-    yield Debugged(subject)
+    def _exchange(self, request: Request) -> object:
+        return request.function(self.service, *request.args, **request.kwargs)

@@ -5,42 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
-from oracle.core.results import MATCHES, SECOND_CALL, Finding, When
-from oracle.engine.known import is_broad, slug
-from oracle.engine.shrink import OTHER_VALUES, Failure, Shrinker, afresh
-from oracle.engine.when import AXES, among, facts_of, size_of
+from oracle.core.results import MATCHES, SECOND_CALL, Finding, When, slug
+from oracle.engine.known import is_broad
+from oracle.engine.messages import Cause, Stage
+from oracle.engine.shrink import Failure, Shrinker, afresh
+from oracle.engine.when import among, facts_of, size_of
 
-_OPTIONS = {"head_size": "head_sizes", "page_size": "page_sizes", "dtype": "dtypes"}
-
-
-class Hypothesis(NamedTuple):
-    """A tested explanation, as an op's `Explanation` has it."""
-
-    cause: str
-    headline: str
-    details: Sequence[str] = ()
-    remedy: str | None = None
-
-
-def bare_finding(failure: Failure, smallest: str = "") -> Finding:
-    """The facts alone."""
-    trial, outcome = failure.trial, failure.outcome
-    return Finding(
-        cause=slug(outcome.symptom),
-        kind=outcome.kind,
-        law=trial.law,
-        headline=outcome.message,
-        smallest=smallest,
-        details=[],
-        remedy=None,
-        traceback=outcome.trace,
-        symptom=outcome.symptom,
-        needs=[],
-        explained=False,
-        trial=trial,
-    )
+_SMALLER = (Stage.ITEMS, Stage.SIZES)
 
 
 def diagnose(shrinker: Shrinker, first: Failure | None = None) -> Finding:
@@ -49,65 +21,62 @@ def diagnose(shrinker: Shrinker, first: Failure | None = None) -> Finding:
     `first` is the failure that it was shrunk from.
     """
     worker, failure = shrinker.worker, shrinker.best
-    finding = bare_finding(failure, worker.ask("describe", case=failure.trial.case))
-    needs = shrinker.needs()
-    hazards = [each for each in needs if each["waiver"]]
-    finding.needs = [each["name"] for each in needs]
-    finding.hazards = [each["name"] for each in hazards]
+    finding, needs = failure.described(worker), shrinker.needs()
+    finding.needs = [each.name for each in needs]
+    finding.hazards = [each.name for each in needs if each.waiver]
     finding.cause = slug(finding.symptom, *finding.needs)
-    if account := _state(shrinker) or account_of(shrinker, None if hazards else first or failure):
-        finding.explained, finding.cause, finding.remedy = True, account.cause, account.remedy
-        finding.headline, finding.details = account.headline, [*account.details, finding.headline]
+    whole = None if finding.hazards else first or failure
+    if cause := _state(shrinker) or cause_of(shrinker, whole):
+        facts = [finding.headline] if cause.headline != finding.headline else []
+        finding.explained, finding.cause, finding.remedy = True, cause.id, cause.remedy
+        finding.headline, finding.details = cause.headline, [*cause.details, *facts]
     if finding.kind not in ("crash", "hang", "exception"):
         if shrinker.fresh:
             worker.reset()
-        finding.picture = worker.ask_extra("picture", trial=vars(failure.trial))
+        finding.picture = worker.extra(lambda: worker.ask.picture(failure.trial))
     if needs:
-        sentence = f"It fails only with {_listed([each['phrase'] for each in needs], 'and')}."
+        sentence = f"It fails only with {_listed([each.phrase for each in needs], 'and')}."
         if finding.explained or finding.kind != "wrong value":
             finding.details.append(sentence)
         else:
             finding.headline, finding.details = sentence, [finding.headline]
-    if hazards:
+    if finding.hazards:
         finding.cause = slug(finding.hazards[0])
         finding.kind = "hazard" if finding.kind == "wrong value" else finding.kind
-        finding.remedy = _waiver([each["waiver"] for each in hazards])
+        finding.remedy = _waiver([each.waiver for each in needs if each.waiver])
     if finding.kind != "hang":
-        nearby = worker.ask("nearby", case=failure.trial.case)
+        nearby = worker.ask.nearby(failure.trial.case)
         if passing := [phrase for phrase, case in nearby.items() if shrinker.passes(case)]:
             finding.details.append(f"It passes with {_listed(passing, 'or')}.")
         if not finding.remedy and not finding.explained:
             finding.remedy = _narrower_sizes(shrinker)
-    if is_broad(finding.cause):
+    if is_broad(finding.cause) and shrinker.can_try:
         finding.when = _conditions(shrinker, finding.needs)
     return finding
 
 
-def account_of(shrinker: Shrinker, first: Failure | None) -> Hypothesis | None:
-    """The op's own account, or else coarser arithmetic, if that covers the `first` failure too.
-
-    The op's experiments may bring the worker down, and then it has none.
-    """
+def cause_of(shrinker: Shrinker, first: Failure | None) -> Cause | None:
+    """The op's own explanation, or else coarser arithmetic, if that covers `first` too."""
     worker, failure = shrinker.worker, shrinker.best
     if failure.outcome.kind in ("crash", "hang"):
         return None
     if shrinker.fresh:
         worker.reset()
-    if own := worker.ask_extra("explain", trial=vars(failure.trial)):
-        return Hypothesis(**own | {"cause": slug(own["cause"])})
+    if own := worker.explain(failure.trial, failure.outcome):
+        return own._replace(id=slug(own.id))
     if not first or failure.outcome.symptom != "wrong-value":
         return None
-    trials = [vars(failure.trial), *([vars(first.trial)] if first.trial != failure.trial else [])]
-    if not (numerics := worker.ask_extra("coarser", trials=trials)):
+    trials = [failure.trial, *([first.trial] if first.trial != failure.trial else [])]
+    if not (numerics := worker.extra(lambda: worker.ask.coarser(trials))):
         return None
     line = f"numerics={json.dumps(numerics)}"
     detail = f"It passes under {line}. A small mistake in the formula could do so too."
     headline = "The error is that of arithmetic that is narrower than declared."
-    return Hypothesis("narrow-arithmetic", headline, [detail], line)
+    return Cause("narrow-arithmetic", headline, [detail], line)
 
 
-def _state(shrinker: Shrinker) -> Hypothesis | None:
-    """An account of a failure that the case alone does not bring about."""
+def _state(shrinker: Shrinker) -> Cause | None:
+    """The cause of a failure that the case alone does not bring about."""
     worker, trial, symptom = shrinker.worker, shrinker.best.trial, shrinker.best.outcome.symptom
     if trial.law != SECOND_CALL and not trial.before and trial.repeats == 1:
         return None
@@ -122,18 +91,18 @@ def _state(shrinker: Shrinker) -> Hypothesis | None:
                 f"{sum(wrong)} of {len(wrong)}" if any(wrong) else f"1 of at most {trial.repeats}"
             )
             headline = f"The same inputs pass in some calls and fail in others: {count} failed."
-            return Hypothesis("intermittent", headline)
+            return Cause("intermittent", headline)
     elif afresh(worker, single, symptom):
         return None
     if trial.before:
-        earlier = f"a call on {worker.ask('describe', case=trial.before[-1])}"
+        earlier = f"a call on {worker.ask.describe(trial.before[-1])}"
         earlier += f", the last of {len(trial.before)}" if len(trial.before) > 1 else ""
     else:
         earlier = "a call of the same shapes" + (
             " with other contents" if trial.repeats == 1 else ""
         )
     headline = "The result depends on the previous call: the kernel keeps state."
-    return Hypothesis("previous-call", headline, [f"It fails after {earlier}."])
+    return Cause("previous-call", headline, [f"It fails after {earlier}."])
 
 
 def _conditions(shrinker: Shrinker, needs: Collection[str]) -> When:
@@ -141,23 +110,24 @@ def _conditions(shrinker: Shrinker, needs: Collection[str]) -> When:
     worker, case = shrinker.worker, shrinker.best.trial.case
     facts = facts_of(case)
     when: When = dict.fromkeys(needs, True)
-    for move in worker.ask("moves", case=case):
-        if move in (*AXES, OTHER_VALUES, "plainer") or move.startswith("without "):
-            continue
-        for other in filter(shrinker.passes, worker.ask("simpler", case=case, move=move)):
-            for name, value in facts_of(other).items():
-                if "seed" not in name and 0 < size_of(value) < size_of(facts[name]):
-                    when[name] = f">={size_of(facts[name])}"
+    for move in worker.ask.moves(case):
+        for other in worker.ask.simpler(case, move) if move.stage in _SMALLER else ():
+            least = {
+                name: f">={size_of(facts[name])}"
+                for name, value in facts_of(other).items()
+                if "seed" not in name and 0 < size_of(value) < size_of(facts.get(name))
+            }
+            if least and shrinker.passes(other):
+                when |= least
     # Where a trial costs a compilation or a process, only those that shrinking tried count.
-    cheap = worker.subject.on_cpu and shrinker.best.outcome.kind not in ("crash", "hang")
-    for axis in AXES:
-        variants = worker.ask("variants", case=case, axis=axis, declared=True)
+    cheap = worker.spec.on_cpu and shrinker.best.outcome.kind not in ("crash", "hang")
+    for axis, _, variants in worker.ask.choices(case):
         values = [value for value, _ in variants]
         if case.get(axis) in values and (shrinker.fresh or shrinker.spent or not cheap):
             variants = variants[: values.index(case[axis])]
         failing = [value for value, other in variants if not shrinker.passes(other)]
         if len(failing) < len(variants):
-            when |= among(axis, [case[axis], *failing])
+            when = among(axis, [case[axis], *failing]) | when
     return when
 
 
@@ -169,15 +139,21 @@ def _waiver(waivers: list[str]) -> str:
 
 def _narrower_sizes(shrinker: Shrinker) -> str | None:
     """A declaration of the sizes on which the case passes, where the kernel made none."""
-    refuses = shrinker.best.outcome.kind == "exception"
-    for axis in _OPTIONS if refuses else ["head_size"]:
-        variants = shrinker.worker.ask("variants", case=shrinker.best.trial.case, axis=axis)
-        passing = [value for value, case in variants if shrinker.passes(case)]
-        # A marginal error comes and goes with the values, and that is no rule about sizes.
-        rule = refuses or passing == [size for size, _ in variants if size.bit_count() == 1]
-        if passing and rule:
-            return f"{_OPTIONS[axis]}={passing}".replace("'", '"')
+    case, raises = shrinker.best.trial.case, shrinker.best.outcome.kind == "exception"
+    for axis, option, variants in shrinker.worker.ask.choices(case):
+        # A marginal error comes and goes with the values. So of a kernel that does not raise, the
+        # only rule that is believed is that it takes powers of two.
+        uneven = isinstance(case[axis], int) and not _is_power_of_two(case[axis])
+        if option and not isinstance(case[axis], list) and (raises or uneven):
+            passing = [value for value, other in variants if shrinker.passes(other)]
+            powers = [value for value, _ in variants if _is_power_of_two(value)]
+            if passing and (raises or passing == powers):
+                return f"{option}={json.dumps(passing)}"
     return None
+
+
+def _is_power_of_two(size: object) -> bool:
+    return isinstance(size, int) and size.bit_count() == 1
 
 
 def _listed(phrases: Sequence[str], word: str) -> str:

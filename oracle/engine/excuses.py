@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from oracle.core.results import Finding, KernelReport, Outcome, Signature, Trial
 from oracle.declare import UsageError
 from oracle.engine import when
-from oracle.engine.diagnose import account_of, bare_finding
+from oracle.engine.client import Worker
+from oracle.engine.diagnose import cause_of
 from oracle.engine.known import Accepted
 from oracle.engine.shrink import Failure, Shrinker
-from oracle.engine.subject import Worker
 
 
 @dataclass
@@ -35,17 +35,19 @@ class Excuses:
     def __init__(self, worker: Worker, report: KernelReport) -> None:
         self.worker = worker
         self.report = report
-        self._claims = [_Claim(entry) for entry in worker.subject.known.of(report)]
+        self._tried = False
+        self._claims = [_Claim(entry) for entry in worker.spec.known.of(report)]
 
     def __bool__(self) -> bool:
         return bool(self._claims)
 
     def try_saved(self) -> Iterator[tuple[Trial, Outcome]]:
-        """Run the entries' own cases."""
-        for claim in self._claims:
+        """Run the entries' own cases, unless that has been done."""
+        tried, self._tried = self._tried, True
+        for claim in () if tried else self._claims:
             if trial := claim.entry.trial:
                 try:
-                    self.worker.ask("validate", op=self.report.op, case=trial.case)
+                    self.worker.ask.validate(trial.case)
                 except UsageError as error:
                     raise UsageError(f"{claim.entry.case} is not a valid case: {error}") from None
                 outcome = self.worker.run(trial)
@@ -78,12 +80,9 @@ class Excuses:
             if claim.finding:
                 claim.finding.failures += 1
                 return None
-            finding = bare_finding(failure, self.worker.ask("describe", case=failure.trial.case))
-            finding.needs, finding.digest = (
-                needs,
-                self.worker.ask("digest", case=failure.trial.case),
-            )
-            self.worker.subject.settings.focus.keep(self.worker, finding)
+            finding = failure.described(self.worker)
+            finding.needs = needs
+            self.worker.complete(finding)
             self.report.findings.append(self._accept(claim, finding))
             return finding
         return failure
@@ -140,15 +139,15 @@ class Excuses:
         if any(each.hazards for each in claim.forms):  # that it needs the hazard is the cause
             return True
         if claim.entry.cause == "narrow-arithmetic":  # on a long case the bound need not tell
-            trials = [vars(claim.forms[0].trial), vars(failure.trial)]
-            if self.worker.ask_extra("coarser", trials=trials):
+            trials = [claim.forms[0].trial, failure.trial]
+            if self.worker.extra(lambda: self.worker.ask.coarser(trials)):
                 return True
-        account = account_of(Shrinker(self.worker, failure), failure)
-        return account is not None and account.cause == claim.entry.cause
+        cause = cause_of(Shrinker(self.worker, failure), failure)
+        return cause is not None and cause.id == claim.entry.cause
 
     def _without(self, failure: Failure, needs: list[str]) -> Failure | None:
         """The failure that is left without these features."""
-        case = self.worker.ask("strip", case=failure.trial.case, unwanted=needs)
+        case = self.worker.ask.strip(failure.trial.case, needs)
         trial = replace(failure.trial, case=case)
         if set(needs) <= self._features(trial):  # the kernel takes no case without them
             return None
@@ -156,4 +155,4 @@ class Excuses:
         return Failure(trial, outcome) if outcome.status == "failed" else None
 
     def _features(self, trial: Trial) -> set[str]:
-        return {each["name"] for each in self.worker.ask("conditions", case=trial.case)}
+        return {each.name for each in self.worker.ask.conditions(trial.case)}

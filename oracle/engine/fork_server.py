@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
+import pickle
 import shutil
 import socket
 import subprocess
@@ -13,10 +13,11 @@ import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Self
 
 import oracle
 from oracle.declare import UsageError
+from oracle.engine.messages import Exited, Request, decoded, encoded
 from oracle.engine.targets import IN_WORKER, StopLoading
 
 # Loads this very copy of the package, wherever it is, and puts nothing else on the path.
@@ -64,18 +65,19 @@ class Channel:
         self._log = log
         self._zygote_log = zygote_log
 
-    def send(self, **request: Any) -> None:
+    def send(self, request: Request) -> None:
         with contextlib.suppress(OSError):  # `receive` tells why
             self._link.settimeout(None)
-            self._link.sendall(json.dumps(request).encode() + b"\n")
+            self._link.sendall(encoded(request))
 
-    def receive(self, timeout: float) -> dict[str, Any]:
+    def receive(self, timeout: float) -> object:
         try:
             self._link.settimeout(min(timeout, 1e6))
             for line in self._lines:
-                with contextlib.suppress(json.JSONDecodeError):  # cut short by a crash
-                    if "exited" in (message := json.loads(line)):
-                        raise Lost(message["exited"], _tail(self._log))
+                # A crash may have cut the line short.
+                with contextlib.suppress(ValueError, EOFError, pickle.UnpicklingError):
+                    if isinstance(message := decoded(line), Exited):
+                        raise Lost(message.status, _tail(self._log))
                     return message
         except TimeoutError:
             raise Lost(None, _tail(self._log)) from None

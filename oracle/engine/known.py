@@ -5,24 +5,29 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from oracle.core import digests, typed
-from oracle.core.results import LEAKS, MATCHES, Finding, KernelReport, Mode, Outcome, Trial, When
+from oracle.core.results import (
+    ENVELOPE,
+    LEAKS,
+    MATCHES,
+    Finding,
+    KernelReport,
+    Mode,
+    Outcome,
+    Trial,
+    When,
+    slug,
+)
 from oracle.declare import UsageError
 from oracle.engine import targets, when
 
 # These say how a call ended or when it fails, and nothing of why. Features may follow them.
 _SYMPTOMS = ("wrong-value", "raises", "exits", "crash", "hang", "sanitizer", "out-of-memory", LEAKS)
 _UNSTEADY = ("intermittent", "previous-call", "unrepeatable")
-_ENVELOPE = ("format", "op", "target", "target_file", "kernel", "law", "finding", "digest")
-
-
-def slug(*words: str) -> str:
-    return re.sub(r"[^a-z0-9]+", "-", " ".join(words).lower()).strip("-")
 
 
 def is_broad(cause: str) -> bool:
@@ -31,7 +36,7 @@ def is_broad(cause: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Entry:
+class _Table:
     """One `[[known]]` table."""
 
     target: str
@@ -48,13 +53,13 @@ class Entry:
 
 @dataclass(frozen=True)
 class _File:
-    known: list[Entry] = field(default_factory=list)
+    known: list[_Table] = field(default_factory=list)
 
 
 class Accepted:
     """The failure that an entry describes, with what its saved case adds."""
 
-    def __init__(self, entry: Entry, folder: Path, where: str) -> None:
+    def __init__(self, entry: _Table, folder: Path, where: str) -> None:
         _validate(entry, where)
         self.entry, self.cause = entry, entry.cause.strip().lower()
         self.reason = " ".join(filter(None, (entry.reason.strip(), entry.link)))
@@ -91,17 +96,15 @@ class Accepted:
     def _read(self, path: Path, where: str) -> None:
         try:
             fields = typed.read_json(path, "a case")
-            envelope = {key: fields.pop(key, "") for key in _ENVELOPE}
-            saved = fields.pop("when", None)
-            state: dict[str, object] = {
-                key: fields.pop(key) for key in ("before", "repeats") if key in fields
-            }
-            trial: dict[str, object] = {"law": envelope["law"] or MATCHES, "case": fields}
+            envelope = {key: fields.pop(key) for key in ENVELOPE if key in fields}
+            state = {key: envelope[key] for key in ("before", "repeats") if key in envelope}
+            trial = {"law": envelope.get("law") or MATCHES, "case": fields}
             self.trial = typed.structure(Trial, trial | state, str(path))
-            if not envelope["op"]:
+            if not envelope.get("op"):
                 raise UsageError(f'{path} is not a case: it needs an "op"')
-            self.op, self.kernel = envelope["op"], self.kernel or str(envelope["kernel"])
+            self.op, self.kernel = envelope["op"], self.kernel or str(envelope.get("kernel", ""))
             if self.by_case_alone:
+                saved = envelope.get("when")
                 self.when = saved if isinstance(saved, dict) else when.of_case(fields)
                 when.validate(self.when, str(path))
         except UsageError as error:
@@ -206,7 +209,7 @@ def _admits(versions: str, version: str | None) -> bool:
     return False
 
 
-def _validate(entry: Entry, where: str) -> None:
+def _validate(entry: _Table, where: str) -> None:
     for key in ("target", "cause", "reason"):
         if not getattr(entry, key).strip():
             raise UsageError(f"{where}: {key} is empty")

@@ -1,143 +1,113 @@
-"""Runs one saved trial again, on any target."""
+"""Runs saved trials again, on any target."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any
 
-from oracle.core.results import (
-    COMPILES,
-    LEAKS,
-    MATCHES,
-    SANITIZED,
-    SECOND_CALL,
-    KernelReport,
-    Outcome,
-    Report,
-    SavedCase,
-    Trial,
-)
+from oracle.core.results import COMPILES, MATCHES, SANITIZED, KernelReport, Report, SavedCase, Trial
 from oracle.declare import UsageError
-from oracle.engine.debug import Debugged, debugged
-from oracle.engine.diagnose import bare_finding, diagnose
-from oracle.engine.excuses import Excuses
+from oracle.engine.client import Worker, WorkerSpec
+from oracle.engine.debug import Debugged
+from oracle.engine.finder import FoundKernel
 from oracle.engine.listener import Listener
-from oracle.engine.modes import mode_behind
-from oracle.engine.run import each_kernel, session
-from oracle.engine.sanitize import Unavailable, run_watched, sanitized
+from oracle.engine.run import A_REPLAY, each_kernel, session
+from oracle.engine.sanitize import run_watched, sanitized
+from oracle.engine.search import Attempt, Attempts, Search
 from oracle.engine.settings import Settings
-from oracle.engine.shrink import Failure, Shrinker
-from oracle.engine.subject import Worker, WorkerSpec, open_worker
-from oracle.engine.survey import FoundKernel
 from oracle.engine.targets import recorded
-from oracle.engine.verdict import NO_HARDWARE, grant_pass, tally
 
 
-def replay(saved: SavedCase, specs: list[Any], settings: Settings, listener: Listener) -> Report:
+class Replay(Search):
+    """Saved cases, in their order. A pass must have judged every one. Overtime repeats them."""
+
+    def __init__(
+        self,
+        cases: Sequence[SavedCase],
+        worker: Worker,
+        report: KernelReport,
+        listener: Listener,
+        seconds: float = 0,
+    ) -> None:
+        super().__init__(worker, report, listener, seconds)
+        self._cases = cases
+        self._next = 0  # the index at which to go on in another mode
+        self._unjudged: list[str] = []
+
+    def attempts(self) -> Attempts:
+        for index in self.indices(len(self._cases)):
+            if index >= self._next:
+                saved = self._cases[index % len(self._cases)]
+                yield (attempt := self.again(saved.trial)._replace(at=index))
+                self._next, outcome = index + 1, attempt.outcome
+                if outcome.status not in ("passed", "failed"):
+                    source = f"{saved.source}: " if self._cases[1:] else ""
+                    self._unjudged.append(f"{source}{outcome.status}: {outcome.message}")
+
+    def again(self, trial: Trial) -> Attempt:
+        worker, history = self.worker, self.worker.history[:]
+        compiles = trial.law == COMPILES
+        if worker.spec.compiled_only and (compiles or self.settings.compile_only):
+            trial = replace(trial, law=COMPILES)
+        elif compiles:  # a kernel that can be run is judged on such a case
+            trial = replace(trial, law=MATCHES)
+        outcome = run_watched(worker, trial) if trial.law == SANITIZED else worker.run(trial)
+        if isinstance(worker, Debugged) and worker.service.interpreted_launches:
+            self.note_mode("interpreted")
+        return Attempt(trial, outcome, history, saved=True, printed=worker.printed)
+
+    def shortfall(self) -> str | None:
+        if not self._unjudged:
+            return None
+        count = f"{len(self._unjudged)} of {self.report.planned} calls were not judged, such as "
+        return count * (self.report.planned > 1) + self._unjudged[0]
+
+
+def replay(
+    saved: SavedCase, targets: Sequence[object], settings: Settings, listener: Listener
+) -> Report:
     """Without targets, the case runs on the kernel that it was found on."""
-    with session(replace(settings, op=saved.op), "a replay") as (report, survey):
-        if ours := saved.op in survey.environment["ops"]:
-            with open_worker(survey.subject) as worker:
-                _validate(worker, saved)
-        if not specs and not saved.target:
-            raise UsageError(f"{saved.source} names no target; give one with --target")
-        candidates = _namesakes(survey.candidates(specs or [recorded(str(saved.target))]), saved)
-        for subject in [] if ours else [each.subject for each in candidates if each.subject][:1]:
-            with open_worker(subject) as worker:  # only the target knows an op of its own
-                _validate(worker, saved)
+    with session(replace(settings, op=saved.op), A_REPLAY) as (report, finder):
+        if ours := saved.op in finder.environment.ops:
+            _validate(finder.spec, saved)
+        kernels = _namesakes(finder.candidates(targets or [origin(saved)]), saved)
+        if not ours and (spec := next((each.spec for each in kernels if each.spec), None)):
+            _validate(spec, saved)  # only a target knows an op of its own
 
-        def examine(candidate: FoundKernel) -> None:
-            assert candidate.subject
-            try:
-                with hire_for([saved], candidate.subject) as worker:
-                    examine_trial(worker, saved.trial, candidate.report, listener)
-            except Unavailable as error:
-                candidate.report.reason = str(error)
-            for finding in candidate.report.findings:
-                finding.digest = saved.digest
-                listener.found(candidate.report, finding)
+        def examine(kernel: FoundKernel, seconds: float) -> None:
+            with worker_for([saved], kernel.runnable) as worker:
+                Replay([saved], worker, kernel.report, listener, seconds).run()
 
-        each_kernel(candidates, report, listener, examine)
+        each_kernel(kernels, report, listener, examine, settings.seconds)
     return report
 
 
-def hire_for(cases: Sequence[SavedCase], subject: WorkerSpec) -> AbstractContextManager[Worker]:
-    if subject.settings.debug:
-        return debugged(subject)
+def origin(saved: SavedCase) -> str:
+    """The target on which a case was found."""
+    if not saved.target:
+        raise UsageError(f"{saved.source} names no target; give one with --target")
+    return recorded(saved.target)
+
+
+def worker_for(cases: Sequence[SavedCase], spec: WorkerSpec) -> AbstractContextManager[Worker]:
+    if spec.settings.debug:
+        return Debugged(spec)
     watched = any(each.trial.law == SANITIZED for each in cases)
-    return sanitized(subject) if watched else open_worker(subject)
+    return sanitized(spec) if watched else Worker(spec)
 
 
-def _namesakes(candidates: list[FoundKernel], saved: SavedCase) -> list[FoundKernel]:
+def _namesakes(kernels: list[FoundKernel], saved: SavedCase) -> list[FoundKernel]:
     """Of a target that has a kernel with the saved one's name, only that kernel."""
     name = (saved.target or "").rpartition(":")[2]
-    having = {each.target.label for each in candidates if each.report.name == name}
-    return [c for c in candidates if c.report.name == name or c.target.label not in having]
+    having = {each.target.label for each in kernels if each.report.name == name}
+    return [x for x in kernels if x.report.name == name or x.target.label not in having]
 
 
-def examine_trial(worker: Worker, trial: Trial, report: KernelReport, listener: Listener) -> None:
-    """Give the report the verdict of this one trial."""
-    settings = worker.subject.settings
-    trial, outcome = run_in_its_mode(worker, trial, report, listener)
-    report.planned += 1
-    tally(report, trial, outcome)
-    if outcome.status == "failed":
-        failure, stateful = Failure(trial, outcome), bool(trial.before) or trial.law == SECOND_CALL
-        if settings.debug or outcome.symptom in ("sanitizer", LEAKS):  # no further call is made
-            finding = bare_finding(failure, worker.ask("describe", case=trial.case))
-        else:
-            finding = diagnose(Shrinker(worker, failure, fresh=stateful))
-        excuses = Excuses(worker, report)
-        if not settings.debug:
-            list(excuses.try_saved())
-        report.findings.append(excuses.adopt(finding, failure))
-    if report.unexpected:
-        report.verdict, report.reason = "fail", None
-    elif outcome.status in ("passed", "failed"):
-        grant_pass(report, settings)
-    else:
-        report.verdict, report.reason = "not_run", why_not_judged(outcome)
-
-
-def run_in_its_mode(
-    worker: Worker, trial: Trial, report: KernelReport, listener: Listener
-) -> tuple[Trial, Outcome]:
-    """Run a trial, again if that shows another mode, and show what the kernel printed."""
-    compiles = trial.law == COMPILES  # a kernel that can be run is judged on such a case
-    trial = replace(trial, law=MATCHES) if compiles else trial
-    outcome = run_watched(worker, trial) if trial.law == SANITIZED else worker.run(trial)
-    printed = worker.printed
-    if mode := outcome.other_mode or mode_behind(worker, outcome.kind):
-        report.mode = mode
-        if worker.subject.settings.require_hardware:
-            return trial, Outcome("interpreted")
-        worker.switch_to(mode)
-        if worker.subject.compiled_only and (compiles or worker.subject.settings.compile_only):
-            trial = replace(trial, law=COMPILES)
-        outcome, printed = worker.run(trial), worker.printed
-    if isinstance(worker, Debugged) and worker.interprets:
-        report.mode = "interpreted"
-        if worker.subject.settings.require_hardware:
-            return trial, Outcome("interpreted")
-    if printed:
-        report.printed = printed
-        listener.printed(report, printed)
-    return trial, outcome
-
-
-def why_not_judged(outcome: Outcome) -> str:
-    return NO_HARDWARE if outcome.other_mode else f"{outcome.status}: {outcome.message}"
-
-
-def _validate(worker: Worker, saved: SavedCase) -> None:
+def _validate(spec: WorkerSpec, saved: SavedCase) -> None:
     try:
-        for case in saved.trial.before:
-            worker.ask("validate", op=saved.op, case=case)
-        digest = worker.ask(
-            "validate", op=saved.op, case=saved.trial.case, build=bool(saved.digest)
-        )
+        with Worker(spec) as worker:
+            digest = worker.ask.open_saved(saved)
     except UsageError as error:
         raise UsageError(f"{saved.source} is not a valid case: {error}") from None
     if digest and digest != saved.digest:

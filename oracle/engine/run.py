@@ -1,4 +1,4 @@
-"""One run over some targets, from the survey to the report."""
+"""One run over some targets, from finding their kernels to the report."""
 
 from __future__ import annotations
 
@@ -7,48 +7,45 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
-from typing import Any
 
 import oracle
 from oracle.core import digests
-from oracle.core.results import MATCHES, ONE_LAW, Report
+from oracle.core.results import ONE_LAW, KernelReport, Report
 from oracle.declare import UsageError
+from oracle.engine.check import Check
+from oracle.engine.client import Worker
+from oracle.engine.finder import Focus, FoundKernel, KernelFinder
 from oracle.engine.fork_server import ForkServer, OurError
 from oracle.engine.listener import Listener
 from oracle.engine.sanitize import sanitize
-from oracle.engine.search import Search
 from oracle.engine.settings import Settings
-from oracle.engine.survey import FoundKernel, Survey
+from oracle.engine.verdict import CannotRun, give
+
+A_REPLAY = "a replay"
 
 
-def check(specs: Iterable[Any], settings: Settings, listener: Listener) -> Report:
+def check(
+    targets: Iterable[object], settings: Settings, listener: Listener, focus: Focus | None = None
+) -> Report:
     """Search every kernel of these targets. Ctrl-C gives a report of what was done by then."""
     if settings.debug:
         raise UsageError("debug is for a replay: check first, and replay the case that fails")
-    deadline = time.monotonic() + settings.seconds
-    with session(settings, scope=ONE_LAW if settings.law else None) as (report, survey):
-        candidates = survey.candidates(specs)
-        waiting = sum(bool(each.subject) for each in candidates)
-
-        def examine(candidate: FoundKernel) -> None:
-            nonlocal waiting
-            seconds, waiting = (deadline - time.monotonic()) / waiting, waiting - 1
-            search(candidate, listener, seconds)
-
-        each_kernel(candidates, report, listener, examine)
-    report.settle_known()
-    settings.focus.conclude(report)
+    deadline, focus = time.monotonic() + settings.seconds, focus or Focus()
+    with session(settings, ONE_LAW if settings.law else focus.scope, focus) as (report, finder):
+        kernels = finder.candidates(targets)
+        left = deadline - time.monotonic()
+        each_kernel(kernels, report, listener, lambda x, time: search(x, listener, time), left)
+    focus.conclude(report)
     return report
 
 
-def search(candidate: FoundKernel, listener: Listener, seconds: float = 0) -> None:
+def search(kernel: FoundKernel, listener: Listener, seconds: float = 0) -> None:
     """After its plan, the search goes on until `seconds` have passed."""
-    assert candidate.subject
-    Search(candidate.subject, candidate.report, listener, seconds).run()
-    settings = candidate.subject.settings
-    first_part = settings.law in (None, MATCHES) and settings.part[0] == 1
-    if settings.sanitize and first_part and candidate.report.cases:
-        sanitize(candidate.subject, candidate.report, listener)
+    spec = kernel.runnable
+    with Worker(spec) as worker:
+        Check(worker, kernel.report, listener, seconds).run()
+    if spec.settings.sanitize and spec.settings.leads and kernel.report.cases:
+        sanitize(spec, kernel.report, listener)
 
 
 def new_report(settings: Settings, scope: str | None = None) -> Report:
@@ -60,48 +57,50 @@ def new_report(settings: Settings, scope: str | None = None) -> Report:
         seed=settings.seed,
         checks=digests.of_checks(),
         shard=f"{number}/{shards}" if shards > 1 else None,
-        scope=scope or settings.focus.scope,
+        scope=scope,
     )
 
 
 @contextlib.contextmanager
 def session(
-    settings: Settings, scope: str | None = "not a check"
-) -> Iterator[tuple[Report, Survey]]:
+    settings: Settings, scope: str | None = "not a check", focus: Focus | None = None
+) -> Iterator[tuple[Report, KernelFinder]]:
     """A report to fill, and workers to fill it with. The report records how the run ended."""
     started, report = time.monotonic(), new_report(settings, scope)
     with ForkServer(python=settings.python) as fork_server, _recorded(report):
-        survey = Survey(fork_server, settings)
-        yield report, survey
-        report.environment = survey.environment["versions"]
+        finder = KernelFinder(fork_server, settings, focus)
+        yield report, finder
+        report.environment = finder.environment.versions
     report.seconds = round(time.monotonic() - started, 2)
 
 
 def each_kernel(
-    candidates: list[FoundKernel],
+    kernels: list[FoundKernel],
     report: Report,
     listener: Listener,
-    examine: Callable[[FoundKernel], None],
+    examine: Callable[[FoundKernel, float], None],
+    seconds: float = 0,
 ) -> None:
-    """Whatever happens to one kernel, the next gets its turn."""
-    report.kernels += [each.report for each in candidates]
-    for kernel in report.kernels:
-        if kernel.op:
-            kernel.sources[digests.OP + kernel.op] = digests.of_op(kernel.op)
+    """Whatever happens to one kernel, the next gets its turn, and its share of the `seconds`."""
+    deadline, waiting = time.monotonic() + seconds, sum(bool(each.spec) for each in kernels)
+    report.kernels += [each.report for each in kernels]
+    for own in report.kernels:
+        if own.op:
+            own.sources[digests.OP + own.op] = digests.of_op(own.op)
     listener.surveyed(report)
-    for candidate in candidates:
-        kernel = candidate.report
-        if candidate.subject and not report.interrupted:
-            if candidate.subject.settings.fail_fast and any(
-                each.unexpected for each in report.kernels
-            ):
-                kernel.reason = "the run stopped at the first finding"
+    for kernel in kernels:
+        own = kernel.report
+        if kernel.spec and not report.interrupted:
+            if kernel.spec.settings.fail_fast and any(each.unexpected for each in report.kernels):
+                give(own, "not_run", "the run stopped at the first finding")
             else:
-                with _recorded(report), _unloadable(candidate):
-                    examine(candidate)
-        if kernel.verdict in ("not_run", "load_error") and kernel.mode == "hardware":
-            kernel.mode = None
-        listener.finished(kernel, report)
+                with _recorded(report), _unjudged(own):
+                    examine(kernel, (deadline - time.monotonic()) / waiting)
+                waiting -= 1
+        if own.verdict in ("not_run", "load_error") and own.mode == "hardware":
+            own.mode = None
+        listener.finished(own, report)
+    report.settle_known()
 
 
 @contextlib.contextmanager
@@ -119,9 +118,10 @@ def _recorded(report: Report) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _unloadable(candidate: FoundKernel) -> Iterator[None]:
+def _unjudged(kernel: KernelReport) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        kernel = candidate.report
-        kernel.verdict, kernel.reason = "fail" if kernel.unexpected else "load_error", str(error)
+        give(kernel, "load_error", str(error))
+    except CannotRun as error:
+        give(kernel, "not_run", str(error))

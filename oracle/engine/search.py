@@ -1,242 +1,212 @@
-"""The search for a wrong answer from one kernel."""
+"""The one loop that judges a kernel. A subclass is its source of trials."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Sequence
+from typing import NamedTuple
 
-from oracle.core.results import MATCHES, NO_SHARE, KernelReport, Mode, Outcome, Recipe, Trial
+from oracle.core.results import NO_SHARE, KernelReport, Mode, Outcome, Recipe, Trial, Verdict
 from oracle.declare import UsageError
+from oracle.engine import verdict
+from oracle.engine.client import Worker
 from oracle.engine.listener import Listener
-from oracle.engine.modes import mode_behind
-from oracle.engine.shrink import HANG_PATIENCE, Failure
-from oracle.engine.subject import Worker, WorkerSpec, open_worker
-from oracle.engine.tolerance import tolerance
+from oracle.engine.messages import Outline
+from oracle.engine.shrink import Failure
 from oracle.engine.triage import MAX_FINDINGS, TooSlow, Triage
-from oracle.engine.verdict import (
-    COMPILED_ONLY,
-    NO_HARDWARE,
-    grant_pass,
-    tally,
-    told_anything,
-    why_too_few,
-    why_unjudged,
-)
-from oracle.engine.worker_pool import Block, WorkerPool
+from oracle.engine.verdict import COMPILED_ONLY, NO_HARDWARE, CannotRun, tally, told_anything
 
-_BLOCKS_AHEAD = 16
-_ATTEMPTS = 6  # to replace a case that is refused
-_GIVE_UP_REFUSED = 200  # indices, all refused
-_TOP_UP = 40  # cases for each size or feature that has had none
-_MAX_LOSSES = {"crash": 60, "hang": 12}
+MAX_LOSSES = {"crash": 60, "hang": 12}
+_GIVE_UP_REFUSED = 200  # planned cases, all refused
 _MAX_REASONS = 20
 _FAIR_SAMPLE = 32  # cases
+_TRIALS_TO_SHOW_MODE = 24
+Ending = tuple[Verdict, str | None]
 
 
-class Step(NamedTuple):
-    """One index of the plan: the refusals that it met, and its last trial.
+class Attempt(NamedTuple):
+    """A trial that has been run. `history` is what its process had run before."""
 
-    A step that is `extra` to the plan counts only if the run ends with it, so that shards add up.
-    """
-
-    refusals: list[str]
     trial: Trial
     outcome: Outcome
     history: list[Recipe]
-    at: int = 0  # the index
-    extra: bool = False
-    goal: str | None = None
+    at: int = 0  # the index in the plan
+    replaced: Sequence[str] = ()  # why the cases that it stands in for were refused
+    extra: bool = False  # to the plan: it counts only if the run ends with it, so shards add up
+    goal: str | None = None  # that it was drawn for
+    saved: bool = False  # it has been shrunk already
+    printed: str = ""  # by the kernel, if that is to be shown
 
 
-class Search:
-    """Runs the plan, and keeps the kernel's report up to date at every step."""
+Attempts = Generator[Attempt, None, None]
+
+
+class Search(ABC):
+    """Counts each attempt, looks into those that fail, and keeps the kernel's report up to date.
+
+    `worker` looks into failures, so it need never start for a kernel that passes. After its plan,
+    the search goes on until `seconds` have passed.
+    """
+
+    most_findings = MAX_FINDINGS
 
     def __init__(
-        self, subject: WorkerSpec, report: KernelReport, listener: Listener, seconds: float = 0
+        self, worker: Worker, report: KernelReport, listener: Listener, seconds: float = 0
     ) -> None:
-        """After the plan, the search goes on until `seconds` have passed."""
-        self.subject = subject
+        self.worker = worker
         self.report = report
         self.listener = listener
+        self.settings = worker.spec.settings
+        self.outline = Outline()
+        self.losses = dict.fromkeys(MAX_LOSSES, 0)
         self._started = time.monotonic()
         self._deadline = self._started + seconds
         self._reached: set[str] = set()
         self._first_refused = 0
         self._mode_shown = False
-        self._losses = dict.fromkeys(_MAX_LOSSES, 0)
+
+    @abstractmethod
+    def attempts(self) -> Attempts:
+        """Run the trials. It is called again if one shows that the kernel is not on hardware."""
 
     def run(self) -> None:
-        report = self.report
-        report.verdict, report.reason = "incomplete", "the search was cut short"
+        ending: Ending = "incomplete", "the search was cut short"
+        verdict.give(self.report, *ending)
         try:
-            while not self._run_plan():
-                if self.subject.settings.require_hardware:
-                    report.verdict, report.reason = "not_run", NO_HARDWARE
-                    return
-                self.subject = self.subject.in_mode(str(report.mode))
+            ending = self._loop()
         except TooSlow:
-            report.reason = "it is too slow to finish a large case in time; raise --timeout"
+            ending = "incomplete", "it is too slow to finish a large case in time; raise --timeout"
+        except CannotRun as error:
+            ending = "not_run", str(error)
         finally:
-            if report.unexpected:
-                report.verdict = "fail"
-                if report.reason == COMPILED_ONLY:
-                    report.reason = None
-            report.seconds = round(time.monotonic() - self._started, 2)
+            verdict.give(self.report, *ending)
+            self.report.seconds = round(time.monotonic() - self._started, 2)
 
-    def _run_plan(self) -> bool:
-        """False if the kernel turns out not to run on hardware, which calls for another plan."""
-        report, settings = self.report, self.subject.settings
-        # The scout looks into failures, and so a kernel that passes never starts it.
-        with open_worker(self.subject) as triage_worker, WorkerPool(self.subject) as pool:
-            (outline,) = pool.in_order(iter([lambda worker: [worker.ask("outline")]]), 1)
-            report.waived, report.untested = outline["waived"], outline["untested"]
-            report.not_applicable = outline["not_applicable"]
-            self._triage = Triage(triage_worker, report)
-            self._goals = outline["goals"]
-            self._required = outline["required"] if settings.law in (None, outline["first"]) else []
-            self._first_law = outline["first"]
-            ahead = max(_BLOCKS_AHEAD, settings.workers)
-            rounds = (pool.in_order(iter(blocks), ahead) for blocks in self._rounds(outline))
-            for step in itertools.chain(self._known_cases(), itertools.chain.from_iterable(rounds)):
-                if mode := step.outcome.other_mode or self._hidden_mode(
-                    triage_worker, step.outcome
-                ):
-                    report.mode = mode
-                    return False
-                self._record(step)
+    def _loop(self) -> Ending:
+        self.triage = Triage(self.worker, self.report)  # its budget depends on the mode
+        with contextlib.closing(self.attempts()) as attempts:
+            for attempt in attempts:
+                if mode := attempt.outcome.other_mode or self._hidden_mode(attempt.outcome):
+                    break
+                self._record(attempt)
                 if reason := self._reason_to_stop():
-                    report.verdict = "incomplete" if told_anything(report) else "not_run"
-                    report.reason = reason
-                    return True
-            if report.cases and settings.law in (None, MATCHES) and settings.part[0] == 1:
-                self._measure_waivers(pool)
-        report.no_longer_failing = self._triage.excuses.gone()
-        self._conclude()
-        return True
+                    return self._short_of_a_pass(reason)
+            else:
+                self.report.no_longer_failing = self.triage.excuses.gone()
+                return self._conclusion()
+        self.note_mode(mode)
+        self.worker.switch_to(mode)
+        return self._loop()
 
-    def _known_cases(self) -> Iterator[Step]:
-        """The saved cases of the known failures. Each belongs to the part that has its law."""
-        for trial, outcome in self._triage.excuses.try_saved():
-            if outcome.other_mode or self.subject.settings.law in (None, trial.law):
-                yield Step([], trial, outcome, [], extra=True)
+    # For the sources.
 
-    def _hidden_mode(self, triage_worker: Worker, outcome: Outcome) -> Mode | None:
-        """Asked once, of a kernel that raises before any call has shown how it runs."""
-        if outcome.kind != "exception" or self._mode_shown:
-            self._mode_shown |= outcome.informative
-            return None
-        self._mode_shown = True
-        return mode_behind(triage_worker, outcome.kind)
+    def note_mode(self, mode: Mode) -> None:
+        self.report.mode = mode
+        if self.settings.require_hardware:
+            raise CannotRun(NO_HARDWARE)
 
-    def _rounds(self, outline: dict[str, Any]) -> Iterator[Iterable[Block[Step]]]:
-        """Each round begins when the one before it has been recorded."""
-        total, size = outline["total"], outline["block"]
-        share = list(self._share(range(total), size))
-        self.listener.planned(self.report, sum(map(len, share)))
-        yield (
-            functools.partial(self._saved, each)
-            for each in self.listener.earlier(self.report)
+    def begin(self, outline: Outline) -> Attempts:
+        """Adopt the outline, and run the cases of the known failures and those of earlier runs."""
+        self.outline, report, law = outline, self.report, self.settings.law
+        report.waived, report.untested = list(outline.waived), list(outline.untested)
+        report.not_applicable = list(outline.not_applicable)
+        for trial, outcome in self.triage.excuses.try_saved():
+            if outcome.other_mode or law in (None, trial.law):
+                yield Attempt(trial, outcome, [], extra=True)
+        for trial in self.listener.earlier(report):
             # A law that is never drawn has no pytest test, so the first law's test takes its cases.
-            if self.subject.settings.law
-            in (None, each.law if each.law in outline["laws"] else outline["first"])
-        )
-        if not share:  # then one case shows the mode, in which the plan may have more blocks
-            yield [self._block(range(1), extra=True)]
-        elif self.subject.on_cpu:
-            # The first case goes alone: it is the quickest to show a gross fault or an interpreter.
-            yield [self._block(share[0][:1])]
-            share[0] = share[0][1:]
-        yield map(self._block, share)
-        if not self.report.unexpected:
-            yield (self._block(range(_TOP_UP), goal, extra=True) for goal in self._unmet())
-        laps = (self._share(range(at, at + total), size) for at in itertools.count(total, total))
-        if share and self.report.cases:
-            blocks = itertools.takewhile(self._in_time, itertools.chain.from_iterable(laps))
-            yield (self._block(itertools.takewhile(self._in_time, each)) for each in blocks)
+            owner = trial.law if trial.law in outline.laws else outline.laws[0]
+            if law in (None, owner) and self._is_valid(trial):
+                yield self.attempt(trial)._replace(extra=True)
 
-    def _share(self, indices: range, size: int) -> Iterator[range]:
-        """This shard's blocks. They are dealt out whole, because each is compiled once."""
-        number, shards = self.subject.settings.part
-        starts = range(0, len(indices), size)[number - 1 :: shards]
-        return (indices[start : start + size] for start in starts)
+    def attempt(self, trial: Trial, index: int = 0) -> Attempt:
+        history = self.worker.history[:]
+        return Attempt(trial, self.worker.run(trial), history, index)
 
-    def _in_time(self, _: object) -> bool:
+    def share(self, total: int, block: int = 1, lap: int = 0) -> list[range]:
+        """This shard's blocks of indices. Each lap has `total` new indices."""
+        number, shards = self.settings.part
+        indices = range(lap * total, (lap + 1) * total)
+        return [indices[at : at + block] for at in range(0, total, block)[number - 1 :: shards]]
+
+    def overtime(self, total: int, block: int = 1) -> Iterator[Iterator[int]]:
+        """This shard's blocks of the later laps, for as long as there is time."""
+        if self.share(total, block) and self.report.cases:
+            laps = (each for lap in itertools.count(1) for each in self.share(total, block, lap))
+            for each in itertools.takewhile(self.in_time, laps):
+                yield itertools.takewhile(self.in_time, each)
+
+    def indices(self, total: int) -> Iterator[int]:
+        """For a source that runs one trial at a time: its share, and then its overtime."""
+        share = self.share(total)
+        self.listener.planned(self.report, len(share))
+        for index in itertools.chain.from_iterable(itertools.chain(share, self.overtime(total))):
+            yield index
+            self.listener.advanced(self.report)
+
+    def in_time(self, _: object = None) -> bool:
         return time.monotonic() < self._deadline
 
-    def _unmet(self) -> list[str]:
-        return [goal for goal in self._required if goal not in self._reached]
+    def unmet(self) -> list[str]:
+        required = self.outline.required if self._has_main_law else ()
+        return [goal for goal in required if goal not in self._reached]
 
-    def _block(
-        self, indices: Iterable[int], goal: str | None = None, extra: bool = False
-    ) -> Block[Step]:
-        avoid = self._triage.avoid()
+    def shortfall(self) -> str | None:
+        """Why the attempts, of which none failed, are not enough for a pass."""
+        report = self.report
+        if not told_anything(report):
+            return verdict.why_unjudged(report)
+        if report.vacuous == report.cases:
+            return "under these `numerics` every bound was too wide to tell anything"
+        # A small shard, or a lesser law, leaves the share that was judged to the whole run.
+        fair = self.settings.part[1] == 1 or report.planned >= _FAIR_SAMPLE
+        if report.judged_too_few and fair and self._has_main_law:
+            return verdict.why_too_few(report)
+        return f"no case was judged with {', '.join(self.unmet())}" if self.unmet() else None
 
-        def steps(worker: Worker) -> Iterator[Step]:
-            for index in indices:
-                if step := self._step(worker, index, goal, avoid):
-                    yield step._replace(extra=extra, goal=goal)
-                    if goal in step.outcome.reached:
-                        return
+    @property
+    def _has_main_law(self) -> bool:
+        return self.settings.law in (None, *self.outline.laws[:1])
 
-        return steps
-
-    def _step(self, worker: Worker, index: int, goal: str | None, avoid: list[str]) -> Step | None:
-        """Runs in a thread. Once a hang is known, later ones are not waited out."""
-        settings, refusals = self.subject.settings, []
-        for attempt in range(_ATTEMPTS):
-            drawn = worker.ask(
-                "draw", index=index, attempt=attempt, goal=goal, law=settings.law, avoid=avoid
-            )
-            if drawn is None:
-                return None
-            trial, history = Trial(**drawn), worker.history[:]
-            patience = min(2 * HANG_PATIENCE, settings.timeout) if self._losses["hang"] else None
-            outcome = worker.run(trial, patience)
-            if outcome.status != "refused":
-                break
-            refusals.append(outcome.message)
-        return Step(refusals, trial, outcome, history, index)
-
-    def _saved(self, trial: Trial, worker: Worker) -> Iterator[Step]:
-        """A case that has been edited into something invalid is named, and left out."""
+    def _is_valid(self, trial: Trial) -> bool:
+        """A saved case that has been edited into something invalid is named, and left out."""
         try:
             for case in (*trial.before, trial.case):
-                worker.ask("validate", op=self.report.op, case=case)
+                self.worker.ask.validate(case)
         except UsageError as error:
             note = "oracle: a saved case of %s is invalid, and is not run: %s"
             logging.getLogger("oracle").warning(note, self.report.name, error)
-            return
-        history = worker.history[:]
-        yield Step([], trial, worker.run(trial), history, extra=True)
+            return False
+        return True
 
-    def _measure_waivers(self, pool: WorkerPool) -> None:
-        report = self.report
-        if not self.subject.compiled_only and not report.unexpected:
-            avoid = [name for each in report.findings for name in each.needs[:1]]
-            blocks = (functools.partial(tolerance, waiver, avoid) for waiver in report.waived)
-            report.tolerates = dict(pool.in_order(blocks, _BLOCKS_AHEAD))
-
-    def _record(self, step: Step) -> None:
-        report, outcome = self.report, step.outcome
-        report.sources |= {
-            name: each for name, each in outcome.sources.items() if name not in report.sources
-        }
-        report.compiled_for = sorted({*report.compiled_for, *outcome.compiled_for})
-        self._reached.update(
-            each for each in outcome.reached if not step.extra or each == step.goal
+    def _hidden_mode(self, outcome: Outcome) -> Mode | None:
+        """Asked once, of a kernel that raises before any call has shown how it runs."""
+        hidden = outcome.kind == "exception" and not self._mode_shown
+        self._mode_shown |= hidden or outcome.informative
+        return (
+            mode_of(self.worker) if hidden and self.worker.ask.has_interpreted_kernels() else None
         )
-        report.reached = [goal for goal in self._goals if goal in self._reached]
-        report.not_reached = [goal for goal in self._goals if goal not in self._reached]
-        if not step.extra:
-            self._count_refusals(step.refusals)
-            tally(report, step.trial, outcome)
-            self.listener.advanced(report)
+
+    def _record(self, attempt: Attempt) -> None:
+        report, outcome = self.report, attempt.outcome
+        if attempt.printed:
+            report.printed = attempt.printed
+            self.listener.printed(report, attempt.printed)
+        report.sources |= {x: y for x, y in outcome.sources.items() if x not in report.sources}
+        report.compiled_for = sorted({*report.compiled_for, *outcome.compiled_for})
+        self._reached.update(x for x in outcome.reached if not attempt.extra or x == attempt.goal)
+        report.reached = [goal for goal in self.outline.goals if goal in self._reached]
+        report.not_reached = [goal for goal in self.outline.goals if goal not in self._reached]
+        if not attempt.extra:
+            refusal = [outcome.message] if outcome.status == "refused" else []
+            self._count_refusals([*attempt.replaced, *refusal])
+            tally(report, attempt.trial, outcome)
         if outcome.status == "failed":
-            self._investigate(step)
+            self._investigate(attempt)
 
     def _count_refusals(self, reasons: list[str]) -> None:
         refused = self.report.refused
@@ -247,52 +217,58 @@ class Search:
             reason = reason if reason in refused or len(refused) < _MAX_REASONS else "other"
             refused[reason] = refused.get(reason, 0) + 1
 
-    def _investigate(self, step: Step) -> None:
-        report, outcome = self.report, step.outcome
-        if outcome.kind in self._losses:
-            self._losses[outcome.kind] += 1
+    def _investigate(self, attempt: Attempt) -> None:
+        report, outcome = self.report, attempt.outcome
+        if outcome.kind in self.losses:
+            self.losses[outcome.kind] += 1
         seconds = round(time.monotonic() - self._started, 2)
-        if not report.findings and not self._triage.excuses:
-            self.listener.failing(report, outcome.message)
-        if finding := self._triage.consider(Failure(step.trial, outcome), step.history):
-            if step.extra and self._reason_to_stop():
-                tally(report, step.trial, outcome)
+        failure = Failure(attempt.trial, outcome)
+        if attempt.saved:
+            finding = self.triage.consider_saved(failure)
+        else:
+            if not report.findings and not self.triage.excuses:
+                self.listener.failing(report, outcome.message)
+            finding = self.triage.consider(failure, attempt.history)
+        if finding:
+            if attempt.extra and self._reason_to_stop():
+                tally(report, attempt.trial, outcome)
             finding.after_cases, finding.after_seconds = report.cases, seconds
-            finding.index = step.at
+            finding.index = attempt.at
             self.listener.found(report, finding)
 
     def _reason_to_stop(self) -> str | None:
-        report = self.report
-        if report.unexpected and self.subject.settings.fail_fast:
-            return "stopped at the first finding"
-        if len(report.unexpected) >= MAX_FINDINGS:
-            return f"stopped at {MAX_FINDINGS} findings"
-        for kind, most in _MAX_LOSSES.items():
-            if self._losses[kind] >= most:
+        report, most = self.report, 1 if self.settings.fail_fast else self.most_findings
+        if len(report.unexpected) >= most:
+            return "stopped at the first finding" if most == 1 else f"stopped at {most} findings"
+        for kind, most in MAX_LOSSES.items():
+            if self.losses[kind] >= most:
                 return f"stopped after {most} cases that ended in a {kind}"
         if report.planned >= _GIVE_UP_REFUSED and not told_anything(report):
-            return why_unjudged(report)
+            return verdict.why_unjudged(report)
         return None
 
-    def _conclude(self) -> None:
-        report = self.report
-        if not told_anything(report):
-            report.verdict, report.reason = (
-                "not_run",
-                why_unjudged(report) if report.planned else NO_SHARE,
-            )
-        elif report.vacuous == report.cases:
-            report.reason = "under these `numerics` every bound was too wide to tell anything"
-        elif report.judged_too_few and self._speaks_for_the_plan and not report.unexpected:
-            report.reason = why_too_few(report)
-        elif self._unmet() and not report.unexpected:
-            report.reason = f"no case was judged with {', '.join(self._unmet())}"
-        else:
-            grant_pass(report, self.subject.settings)
+    def _conclusion(self) -> Ending:
+        if self.report.unexpected:
+            return "fail", None
+        if reason := self.shortfall() if self.report.planned else NO_SHARE:
+            return self._short_of_a_pass(reason)
+        if self.report.mode == "compiled only" and not self.settings.compile_only:
+            return "not_run", COMPILED_ONLY
+        return "pass", None
 
-    @property
-    def _speaks_for_the_plan(self) -> bool:
-        """A small shard, or a lesser law, leaves the share that was judged to the whole run."""
-        settings = self.subject.settings
-        fair = settings.part[1] == 1 or self.report.planned >= _FAIR_SAMPLE
-        return fair and settings.law in (None, self._first_law)
+    def _short_of_a_pass(self, reason: str) -> Ending:
+        return "incomplete" if told_anything(self.report) else "not_run", reason
+
+
+def mode_of(worker: Worker) -> Mode | None:
+    """How the kernel runs if not on hardware, as its first cases show."""
+    spec, failed = worker.spec, False
+    if not spec.on_cpu or spec.interpreted or spec.compiled_only:
+        return None
+    for index in range(_TRIALS_TO_SHOW_MODE):
+        outcome = worker.run(worker.ask.draw(index, index % 2), min(spec.settings.timeout, 10))
+        if outcome.other_mode or outcome.informative or outcome.kind == "hang":
+            return outcome.other_mode
+        failed |= outcome.kind == "exception"
+    # It never comes to a launch, so the kind of kernel that its file holds must tell.
+    return "interpreted" if failed and worker.ask.has_interpreted_kernels() else None

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import os
 import re
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple, get_args, get_origin, get_type_hints
 
+from oracle.core.results import MATCHES
 from oracle.declare import UsageError, choose
-from oracle.engine.focus import Focus
 
 MAX_JOBS = 256
 MAX_SHARDS = 1024
@@ -32,50 +32,74 @@ INTERPRETED_SHARE = 1 / 4
 JAX_SHARE = 1 / 4
 
 
-HELP = {
-    "target": "A built-in name, a folder, file.py[:name] or module[:name]. May be repeated.",
-    "op": "Only the kernels of this op.",
-    "effort": "quick, standard or deep: fixed amounts of work.",
-    "seed": "Another seed gives other random cases.",
-    "fail_fast": "Stop at the first finding.",
-    "jobs": "Worker processes. By default one for each core, up to 12.",
-    "timeout": "The longest that one call may take.",
-    "compile_timeout": "The same, for a configuration's first call on an accelerator.",
-    "require_hardware": "Do not fall back to an interpreter or to the CPU.",
-    "sanitize": "Also run the boundary cases under compute-sanitizer.",
-    "compile_only": "Accept a kernel that can be compiled here but not run.",
-    "debug": "Run the kernel in this process, so that breakpoint() works.",
-    "time": "After the effort's cases, go on searching until this has passed: 90s, 10m, 1h30m.",
-    "shard": "Run part I of N. The parts add up to the whole run.",
-    "known": "A TOML file of accepted findings, which do not fail the run.",
-    "python": "Run the targets in the environment of this interpreter.",
-    "model": "Only this model's heads, window, cap and dtype: a config, its folder or a hub name.",
-    "inputs": "Check on the values that were captured in this folder.",
-    "out": "Where the report and the failing cases go.",
-}
+class Flag(NamedTuple):
+    """How a field of `Settings` appears on a command line."""
+
+    help: str
+    metavar: str | None = None
+    short: str | None = None
+
+
+PathLike = str | os.PathLike[str]
+TARGET = Flag("A built-in name, a folder, file.py[:name] or module[:name]. May be repeated.", "T")
+OUT = Flag("Where the report and the failing cases go.", "DIR")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The flags of `oracle check`, under the same names."""
+    """The flags of a run. The commands and the pytest plugin derive their options from these."""
 
-    effort: str = "standard"
-    seed: int = 0
-    op: str | None = None
-    fail_fast: bool = False
-    jobs: int | None = None
-    timeout: float = 60.0
-    compile_timeout: float = 600.0
-    require_hardware: bool = False
-    sanitize: bool = False
-    compile_only: bool = False
-    debug: bool = False  # of a replay
-    law: str | None = None  # only the cases of this law
-    time: str | float | None = None
-    shard: str | None = None
-    known: str | os.PathLike[str] | None = None
-    python: str | os.PathLike[str] | None = None
-    focus: Focus = field(default_factory=Focus)  # made from `--model` or `--inputs`
+    effort: Annotated[str, Flag("quick, standard or deep: fixed amounts of work.", "LEVEL")] = (
+        "standard"
+    )
+    seed: Annotated[int, Flag("Another seed gives other random cases.")] = 0
+    op: Annotated[str | None, Flag("Only the kernels of this op.", "OP")] = None
+    fail_fast: Annotated[bool, Flag("Stop at the first finding.")] = False
+    jobs: Annotated[
+        int | None, Flag("Worker processes. By default one for each core, up to 12.", short="-j")
+    ] = None
+    timeout: Annotated[float, Flag("The longest that one call may take.", "SECONDS")] = 60.0
+    compile_timeout: Annotated[
+        float, Flag("The same, for a configuration's first call on an accelerator.", "SECONDS")
+    ] = 600.0
+    require_hardware: Annotated[bool, Flag("Do not fall back to an interpreter or to the CPU.")] = (
+        False
+    )
+    sanitize: Annotated[bool, Flag("Also run the boundary cases under compute-sanitizer.")] = False
+    compile_only: Annotated[
+        bool, Flag("Accept a kernel that can be compiled here but not run.")
+    ] = False
+    debug: Annotated[bool, Flag("Run the kernel in this process, so that breakpoint() works.")] = (
+        False
+    )
+    time: Annotated[
+        str | float | None,
+        Flag(
+            "After the effort's cases, go on searching until this has passed: 90s, 10m, 1h30m.",
+            "DURATION",
+        ),
+    ] = None
+    shard: Annotated[
+        str | None, Flag("Run part I of N. The parts add up to the whole run.", "I/N")
+    ] = None
+    known: Annotated[
+        PathLike | None,
+        Flag("A TOML file of accepted findings, which do not fail the run.", "FILE"),
+    ] = None
+    python: Annotated[
+        PathLike | None, Flag("Run the targets in the environment of this interpreter.", "PATH")
+    ] = None
+    model: Annotated[
+        PathLike | None,
+        Flag(
+            "Only this model's heads, window, cap and dtype: a config, its folder or a hub name.",
+            "NAME_OR_CONFIG",
+        ),
+    ] = None
+    inputs: Annotated[
+        PathLike | None, Flag("Check on the values that were captured in this folder.", "DIR")
+    ] = None
+    law: str | None = None  # a pytest test runs only the cases of this law
 
     def __post_init__(self) -> None:
         choose("effort", self.effort, EFFORTS)
@@ -112,8 +136,22 @@ class Settings:
         return int(found[1]), int(found[2])
 
     @property
+    def leads(self) -> bool:
+        """Whether this part of a split run does what the whole run does only once."""
+        return self.law in (None, MATCHES) and self.part[0] == 1
+
+    @property
     def workers(self) -> int:
         return self.jobs or min(cores(), 12)
+
+
+# Each flag, with the type of its value on a command line: the first of its field's types.
+FLAGS: dict[str, tuple[type, Flag]] = {
+    name: ((*get_args(hint.__origin__), hint.__origin__)[0], hint.__metadata__[0])
+    for name, hint in get_type_hints(Settings, include_extras=True).items()
+    if get_origin(hint) is Annotated
+}
+HELP = {name: flag.help for name, (_, flag) in FLAGS.items()}
 
 
 def cores() -> int:

@@ -7,22 +7,25 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import Any
 
-from oracle.core.results import MATCHES, SECOND_CALL, Outcome, Recipe, Trial
-from oracle.engine.subject import Worker
+from oracle.core.results import MATCHES, SECOND_CALL, Finding, Outcome, Recipe, Trial
+from oracle.engine.client import Worker
+from oracle.engine.messages import Feature, Move, Stage
 
 REPEATS = 300
-OTHER_VALUES = "other values"  # the last of the moves
-HANG_PATIENCE = 2.0  # seconds; a hang that is found so is confirmed at the full timeout
+HANG_TIMEOUT = 2.0  # seconds; a hang that is found so is confirmed at the full timeout
 _LOSSES = {"hang": 8, "crash": 60}  # attempts that may cost a worker
-_SECONDS = 40
+SHRINK_SECONDS = 40
 
 
 @dataclass(frozen=True)
 class Failure:
     trial: Trial
     outcome: Outcome
+
+    def described(self, worker: Worker) -> Finding:
+        """The bare facts, with the case in words."""
+        return Finding.of(self.trial, self.outcome, worker.ask.describe(self.trial.case))
 
 
 class Shrinker:
@@ -39,17 +42,20 @@ class Shrinker:
         self._outcomes: dict[str, Outcome] = {}
         self._attempts = 200 if fresh else 1500
         self._losses = dict(_LOSSES)
-        self._deadline = time.monotonic() + _SECONDS
+        self._deadline = time.monotonic() + SHRINK_SECONDS
+        self.can_try = worker.retries_hangs or failure.outcome.kind != "hang"
 
     def outcome(self, trial: Trial) -> Outcome:
+        if not self.can_try:
+            return Outcome("refused", "each try would cost the whole timeout")
         key = json.dumps(vars(trial), sort_keys=True)
         if key not in self._outcomes:
             if self.fresh:
                 self.worker.reset()
             self._attempts -= 1
             hangs = self.best.outcome.kind == "hang"
-            patience = min(HANG_PATIENCE, self.worker.subject.settings.timeout) if hangs else None
-            self._outcomes[key] = self.worker.run(trial, patience)
+            timeout = min(HANG_TIMEOUT, self.worker.spec.settings.timeout) if hangs else None
+            self._outcomes[key] = self.worker.run(trial, timeout)
             if (kind := self._outcomes[key].kind) in self._losses:
                 self._losses[kind] -= 1
         return self._outcomes[key]
@@ -63,14 +69,10 @@ class Shrinker:
     def fails(self, trial: Trial) -> bool:
         return self.outcome(trial).signature == self.best.outcome.signature
 
-    def conditions(self) -> list[dict[str, Any]]:
-        return self.worker.ask("conditions", case=self.best.trial.case)
-
-    def needs(self) -> list[dict[str, Any]]:
+    def needs(self) -> list[Feature]:
         """The conditions without any one of which the best failure goes away."""
-        return [
-            each for each in self.conditions() if each["without"] and self._spares(each["without"])
-        ]
+        conditions = self.worker.ask.conditions(self.best.trial.case)
+        return [each for each in conditions if each.without and self._spares(each.without)]
 
     def _spares(self, case: Recipe) -> bool:
         """A case that gets past the line that raised is spared, whatever fault it meets next."""
@@ -80,25 +82,26 @@ class Shrinker:
 
     def strip(self) -> None:
         """Only take out what the failure does not need."""
-        self._shrink(lambda move: move in ("sequences", "plainer") or move.startswith("without "))
+        self._shrink(up_to=Stage.PLAINER)
 
     def shrink(self) -> None:
-        self._shrink(lambda move: True)
+        self._shrink(up_to=Stage.OTHER_VALUES)
         for index in range(len(self.best.trial.before)):
             self._shrink_earlier(index)
 
-    def _shrink(self, wanted: Callable[[str], bool]) -> None:
+    def _shrink(self, up_to: Stage) -> None:
         """Take each move as far as it goes, and go round until none gains anything.
 
-        Other values gain a token at a time, so they wait for a round in which nothing else has.
+        Other values seldom gain more than a token, so they are tried only when all else is stuck.
         """
         start = None
         while start is not self.best:
             start = self.best
             laws = takewhile(self.best.trial.law.__ne__, (MATCHES, SECOND_CALL))
             self._adopt_first(replace(self.best.trial, law=law) for law in laws)
-            for move in filter(wanted, self.worker.ask("moves", case=self.best.trial.case)):
-                if move == OTHER_VALUES and start is not self.best:
+            for move in self.worker.ask.moves(self.best.trial.case):
+                gained = start is not self.best
+                if move.stage > up_to or (move.stage == Stage.OTHER_VALUES and gained):
                     break
                 while self._adopt_first(
                     map(self.with_case, self._simpler(self.best.trial.case, move))
@@ -110,14 +113,14 @@ class Shrinker:
             before = self.best.trial.before
             return replace(self.best.trial, before=[*before[:index], case, *before[index + 1 :]])
 
-        for move in self.worker.ask("moves", case=self.best.trial.before[index]):
+        for move in self.worker.ask.moves(self.best.trial.before[index]):
             while self._adopt_first(
                 map(with_earlier, self._simpler(self.best.trial.before[index], move))
             ):
                 pass
 
-    def _simpler(self, case: Recipe, move: str) -> list[Recipe]:
-        return [] if self.spent else self.worker.ask("simpler", case=case, move=move)
+    def _simpler(self, case: Recipe, move: Move) -> list[Recipe]:
+        return [] if self.spent else self.worker.ask.simpler(case, move)
 
     @property
     def spent(self) -> bool:

@@ -11,7 +11,6 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from oracle.declare import UsageError, declaration
 
@@ -68,7 +67,7 @@ def _namesake(engine: str) -> str | None:
     return next(filter(os.path.exists, paths), None)
 
 
-def resolve(target: Any) -> list[Target]:
+def resolve(target: object) -> list[Target]:
     """A built-in name, a folder, `file.py[:name]`, `module[:name]` or a kernel, as targets."""
     if declaration(target):
         return [_function(target)]
@@ -115,7 +114,7 @@ def _walk(folder: Path) -> Iterator[Path]:
             yield from _walk(path)
 
 
-def _function(function: Any) -> Target:
+def _function(function: object) -> Target:
     """A kernel travels by file and name where an import would define it, and otherwise by value."""
     import cloudpickle
 
@@ -124,7 +123,7 @@ def _function(function: Any) -> Target:
     file = getattr(module, "__file__", None)
     name = names[0] if names else getattr(function, "__name__", "kernel")
     by_name = Target(os.path.relpath(file) if file else "<python>", file, name=name)
-    if names and file and function.__module__ != "__main__":
+    if names and file and module is not sys.modules["__main__"]:
         return by_name
     try:
         pickled = base64.b64encode(cloudpickle.dumps(function)).decode()

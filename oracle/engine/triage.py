@@ -6,11 +6,21 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-from oracle.core.results import LEAKS, Finding, KernelReport, Recipe, Signature, Trial, same_words
-from oracle.engine.diagnose import bare_finding, diagnose
+from oracle.core.results import (
+    LEAKS,
+    SECOND_CALL,
+    Finding,
+    KernelReport,
+    Recipe,
+    Signature,
+    Trial,
+    same_words,
+)
+from oracle.declare import UsageError
+from oracle.engine.client import Worker
+from oracle.engine.diagnose import diagnose
 from oracle.engine.excuses import Excuses
 from oracle.engine.shrink import Failure, Shrinker, afresh, reproduce
-from oracle.engine.subject import Worker
 
 MAX_FINDINGS = 10
 # What each step may cost in all, for a kernel on hardware and for an interpreted one.
@@ -30,7 +40,7 @@ class Triage:
         self.worker = worker
         self.findings = report.findings
         self.excuses = Excuses(worker, report)
-        interpreted = worker.subject.interpreted
+        interpreted = worker.spec.interpreted
         self._left = Counter({step: costs[interpreted] for step, costs in _BUDGETS.items()})
         self._by_needs: dict[tuple[Signature, frozenset[str]], Finding] = {}
         self._hazards: list[str] = []  # of the failures that were filed under another's finding
@@ -45,6 +55,7 @@ class Triage:
 
     def consider(self, failure: Failure, history: list[Recipe]) -> Finding | None:
         """Account for a failure. Returns its finding, if that is a new one."""
+        list(self.excuses.try_saved())
         rest = self.excuses.take(failure)
         if not isinstance(rest, Failure):
             return rest
@@ -56,7 +67,7 @@ class Triage:
         needs: frozenset[str] = frozenset()
         if self._new and failure.outcome.kind != "hang" and shrinker.fails(failure.trial):
             shrinker.strip()
-            needs = frozenset(each["name"] for each in shrinker.needs())
+            needs = frozenset(each.name for each in shrinker.needs())
             same = self._by_needs.get((failure.outcome.signature, needs))
             if same and same.failures not in _SECOND_LOOKS:
                 same.failures += 1
@@ -64,7 +75,28 @@ class Triage:
         if not self._spend("shrink") and alike:
             alike.failures += 1
             return None
-        return self._file(self._investigate(shrinker.best, history, needs), failure, needs)
+        self.findings.append(Finding.of(failure.trial, failure.outcome))  # in case of Ctrl-C
+        try:
+            finding = self._investigate(shrinker.best, history, needs)
+        except (TooSlow, UsageError):
+            self.findings.pop()
+            raise
+        self.findings.pop()
+        return self._file(finding, failure, needs)
+
+    def consider_saved(self, failure: Failure) -> Finding | None:
+        """As `consider`, for a case that was shrunk before it was saved."""
+        worker, trial = self.worker, failure.trial
+        debugging = worker.spec.settings.debug
+        if debugging or failure.outcome.symptom in ("sanitizer", LEAKS):  # no further call is made
+            finding = failure.described(worker)
+        else:
+            stateful = bool(trial.before) or trial.law == SECOND_CALL
+            finding = diagnose(Shrinker(worker, failure, fresh=stateful))
+        if not debugging:
+            list(self.excuses.try_saved())
+        worker.complete(finding)
+        return self._file(finding, failure, frozenset())
 
     @property
     def _new(self) -> list[Finding]:
@@ -80,9 +112,7 @@ class Triage:
 
     def _lookalike(self, failure: Failure) -> Finding | None:
         """The most specific finding whose symptom and conditions the failure has."""
-        conditions = {
-            each["name"] for each in self.worker.ask("conditions", case=failure.trial.case)
-        }
+        conditions = {each.name for each in self.worker.ask.conditions(failure.trial.case)}
         alike = [each for each in self._new if each.signature == failure.outcome.signature]
         covering = [
             each
@@ -99,37 +129,31 @@ class Triage:
             return False
         if not self._spend("recheck", 1 + 9 * (alike.kind == "crash")):
             return False
-        if alike.failures in _SECOND_LOOKS and not self.worker.subject.interpreted:
+        if alike.failures in _SECOND_LOOKS and not self.worker.spec.interpreted:
             return True
         bare = self._without(failure.trial, lambda name: name not in alike.needs)
         return self.worker.run(bare).symptom != alike.symptom and self._spend("strip")
 
     def _without(self, trial: Trial, unwanted: Callable[[str], bool]) -> Trial:
-        names = [each["name"] for each in self.worker.ask("conditions", case=trial.case)]
-        return replace(
-            trial,
-            case=self.worker.ask("strip", case=trial.case, unwanted=list(filter(unwanted, names))),
-        )
+        names = [each.name for each in self.worker.ask.conditions(trial.case)]
+        return replace(trial, case=self.worker.ask.strip(trial.case, list(filter(unwanted, names))))
 
     def _investigate(
         self, failure: Failure, history: list[Recipe], needs: frozenset[str]
     ) -> Finding:
-        self.findings.append(bare_finding(failure))  # it stands if the run is cut short here
         if failure.outcome.symptom == LEAKS:  # twice the calls, so that a replay runs out too
             failure = replace(failure, trial=replace(failure.trial, before=history * 2))
-            finding = bare_finding(failure, self.worker.ask("describe", case=failure.trial.case))
+            finding = failure.described(self.worker)
         elif repeatable := reproduce(self.worker, failure, history):
             finding = diagnose(self._smallest(*repeatable, needs), failure)
         else:
-            finding = bare_finding(failure, self.worker.ask("describe", case=failure.trial.case))
+            finding = failure.described(self.worker)
             finding.cause = "unrepeatable"
             finding.details = [
                 "It failed once, and not again in new processes: a race, or kept state."
             ]
-        finding.digest = self.worker.ask("digest", case=finding.trial.case)
         finding.script = _script(self.worker, finding)
-        self.worker.subject.settings.focus.keep(self.worker, finding)
-        self.findings.pop()
+        self.worker.complete(finding)
         return finding
 
     def _smallest(self, failure: Failure, fresh: bool, needs: frozenset[str]) -> Shrinker:
@@ -151,7 +175,6 @@ class Triage:
                 shrinker.best = confirmed
                 return shrinker
         if failure.outcome.kind == "hang":
-            self.findings.pop()
             raise TooSlow
         return self._smallest(failure, True, needs)
 
@@ -181,11 +204,9 @@ def _same_exception(finding: Finding, failure: Failure) -> bool:
 
 def _script(worker: Worker, finding: Finding) -> str | None:
     # A script would have to run the kernel, or to use up the memory.
-    if worker.subject.compiled_only or finding.symptom == LEAKS:
+    if worker.spec.compiled_only or finding.symptom == LEAKS:
         return None
     if finding.cause in _UNSTEADY:
         worker.reset()
     call = finding.kind not in ("crash", "hang")
-    return worker.ask_extra(
-        "script", trial=vars(finding.trial), headline=finding.headline, call=call
-    )
+    return worker.extra(lambda: worker.ask.script(finding.trial, finding.headline, call))

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from oracle.core.results import KernelReport, Outcome, Trial
-from oracle.engine.settings import Settings
+from oracle.core.results import KernelReport, Outcome, Trial, Verdict
 
 NO_HARDWARE = "hardware is required, and it would run in an interpreter or on the CPU"
 COMPILED_ONLY = "it compiles, but cannot run here, so no value was checked; see --compile-only"
 
 
-def grant_pass(report: KernelReport, settings: Settings) -> None:
-    """Nothing is wrong. That is a pass if values were checked, or if none was asked for."""
-    if report.mode == "compiled only" and not settings.compile_only:
-        report.verdict, report.reason = "not_run", COMPILED_ONLY
-    else:
-        report.verdict, report.reason = "pass", None
+class CannotRun(Exception):
+    """What was asked for cannot be done with this kernel here. The message says why."""
+
+
+def give(report: KernelReport, verdict: Verdict, reason: str | None = None) -> None:
+    """Every verdict is given here. A finding makes it a failure, unless the run was misused."""
+    failed = report.unexpected and verdict != "load_error"
+    report.verdict, report.reason = "fail" if failed else verdict, reason
 
 
 def told_anything(report: KernelReport) -> bool:
-    """Not if a kernel takes only calls that hold nothing to judge, and refuses the rest."""
+    """False if no case was judged, or if the kernel refused all but cases that show nothing."""
     return report.cases > (report.vacuous if report.refused and report.judged_too_few else 0)
 
 

@@ -41,7 +41,7 @@ def holds(when: When, case: Recipe, features: Collection[str]) -> bool:
 
 
 def of_case(case: Recipe) -> When:
-    """For a case that does not say on what its failure depends: its sizes, and at least as long."""
+    """For a case that has no `when` of its own: the same sizes, and lengths no smaller."""
     facts, when = facts_of(case), When()
     for axis in (axis for axis in AXES if axis in case):
         when |= among(axis, [case[axis]])
@@ -57,10 +57,11 @@ def traits(case: Recipe, features: Collection[str]) -> set[str]:
 
 
 def among(axis: str, values: list) -> When:
+    """The condition that an axis has one of these values."""
     if axis == "heads":
         q_heads, kv_heads = map(min, zip(*values, strict=True))
         return {"q_heads": f">={q_heads}", "kv_heads": f">={kv_heads}"}
-    return {axis: sorted(set(values))}
+    return {} if isinstance(values[0], list) else {axis: sorted(set(values))}
 
 
 def facts_of(case: Recipe) -> Mapping[str, object]:

@@ -8,26 +8,26 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import LifoQueue, SimpleQueue
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
-from oracle.engine.subject import Worker, WorkerSpec
+from oracle.engine.client import Worker, WorkerSpec
 
 Result = TypeVar("Result")
 Block = Callable[[Worker], Iterable[Result]]
-_END = object()
+_Queue = SimpleQueue[tuple[Result] | None]  # None ends it
 # Frameworks keep all that they have compiled, so a long search renews its processes.
 _CASES_PER_PROCESS = 3000
 
 
 class WorkerPool:
-    """A subject's workers, dealt out over its GPUs. Each starts when it is first needed."""
+    """A kernel's workers, dealt out over its GPUs. Each starts when it is first needed."""
 
-    def __init__(self, subject: WorkerSpec) -> None:
-        gpus = subject.gpus or [None]
+    def __init__(self, spec: WorkerSpec) -> None:
+        gpus = spec.gpus or [None]
         first = os.getpid()  # so that the processes of pytest-xdist do not all begin on one
         self._workers = [
-            Worker(subject, gpus[(first + number) % len(gpus)])
-            for number in range(subject.settings.workers)
+            Worker(spec, gpus[(first + number) % len(gpus)])
+            for number in range(spec.settings.workers)
         ]
         self._idle: LifoQueue[Worker] = LifoQueue()
         for worker in self._workers:
@@ -40,27 +40,28 @@ class WorkerPool:
         A block is taken from `blocks` only when the one `ahead` places before it has been consumed,
         so what it may know of earlier results does not depend on timing.
         """
-        pending: collections.deque[tuple[Future[None], SimpleQueue[Any]]] = collections.deque()
+        pending: collections.deque[tuple[Future[None], _Queue[Result]]] = collections.deque()
         while True:
             for block in itertools.islice(blocks, ahead - len(pending)):
-                results: SimpleQueue[Any] = SimpleQueue()
+                results: _Queue[Result] = SimpleQueue()
                 pending.append((self._threads.submit(self._work, block, results), results))
             if not pending:
                 return
             future, results = pending.popleft()
-            yield from iter(results.get, _END)
+            while boxed := results.get():
+                yield boxed[0]
             future.result()
 
-    def _work(self, block: Block[Result], results: SimpleQueue[Any]) -> None:
+    def _work(self, block: Block[Result], results: _Queue[Result]) -> None:
         worker = self._idle.get()
         try:
             if len(worker.history) >= _CASES_PER_PROCESS:
                 worker.reset()
             for result in block(worker):
-                results.put(result)
+                results.put((result,))
         finally:
             self._idle.put(worker)
-            results.put(_END)
+            results.put(None)
 
     def __enter__(self) -> Self:
         return self
@@ -74,8 +75,8 @@ class WorkerPool:
 
 
 def in_order(
-    subject: WorkerSpec, blocks: Iterator[Block[Result]], ahead: int
+    spec: WorkerSpec, blocks: Iterator[Block[Result]], ahead: int
 ) -> Generator[Result, None, None]:
     """`WorkerPool.in_order`, by a pool of its own. Closing the generator ends the workers."""
-    with WorkerPool(subject) as pool:
+    with WorkerPool(spec) as pool:
         yield from pool.in_order(blocks, ahead)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from collections.abc import Generator
 
 import pytest
 
-from oracle.engine.settings import HELP
-from oracle.pytest_plugin.items import FLAGS, SWITCHES, Kernels, LawTest
+from oracle.engine.settings import FLAGS, OUT, TARGET
+from oracle.pytest_plugin.items import OPTIONS, Kernels, LawTest
 from oracle.pytest_plugin.session import Collation, HardwareTests
 
 MARKERS = {
@@ -21,14 +21,14 @@ MARKERS = {
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("oracle", "kernel-oracle")
-    group.addoption(
-        "--oracle-target", action="append", default=[], metavar="T", help=HELP["target"]
-    )
-    group.addoption("--oracle-out", default="reports/latest", metavar="DIR", help=HELP["out"])
-    for name, kind in FLAGS.items():
-        group.addoption(f"--oracle-{name.replace('_', '-')}", type=kind, help=HELP[name])
-    for name in SWITCHES:
-        group.addoption(f"--oracle-{name.replace('_', '-')}", action="store_true", help=HELP[name])
+    group.addoption("--oracle-target", action="append", default=[], metavar="T", help=TARGET.help)
+    group.addoption("--oracle-out", default="reports/latest", metavar="DIR", help=OUT.help)
+    for name in OPTIONS:
+        (kind, flag), option = FLAGS[name], f"--oracle-{name.replace('_', '-')}"
+        if kind is bool:
+            group.addoption(option, action="store_true", help=flag.help)
+        else:
+            group.addoption(option, type=kind, help=flag.help)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -43,21 +43,25 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(collector: pytest.Collector) -> Any:
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
     report = yield
     if isinstance(collector, pytest.Session) and collector.config.getoption("oracle_target"):
         report.result.append(Kernels.from_parent(collector, name="oracle", nodeid="oracle"))
     if isinstance(collector, Kernels) and report.failed:
-        report.oracle_refusal, report.oracle_kernels = collector.refused, collector.unloadable
+        vars(report).update(oracle_refusal=collector.refused, oracle_kernels=collector.unloadable)
     return report
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Any:
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     """pytest-xdist carries a report's attributes to the controller."""
     report = yield
     if isinstance(item, LawTest) and call.when == "call":
-        report.oracle = item.part
+        vars(report).update(oracle=item.part)
     elif isinstance(item, LawTest) and call.when == "setup":
-        report.oracle_kernels = next(item.announcement, None)
+        vars(report).update(oracle_kernels=next(item.announcement, None))
     return report

@@ -16,35 +16,26 @@ from oracle.api import settings_of
 from oracle.core.results import COMPILES, NO_SHARE, ONE_LAW, KernelReport, Report
 from oracle.declare import UsageError
 from oracle.engine import run
+from oracle.engine.finder import Focus, FoundKernel, KernelFinder, preview
 from oracle.engine.fork_server import ForkServer
-from oracle.engine.settings import Settings
-from oracle.engine.survey import FoundKernel, Survey, preview
+from oracle.engine.settings import FLAGS, Settings
 from oracle.recorder import Recorder
 from oracle.report import parts
 from oracle.report.text import finding_text, printable, verdict_text
+from oracle.traffic import run as traffic
 
-FLAGS = {
-    "op": str,
-    "effort": str,
-    "seed": int,
-    "jobs": int,
-    "timeout": float,
-    "compile_timeout": float,
-    "time": str,
-    "shard": str,
-    "known": str,
-    "python": str,
-    "model": str,
-    "inputs": str,
-}
-SWITCHES = ("fail_fast", "require_hardware", "sanitize", "compile_only")
+OPTIONS = [name for name in FLAGS if name != "debug"]
 _COMPILED_ONLY = "it can only be compiled here; --oracle-compile-only accepts that"
 
 
 @functools.cache
+def focus_from(config: pytest.Config) -> Focus:
+    """Made once, since reading a model takes seconds and its focus learns from the kernels."""
+    return traffic.focus(config.getoption("oracle_model"), config.getoption("oracle_inputs"))
+
+
 def settings_from(config: pytest.Config) -> Settings:
-    """Made once, since reading a model takes seconds and its focus learns from the survey."""
-    given = {name: config.getoption(f"oracle_{name}") for name in (*FLAGS, *SWITCHES)}
+    given = {name: config.getoption(f"oracle_{name}") for name in OPTIONS}
     if given["jobs"] is None:
         given["jobs"] = max(Settings().workers // _processes(config), 1)
     return settings_of(**{name: value for name, value in given.items() if value is not None})
@@ -62,23 +53,23 @@ class Kernels(pytest.Collector):
 
     def collect(self) -> Iterator[pytest.Item]:
         try:
-            settings = settings_from(self.config)
+            settings, focus = settings_from(self.config), focus_from(self.config)
             fork_server = ForkServer(python=settings.python)
             self.config.add_cleanup(fork_server.close)
-            candidates = Survey(fork_server, settings).candidates(
+            candidates = KernelFinder(fork_server, settings, focus).candidates(
                 self.config.getoption("oracle_target")
             )
+            previews = [preview(x.spec) if x.spec else (False, ["runs"]) for x in candidates]
         except UsageError as error:
             self.refused = True
             raise self.CollectError(f"oracle: {error}") from None
         for candidate in candidates:
             if candidate.report.verdict == "load_error":
-                self.unloadable = _unrun(candidates, settings)
+                self.unloadable = _unrun(candidates, self.config)
                 raise self.CollectError(verdict_text(candidate.report))
-        processes, announcement = _processes(self.config), self._announce(settings)
+        processes, announcement = _processes(self.config), self._announce()
         for order, candidate in enumerate(candidates):
-            kernel, subject = candidate.report, candidate.subject
-            interpreted, laws = preview(subject) if subject else (False, ["runs"])
+            kernel, (interpreted, laws) = candidate.report, previews[order]
             for law in laws:
                 item = LawTest.from_parent(
                     self,
@@ -95,15 +86,15 @@ class Kernels(pytest.Collector):
                     item.add_marker("tpu" if candidate.device == "tpu" else "gpu")
                 yield item
 
-    def _announce(self, settings: Settings) -> Iterator[str]:
+    def _announce(self) -> Iterator[str]:
         """The kernels whose tests were selected. The first test that starts takes them along."""
         tests = (item for item in self.session.items if isinstance(item, LawTest))
-        yield _unrun(list({test.order: test.candidate for test in tests}.values()), settings)
+        yield _unrun(list({test.order: test.candidate for test in tests}.values()), self.config)
 
 
-def _unrun(candidates: Sequence[FoundKernel], settings: Settings) -> str:
-    kernels = [each.report for each in candidates]
-    return parts.packed(replace(run.new_report(settings), kernels=kernels))
+def _unrun(candidates: Sequence[FoundKernel], config: pytest.Config) -> str:
+    report = run.new_report(settings_from(config), focus_from(config).scope)
+    return parts.packed(replace(report, kernels=[each.report for each in candidates]))
 
 
 class LawTest(pytest.Item):
@@ -129,10 +120,10 @@ class LawTest(pytest.Item):
         out = Path(self.config.getoption("oracle_out")) / folder[-200:]
         report = self._search(out)
         self.part = parts.packed(
-            replace(report, scope=self.settings.focus.scope), self.law, self.laws, self.order
+            replace(report, scope=focus_from(self.config).scope), self.law, self.laws, self.order
         )
         (kernel,) = report.kernels
-        unfit = self.candidate.subject is None and not self.settings.require_hardware
+        unfit = self.candidate.spec is None and not self.settings.require_hardware
         if unfit or kernel.reason == NO_SHARE:
             pytest.skip(f"not checked: {kernel.reason}")
         compiled = kernel.mode == "compiled only" and not self.settings.compile_only
@@ -146,13 +137,11 @@ class LawTest(pytest.Item):
             pytest.xfail(printable("; ".join(f"{f.cause}: {f.known}" for f in kernel.findings)))
 
     def _search(self, out: Path) -> Report:
-        subject = self.candidate.subject and replace(self.candidate.subject, settings=self.settings)
-        candidate = replace(
-            self.candidate, report=copy.deepcopy(self.candidate.report), subject=subject
-        )
+        spec = self.candidate.spec and replace(self.candidate.spec, settings=self.settings)
+        candidate = replace(self.candidate, report=copy.deepcopy(self.candidate.report), spec=spec)
         recorder, report = Recorder(out, out.parent), run.new_report(self.settings, ONE_LAW)
         run.each_kernel(
-            [candidate], report, recorder, lambda each: run.search(each, recorder, self.seconds)
+            [candidate], report, recorder, lambda each, _: run.search(each, recorder, self.seconds)
         )
         recorder.write(report)
         if report.interrupted:

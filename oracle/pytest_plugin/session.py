@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import pytest
 
 from oracle.core.results import Exit, Report
 from oracle.declare import UsageError
-from oracle.pytest_plugin.items import settings_from
+from oracle.pytest_plugin.items import focus_from, settings_from
 from oracle.recorder import Recorder
 from oracle.report import parts
 from oracle.report.layers import layers_text
@@ -29,7 +28,7 @@ class _Closing:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
             self._notes.append(f"oracle: the run fails, because {why}")
 
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         for note in filter(None, self._notes):
             terminalreporter.write_line(note)
 
@@ -67,12 +66,12 @@ class Collation(_Closing):
 
     def pytest_sessionstart(self) -> None:
         try:
-            settings = settings_from(self._config)
+            settings, focus = settings_from(self._config), focus_from(self._config)
         except UsageError:
             return  # the collector reports it
         with _exiting():
             self._recorder = Recorder(self._out)
-            self._recorder.begin(self._config.getoption("oracle_target"), settings)
+            self._recorder.begin(self._config.getoption("oracle_target"), settings, focus.scope)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._refused |= getattr(report, "oracle_refusal", False)
@@ -100,12 +99,16 @@ class Collation(_Closing):
                 self._recorder.withdraw()
 
     def _conclude(self, session: pytest.Session, report: Report) -> None:
-        settings_from(self._config).focus.conclude(report)
+        focus_from(self._config).conclude(report)
         self._recorder.write(report)
         where = Path(self._config.getoption("oracle_out"), "report.json")
         self._notes = [gone_text(report), layers_text(report), f"oracle report: {where}"]
         enough = self._config.getoption("oracle_compile_only")
-        if not any(x.cases and (enough or x.mode != "compiled only") for x in report.kernels):
+        if (
+            report.exit_code == Exit.USAGE
+        ):  # as from a reference that raises, which blames no kernel
+            session.exitstatus = Exit.USAGE
+        elif not any(x.cases and (enough or x.mode != "compiled only") for x in report.kernels):
             self._fail(session, "no value of any kernel was checked; -rs shows why")
         elif any(each.missed for each in report.layers):
             self._fail(session, "no kernel covered one of the model's kinds of attention")

@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from oracle.core.layers import LEFT_OUT, LayerCoverage
 from oracle.core.results import KernelReport, Report
 from oracle.declare import UsageError
-from oracle.engine.focus import Focus, concerned
-from oracle.engine.subject import open_worker
-from oracle.engine.survey import FoundKernel, Survey
+from oracle.engine.client import Worker, WorkerSpec
+from oracle.engine.finder import Focus, FoundKernel, concerned
 from oracle.models.model import Model
 from oracle.models.needs import OPTIONAL, PARTS, Need, Values, goal, needs
+from oracle.traffic import remote
 
-_PLANNER = "oracle.traffic.narrowing"
 _PART_OF = {op: part for part, ops in PARTS.items() for op in ops}
 
 
 def on_model(model: Model) -> OnModel:
     needed = needs(model)
-    kinds = {op: _kinds(needed, op) for op in _PART_OF}
-    arguments = {"kinds": kinds, "dtype": model.dtype}
-    return OnModel(f"the model {model.name}", _PLANNER, arguments, model.name, needed)
+    kinds = json.loads(json.dumps({op: _kinds(needed, op) for op in _PART_OF}))
+    planner = functools.partial(remote.model_plan, kinds=kinds, dtype=model.dtype)
+    return OnModel(f"the model {model.name}", planner, None, model.name, needed, kinds, model.dtype)
 
 
 def _kinds(needed: Sequence[Need], op: str) -> list[Values]:
@@ -35,11 +36,18 @@ def _kinds(needed: Sequence[Need], op: str) -> list[Values]:
 class OnModel(Focus):
     name: str = ""
     needs: Sequence[Need] = ()
+    kinds: dict[str, object] = field(default_factory=dict)  # of layer, for each op, as JSON
+    dtype: str | None = None
     # What `choose` learnt: why a kernel cannot serve a goal, and why one was left out.
     obstacles: dict[tuple[str, str], str] = field(default_factory=dict, compare=False)
     left_out: dict[str, str] = field(default_factory=dict, compare=False)
 
-    def choose(self, candidates: list[FoundKernel], survey: Survey) -> list[FoundKernel]:
+    @property
+    def arguments(self) -> dict[str, object]:
+        """Those of its planner."""
+        return {"kinds": self.kinds, "dtype": self.dtype}
+
+    def choose(self, candidates: list[FoundKernel], spec: WorkerSpec) -> list[FoundKernel]:
         reasons = [self._unused(each.report.op) for each in candidates]
         # Attention of the wrong kind is passed over only if the right kind is there too.
         attending = [
@@ -49,7 +57,7 @@ class OnModel(Focus):
         for each, reason in zip(candidates, reasons, strict=True):
             if reason and not any(each is other for other in kept):
                 self.left_out[_label(each.report)] = reason
-            elif each.subject:
+            elif each.spec:
                 with contextlib.suppress(UsageError):  # its search will report that
                     self._ask(each)
         return kept
@@ -66,18 +74,16 @@ class OnModel(Focus):
 
     def _ask(self, candidate: FoundKernel) -> None:
         """A kernel that can serve no kind of layer is not run."""
-        assert candidate.subject and self.arguments
         kernel = candidate.report
-        with open_worker(replace(candidate.subject, name=None)) as worker:
-            reasons = worker.ask(
-                "extend", module=_PLANNER, function="obstacles", name=kernel.name, **self.arguments
-            )
+        with Worker(replace(candidate.runnable, name=None)) as worker:
+            reasons = worker.call(remote.obstacles, kernel.name, self.kinds, self.dtype)
         for values, reason in zip(_kinds(self.needs, kernel.op or ""), reasons, strict=False):
             if reason:
                 self.obstacles[_label(kernel), goal(values)] = reason
         if all(reasons):
-            candidate.subject, kernel.mode = None, None
-            kernel.reason = f"it cannot serve {self.name}: {'; '.join(dict.fromkeys(reasons))}"
+            candidate.spec, kernel.mode = None, None
+            why = "; ".join(dict.fromkeys(filter(None, reasons)))
+            kernel.reason = f"it cannot serve {self.name}: {why}"
 
     def conclude(self, report: Report) -> None:
         attending = any(map(_attends, report.kernels))

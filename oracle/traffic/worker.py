@@ -70,7 +70,7 @@ def as_taken(op: Recorded, case: Excerpt) -> Excerpt:
     return next((each for each in forms if takes(op, each)), min(forms, key=undeclared))
 
 
-def portable(service: Service, cases: list[Recipe]) -> dict[str, object]:
+def portable(service: Service, cases: list[Recipe]) -> tuple[list[Recipe], dict[str, str]]:
     """Each case with a file of just its own values, and those files in base64."""
     op, files = _recorded(service), {}
 
@@ -83,7 +83,7 @@ def portable(service: Service, cases: list[Recipe]) -> dict[str, object]:
         files[name] = base64.b64encode(data).decode()
         return fields | {"tensors": name}
 
-    return {"cases": [with_its_file(op.parse(each)) for each in cases], "files": files}
+    return [with_its_file(op.parse(each)) for each in cases], files
 
 
 def plan_for(op: Op, *plan: *tuple[str, int, bool, bool], files: Mapping[str, list[str]]) -> Plan:

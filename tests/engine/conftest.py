@@ -1,10 +1,10 @@
 import pytest
 
-from oracle.api import Recorder
 from oracle.engine import run
+from oracle.engine.finder import KernelFinder
 from oracle.engine.fork_server import ForkServer
 from oracle.engine.settings import Settings
-from oracle.engine.survey import Survey
+from oracle.recorder import Recorder
 
 
 @pytest.fixture(scope="module")
@@ -13,10 +13,13 @@ def search():
 
     def check(target, out=None, **flags):
         settings, recorder = Settings(**{"effort": "quick", "jobs": 2} | flags), Recorder(out)
-        report, survey = run.new_report(settings), Survey(fork_server, settings)
-        candidates = survey.candidates([target])
+        report, finder = run.new_report(settings), KernelFinder(fork_server, settings)
+        candidates = finder.candidates([target])
         run.each_kernel(
-            candidates, report, recorder, lambda each: run.search(each, recorder, settings.seconds)
+            candidates,
+            report,
+            recorder,
+            lambda each, _: run.search(each, recorder, settings.seconds),
         )
         assert not report.errors
         return report

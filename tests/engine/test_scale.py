@@ -15,10 +15,9 @@ import pytest
 
 import oracle
 from oracle.core import digests
-from oracle.core.results import MATCHES, Trial
+from oracle.engine.finder import KernelFinder
 from oracle.engine.fork_server import ForkServer
 from oracle.engine.settings import Settings
-from oracle.engine.survey import Survey
 from oracle.engine.worker_pool import in_order
 from oracle.report.digests import stale
 from oracle.report.files import read_report
@@ -83,13 +82,15 @@ def test_pytest_on_workers_behind_sockets_gives_the_whole_report(search, tmp_pat
 def test_time_goes_on_past_the_plan_with_new_cases(search):
     assert search(f"{KERNELS}:right", time=0.001).kernels[0].cases == 400
     with ForkServer() as fork_server:
-        (kernel,) = Survey(fork_server, Settings(effort="quick")).candidates([f"{KERNELS}:right"])
+        (kernel,) = KernelFinder(fork_server, Settings(effort="quick")).candidates(
+            [f"{KERNELS}:right"]
+        )
 
         def draws(worker):
             for index in (100, 500, 900, 500):
-                yield worker.ask("draw", index=index, attempt=0, goal=None, law=None, avoid=[])
+                yield worker.ask.draw(index)
 
-        first, second, third, again = in_order(kernel.subject, iter([draws]), 1)
+        first, second, third, again = in_order(kernel.spec, iter([draws]), 1)
     assert first != second != third and second == again
 
 
@@ -123,12 +124,13 @@ def test_workers_are_dealt_out_over_the_gpus():
 
     def gpu(worker):
         together.wait()
-        drawn = worker.ask("draw", index=0, attempt=0, goal=None, law=MATCHES, avoid=[])
-        yield worker.run(Trial(**drawn)).message
+        yield worker.run(worker.ask.draw(0)).message
 
     with ForkServer() as fork_server:
-        (kernel,) = Survey(fork_server, Settings(jobs=4)).candidates([f"{KERNELS}:names_its_gpu"])
-        seen = in_order(replace(kernel.subject, gpus=("2", "5")), iter([gpu] * 4), 4)
+        (kernel,) = KernelFinder(fork_server, Settings(jobs=4)).candidates(
+            [f"{KERNELS}:names_its_gpu"]
+        )
+        seen = in_order(replace(kernel.spec, gpus=("2", "5")), iter([gpu] * 4), 4)
         assert sorted(seen) == ["2", "2", "5", "5"]
 
 

@@ -4,9 +4,9 @@ import pytest
 
 from oracle.core.results import MATCHES, Trial
 from oracle.engine import run
+from oracle.engine.client import Worker
 from oracle.engine.settings import Settings
 from oracle.engine.shrink import Failure, Shrinker
-from oracle.engine.subject import open_worker
 
 SIZES = {"dtype": "bfloat16", "heads": [2, 1], "head_size": 32, "page_size": 16}
 
@@ -16,15 +16,15 @@ def shrunk():
     """The smallest case, and the calls that it took."""
 
     def shrink(target, **fields):
-        (found,) = survey.candidates([target])
+        (found,) = finder.candidates([target])
         trial = Trial(MATCHES, SIZES | fields)
-        with open_worker(found.subject) as worker:
+        with Worker(found.spec) as worker:
             shrinker = Shrinker(worker, Failure(trial, worker.run(trial)))
             assert shrinker.best.outcome.status == "failed"
             shrinker.shrink()
             return shrinker.best.trial.case, len(worker.history)
 
-    with run.session(Settings()) as (report, survey):
+    with run.session(Settings()) as (report, finder):
         yield shrink
     assert not report.errors
 

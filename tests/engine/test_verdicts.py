@@ -10,17 +10,15 @@ from pathlib import Path
 import pytest
 
 import oracle
-from oracle.core.results import KernelReport, Outcome, Report, Trial
+from oracle.core.results import Finding, KernelReport, Outcome, Report, Trial
 from oracle.declare import UsageError
 from oracle.engine import sanitize, when
-from oracle.engine.diagnose import bare_finding
+from oracle.engine.client import Worker
+from oracle.engine.finder import KernelFinder
 from oracle.engine.fork_server import ForkServer
 from oracle.engine.known import Known
 from oracle.engine.listener import Listener
 from oracle.engine.settings import Settings
-from oracle.engine.shrink import Failure
-from oracle.engine.subject import open_worker
-from oracle.engine.survey import Survey
 from oracle.report.files import read_report
 from oracle.report.text import causes_text, finding_text
 
@@ -129,7 +127,7 @@ def test_one_assert_is_one_finding_with_its_views_and_remedy(check):
 
 def test_one_wrong_stride_is_one_finding_whatever_it_ends_in():
     def strided(name, symptom, explained):
-        found = bare_finding(Failure(Trial("", {}), Outcome("failed", symptom=symptom)))
+        found = Finding.of(Trial("", {}), Outcome("failed", symptom=symptom))
         remedy = 'assumes=["dense_inputs"]'
         return replace(found, cause=name, hazards=[name], remedy=remedy, explained=explained)
 
@@ -165,9 +163,9 @@ def test_a_triton_kernel_that_fails_before_its_launch_is_not_on_hardware(search,
 
 
 @pytest.fixture(scope="module")
-def subject():
+def spec():
     with ForkServer() as fork_server:
-        yield Survey(fork_server, Settings()).candidates([f"{KERNELS}:forks"])[0].subject
+        yield KernelFinder(fork_server, Settings()).candidates([f"{KERNELS}:forks"])[0].spec
 
 
 @pytest.mark.parametrize(
@@ -179,15 +177,15 @@ def subject():
         ("wrong value", "", "wrong-value"),
     ],
 )
-def test_under_the_sanitizer_any_failure_counts(monkeypatch, subject, kind, printed, cause):
+def test_under_the_sanitizer_any_failure_counts(monkeypatch, spec, kind, printed, cause):
     @contextlib.contextmanager
-    def failing(subject):
-        with open_worker(subject) as worker:
+    def failing(spec):
+        with Worker(spec) as worker:
             worker.run = lambda trial: Outcome("failed", "so", kind, kind.replace(" ", "-"))
             yield worker
 
     monkeypatch.setattr(sanitize, "sanitized", failing)
     report = KernelReport("k.py", "forks", verdict="pass")
-    monkeypatch.setattr(subject.fork_server, "take_output", lambda: printed)
-    sanitize.sanitize(subject, report, Listener())
+    monkeypatch.setattr(spec.fork_server, "take_output", lambda: printed)
+    sanitize.sanitize(spec, report, Listener())
     assert (report.verdict, [each.cause for each in report.findings]) == ("fail", [cause])

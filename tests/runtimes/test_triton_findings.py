@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import oracle
+from oracle.engine.messages import Calling
 from oracle.engine.worker.service import Service
 from oracle.runtimes import compiled
 
@@ -48,10 +49,10 @@ def test_a_right_kernel_is_interpreted_and_compiled(check):
 def test_the_engine_is_told_when_the_compiler_runs(monkeypatch):
     monkeypatch.setattr(compiled, "listeners", [])
     messages = []
-    Service(lambda **message: messages.append(message))
+    Service(messages.append)
     with compiled.compiling():
-        assert messages == [{"calling": True, "compiling": True}]
-    assert messages[1:] == [{"calling": True, "compiling": False}]
+        assert messages == [Calling(True, compiling=True)]
+    assert messages[1:] == [Calling(True, compiling=False)]
 
 
 def test_an_error_of_the_back_end_is_found_and_shrunk(check):

@@ -6,11 +6,12 @@ from typer.testing import CliRunner
 import oracle
 from oracle.cli import app
 from oracle.core.results import Exit
+from oracle.engine import shrink
 from oracle.engine.listener import Listener
 from oracle.engine.settings import Settings
 from oracle.report.files import read_case
 from oracle.report.text import finding_text
-from oracle.scenarios import player, run
+from oracle.scenarios import run
 
 KERNELS = Path(__file__).with_name("rank_kernels.py")
 EXAMPLE = Path(__file__).parents[2] / "examples" / "context_parallel.py"
@@ -30,7 +31,7 @@ def failure(name, **flags):
 
 @pytest.fixture(autouse=True)
 def unshrunk(monkeypatch):
-    monkeypatch.setattr(player, "SHRINK_SECONDS", 0)
+    monkeypatch.setattr(shrink, "SHRINK_SECONDS", 0)
 
 
 def test_the_command_passes_the_example(tmp_path, monkeypatch):
@@ -85,7 +86,7 @@ def test_a_stuck_rank_is_a_finding(name, words):
 
 
 def test_a_wrong_order_is_shrunk_and_replayed(tmp_path, monkeypatch):
-    monkeypatch.setattr(player, "SHRINK_SECONDS", 30)
+    monkeypatch.setattr(shrink, "SHRINK_SECONDS", 30)
     _, kernel = on_ranks("in_rank_order", out=tmp_path)
     (finding,) = kernel.findings
     assert "wrong order: row 1 holds token 3" in finding.details[0]

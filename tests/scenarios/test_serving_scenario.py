@@ -5,11 +5,12 @@ import pytest
 
 import oracle
 from oracle.core.results import Exit
+from oracle.engine import shrink
 from oracle.engine.listener import Listener
 from oracle.engine.settings import Settings
 from oracle.report.files import read_case
 from oracle.report.text import finding_text
-from oracle.scenarios import player, run
+from oracle.scenarios import run
 from oracle.scenarios.serving.scheduler import GOALS, OWN_COPY, SHARING
 
 KERNELS = Path(__file__).with_name("serving_kernels.py")
@@ -31,7 +32,7 @@ def failure(*names, **flags):
 
 @pytest.fixture
 def unshrunk(monkeypatch):
-    monkeypatch.setattr(player, "SHRINK_SECONDS", 0)
+    monkeypatch.setattr(shrink, "SHRINK_SECONDS", 0)
 
 
 def test_right_kernels_take_every_kind_of_step():

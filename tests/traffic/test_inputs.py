@@ -64,7 +64,7 @@ def tiny(transformers, family, **changes):
 
 def plan_of(kernel, folder):
     op = registry.bind(declaration(kernel))
-    return worker.plan_for(op, "quick", 0, True, **run.focus(inputs=folder).arguments)
+    return worker.plan_for(op, "quick", 0, True, **run.focus(inputs=folder).planner.keywords)
 
 
 def judged(plan, count):

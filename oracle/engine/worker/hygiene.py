@@ -116,3 +116,17 @@ def gpu_turn() -> Iterator[None]:
             gc.collect()  # a failure's traceback holds the buffers in a cycle
             with contextlib.suppress(RuntimeError):  # after a device fault
                 torch.cuda.empty_cache()
+
+
+def visible_devices() -> str:
+    """The variable that picks GPUs. On ROCm, HIP's takes precedence over CUDA's if it is set."""
+    hip = torch.version.hip and "HIP_VISIBLE_DEVICES" in os.environ
+    return "HIP_VISIBLE_DEVICES" if hip else "CUDA_VISIBLE_DEVICES"
+
+
+def same_gpus() -> list[str]:
+    """The GPUs of the same model as the first, as that variable names them."""
+    models = [torch.cuda.get_device_name(each) for each in range(torch.cuda.device_count())]
+    visible = os.environ.get(visible_devices())
+    names = visible.split(",") if visible else map(str, range(len(models)))
+    return [name for name, model in zip(names, models, strict=False) if model == models[0]]

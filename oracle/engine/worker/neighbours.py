@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from oracle.core.case import Case
 from oracle.core.op import Op
 from oracle.declare import UsageError
-from oracle.engine.shrink import OTHER_VALUES
+from oracle.engine.messages import Move, Stage
 
 _SEEDS = 6
 
@@ -22,29 +21,36 @@ def takes(op: Op, case: Case) -> bool:
     return not op.refusal(case)
 
 
-def simpler(op: Op, case: Case) -> Iterator[tuple[str, Case]]:
-    """Every way to shrink a case, by name. Those that need a new compilation come late."""
+def simpler(op: Op, case: Case) -> Iterator[tuple[Move, Case]]:
+    """Every way to shrink a case."""
     smaller = [(name, other) for name, other in op.smaller(case) if other != case]
-    yield from smaller
-    yield from (("plainer", plain) for plain in op.plainer(case))
+    boldest, lengths = dict(reversed(smaller)), _lengths(case)
+    for name, other in smaller:
+        drops_items = _lengths(boldest[name]) != lengths
+        yield Move(Stage.ITEMS if drops_items else Stage.SIZES, name), other
+    yield from ((Move(Stage.PLAINER), plain) for plain in op.plainer(case))
     for each in op.conditions(case):
         # Before a hazard takes the blame, see whether other values fail without it.
         for step in range(_SEEDS if each.waiver else 1):
-            yield f"without {each.name}", each.without.but(seed=case.seed + step)
+            yield Move(Stage.CONDITIONS, each.name), each.without.but(seed=case.seed + step)
     for axis in op.sized():
         for value, other in variants(op, case, axis):
             if value == getattr(case, axis):
                 break
-            yield axis, other
-    # A fault that needs the right values may find them in less, under another seed.
-    for other in [*dict(reversed(smaller)).values(), *dict(smaller).values()]:
+            yield Move(Stage.CHOICES, axis), other
+    # A fault that needs the right values may find them in a smaller case under another seed.
+    for other in [*boldest.values(), *dict(smaller).values()]:
         for step in range(1, _SEEDS // 2 + 1):
-            yield OTHER_VALUES, other.but(seed=case.seed + step)
+            yield Move(Stage.OTHER_VALUES), other.but(seed=case.seed + step)
 
 
-def variants(op: Op, case: Case, axis: str) -> Iterator[tuple[Any, Case]]:
+def _lengths(case: Case) -> dict[str, int]:
+    return {name: len(value) for name, value in vars(case).items() if isinstance(value, tuple)}
+
+
+def variants(op: Op, case: Case, axis: str) -> Iterator[tuple[object, Case]]:
     """The case with each value of an axis, from the simplest on."""
-    values = list(dict.fromkeys(op.axes().get(axis, ()) if axis in op.sized() else ()))
+    values = list(dict.fromkeys(op.axes()[axis]))
     for value in values if axis.endswith("dtype") else sorted(values):
         yield value, op.reconfigure(case, axis, value)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 from random import Random
-from typing import Any
 
 from oracle.core.op import Config, Op
 from oracle.declare import UsageError
@@ -14,7 +13,9 @@ _CANDIDATES = 24
 _TRIES = 2000
 
 
-def random_config(rng: Random, op: Op, axes: Mapping[str, Sequence[Any]] | None = None) -> Config:
+def random_config(
+    rng: Random, op: Op, axes: Mapping[str, Sequence[object]] | None = None
+) -> Config:
     axes = axes or op.axes()
     for _ in range(_TRIES):
         if op.allows(config := {axis: rng.choice(values) for axis, values in axes.items()}):
@@ -26,8 +27,8 @@ def random_config(rng: Random, op: Op, axes: Mapping[str, Sequence[Any]] | None 
 
 def pairwise(rng: Random, op: Op, count: int) -> list[Config]:
     """Configurations that cover every value, and then pairs of values, as soon as they can."""
-    values: set[tuple[str, Any]] = set()
-    pairs: set[tuple[tuple[str, Any], ...]] = set()
+    values: set[tuple[str, object]] = set()
+    pairs: set[tuple[tuple[str, object], ...]] = set()
 
     def novelty(config: Config) -> tuple[int, int]:
         return len(set(config.items()) - values), len(set(combinations(config.items(), 2)) - pairs)

@@ -6,8 +6,8 @@ import contextlib
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from random import Random
-from typing import Any
 
 from oracle.core.case import Case
 from oracle.core.laws import ONLY_COMPILED, laws_of
@@ -229,5 +229,9 @@ class Plan:
         return found
 
 
-def tag(axis: str, value: Any) -> str:
+# Takes the arguments of `Plan`. The plan that it gives may have another op.
+Planner = Callable[[Op, str, int, bool, bool], Plan]
+
+
+def tag(axis: str, value: object) -> str:
     return f"{axis}={value}"

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from oracle.core import registry
 from oracle.core.buffer import VIEWS
 from oracle.core.case import Case, digest, tensors_in
-from oracle.core.op import Op
-from oracle.core.results import Recipe
+from oracle.core.op import OPTIONS, Op
+from oracle.core.results import Recipe, SavedCase
+from oracle.engine.messages import Choice, Feature, Move
 from oracle.engine.worker import neighbours
 from oracle.engine.worker.runner import out_of_memory
 
-Json = Any
+T = TypeVar("T")
 _SMALL_BYTES = 2**20
 
 
@@ -21,78 +23,89 @@ class Questions:
 
     op: Op
 
-    def conditions(self, case: Recipe) -> Json:
-        """The case's features and hazards, each with the case without it, if that is taken."""
+    def validate(self, case: Recipe) -> None:
+        self._case(case)
+
+    def conditions(self, case: Recipe) -> list[Feature]:
         return [
-            vars(each) | {"without": self._recipe(each.without)}
-            for each in self.op.conditions(self.op.parse(case))
+            Feature(each.name, each.phrase, self._recipe(each.without, case), each.waiver)
+            for each in self.op.conditions(self._case(case))
         ]
 
-    def strip(self, case: Recipe, unwanted: list[str]) -> Json:
-        return neighbours.stripped(self.op, self.op.parse(case), set(unwanted)).to_json()
+    def strip(self, case: Recipe, unwanted: Sequence[str]) -> Recipe:
+        bare = neighbours.stripped(self.op, self._case(case), set(unwanted))
+        return self._recipe(bare, case) or case
 
-    def moves(self, case: Recipe) -> Json:
-        """The names of the ways in which the case can shrink.
+    def moves(self, case: Recipe) -> list[Move]:
+        """The ways in which the case can shrink, in the order in which to try them."""
+        moves = dict.fromkeys(move for move, _ in self._neighbours(case))
+        return sorted(moves, key=lambda move: move.stage)
 
-        Conditions go while the failure is still gross: a marginal one seems to need them all.
-        """
-        names = dict.fromkeys(name for name, _ in neighbours.simpler(self.op, self.op.parse(case)))
-        first = ("sequences", "without", "plainer")
-        return sorted(names, key=lambda name: [not name.startswith(each) for each in first])
-
-    def simpler(self, case: Recipe, move: str) -> Json:
-        found = neighbours.simpler(self.op, self.op.parse(case))
-        recipes = (self._recipe(other) for name, other in found if name == move)
+    def simpler(self, case: Recipe, move: Move) -> list[Recipe]:
+        recipes = (self._recipe(x, case) for each, x in self._neighbours(case) if each == move)
         return [recipe for recipe in recipes if recipe and recipe != case]
 
-    def nearby(self, case: Recipe) -> Json:
-        found = self.op.nearby(self.op.parse(case))
-        return {phrase: recipe for phrase, other in found if (recipe := self._recipe(other))}
+    def nearby(self, case: Recipe) -> dict[str, Recipe]:
+        found = self.op.nearby(self._case(case))
+        return {phrase: recipe for phrase, other in found if (recipe := self._recipe(other, case))}
 
-    def variants(self, case: Recipe, axis: str, declared: bool = False) -> Json:
-        """The case with each value of an axis. One that the kernel has `declared` only if asked."""
-        if not declared and axis in self.op.declared():
-            return []
-        found = neighbours.variants(self.op, self.op.parse(case), axis)
-        return [[value, recipe] for value, other in found if (recipe := self._recipe(other))]
+    def choices(self, case: Recipe) -> list[Choice]:
+        found, parsed = [], self._case(case)
+        for axis in self.op.sized():
+            others = neighbours.variants(self.op, parsed, axis)
+            recipes = filter(None, (self._recipe(other, case) for _, other in others))
+            option = None if axis in self.op.declared() else _option(self.op, axis)
+            found.append(Choice(axis, option, [(each[axis], each) for each in recipes]))
+        return found
 
-    def describe(self, case: Recipe) -> Json:
-        parsed = self.op.parse(case)
+    def describe(self, case: Recipe) -> str:
+        parsed = self._case(case)
         views = (f"{name} as {VIEWS[view]}" for name, view in parsed.views.items())
         return ", ".join([self.op.describe(parsed), *views])
 
     def is_small(self, case: Recipe) -> bool | None:
         """Whether no kernel has cause to run out of memory on it. None if it cannot be built."""
-        parsed = self.op.parse(case)
-        try:
-            return not parsed.huge and _bytes(self.op.build(parsed)) <= _SMALL_BYTES
-        except Exception as error:
-            if out_of_memory(error):
-                return None
-            raise
+        if (parsed := self._case(case)).huge:
+            return False
+        if (inputs := _if_it_fits(lambda: self.op.build(parsed))) is None:
+            return None
+        return sum(each.nbytes for each in tensors_in(inputs)) <= _SMALL_BYTES
 
     def digest(self, case: Recipe) -> str:
-        return _digest(self.op, self.op.parse(case))
+        return _digest(self.op, self._case(case))
 
-    def validate(self, op: str, case: Recipe, build: bool = False) -> str:
-        """Check a saved case without any target, and with `build` give its digest."""
-        unbound = registry.unbound(op)
-        parsed = unbound.parse(case)
-        return _digest(unbound, parsed) if build else ""
+    def open_saved(self, saved: SavedCase) -> str:
+        """Validate a saved case without any kernel. If it has a digest, give the present one."""
+        op = registry.unbound(saved.op)
+        *_, case = map(op.parse, (*saved.trial.before, saved.trial.case))
+        return _digest(op, case) if saved.digest else ""
 
-    def _recipe(self, case: Case) -> Recipe | None:
+    def _case(self, recipe: Recipe) -> Case:
+        return self.op.parse(recipe)
+
+    def _recipe(self, case: Case, origin: Recipe) -> Recipe | None:
+        """A neighbour of the case `origin`, if the kernel takes it."""
         return case.to_json() if neighbours.takes(self.op, case) else None
 
+    def _neighbours(self, case: Recipe) -> Iterator[tuple[Move, Case]]:
+        return neighbours.simpler(self.op, self._case(case))
 
-def _bytes(inputs: object) -> int:
-    return sum(each.nbytes for each in tensors_in(inputs))
+
+def _option(op: Op, axis: str) -> str | None:
+    """The keyword of `oracle.kernel` that lists the values of an axis."""
+    own, name = op.kernel.definition.keywords if op.kernel.definition else (), axis.rstrip("_")
+    return name if name in own and axis not in OPTIONS else OPTIONS.get(axis)
+
+
+def _if_it_fits(work: Callable[[], T]) -> T | None:
+    """None if memory runs out."""
+    try:
+        return work()
+    except Exception as error:
+        if out_of_memory(error):
+            return None
+        raise
 
 
 def _digest(op: Op, case: Case) -> str:
-    """Empty if the inputs do not fit in memory."""
-    try:
-        return digest(op.build(case))
-    except Exception as error:
-        if out_of_memory(error):
-            return ""
-        raise
+    return _if_it_fits(lambda: digest(op.build(case))) or ""

@@ -8,7 +8,6 @@ import re
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -71,10 +70,10 @@ class Runner:
         self._announce = announce
         self._defaults = defaults or Defaults()
 
-    def send(self, tensor: Tensor) -> Any:
+    def send(self, tensor: Tensor) -> object:
         return self.framework.send(tensor)
 
-    def receive(self, returned: Any) -> Any:
+    def receive(self, returned: object) -> list[object]:
         return [self.framework.receive(each) for each in flattened(returned)]
 
     @contextlib.contextmanager

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
 
 from oracle.core.caller import Caller
-from oracle.core.case import Case
+from oracle.core.compare import Score
 from oracle.core.results import Outcome, Trial
 from oracle.core.violation import Violation
 from oracle.declare import Unsupported
@@ -21,59 +21,55 @@ OnViolation = Callable[[Violation], None]
 _REASON_LENGTH = 600
 
 
+def outcome_of(calls: Callable[[], Outcome]) -> Outcome:
+    """Here, and nowhere else, an exception becomes an outcome. Our own errors stay exceptions."""
+    try:
+        with torch.no_grad():
+            return calls()
+    except Violation as broken:
+        facts = broken.facts, broken.kind, broken.symptom, broken.trace
+        return Outcome("failed", *facts, needs_restart=broken.kind == "crash")
+    except Unsupported as refusal:
+        return Outcome("refused", str(refusal)[:_REASON_LENGTH] or "the kernel raised Unsupported")
+    except Interpreted:
+        return Outcome("interpreted", needs_restart=True)
+    except KernelOutOfMemory as error:
+        return Outcome("out of memory", str(error)[:_REASON_LENGTH], "exception", trace=error.trace)
+    except Exception as error:
+        if not out_of_memory(error):
+            raise
+        return Outcome("out of memory", str(error)[:_REASON_LENGTH])
+
+
+def passed(score: Score, reached: Iterable[str] = ()) -> Outcome:
+    """A case whose bound was too wide to tell anything reaches no goal."""
+    goals = sorted(reached) if score.informative else []
+    return Outcome("passed", share=score.share, informative=score.informative, reached=goals)
+
+
 def attempt(plan: Plan, runner: Runner, trial: Trial, on_violation: OnViolation) -> Outcome:
     """`on_violation` sees a failure while its evidence is still in memory."""
-    case = plan.op.parse(trial.case)
-    if reason := plan.op.refusal(case):
+    op, case = plan.op, plan.op.parse(trial.case)
+    if reason := op.refusal(case):
         return Outcome("refused", reason)
     if trial.law not in plan.laws:
         return Outcome("refused", f"the law {trial.law!r} does not apply to this kernel here")
-    depth: compiled.Depth = "whole" if trial.law == compiled.WHOLE_LAW else "resources"
-    with runner.exclusive(case), torch.no_grad(), compiled.as_far_as(depth):
+
+    def calls() -> Outcome:
+        caller = Caller(op, runner, trial.repeats)
+        for earlier in map(op.parse, trial.before):
+            with contextlib.suppress(Violation, Unsupported):
+                Caller(op, runner).call(op.build(earlier))
         try:
-            return _judged(plan, runner, trial, case, on_violation)
-        except Unsupported as refusal:
-            reason = str(refusal)[:_REASON_LENGTH] or "the kernel raised Unsupported"
-            return Outcome("refused", reason)
-        except Interpreted:
-            return Outcome("interpreted", needs_restart=True)
-        except Exception as error:
-            if not out_of_memory(error):
-                raise
-            outcome = Outcome(
-                "out of memory", str(error)[:_REASON_LENGTH], needs_restart=runner.needs_restart
-            )
-            if isinstance(error, KernelOutOfMemory):
-                return replace(outcome, kind="exception", trace=error.trace)
-            return outcome
+            plan.laws[trial.law].check(caller, case)
+        except Violation as violation:
+            on_violation(violation)
+            raise
+        outcome = passed(caller.score, plan.reached(case))
+        return replace(outcome, traits=caller.traits, measures=caller.measures)
 
-
-def _judged(
-    plan: Plan, runner: Runner, trial: Trial, case: Case, on_violation: OnViolation
-) -> Outcome:
-    op, caller = plan.op, Caller(plan.op, runner, trial.repeats)
-    for earlier in map(op.parse, trial.before):
-        with contextlib.suppress(Violation, Unsupported):
-            Caller(op, runner).call(op.build(earlier))
-    try:
-        plan.laws[trial.law].check(caller, case)
-    except Violation as violation:
-        on_violation(violation)
-        return Outcome(
-            "failed",
-            violation.facts,
-            violation.kind,
-            violation.symptom,
-            violation.trace,
-            reached=sorted(plan.reached(case)),
-            needs_restart=runner.needs_restart,
-        )
-    return Outcome(
-        "passed",
-        share=caller.score.share,
-        informative=caller.score.informative,
-        reached=sorted(plan.reached(case)) if caller.score.informative else [],
-        traits=caller.traits,
-        measures=caller.measures,
-        needs_restart=runner.needs_restart,
-    )
+    depth: compiled.Depth = "whole" if trial.law == compiled.WHOLE_LAW else "resources"
+    with runner.exclusive(case), compiled.as_far_as(depth):
+        outcome = outcome_of(calls)
+    failed = outcome.status == "failed"
+    return replace(outcome, reached=sorted(plan.reached(case))) if failed else outcome

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
-import json
 import os
 import select
 import signal
@@ -20,6 +19,7 @@ from typing import NoReturn
 
 from oracle.core import registry
 from oracle.engine.fork_server import WITH_ML_DTYPES
+from oracle.engine.messages import Exited, encoded
 from oracle.engine.worker import service
 
 _POLL_MILLISECONDS = 10
@@ -90,9 +90,9 @@ def _reap(workers: dict[int, socket.socket]) -> None:
         pid, status = ended
         if channel := workers.pop(pid, None):
             _kill(pid)  # whatever it started
-            line = json.dumps({"exited": os.waitstatus_to_exitcode(status)})
+            line = encoded(Exited(os.waitstatus_to_exitcode(status)))
             with channel, contextlib.suppress(OSError):
-                channel.send(f"\n{line}\n".encode(), socket.MSG_DONTWAIT)
+                channel.send(b"\n" + line, socket.MSG_DONTWAIT)
 
 
 def _kill(pid: int) -> None:

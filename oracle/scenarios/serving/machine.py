@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from string import ascii_uppercase
-from typing import Any
+from typing import cast
 
 import hypothesis
 from hypothesis import strategies as st
@@ -108,7 +108,7 @@ def explore(engine: Callable[[], ServingEngine], lives: int, seed: int) -> None:
         deadline=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    factory: Any = hypothesis.seed(seed)(engine)
+    factory = cast(type[ServingEngine], hypothesis.seed(seed)(engine))  # any callable will do
     run_state_machine_as_test(factory, settings=settings)
 
 

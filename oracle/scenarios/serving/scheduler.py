@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from random import Random
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from oracle.core.sizes import counted, fewer
 from oracle.declare import UsageError
@@ -141,7 +141,11 @@ def playable(scheduler: Scheduler, steps: Iterable[Step]) -> list[Step]:
     return taken
 
 
-def parse_steps(given: Any) -> list[Step]:
+def to_json(steps: Iterable[Step]) -> list[list[object]]:
+    return [[step.verb, step.request, dict(step.tokens)] for step in steps]
+
+
+def parse_steps(given: object) -> list[Step]:
     """Steps from their JSON."""
     if not isinstance(given, list) or not 0 < len(given) <= MAX_STEPS:
         raise UsageError(f"steps should be a list of 1 to {MAX_STEPS:,} steps")

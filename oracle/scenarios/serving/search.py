@@ -2,41 +2,37 @@
 
 from __future__ import annotations
 
-import json
+import functools
 import math
-from collections.abc import Iterable
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from oracle.core.results import Finding, Outcome, Recipe, Trial
+from oracle.core.results import Outcome, Recipe, Trial
 from oracle.declare import UsageError
-from oracle.engine.listener import Listener
+from oracle.engine.client import Worker, WorkerSpec
+from oracle.engine.finder import FoundKernel, KernelFinder
+from oracle.engine.messages import Cause, Send
+from oracle.engine.search import Attempts, Search
 from oracle.engine.settings import EFFORTS, INTERPRETED_SHARE
-from oracle.engine.survey import FoundKernel, Survey
-from oracle.scenarios.player import Failure, Player
-from oracle.scenarios.search import Search, renamed
-from oracle.scenarios.serving.scheduler import (
-    ALONE,
-    GOALS,
-    LAW,
-    OWN_COPY,
-    SHARING,
-    Scheduler,
-    Step,
-    playable,
-)
+from oracle.engine.targets import Target
+from oracle.engine.verdict import COMPILED_ONLY, CannotRun
+from oracle.scenarios.client import ScenarioWorker, renamed
+from oracle.scenarios.serving.scheduler import ALONE, LAW, Scheduler, Step, playable, to_json
+
+if TYPE_CHECKING:
+    from oracle.scenarios.serving.service import ServingService
 
 NAME = "serving"
 LIVES = 3  # of the state machine, for each setup
 _WRITE, _ATTENTION, _COPY = "cache_write", "paged_attention", "copy_pages"
 
 
-def searches(
-    survey: Survey, specs: Iterable[Any], listener: Listener
-) -> list[Search | FoundKernel]:
-    """One for each attention with each write: those of its own target, if that has any."""
-    found = survey.candidates(specs)
-    broken = [c for c in found if c.report.op is None and c.report.verdict == "load_error"]
+def find(
+    finder: KernelFinder, targets: Sequence[object]
+) -> list[tuple[FoundKernel, Worker | None]]:
+    """Each attention with each write: those of its own target, if that has any."""
+    found = finder.candidates(targets)
+    broken = [x for x in found if x.report.op is None and x.report.verdict == "load_error"]
     writes, attentions, copies = (
         [each for each in found if each.report.op == op] for op in (_WRITE, _ATTENTION, _COPY)
     )
@@ -50,85 +46,86 @@ def searches(
         for attention in attentions
         for write in _nearest(attention, writes)
     ]
-    return [*broken, *(_together(parts, listener) for parts in sets)]
+    return [*((each, None) for each in broken), *map(_together, sets)]
 
 
 def _nearest(to: FoundKernel, others: list[FoundKernel]) -> list[FoundKernel]:
     return [each for each in others if each.target.label == to.target.label] or others
 
 
-def _together(parts: list[FoundKernel], listener: Listener) -> Search | FoundKernel:
+def _together(parts: list[FoundKernel]) -> tuple[FoundKernel, Worker | None]:
     """If one of the kernels cannot run, its reason stands for them all."""
-    leader = next((each for each in parts if not each.subject), parts[1])
-    candidate = renamed(leader, "+".join(each.report.name for each in parts), NAME)
-    return ServingSearch(candidate, parts, listener) if candidate.subject else candidate
+    leader = next((each for each in parts if not each.spec), parts[1])
+    kernel = renamed(leader, "+".join(each.report.name for each in parts), NAME)
+    return kernel, ServingWorker(kernel.spec, parts) if kernel.spec else None
+
+
+def _service(parts: list[tuple[Target, str]], send: Send) -> ServingService:
+    from oracle.scenarios.serving.service import ServingService
+
+    return ServingService(send, parts)
+
+
+class ServingWorker(ScenarioWorker):
+    ask: ServingService
+    laws = (LAW, ALONE)
+
+    def __init__(self, spec: WorkerSpec, parts: list[FoundKernel]) -> None:
+        super().__init__(spec)
+        self.new_service = functools.partial(_service, [(x.target, x.report.name) for x in parts])
+
+    def explain(self, trial: Trial, outcome: Outcome) -> Cause | None:
+        if len(trial.case["steps"]) == 1:
+            return None
+        self.reset()
+        if self.run(Trial(ALONE, trial.case)).status != "passed":
+            return None
+        detail = (
+            "The last step passes if the oracle takes the earlier ones without the kernels:"
+            " the result depends on what their earlier calls left behind."
+        )
+        return Cause(f"earlier-calls-{outcome.symptom}", outcome.message, [detail])
 
 
 class ServingSearch(Search):
-    """For each of a few setups: the tour, and then lives that Hypothesis draws."""
+    """An index is a setup: the tour is played on it, and then lives that Hypothesis draws."""
 
-    optional_goals = (OWN_COPY,)
+    worker: ServingWorker
+    most_findings = 1
 
-    def __init__(
-        self, candidate: FoundKernel, parts: list[FoundKernel], listener: Listener
-    ) -> None:
-        assert candidate.subject
-        named = json.dumps([[vars(each.target), each.report.name] for each in parts])
-        player = Player(candidate.subject, f"{__package__}.service", parts=named)
-        super().__init__(candidate, player, listener)
-        self._goals = [*GOALS, *([OWN_COPY] if len(parts) > 2 else [])]
-        self._over = False
+    def attempts(self) -> Attempts:
+        if self.worker.spec.compiled_only:
+            raise CannotRun(COMPILED_ONLY.partition(";")[0])
+        pace = INTERPRETED_SHARE if self.worker.spec.interpreted else 1
+        total = math.ceil(EFFORTS[self.settings.effort].configurations // 4 * pace)
+        # A shard's first setup is one on which the tour can reach every goal.
+        first, seed = self.settings.part[0] - 1, self.settings.seed
+        outline = self.worker.ask.outline_for(self.worker.ask.setup(seed, first, True))
+        yield from self.begin(outline)
+        for index in self.indices(total):
+            setup = self.worker.ask.setup(seed, index, index == first)
+            for life in self._lives(setup, math.ceil(LIVES * pace), hash((seed, index))):
+                yield from self._live(setup, life, index)
 
-    def attempt(self, trial: Trial, patience: float | None = None) -> Outcome:
-        return self.clerk.run(trial, patience)
-
-    def reset(self) -> None:
-        self.clerk.reset()
-
-    def explore(self) -> None:
-        self.report.waived = self.clerk.ask("outline")["waived"]
-        count = EFFORTS[self.settings.effort].configurations // 4
-        self.listener.planned(self.report, count)
-        for index in range(count):
-            if index < count * self._pace:
-                self._serve(index)
-            self.listener.advanced(self.report)
-
-    def explain(self, failure: Failure) -> Finding:
-        finding, trial = super().explain(failure), failure.trial
-        follows = bool(trial.before) or len(trial.case["steps"]) > 1
-        if follows and self.afresh(Trial(ALONE, trial.case)).status == "passed":
-            finding.explained, finding.cause = True, f"earlier-calls-{finding.cause}"
-            finding.details.append(
-                "The last step passes if the oracle takes the earlier ones without the kernels:"
-                " the result depends on what their earlier calls left behind."
-            )
-        return finding
-
-    @property
-    def _pace(self) -> float:
-        return INTERPRETED_SHARE if self.report.mode == "interpreted" else 1
-
-    def _serve(self, index: int) -> None:
+    def _lives(self, setup: Recipe, count: int, seed: int) -> list[list[Step]]:
         from oracle.scenarios.serving.machine import ServingEngine, explore, tour  # Hypothesis
 
-        setup = self.clerk.ask("draw", seed=self.settings.seed, index=index)
         forks, page_size = "no_prefix" not in self.report.waived, setup["page_size"]
-        if index == 0:
-            idle = SHARING if not forks else SHARING[1:] if page_size < 3 else ()
-            self.report.not_reached = [goal for goal in self._goals if goal not in idle]
-        scheduler = partial(Scheduler, page_size, setup["page_seed"])
-        check = partial(self._take_last, setup)
-        steps = playable(scheduler(), (s for s in tour(page_size) if forks or s.verb != "fork"))
-        for count in range(len(steps)):
-            check(steps[: count + 1])
-        seed, lives = hash((self.settings.seed, index)), math.ceil(LIVES * self._pace)
-        explore(lambda: ServingEngine(scheduler(), check, forks), lives, seed)
+        scheduler = functools.partial(Scheduler, page_size, setup["page_seed"])
+        lives = [playable(scheduler(), (x for x in tour(page_size) if forks or x.verb != "fork"))]
 
-    def _take_last(self, setup: Recipe, steps: list[Step]) -> None:
-        """A life is over once one of its steps was not judged."""
-        if len(steps) > 1:
-            if self._over:
+        def engine() -> ServingEngine:
+            lives.append((made := ServingEngine(scheduler(), lambda _: None, forks)).steps)
+            return made
+
+        explore(engine, count, seed)
+        return lives
+
+    def _live(self, setup: Recipe, life: list[Step], index: int) -> Attempts:
+        """A trial for each step. After a known hazard the life goes on without that hazard."""
+        for count in range(1, len(life) + 1):
+            case, avoid = setup | {"steps": to_json(life[:count])}, self.triage.avoid()
+            case = self.worker.ask.strip(case, avoid) if avoid else case
+            yield (attempt := self.attempt(Trial(LAW, case), index))
+            if attempt.outcome.status != "passed" and self.triage.avoid() == avoid:
                 return
-            self.earlier.pop()  # the same life, one step shorter
-        self._over = self.check(Trial(LAW, setup | {"steps": list(steps)})).status != "passed"

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field, replace
 from oracle.core.results import Finding, KernelReport, Recipe, Record
 from oracle.declare import UsageError
 from oracle.engine import run
+from oracle.engine.client import Worker
+from oracle.engine.finder import FoundKernel, KernelFinder
 from oracle.engine.fork_server import ForkServer, Lost, OurError
 from oracle.engine.listener import Listener
 from oracle.engine.settings import Settings
-from oracle.engine.subject import open_worker
-from oracle.engine.survey import FoundKernel, Survey
 from oracle.tools import zoo
 from oracle.tools.audit import baselines
 from oracle.tools.zoo import ENTRIES, KINDS, Entry
@@ -80,8 +80,8 @@ def audit(
     threads = ThreadPoolExecutor(settings.workers)
     try:
         with ForkServer() as fork_server:
-            survey = Survey(fork_server, replace(settings, jobs=1, fail_fast=True))
-            found = {each.report.name: each for each in survey.candidates([zoo.__name__])}
+            finder = KernelFinder(fork_server, replace(settings, jobs=1, fail_fast=True))
+            found = {each.report.name: each for each in finder.candidates([zoo.__name__])}
             if "" in found:
                 raise OurError(f"the zoo could not be loaded: {found[''].report.reason}")
             searches = [
@@ -102,16 +102,16 @@ def audit(
 def _examine(
     entry: Entry, candidate: FoundKernel, seed: int, compare: bool, shrink: bool
 ) -> Graded:
-    report, subject = copy.deepcopy(candidate.report), candidate.subject
+    report, spec = copy.deepcopy(candidate.report), candidate.spec
     graded = Graded(entry.name, entry.plain.op, entry.kind, entry.plain.held_out, seed, "not run")
-    if not subject:
+    if not spec:
         outcome = "error" if report.verdict == "load_error" else "not run"
         return replace(graded, outcome=outcome, reason=report.reason)
-    seeded = replace(subject, settings=replace(subject.settings, seed=seed))
+    seeded = replace(spec, settings=replace(spec.settings, seed=seed))
     try:
         graded.baselines = _baselines(candidate) if compare else None
         listener = Listener() if shrink else _Impatient()
-        run.search(replace(candidate, report=report, subject=seeded), listener)
+        run.search(replace(candidate, report=report, spec=seeded), listener)
     except _Failed as facts:
         outcome, report.reason = "caught" if entry.kind else "false alarm", str(facts)
     except (OurError, UsageError) as error:
@@ -126,13 +126,9 @@ def _examine(
 
 
 def _baselines(candidate: FoundKernel) -> list[str]:
-    assert candidate.subject
-    request = {"name": candidate.report.name, "device": candidate.device}
-    with open_worker(replace(candidate.subject, name=None)) as worker:
+    with Worker(replace(candidate.runnable, name=None)) as worker:
         try:
-            return worker.ask(
-                "extend", None, module=baselines.__name__, function="failed", **request
-            )
+            return worker.call(baselines.failed, candidate.report.name, str(candidate.device))
         except Lost:  # a crash fails any test
             return list(baselines.BASELINES)
 

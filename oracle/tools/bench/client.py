@@ -2,24 +2,48 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+import functools
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Literal
 
 from oracle.core.results import MATCHES, Finding, Outcome, Recipe, Trial
-from oracle.core.typed import structure
-from oracle.core.workloads import Derived, Task, Wanted
-from oracle.engine.survey import FoundKernel
+from oracle.core.workloads import Task
+from oracle.engine.client import Worker, WorkerSpec
+from oracle.engine.finder import FoundKernel
+from oracle.engine.messages import Send
 from oracle.report.files import Folder
 from oracle.report.timings import Timing
-from oracle.scenarios.player import Player
 from oracle.tools.bench import figures
 from oracle.tools.bench.request import Declared
 
-SERVICE = "oracle.tools.bench.service"
+if TYPE_CHECKING:
+    from oracle.tools.bench.service import BenchService
+
+Step = Literal["check", "check_twice", "rehearse", "time_chained", "time_plain"]
 _NOT_HARDWARE = {
     "interpreted": "it runs in an interpreter here, whose time says nothing of hardware",
     "compiled only": "it is only compiled here, and does not run",
 }
+
+
+def _service(store: str, send: Send) -> BenchService:
+    from oracle.tools.bench.service import BenchService
+
+    return BenchService(send, store)
+
+
+class _BenchWorker(Worker):
+    ask: BenchService
+
+    def __init__(self, spec: WorkerSpec, store: str) -> None:
+        super().__init__(spec)
+        self.new_service = functools.partial(_service, store)
+
+    def take(self, step: Step, case: Recipe) -> Outcome:
+        outcome = self._run(Trial(step, case), None, None)
+        if outcome.status == "out of memory":
+            self.reset()
+        return outcome
 
 
 @dataclass
@@ -41,8 +65,7 @@ class BenchClient:
         self, candidate: FoundKernel, peer: str | None, folder: Folder, store: str
     ) -> None:
         self.report, self.device, self.peer = candidate.report, candidate.device, peer
-        subject = candidate.subject
-        self.player = Player(subject, SERVICE, kernel=self.name, store=store) if subject else None
+        self.worker = _BenchWorker(candidate.spec, store) if candidate.spec else None
         self._folder = folder
         self._chains = False  # until a rehearsal shows that the calls can be chained
         self._rehearses = True
@@ -57,25 +80,23 @@ class BenchClient:
     def op(self) -> str:
         return self.report.op or self.report.siblings[self.name]
 
-    def tell(self, what: str, **arguments: object) -> Any:
-        assert self.player
-        return self.player.ask("tell", what=what, **arguments)
+    @property
+    def ask(self) -> BenchService:
+        assert self.worker
+        return self.worker.ask
 
     def declared(self) -> Declared:
-        if not self.player:
+        if not self.worker:
             return Declared(self.op, (), (), ())
-        return Declared(*self.tell("declared"))._replace(derive=self._derive)
-
-    def _derive(self, wanted: Wanted) -> Derived | None:
-        return structure(Derived | None, self.tell("derive", wanted=asdict(wanted)), "the work")
+        return self.ask.declared()._replace(derive=self.ask.derive)
 
     def enter(self, task: Task) -> Entry:
         report = self.report
         timing = Timing(report.target, report.name, self.peer, report.version)
         timing.mode, timing.device, timing.reason = report.mode, report.device, report.reason
-        entry = Entry(task, timing, open=bool(self.player))
-        if self.player:
-            entry.cases, refusal = self.tell("fitted", cases=task.lay_out().cases)
+        entry = Entry(task, timing, open=bool(self.worker))
+        if self.worker:
+            entry.cases, refusal = self.ask.fitted(task.lay_out().cases)
             if refusal:
                 self._settle(entry, entry.cases[-1], Outcome("refused", refusal))
         return entry
@@ -93,7 +114,7 @@ class BenchClient:
         self._tidy()
 
     def time(self, entry: Entry) -> None:
-        assert self.player
+        assert self.worker
         if not entry.checked:
             self.check(entry, alone=True)
         if entry.open and (wrong := self._wrong_at):
@@ -101,12 +122,12 @@ class BenchClient:
         if not entry.open:
             return
         outcome = self._run("time_chained" if self._chains else "time_plain", entry.cases[-1])
-        if outcome.status != "passed" and self._chains and outcome.kind == "exception":
-            self.player.reset()  # one call could be captured, and a chain of them cannot
+        if outcome.status == "failed" and self._chains and outcome.kind == "exception":
+            self.worker.reset()  # one call could be captured, and a chain of them cannot
             outcome = self._run("time_plain", entry.cases[-1])
         if outcome.status == "passed":
             entry.open = False
-            figures.record(entry.timing, *self.tell("measured"))
+            figures.record(entry.timing, *self.ask.measured())
         else:
             timed = replace(outcome, message=f"After many calls. {outcome.message}")
             self._settle(entry, entry.cases[-1], timed if outcome.status == "failed" else outcome)
@@ -114,8 +135,8 @@ class BenchClient:
 
     def ceilings(self, dtype: str) -> tuple[float, float] | None:
         """Of its device, measured in its process. None if they do not fit there."""
-        assert self.player
-        rates = self.player.ask_extra("tell", what="ceilings", dtype=dtype)
+        assert self.worker
+        rates = self.worker.extra(lambda: self.ask.ceilings(dtype))
         self._tidy()
         return rates
 
@@ -123,7 +144,7 @@ class BenchClient:
         """A small batch comes first, once for all sizes. A kernel is free to refuse it."""
         family = replace(task, size=task.work.sizes[0])
         if family not in self._uneven:
-            cases, refusal = self.tell("fitted", cases=task.lay_out(uneven=True).cases)
+            cases, refusal = self.ask.fitted(task.lay_out(uneven=True).cases)
             outcomes = ((case, self._run("check", case)) for case in ([] if refusal else cases))
             ignored = ("passed", "refused", "out of memory")
             self._uneven[family] = next((o for o in outcomes if o[1].status not in ignored), None)
@@ -139,23 +160,23 @@ class BenchClient:
 
     def _rehearse(self, entry: Entry) -> None:
         """A failed capture spoils the process, so it is not tried again."""
-        assert self.player
-        if self._rehearses and self.tell("can_chain"):
+        assert self.worker
+        if self._rehearses and self.ask.can_chain():
             status = self._run("rehearse", entry.cases[-1]).status
             if status == "out of memory":
                 entry.checked = False
             else:
                 self._chains = self._rehearses = status == "passed"
             if status != "passed":
-                self.player.reset()
+                self.worker.reset()
 
-    def _run(self, step: str, case: Recipe) -> Outcome:
-        assert self.player
-        return self.player.run(Trial(step, case))
+    def _run(self, step: Step, case: Recipe) -> Outcome:
+        assert self.worker
+        return self.worker.take(step, case)
 
     def _tidy(self) -> None:
-        if self.player and self.player.history:  # without one, it has no process
-            self.tell("tidy")
+        if self.worker and self.worker.history:  # without one, it has no process
+            self.ask.tidy()
 
     def _settle(self, entry: Entry, case: Recipe, outcome: Outcome) -> None:
         """Close an entry that gets no time."""
@@ -173,11 +194,9 @@ class BenchClient:
 
     def _save(self, timing: Timing, case: Recipe, outcome: Outcome) -> str:
         """Keep the case for `oracle replay`, and return it in words."""
-        words = f"The case: {self.tell('describe', case=case)}."
-        finding = Finding(
-            *(f"bench-{outcome.symptom}", outcome.kind, MATCHES, outcome.message, words, [], None),
-            *(outcome.trace, outcome.symptom, [], False, Trial(MATCHES, case)),
-        )
+        words = f"The case: {self.ask.describe(case)}."
+        finding = Finding.of(Trial(MATCHES, case), outcome, words)
+        finding.cause = f"bench-{outcome.symptom}"
         self._folder.save(self.report, finding)
         timing.case_file = finding.case_file
         return words

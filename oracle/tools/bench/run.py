@@ -1,4 +1,4 @@
-"""One benchmark, from the survey to the means. Kernels are checked together and timed alone."""
+"""One benchmark, from the targets to the means. Kernels are checked together and timed alone."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from pathlib import Path
 from oracle.core.results import Recipe
 from oracle.core.workloads import Task
 from oracle.declare import UsageError
+from oracle.engine.finder import KernelFinder
 from oracle.engine.run import session
 from oracle.engine.settings import Settings
-from oracle.engine.survey import Survey
 from oracle.report.files import Folder
 from oracle.report.timings import Benchmark, Ceilings, Shape
 from oracle.tools.bench import figures
@@ -40,9 +40,9 @@ def bench(
         tempfile.TemporaryDirectory(prefix="oracle-bench-") as store,
         contextlib.ExitStack() as workers,
         ThreadPoolExecutor(settings.workers) as threads,
-        session(settings) as (report, survey),
+        session(settings) as (report, finder),
     ):
-        run = _Run(benchmark, survey, threads, workers, folder, store)
+        run = _Run(benchmark, finder, threads, workers, folder, store)
         entries = run.enter(run.entrants(targets, peers, request), request)
         tasks = iter(entries.items())
         while some := dict(itertools.islice(tasks, _AT_ONCE)):
@@ -59,7 +59,7 @@ def bench(
 @dataclass
 class _Run:
     benchmark: Benchmark
-    survey: Survey
+    finder: KernelFinder
     threads: ThreadPoolExecutor
     workers: contextlib.ExitStack
     folder: Folder
@@ -69,14 +69,14 @@ class _Run:
         self, targets: Sequence[str], peers: Sequence[str], request: Request
     ) -> list[BenchClient]:
         """The kernels that load. No target means our own."""
-        self.survey.environment  # noqa: B018 (asked once, and not by every thread)
+        self.finder.environment  # noqa: B018 (asked once, and not by every thread)
         specs: list[tuple[list[str], str | None]]
         specs = [([each], None) for each in targets] or [([], None)]
         specs += [([each], each) for each in peers]
         found: dict[tuple[str, str, str | None], BenchClient] = {}
         ops: list[str] = []
-        surveyed = self.threads.map(self.survey.candidates, [each for each, _ in specs])
-        for candidates, (_, peer) in zip(surveyed, specs, strict=True):
+        searched = self.threads.map(self.finder.candidates, [each for each, _ in specs])
+        for candidates, (_, peer) in zip(searched, specs, strict=True):
             for candidate in candidates:
                 report = candidate.report
                 if report.verdict == "load_error" or not report.siblings:
@@ -87,8 +87,8 @@ class _Run:
                 if request.op in (None, ops[-1]):
                     entrant = BenchClient(candidate, peer, self.folder, self.store)
                     found[report.target, report.name, peer] = entrant
-        for player in filter(None, (each.player for each in found.values())):
-            self.workers.callback(player.reset)
+        for worker in filter(None, (each.worker for each in found.values())):
+            self.workers.callback(worker.reset)
         if not self.benchmark.not_loaded:  # such a target may be the one that defines the op
             request.check_names(ops)
         return list(found.values())
@@ -96,7 +96,7 @@ class _Run:
     def enter(self, entrants: list[BenchClient], request: Request) -> Entries:
         """The tasks that a target takes, each with every kernel that has its op."""
         ours = [each for each in entrants if not each.peer]
-        on_cpu = all(each.device == "cpu" for each in ours if each.player)
+        on_cpu = all(each.device == "cpu" for each in ours if each.worker)
         declared = dict(
             zip(entrants, self.threads.map(BenchClient.declared, entrants), strict=True)
         )

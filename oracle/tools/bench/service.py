@@ -6,7 +6,6 @@ import functools
 import gc
 import math
 from collections.abc import Callable
-from dataclasses import asdict
 from itertools import count, islice
 from pathlib import Path
 from types import ModuleType
@@ -18,85 +17,67 @@ from oracle.core.case import Case
 from oracle.core.compare import Score
 from oracle.core.memory import Memory
 from oracle.core.paged.case import PagedCase
-from oracle.core.results import Outcome, Recipe
-from oracle.core.typed import structure
-from oracle.core.workloads import Wanted
-from oracle.declare import Unsupported
-from oracle.engine.worker.runner import Interpreted
-from oracle.engine.worker.service import Json, Service
-from oracle.runtimes import compiled
-from oracle.scenarios.judging import judged
+from oracle.core.results import Outcome, Recipe, Trial
+from oracle.core.workloads import Derived, Wanted
+from oracle.declare import Kernel, Unsupported
+from oracle.engine.messages import Send
+from oracle.engine.worker.service import Service
+from oracle.engine.worker.trials import passed
 from oracle.tools.bench import chains, clock, derived, judging
 from oracle.tools.bench.clock import Chain
+from oracle.tools.bench.request import Declared
 
 _CACHES = 8  # the sets of inputs together are so many times the device's cache
 _HOST_CACHE = 2**24
 
 
-def run(service: Service, kernel: str, store: str, trial: Json, **_: Json) -> Json:
-    """A trial's law is a step of `BenchService`: a method that takes a case and gives a score."""
-    bench, skipped = _bench_service(service, kernel, store), compiled.skipped
-    step, case = getattr(bench, trial["law"]), bench.op.parse(trial["case"])
-    try:
-        outcome = judged(service, lambda: (step(case), ()))
-    except Interpreted:
-        outcome = {}
-    if compiled.skipped > skipped:
-        return vars(Outcome("compiled only", needs_restart=True))
-    if service.interpreted_launches > bench.interpreted_launches:
-        return vars(Outcome("interpreted", needs_restart=True))
-    return outcome | {"needs_restart": outcome["needs_restart"] or bench.runner.needs_restart}
-
-
-def tell(service: Service, kernel: str, store: str, what: str, **arguments: Json) -> Json:
-    """The answer of a method of `BenchService` that does not call the kernel."""
-    return getattr(_bench_service(service, kernel, store), what)(**arguments)
-
-
-class BenchService:
+class BenchService(Service):
     """One kernel, and what its checks have left for its timings."""
 
-    def __init__(self, service: Service, kernel: str, store: str) -> None:
-        service.select(kernel, "quick", 0, interpreted=False)  # an interpreter now stops at once
-        self.op, self.runner = service.op, service.runner
-        self.interpreted_launches = service.interpreted_launches  # while the target was loading
+    def __init__(self, send: Send, store: str) -> None:
+        super().__init__(send)
+        self._store = Path(store)
         self._jax: ModuleType | None = None
+        self._launch: Launch | None = None
+        self._measured: tuple[list[float], str] = [], ""
+        self._chains: dict[str, Callable[..., object]] = {}
+
+    def _bind(self, kernel: Kernel) -> None:
+        super()._bind(kernel)
         if self.op.options.framework == "jax":
             from oracle.tools.bench import with_jax
 
             self._jax, self.runner.framework = with_jax, with_jax.Resident(self.op.device)
             self.runner.device = self.runner.framework.memory_device
         self._bench = Caller(self.op, self.runner)
-        self._store = Path(store)
-        self._launch: Launch | None = None
-        self._measured: tuple[list[float], str] | None = None
-        self._chains: dict[str, Callable[..., object]] = {}
 
-    def declared(self) -> Json:
+    def run(self, trial: Trial, lifted: str | None = None) -> Outcome:
+        """A trial's law is one of the steps below, which take a case and give a score."""
+        steps = self.check, self.check_twice, self.rehearse, self.time_chained, self.time_plain
+        step, case = {x.__name__: x for x in steps}[trial.law], self.op.parse(trial.case)
+        return self._judged(lambda: passed(step(case)))
+
+    def declared(self) -> Declared:
         options = self.op.options
-        return [self.op.name, options.dtypes, options.cache_dtypes, options.page_sizes]
+        return Declared(self.op.name, options.dtypes, options.cache_dtypes, options.page_sizes)
 
-    def derive(self, wanted: Json) -> Json:
+    def derive(self, wanted: Wanted) -> Derived | None:
         """The work of a defined op, at sizes that this kernel takes."""
-        found = derived.lay_out(self.op, structure(Wanted, wanted, "the work"))
-        return found and asdict(found)
+        return derived.lay_out(self.op, wanted)
 
-    def fitted(self, cases: list[Recipe]) -> Json:
+    def fitted(self, cases: list[Recipe]) -> tuple[list[Recipe], str | None]:
         """The cases with the scalars that the kernel cannot be told, and why it refuses them."""
         parsed = [judging.fitted(self.op, self.op.parse(case)) for case in cases]
         return [case.to_json() for case in parsed], self._refusal(parsed[-1])
 
-    def describe(self, case: Recipe) -> str:
-        return self.op.describe(self.op.parse(case))
-
     def can_chain(self) -> bool:
         return bool(self._jax) or self.runner.device.type == "cuda"
 
-    def measured(self) -> Json:
+    def measured(self) -> tuple[list[float], str]:
         """The samples and the method of the last timing."""
         return self._measured
 
-    def ceilings(self, dtype: str) -> Json:
+    def ceilings(self, dtype: str) -> tuple[float, float] | None:
         return clock.ceilings(self.op.device, dtype)
 
     def tidy(self) -> None:
@@ -130,7 +111,7 @@ class BenchService:
         assert launch
         if self._jax:
             with launch.guard():
-                self._compiled(launch)
+                self._chain(launch)
             return Score()
         with launch.guard():
             graph, returned = chains.captured([launch.fire])
@@ -143,7 +124,7 @@ class BenchService:
     def time_chained(self, case: Case) -> Score:
         if not (jax := self._jax):
             return self._time(case, chains.graph)
-        return self._time(case, lambda sets: jax.jitted(sets, self._compiled(sets[0])))
+        return self._time(case, lambda sets: jax.jitted(sets, self._chain(sets[0])))
 
     def time_plain(self, case: Case) -> Score:
         def plain(sets: list[Launch]) -> Chain:
@@ -170,7 +151,7 @@ class BenchService:
     def _inputs(self, case: Case) -> object:
         return judging.inputs(self.op, case, self._store, self.runner.device)
 
-    def _compiled(self, launch: Launch) -> Callable[..., object]:
+    def _chain(self, launch: Launch) -> Callable[..., object]:
         assert self._jax
         if (key := repr(launch.inputs.case)) not in self._chains:
             self._chains[key] = self._jax.compile_chain(self._jax.traced(launch), _sets(launch))
@@ -182,9 +163,6 @@ class BenchService:
             if pages > 2**15 or pages * case.page_elements > 2**30:
                 return f"the case has {pages:,} pages, and the kernel assumes small_pool"
         return self.op.refusal(case)
-
-
-_bench_service = functools.cache(BenchService)
 
 
 def _sets(launch: Launch) -> int:

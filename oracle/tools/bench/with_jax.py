@@ -39,7 +39,7 @@ class Resident(Jax):
         own = jax.numpy.from_dlpack(dense).view(dtype_name(tensor.dtype)).copy()
         return own.block_until_ready()
 
-    def receive(self, array: jax.Array) -> Tensor:
+    def receive(self, array: jax.Array) -> object:
         large = isinstance(array, jax.Array) and array.size >= _LARGE
         if not large or self.memory_device.type == "cpu" or array.device.platform == "cpu":
             return super().receive(array)

@@ -7,21 +7,20 @@ import functools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from oracle.core.results import Outcome, Trial
 from oracle.declare import UsageError
-from oracle.engine.fork_server import Channel
-from oracle.engine.subject import Worker, WorkerSpec, open_worker
-from oracle.engine.survey import preview
+from oracle.engine.check import planned_attempt
+from oracle.engine.client import Worker, WorkerSpec
+from oracle.engine.finder import preview
 from oracle.engine.worker_pool import in_order
 from oracle.tools.mutants import inside
 from oracle.tools.mutants.changes import Mutant, mutants
 
 Function = tuple[str, int]  # a file, and the line where the function starts
-_ATTEMPTS = 6  # to replace a case that is refused
 _FIRST_CASES = 48  # a kernel that launches no Triton function in these has none
-_SLOWDOWN, _LEAST_PATIENCE = 20, 10  # an interpreted mutant hangs after this many times, or seconds
+_SLOWDOWN, _LEAST_TIMEOUT = 20, 10  # an interpreted mutant hangs after this many times, or seconds
 
 
 class OriginalFails(Exception):
@@ -49,17 +48,17 @@ class Fate(NamedTuple):
 class Original:
     """A kernel, and the cases of its search. The latest killer of a mutant comes first."""
 
-    subject: WorkerSpec
+    spec: WorkerSpec
     passed: list[Passed] = field(default_factory=list)
 
     @classmethod
-    def checked(cls, subject: WorkerSpec) -> Original:
-        original = cls(replace(subject, interpreted=preview(subject)[0]))
-        with open_worker(original.subject) as worker:
-            indices = range(worker.ask("outline")["total"])
+    def checked(cls, spec: WorkerSpec) -> Original:
+        original = cls(replace(spec, interpreted=preview(spec)[0]))
+        with Worker(original.spec) as worker:
+            indices = range(worker.ask.outline().total)
         for part in (indices[:_FIRST_CASES], indices[_FIRST_CASES:]):
             blocks = (functools.partial(original._try, index) for index in part)
-            with contextlib.closing(in_order(original.subject, blocks, 64)) as results:
+            with contextlib.closing(in_order(original.spec, blocks, 64)) as results:
                 original.passed += results
             if original.passed and not original.functions:
                 break
@@ -70,53 +69,32 @@ class Original:
         return {function for each in self.passed for function in each.functions}
 
     def _try(self, index: int, worker: Worker) -> Iterator[Passed]:
-        for attempt in range(_ATTEMPTS):
-            _inside(worker, inside.watch_launches)
-            drawn = worker.ask("draw", index=index, attempt=attempt, goal=None, law=None, avoid=[])
-            started = time.monotonic()
-            outcome = worker.run(trial := Trial(**drawn))
-            if outcome.status == "failed":
-                raise OriginalFails(outcome.message)
-            functions = frozenset(map(tuple, _inside(worker, inside.launched)))
-            if outcome.status == "passed":
-                yield Passed(trial, functions, time.monotonic() - started)
-            if outcome.status != "refused":
-                return
+        worker.call(inside.watch_launches)
+        started = time.monotonic()
+        trial, outcome, *_ = planned_attempt(worker, index)
+        if outcome.status == "failed":
+            raise OriginalFails(outcome.message)
+        functions = frozenset(worker.call(inside.launched))
+        if outcome.status == "passed":
+            yield Passed(trial, functions, time.monotonic() - started)
 
     def outcomes(self, mutant: Mutant, worker: Worker) -> Iterator[Outcome]:
         """Those of the trials that run the mutant's function, up to the first failure."""
         worker.reset()
-        fork_server: Any = _Mutating(self.subject, mutant)
-        worker.subject = replace(self.subject, fork_server=fork_server)
+        mutate = functools.partial(inside.mutate, file=mutant.file, text=mutant.text)
+        worker.spec = replace(self.spec, before_loading=mutate)
         for each in [x for x in self.passed if (mutant.file, mutant.start) in x.functions]:
-            patience = max(_SLOWDOWN * each.seconds, _LEAST_PATIENCE)
-            outcome = worker.run(each.trial, patience if self.subject.interpreted else None)
+            timeout = max(_SLOWDOWN * each.seconds, _LEAST_TIMEOUT)
+            outcome = worker.run(each.trial, timeout if self.spec.interpreted else None)
             if outcome.status == "failed":
                 self.passed = [each, *(other for other in self.passed if other is not each)]
             yield outcome
 
 
-@dataclass
-class _Mutating:
-    """A fork server whose workers see the mutant's text before they load the target."""
-
-    subject: WorkerSpec
-    mutant: Mutant
-    ml_dtypes: bool = False  # the original's workers have told the real fork server already
-
-    def spawn(self) -> Channel:
-        channel = self.subject.fork_server.spawn()
-        change = {"file": self.mutant.file, "text": self.mutant.text}
-        channel.send(do="extend", module=inside.__name__, function="mutate", **change)
-        if "answer" not in (reply := channel.receive(self.subject.settings.compile_timeout)):
-            raise RuntimeError(f"a worker did not take the mutant: {reply}")
-        return channel
-
-
 def mutants_of(originals: list[Original]) -> list[Mutant]:
     functions = sorted({function for each in originals for function in each.functions})
-    with open_worker(originals[0].subject) as worker:
-        texts = {file: _inside(worker, inside.source, file=file) for file, _ in functions}
+    with Worker(originals[0].spec) as worker:
+        texts = {file: worker.call(inside.source, file) for file, _ in functions}
     return [
         m for file, start in functions if texts[file] for m in mutants(file, texts[file], start)
     ]
@@ -125,7 +103,7 @@ def mutants_of(originals: list[Original]) -> list[Mutant]:
 def fates(originals: list[Original], found: list[Mutant]) -> Iterator[Fate]:
     """In order. A mutant survives if every kernel that runs it passes."""
     blocks = (functools.partial(_fate, originals, mutant) for mutant in found)
-    with contextlib.closing(in_order(originals[0].subject, blocks, len(found))) as results:
+    with contextlib.closing(in_order(originals[0].spec, blocks, len(found))) as results:
         yield from results
 
 
@@ -141,7 +119,3 @@ def _fate(originals: list[Original], mutant: Mutant, worker: Worker) -> list[Fat
     except UsageError as error:
         return [Fate(mutant, "invalid", cases, str(error))]
     return [Fate(mutant, "survived" if cases else "invalid", cases)]
-
-
-def _inside(worker: Worker, function: Any, **arguments: Any) -> Any:
-    return worker.ask("extend", module=inside.__name__, function=function.__name__, **arguments)

@@ -8,7 +8,7 @@ import linecache
 import sys
 from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Protocol
 
 from oracle.runtimes.hooks import after_import
 
@@ -16,20 +16,24 @@ _KINDS = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "In
 _launched: set[FunctionType] = set()
 
 
-def mutate(service: Any, file: str, text: str) -> None:
+class _Jitted(Protocol):
+    fn: FunctionType
+
+
+def mutate(service: object, file: str, text: str) -> None:
     """Triton compiles and interprets the text that `inspect` gives it, so no file need change."""
     linecache.cache[file] = (len(text), None, [f"{line}\n" for line in text.split("\n")], file)
 
 
-def watch_launches(service: Any) -> None:
+def watch_launches(service: object) -> None:
     """From now on, note each Triton function that is launched."""
     _watch_launches()
 
 
 @functools.cache
 def _watch_launches() -> None:
-    def noted(run: Callable[..., Any]) -> Callable[..., Any]:
-        def launch(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def noted(run: Callable[..., object]) -> Callable[..., object]:
+        def launch(self: _Jitted, *args: object, **kwargs: object) -> object:
             _launched.add(self.fn)
             return run(self, *args, **kwargs)
 
@@ -43,7 +47,7 @@ def _watch_launches() -> None:
         after_import(name, watch)
 
 
-def launched(service: Any) -> list[tuple[str, int]]:
+def launched(service: object) -> list[tuple[str, int]]:
     """The file and first line of each function launched since the last time, and of its callees."""
     found: set[FunctionType] = set()
     waiting = set(_launched)
@@ -54,7 +58,7 @@ def launched(service: Any) -> list[tuple[str, int]]:
     return sorted((each.__code__.co_filename, each.__code__.co_firstlineno) for each in found)
 
 
-def source(service: Any, file: str) -> str:
+def source(service: object, file: str) -> str:
     return "".join(linecache.getlines(file))
 
 

@@ -1,4 +1,4 @@
-"""Cases with a hazard that the kernel waives, to measure whether it needs the waiver."""
+"""A kernel as if it had declared something else: no waiver, or narrower arithmetic."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from oracle.core.case import Case
+from oracle.core.formats import FORMATS, Precision
 from oracle.core.op import Op
-from oracle.declare import Kernel
+from oracle.declare import DTYPES, Kernel
 from oracle.engine.worker import neighbours
 from oracle.engine.worker.plan import Plan
 
@@ -40,3 +41,16 @@ def exposing(
                 yield case, None if declared.refusal(control) else control
 
     return list(itertools.islice(pairs(), min(max(plan.total // 12, 6), 32)))
+
+
+def coarser_kernels(kernel: Kernel, dtype: str) -> Iterator[Kernel]:
+    """Each with one stage of `numerics` rounded more coarsely, from the least change on."""
+    if dtype not in DTYPES:
+        return
+    declared = Precision.of(dtype, kernel.options.numerics)
+    formats = ("tf32", "float16", "bfloat16") if dtype == "float32" else (dtype,)
+    for name, stage in itertools.product(formats, ("operands", "weights", "sums")):
+        coarser = FORMATS[name].unit > getattr(declared, stage).unit
+        if coarser and (name != "tf32" or stage == "operands"):
+            numerics = {**kernel.options.numerics, stage: name}
+            yield replace(kernel, options=replace(kernel.options, numerics=numerics))
