@@ -3,6 +3,6 @@
 Each is written for one sequence, with `recurrence`. docs/ops/state.md describes what they share.
 """
 
-from oracle.ops.state import delta
+from oracle.ops.state import conv, delta, ssm
 
-__all__ = ["delta"]
+__all__ = ["conv", "delta", "ssm"]

@@ -1,0 +1,132 @@
+"""Mamba-2's recurrence, a token at a time, with the state in registers and in float32.
+
+A prefill and a decode are the same arithmetic, so with a float32 pool they give the same bits.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from oracle.declare import UsageError, kernel
+from oracle.targets.triton.common import (
+    DTYPES,
+    INTERPRETER,
+    ROW_PROMISES,
+    chip_of,
+    require_shapes,
+    unspecialised_jit,
+)
+
+PROMISES = (*ROW_PROMISES, "chunk_invariant")
+_INTERPRETED_ELEMENTS = 2**15  # of the state in one program: each step costs milliseconds
+
+
+@kernel("ssm", dtypes=DTYPES, padding_slot=-1, promises=PROMISES)
+def ssm(
+    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, state: Tensor, state_slots: Tensor,
+    query_start: Tensor, has_state: Tensor | None = None, dt_bias: Tensor | None = None,
+    skip: Tensor | None = None, gate: Tensor | None = None, *, out: Tensor,
+) -> None:  # fmt: skip
+    """Fill `out`, and leave each sequence's last state in its slot. A slot of -1 is padding."""
+    require_shapes(state_slots=(state_slots, (-1,)))
+    batch = state_slots, query_start, has_state, None
+    _launch(x, dt, a, b, c, dt_bias, skip, gate, out, state, *batch)
+
+
+@kernel("ssm", dtypes=DTYPES, padding_slot=-1, promises=ROW_PROMISES)
+def ssm_drafts(
+    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, state: Tensor, draft_slots: Tensor,
+    num_accepted: Tensor, query_start: Tensor, dt_bias: Tensor | None = None,
+    skip: Tensor | None = None, gate: Tensor | None = None, *, out: Tensor,
+) -> None:  # fmt: skip
+    """The same from the last accepted draft's slot on. Each token's state gets a slot."""
+    require_shapes(draft_slots=(draft_slots, (-1, -1)))
+    batch = draft_slots, query_start, None, num_accepted
+    _launch(x, dt, a, b, c, dt_bias, skip, gate, out, state, *batch)
+
+
+def _launch(
+    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, dt_bias: Tensor | None,
+    skip: Tensor | None, gate: Tensor | None, out: Tensor, state: Tensor, slots: Tensor,
+    query_start: Tensor, has_state: Tensor | None, num_accepted: Tensor | None,
+) -> None:  # fmt: skip
+    require_shapes(x=(x, (-1, -1, -1)), b=(b, (len(x), -1, -1)))
+    (tokens, heads, head), (_, groups, size), seqs = x.shape, b.shape, len(slots)
+    require_shapes(
+        dt=(dt, (tokens, heads)), a=(a, (heads,)), c=(c, b.shape), dt_bias=(dt_bias, (heads,)),
+        skip=(skip, (heads,)), gate=(gate, x.shape), out=(out, x.shape),
+        state=(state, (-1, heads, head, size)), query_start=(query_start, (seqs + 1,)),
+        has_state=(has_state, (seqs,)), num_accepted=(num_accepted, (seqs,)),
+    )  # fmt: skip
+    if heads % groups:
+        raise UsageError(f"the {groups} groups of b do not divide the {heads} heads of x")
+    chip, cells = chip_of(x.device), triton.next_power_of_2(size)
+    rows = max(1, (_INTERPRETED_ELEMENTS if chip is INTERPRETER else chip.tile_elements) // cells)
+    lanes = min(rows, triton.next_power_of_2(head))
+    together = min(rows // lanes, triton.next_power_of_2(heads))
+    scan[seqs, triton.cdiv(heads, together), triton.cdiv(head, lanes)](
+        x, *x.stride()[:2], dt, dt.stride(0), a, b, *b.stride()[:2], c, *c.stride()[:2], dt_bias,
+        skip, gate, *(x if gate is None else gate).stride()[:2], out, *out.stride()[:2],
+        state, *state.stride()[:3], slots, slots.stride(0), query_start, has_state, num_accepted,
+        heads, heads // groups, HEAD=head, SIZE=size, HEADS=together, LANES=lanes, CELLS=cells,
+    )  # fmt: skip
+
+
+@unspecialised_jit
+def scan(
+    x: tl.tensor, x_stride: tl.int64, x_head_stride: tl.int64, dt: tl.tensor, dt_stride: tl.int64,
+    a: tl.tensor, b: tl.tensor, b_stride: tl.int64, b_group_stride: tl.int64,
+    c: tl.tensor, c_stride: tl.int64, c_group_stride: tl.int64, dt_bias: tl.tensor, skip: tl.tensor,
+    gate: tl.tensor, gate_stride: tl.int64, gate_head_stride: tl.int64,
+    out: tl.tensor, out_stride: tl.int64, out_head_stride: tl.int64,
+    state: tl.tensor, slot_stride: tl.int64, head_stride: tl.int64, lane_stride: tl.int64,
+    slots: tl.tensor, slots_stride: tl.int64, query_start: tl.tensor, has_state: tl.tensor,
+    num_accepted: tl.tensor, heads: tl.int32, group_size: tl.int32,
+    HEAD: tl.constexpr, SIZE: tl.constexpr,
+    HEADS: tl.constexpr, LANES: tl.constexpr, CELLS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program holds [HEADS, LANES, CELLS] of one sequence's state."""
+    seq = tl.program_id(0)
+    first, end = tl.load(query_start + seq), tl.load(query_start + seq + 1)
+    slots += seq * slots_stride
+    if (tl.load(slots) < 0) | (first == end):
+        return
+    # Heads and lanes past the end repeat the last one, so only stores need their mask.
+    heads_here = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None, None]
+    lanes_here = tl.program_id(2) * LANES + tl.arange(0, LANES)[None, :, None]
+    head, lane = tl.minimum(heads_here, heads - 1), tl.minimum(lanes_here, HEAD - 1)
+    cell = tl.arange(0, CELLS)[None, None, :]
+    live, real = (heads_here < heads) & (lanes_here < HEAD), cell < SIZE
+    x, dt = x + head * x_head_stride + lane, dt + head
+    b += head // group_size * b_group_stride + cell
+    c += head // group_size * c_group_stride + cell
+    out += head * out_head_stride + lane
+    state += head * head_stride + lane * lane_stride + cell
+
+    slot = tl.load(slots if num_accepted is None else slots + tl.load(num_accepted + seq) - 1)
+    known = live & real if has_state is None else live & real & (tl.load(has_state + seq) != 0)
+    s = tl.load(state + slot * slot_stride, known, other=0.0).to(tl.float32)
+    tl.debug_barrier()  # every thread has read the slot before any writes it
+    rate = tl.load(a + head)
+    shift = 0.0 if dt_bias is None else tl.load(dt_bias + head)
+    direct = 0.0 if skip is None else tl.load(skip + head)
+    for row in range(first, end):
+        d = softplus(tl.load(dt + row * dt_stride).to(tl.float32) + shift)
+        value = tl.load(x + row * x_stride).to(tl.float32)
+        key = tl.load(b + row * b_stride, real, other=0.0).to(tl.float32)
+        query = tl.load(c + row * c_stride, real, other=0.0).to(tl.float32)
+        s = tl.fma(s, tl.exp(rate * d), d * value * key)
+        y = tl.sum(s * query, 2, keep_dims=True) + direct * value
+        if gate is not None:
+            z = tl.load(gate + row * gate_stride + head * gate_head_stride + lane).to(tl.float32)
+            y *= z * tl.sigmoid(z)
+        tl.store(out + row * out_stride, y, live)
+        if num_accepted is not None:
+            tl.store(state + tl.load(slots + row - first) * slot_stride, s, live & real)
+    if num_accepted is None:
+        tl.store(state + slot * slot_stride, s, live & real)
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    return tl.maximum(x, 0.0) + tl.log(1 + tl.exp(-tl.abs(x)))

@@ -1,0 +1,105 @@
+"""vLLM's causal convolution and Mamba-2 kernels, called as `MambaMixer2` calls them."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oracle.declare import kernel
+from oracle.targets.vllm.common import DTYPES, LAYERS, TF32, launcher
+
+OPS = f"{LAYERS}.mamba.ops"
+NULL_BLOCK: dict[str, Any] = {"dtypes": DTYPES, "padding_slot": 0}
+CHUNK = 128  # Nemotron-H's
+
+# fmt: off
+if conv_fn := launcher("causal_conv1d_fn", f"{OPS}.causal_conv1d", since="supports widths"):
+
+    @kernel("causal_conv", **NULL_BLOCK)
+    def conv_prefill(
+        x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor,
+        state_slots: Tensor, query_start: Tensor, has_state: Tensor,
+    ) -> Tensor:
+        """`causal_conv1d_fn`, which takes channels before tokens."""
+        activation = "silu" if silu else None
+        return conv_fn(x.T, weight, bias, state, query_start, state_slots, has_state, activation).T
+
+
+if conv_update := launcher("causal_conv1d_update", f"{OPS}.causal_conv1d", since="supports widths"):
+
+    @kernel("causal_conv", **NULL_BLOCK)
+    def conv_decode(
+        x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor,
+        state_slots: Tensor, out: Tensor,
+    ) -> None:
+        conv_update(x, state, weight, bias, silu, state_slots, out=out)
+
+    @kernel("causal_conv", **NULL_BLOCK)
+    def conv_drafts(
+        x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor,
+        state_slots: Tensor, query_start: Tensor, num_accepted: Tensor, out: Tensor,
+    ) -> None:
+        drafts = state.shape[2] - weight.shape[1] + 2
+        conv_update(
+            x, state, weight, bias, silu, state_slots, num_accepted, query_start, drafts, out=out
+        )
+
+
+if chunk_scan := launcher(
+    "mamba_chunk_scan_combined_varlen", f"{OPS}.ssd_combined", since="final_states_out"
+):
+
+    @kernel("ssm", dtypes=DTYPES, numerics=TF32, assumes=["no_empty_sequences"])
+    def ssm_prefill(
+        x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, dt_bias: Tensor | None,
+        skip: Tensor | None, gate: Tensor | None, state: Tensor, state_slots: Tensor,
+        query_start: Tensor, has_state: Tensor, out: Tensor,
+    ) -> None:
+        """The chunked scan. The layer gathers its first states, and it stores the last itself."""
+        initial = torch.where(has_state[:, None, None, None], state[state_slots], 0)
+        chunk_scan(
+            x, dt, a, b, c, CHUNK, query_start, *chunk_tables(query_start), out, D=skip, z=gate,
+            dt_bias=dt_bias, initial_states=initial if has_state.any() else None, dt_softplus=True,
+            state_dtype=state.dtype, final_states_out=state, final_state_indices=state_slots,
+        )
+
+
+def chunk_tables(query_start: Tensor) -> list[Tensor]:
+    """Where each chunk starts, each sequence's last chunk, and each chunk's sequence."""
+    starts = query_start.tolist()
+    chunks = [range(first, end, CHUNK) for first, end in itertools.pairwise(starts)]
+    tables = (
+        [*itertools.chain(*chunks), starts[-1]],
+        [count - 1 for count in itertools.accumulate(map(len, chunks))],
+        [seq for seq, each in enumerate(chunks) for _ in each],
+    )
+    return [query_start.new_tensor(table) for table in tables]
+
+
+if state_update := launcher("selective_state_update", f"{OPS}.mamba_ssm", since="null_block_id"):
+
+    def update(
+        x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, dt_bias: Tensor | None,
+        skip: Tensor | None, gate: Tensor | None, state: Tensor, draft_slots: Tensor,
+        num_accepted: Tensor | None, query_start: Tensor | None, out: Tensor,
+    ) -> None:
+        """`selective_state_update` takes a value for each lane, and always a skip and a bias."""
+        skip, dt_bias = (
+            (torch.zeros_like(a) if each is None else each)[:, None].expand(x.shape[1:])
+            for each in (skip, dt_bias)
+        )
+        state_update(
+            state, x, dt[..., None].expand(x.shape), a[:, None, None].expand(state.shape[1:]), b, c,
+            skip, dt_bias, z=gate, dt_softplus=True, state_batch_indices=draft_slots, out=out,
+            num_accepted_tokens=num_accepted, cu_seqlens=query_start,
+        )
+
+    ssm_drafts = kernel("ssm", **NULL_BLOCK)(update)
+
+    @kernel("ssm", **NULL_BLOCK)
+    def ssm_decode(
+        x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, dt_bias: Tensor | None,
+        skip: Tensor | None, gate: Tensor | None, state: Tensor, state_slots: Tensor, out: Tensor,
+    ) -> None:
+        update(x, dt, a, b, c, dt_bias, skip, gate, state, state_slots, None, None, out)
