@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from oracle.reference._checks import below, has_shape
+from oracle.reference.masks import near_chunk, same_span
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float, Float64, Int
@@ -33,6 +34,10 @@ def attention(
     alibi_slopes: Float[Tensor, " q_heads"] | None = None,
     sinks: Float[Tensor, " q_heads"] | None = None,
     kv_head_mapping: Int[Tensor, " q_heads"] | None = None,
+    spans: Int[Tensor, "n 2"] | None = None,
+    window_cuts_spans: bool = False,
+    chunk_size: int | None = None,
+    lookback: int = 0,
     positions: Int[Tensor, " queries"] | None = None,
     selected: Bool[Tensor, "queries keys"] | None = None,
 ) -> Attended:
@@ -41,6 +46,9 @@ def attention(
     Head h reads KV head g = h // (q_heads / kv_heads), or `kv_head_mapping[h]`. The queries are
     the last tokens of the sequence, unless `positions` places them. `selected` hides further
     keys. `scale` defaults to head^-1/2. A query that sees no key gives 0.
+
+    A query also sees every key of its own span; with `window_cuts_spans`, only those less than
+    `window` before it. With `chunk_size` it sees only its own chunk and the `lookback` before.
     """
     has_shape((None, None, None), q=q)
     has_shape((None, None, q.shape[2]), k=k)
@@ -49,8 +57,14 @@ def attention(
     k, v = mapped_heads(k, kv_head_mapping), mapped_heads(v, kv_head_mapping)
     if positions is None:
         positions = torch.arange(len(k) - len(q), len(k), device=q.device)
-    distance = positions[:, None] - torch.arange(len(k), device=q.device)
+    position, key = positions[:, None], torch.arange(len(k), device=q.device)
+    distance = position - key
     visible = visible_keys(distance, causal=causal, window=window)
+    if chunk_size is not None:
+        visible = visible & near_chunk(position, key, chunk_size, lookback)
+    if spans is not None:
+        uncut = visible_keys(distance, causal=False, window=window if window_cuts_spans else None)
+        visible = visible | (same_span(position, key, spans) & uncut)
     if selected is not None:
         visible = visible & selected
     scale = q.shape[-1] ** -0.5 if scale is None else scale

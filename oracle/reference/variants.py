@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Literal, TypedDict, Unpack
 
 import torch
@@ -27,6 +28,8 @@ class Features(TypedDict, total=False):
     alibi_slopes: Float[Tensor, " q_heads"] | None
     sinks: Float[Tensor, " q_heads"] | None
     kv_head_mapping: Int[Tensor, " q_heads"] | None
+    chunk_size: int | None
+    lookback: int
 
 
 def write_attention(
@@ -65,6 +68,7 @@ def mla_attention(
     query_start: Int[Tensor, " seqs+1"] | None = None,
     *,
     value_size: int,
+    topk_indices: Int[Tensor, "tokens k"] | None = None,
     q_scale: Scale = 1.0,
     kv_scale: Scale = 1.0,
     **features: Unpack[Features],
@@ -73,14 +77,16 @@ def mla_attention(
 
     This is the absorbed form of latent attention: DeepSeek's rows are 512 latent and 64 rotary
     lanes. Pass the model's `scale`, which comes from its unabsorbed head size, not from `width`.
+    With `topk_indices` it is `sparse_attention` on the same rows.
     """
     has_shape((None, None, q.shape[-1]), kv_cache=kv_cache)
     between(1, q.shape[-1], value_size=value_size)
     k, v = kv_cache[:, :, None], kv_cache[:, :, None, :value_size]
     batch = block_table, seq_lens, query_start
-    return paged_attention(
-        q, k, v, *batch, q_scale=q_scale, k_scale=kv_scale, v_scale=kv_scale, **features
-    )
+    attend = partial(paged_attention)
+    if topk_indices is not None:
+        attend = partial(sparse_attention, topk_indices=topk_indices)
+    return attend(q, k, v, *batch, q_scale=q_scale, k_scale=kv_scale, v_scale=kv_scale, **features)
 
 
 def sparse_attention(

@@ -13,6 +13,7 @@ from oracle.core.formats import bits
 from oracle.core.paged.forms import forms, int32, scalar, starts
 from oracle.core.paged.pool import Pool, cache_garbage, garbage
 from oracle.ops.attention.batch import Batch
+from oracle.ops.attention.masks.mask import Packing
 
 _TABLE_TOKENS = 128  # a padded table covers a multiple of this
 
@@ -22,12 +23,17 @@ def fill(pool: Pool, batch: Batch, stops: list[int] | None = None) -> None:
     case, placement = batch.case, batch.placement
     zeros, stops = [0] * case.num_seqs, stops or list(case.seq_lens)
     firsts = case.forgotten if case.outside_window else zeros
-    if case.outside_window and any(firsts):  # first, as another sequence may share these pages
+    # Garbage goes in first, as another sequence may share these pages and see them.
+    if case.outside_window and any(firsts):
         pool.store(placement.slots(zeros, firsts), *cache_garbage(case, case.outside_window))
-    spans = list(zip(batch.sequences, firsts, stops, strict=True))
-    k = joined([tokens.k[first:stop] for tokens, first, stop in spans])
-    v = joined([tokens.v[first:stop] for tokens, first, stop in spans])
-    pool.store(placement.slots(firsts, stops), k, v)
+    parts = [(x, slice(*ends)) for x, *ends in zip(batch.sequences, firsts, stops, strict=True)]
+    k, v = joined([x.k[part] for x, part in parts]), joined([x.v[part] for x, part in parts])
+    slots = placement.slots(firsts, stops)
+    if case.outside_mask and batch.tables:
+        seen = torch.cat([x.table.any(0)[part] for x, part in parts if x.table is not None])
+        pool.store(slots[~seen], *cache_garbage(case, case.outside_mask))
+        slots, k, v = slots[seen], bits(k)[seen].view(k.dtype), bits(v)[seen].view(v.dtype)
+    pool.store(slots, k, v)
 
 
 def arguments(batch: Batch, waived: Collection[str] = ()) -> dict[str, object]:
@@ -39,14 +45,15 @@ def arguments(batch: Batch, waived: Collection[str] = ()) -> dict[str, object]:
         table = torch.nn.functional.pad(table, (0, -table.shape[1] % unit))
         batch = replace(batch, placement=replace(batch.placement, table=table))
     group = case.q_heads // case.kv_heads
-    tables = [tokens.table for tokens in batch.sequences if tokens.table is not None]
+    packing = Packing(batch.tables, batch.placement, case.padding_seqs)
     return _padded_forms(batch) | {
         "q": lambda: padded_rows(batch, [tokens.q for tokens in batch.sequences]),
         "k": lambda: joined([tokens.k for tokens in batch.sequences]),
         "v": lambda: joined([tokens.v for tokens in batch.sequences]),
         "key_start": lambda: starts([*case.seq_lens, *[0] * case.padding_seqs]),
         "scale": case.softmax_scale,
-        **{mask.name: mask.argument(case, tables) for mask in case.masks},
+        **{name: x for mask in case.masks for name, x in mask.arguments(case, packing).items()},
+        "value_size": case.v_lanes,
         "softcap": case.softcap,
         "alibi_slopes": _per_head(case.alibi_slopes),
         "sinks": _per_head(case.sinks),

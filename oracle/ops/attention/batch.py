@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, count, pairwise
 from typing import NamedTuple
 
@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from oracle.core.formats import FORMATS, saturate, torch_dtype
-from oracle.core.paged.placement import Placement, place, shared_prefix
+from oracle.core.paged.placement import Placement, place, positions, shared_prefix
 from oracle.core.stream import Stream
 from oracle.ops.attention.case import AttentionCase
+from oracle.ops.attention.masks.spans import Row
 from oracle.ops.attention.probes import PROBES, Canvas, Probe
 
 
@@ -26,6 +27,13 @@ class Tokens(NamedTuple):
     k: Tensor
     v: Tensor
     table: Tensor | None = None  # [queries, keys]: whether each is seen
+
+    @property
+    def live(self) -> Tensor:
+        """Whether each query has a key."""
+        return (
+            torch.full((len(self.q),), len(self.k) > 0) if self.table is None else self.table.any(1)
+        )
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,27 @@ class Batch:
     def row_ranges(self) -> list[slice]:
         """Each sequence's rows of q and of the output."""
         return [slice(*ends) for ends in pairwise(accumulate(self.case.query_lens, initial=0))]
+
+    @property
+    def tables(self) -> list[Tensor]:
+        return [each.table for each in self.sequences if each.table is not None]
+
+    def alone(self, s: int, tokens: Tokens) -> Batch:
+        """Sequence s by itself, or the first tokens of it."""
+        batch = self.rebatched([tokens])
+        case = batch.case
+        for mask in self.case.masks_with(self.case.span_rows[s]):
+            case = mask.alone(case, tokens.table)
+        return replace(batch, case=case)
+
+    def kept(self) -> Tensor:
+        """For every token, end to end: whether its slot holds it, or else garbage."""
+        case = self.case
+        sequence, position = positions([0] * case.num_seqs, case.seq_lens)
+        kept = position >= (torch.tensor(case.forgotten)[sequence] if case.outside_window else 0)
+        if case.outside_mask and self.tables:
+            kept &= torch.cat([each.any(0) for each in self.tables])
+        return kept
 
     def rebatched(self, sequences: Sequence[Tokens]) -> Batch:
         """These sequences instead, in pages of their own."""
@@ -61,7 +90,7 @@ def build(case: AttentionCase, probe: Probe | None = None) -> Batch:
         return canvas, probe.keys(canvas), probe.values(canvas)
 
     @functools.cache
-    def sequence(name: tuple[int, int, int], common: int) -> Tokens:
+    def sequence(name: tuple[int, int, int], common: int, spans: Row) -> Tokens:
         canvas, k, v = painted(*name)
         if common:
             _, prefix_k, prefix_v = painted(*names[owner])
@@ -69,15 +98,16 @@ def build(case: AttentionCase, probe: Probe | None = None) -> Batch:
                 torch.cat([prefix_k[:common], k[common:]]),
                 torch.cat([prefix_v[:common], v[common:]]),
             )
-        q = probe.queries(canvas, k) if canvas.keys else canvas.stream.normal(*canvas.q_shape)
         turn = next(turns)
         tables = (mask.table(case, canvas.queries, canvas.keys, turn) for mask in case.masks)
-        return Tokens(*_stored(case, q, k, v), next((x for x in tables if x is not None), None))
+        table = next((each for each in tables if each is not None), None)
+        canvas = canvas._replace(spans=spans, table=table)
+        q = probe.queries(canvas, k) if canvas.keys else canvas.stream.normal(*canvas.q_shape)
+        return Tokens(*_stored(case, q, k, v), table)
 
     (owner, shared), turns = shared_prefix(case), count()
-    sequences = [
-        sequence(name, pages * case.page_size) for name, pages in zip(names, shared, strict=True)
-    ]
+    common = [pages * case.page_size for pages in shared]
+    sequences = list(map(sequence, names, common, case.span_rows))
     return Batch(case, sequences, place(case))
 
 

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import ClassVar, Self, TypeVar
 
 from oracle.core.case import MAX_ELEMENTS, require, require_range
-from oracle.core.paged.case import FILLS, MAX_SEQUENCES, PagedCase
+from oracle.core.paged.case import FILLS, MAX_SEQUENCES, Lengths, PagedCase
 from oracle.declare import choose
 from oracle.ops.attention.masks.causal import Causal
+from oracle.ops.attention.masks.chunks import Chunks
+from oracle.ops.attention.masks.custom import CustomMask
 from oracle.ops.attention.masks.mask import Mask
+from oracle.ops.attention.masks.spans import Row, Spans, carried
 from oracle.ops.attention.masks.window import Window
 
 MAX_LOGIT = 2e4
 MAX_PAIRS = 2**42  # of a query head and a key
 PADDING_TAILS = ("repeated", "ones", "stale")
 PER_HEAD = ("alibi_slopes", "sinks")  # the features with a value for each query head
-MASKS = (Causal, Window)  # those that any form of attention may name
+MASKS = (Causal, Window, Spans, Chunks, CustomMask)  # those that a kernel may name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,20 +34,60 @@ class AttentionCase(PagedCase):
     scale: float | None = None
     causal: bool = True
     window: int | None = None
+    spans: tuple[Row, ...] | None = None  # a row for each sequence
+    window_cuts_spans: bool = False
+    chunk_size: int | None = None
+    lookback: int = 0
+    mask: str | None = None  # the pattern of a custom mask
+    mask_hides_prefix: bool = False
+    mask_shows_later: bool = False
     softcap: float | None = None
     alibi_slopes: tuple[float, ...] | None = None
     sinks: tuple[float, ...] | None = None
     q_scale: float | None = None  # set when q is in the cache's dtype
-    outside_window: str | None = None  # replaces the tokens that have left every window
+    outside_window: str | None = None  # replaces the tokens that have left every window or chunk
+    outside_mask: str | None = None  # replaces those that a table hides from every query
     variety: int = 0  # if set, sequences of one length take turns with this many contents
     padding_seqs: int = 0  # past num_seqs
     padding_rows: int = 0
     padding_tail: str = "repeated"  # what query_start holds past num_seqs
 
+    latent: ClassVar[bool] = False  # the values are the first lanes of the keys
+
+    def __post_init__(self) -> None:
+        if self.window_cuts_spans and (self.spans is None or self.window is None):
+            object.__setattr__(self, "window_cuts_spans", False)
+        if self.lookback and self.chunk_size is None:
+            object.__setattr__(self, "lookback", 0)
+
     @property
     def masks(self) -> list[Mask]:
-        """A query sees the keys that all of these show."""
-        return [Causal(self.causal), Window(self.window)]
+        return self.masks_with(())
+
+    def masks_with(self, spans: Row) -> list[Mask]:
+        """The masks of a sequence that has these spans."""
+        return [
+            Causal(self.causal, replaced=self.mask is not None),
+            Window(self.window),
+            Spans(self.spans, spans, self.window, self.window_cuts_spans),
+            Chunks(self.chunk_size, self.lookback, self.causal),
+            CustomMask(self.mask, self.mask_hides_prefix, self.mask_shows_later),
+        ]
+
+    @property
+    def span_rows(self) -> tuple[Row, ...]:
+        """Each sequence's spans."""
+        return self.spans or ((),) * self.num_seqs
+
+    @property
+    def hides_any_slot(self) -> bool:
+        """Whether a table may hide a key from every query of its sequence."""
+        return any(mask.hides_slots(self) for mask in self.masks)
+
+    @property
+    def query_len(self) -> int | None:
+        """The number of queries, if every sequence has the same."""
+        return self.query_lens[0] if len(set(self.query_lens)) == 1 else None
 
     @property
     def ordinary(self) -> bool:
@@ -53,11 +97,6 @@ class AttentionCase(PagedCase):
     @property
     def softmax_scale(self) -> float:
         return self.head_size**-0.5 if self.scale is None else self.scale
-
-    @property
-    def v_lanes(self) -> int:
-        """The size of a value, and of a head of the output."""
-        return self.head_size
 
     @property
     def key_size(self) -> float:
@@ -74,18 +113,33 @@ class AttentionCase(PagedCase):
     @property
     def forgotten(self) -> list[int]:
         """For each sequence, how many of its first tokens no query can see any longer."""
-        firsts = {(new, n): self.span(n - new, n).start for new, n in set(self.lengths) if new}
-        return [firsts.get(pair, 0) for pair in self.lengths]
+        kinds = list(zip(self.query_lens, self.seq_lens, self.span_rows, strict=True))
+        firsts = {
+            (new, total, spans): self.key_range(total - new, total, new, spans).start
+            for new, total, spans in set(kinds)
+            if new
+        }
+        return [firsts.get(kind, 0) for kind in kinds]
 
     @property
     def steps(self) -> list[int]:
         """The lengths at whose multiples something changes."""
         return [self.page_size, *(step for mask in self.masks for step in mask.steps())]
 
-    def span(self, position: int, keys: int, queries: int = 1) -> range:
+    def key_range(self, position: int, keys: int, queries: int = 1, spans: Row = ()) -> range:
         """The keys outside of which the queries from this position on see nothing."""
-        start = max(0, *(mask.oldest(position) for mask in self.masks))
-        return range(start, min(mask.stop(position + queries - 1, keys) for mask in self.masks))
+        masks, asking = self.masks_with(spans), range(position, position + queries)
+        start = max(0, *(mask.oldest(position) for mask in masks))
+        seen = range(start, min(mask.stop(asking.stop - 1, keys) for mask in masks))
+        for mask in masks:
+            seen = mask.widened(seen, asking, keys)
+        return seen
+
+    def with_lengths(self, lengths: Iterable[Lengths]) -> Self:
+        other = super().with_lengths(lengths)
+        if self.spans is None:
+            return other
+        return other.but(spans=carried(self.spans, self.lengths, other.lengths))
 
     def validate(self) -> None:
         super().validate()
@@ -98,6 +152,7 @@ class AttentionCase(PagedCase):
             values = getattr(self, name)
             require(values is None or len(values) == self.q_heads, f"{name} needs one a query head")
         choose("fill outside the window", self.outside_window or "large", FILLS)
+        choose("fill outside the mask", self.outside_mask or "large", FILLS)
         choose("padding tail", self.padding_tail, PADDING_TAILS)
         require_range("variety", self.variety, 0, MAX_SEQUENCES)
         require_range("padding_seqs", self.padding_seqs, 0, MAX_SEQUENCES)
@@ -107,6 +162,8 @@ class AttentionCase(PagedCase):
         require_range("the number of logits", pairs, 0, MAX_PAIRS)
         for mask in self.masks:
             mask.validate(self)
+            for other in mask.excludes if mask.irregular else ():
+                require(getattr(self, other) is None, f"{mask.name} cannot be used with {other}")
 
 
 A = TypeVar("A", bound=AttentionCase)

@@ -19,6 +19,7 @@ from oracle.ops.attention.batch import Batch, Tokens
 from oracle.ops.attention.bound import ExactPiece, Rounding, bound
 from oracle.ops.attention.case import A, AttentionCase
 from oracle.ops.attention.masks.mask import visible
+from oracle.ops.attention.masks.spans import Row
 from oracle.ops.attention.spread import Spread, Trend, WithinTrend, spread, trends
 from oracle.reference.dense import attention_logits, softmax_average
 
@@ -46,7 +47,8 @@ class AttentionJudge(PagedOp[A, Batch]):
 
     @property
     def ragged(self) -> bool:
-        return "query_start" in self.named_features()
+        """Whether the sequences of a batch may differ in their numbers of queries."""
+        return "query_start" in self.named_features() and not self.options.query_lens
 
     def results(self, inputs: Batch) -> Sequence[Result]:
         case = inputs.case
@@ -78,15 +80,14 @@ class AttentionJudge(PagedOp[A, Batch]):
         }
 
     def defined(self, inputs: Batch, outputs: Outputs) -> Outputs:
-        pairs = zip(inputs.row_ranges, inputs.case.seq_lens, strict=True)
-        rows = torch.cat([torch.arange(each.start, each.stop) for each, keys in pairs if keys])
+        rows = torch.cat([each.live for each in inputs.sequences]).nonzero()[:, 0]
         return {name: outputs[name][rows] for name in ("out", "lse") if name in outputs}
 
     def measure(self, inputs: Batch, outputs: Outputs) -> Mapping[str, float]:
         derived = replace(inputs, case=inputs.case.but(probe="normal"))  # without the spread
         strict = self.expect(derived, scales_q=False)
         share = shares(outputs["out"], strict.out, strict.out_bound)[strict.judged]
-        return {"share_without_rounding_q": min(float(share.max()), 1e9)}
+        return {"share_without_rounding_q": min(float(share.max()), 1e9)} if len(share) else {}
 
 
 def _expected(batch: Batch, rounding: Rounding, device: str) -> Expected:
@@ -95,20 +96,23 @@ def _expected(batch: Batch, rounding: Rounding, device: str) -> Expected:
     shapes = [lanes, (), lanes, (), *(Spread.shapes(*lanes) if case.ordinary else ())]
     fields = [torch.zeros(case.rows, case.q_heads, *each, dtype=torch.float64) for each in shapes]
     judged = torch.zeros(case.rows, dtype=torch.bool)
-    done: dict[tuple[int, int], slice] = {}  # a large batch repeats a few sequences
+    done: dict[tuple[int, int, Row], slice] = {}  # a large batch repeats a few sequences
     with torch.inference_mode():  # most pieces are so small that dispatch is their cost
-        for tokens, rows in zip(batch.sequences, batch.row_ranges, strict=True):
-            if (earlier := done.setdefault((id(tokens.q), id(tokens.table)), rows)) != rows:
+        sequences = zip(batch.sequences, batch.row_ranges, case.span_rows, strict=True)
+        for tokens, rows, spans in sequences:
+            if (earlier := done.setdefault((id(tokens.q), id(tokens.table), spans), rows)) != rows:
                 for field in (*fields, judged):
                     field[rows] = field[earlier]
                 continue
-            for queries, heads, exact in pieces(case, tokens, device):
+            for queries, heads, exact in pieces(case, tokens, device, spans):
                 at = slice(rows.start + queries.start, rows.start + queries.stop), heads
                 parts = [*exact.result, *bound(exact, rounding)]
                 parts += spread(exact, rounding) if case.ordinary else ()
                 for field, part in zip(fields, parts, strict=True):
                     field[at] = part
                 judged[at[0]] = exact.visible.any(1)
+    for field in fields if batch.tables else ():  # a row that sees no key has no meaning
+        field[~judged] = 0
     out, lse, out_bound, lse_bound, *rest = fields
     if not case.ordinary:
         return Expected(out, out_bound, lse, lse_bound, judged, {})
@@ -118,7 +122,7 @@ def _expected(batch: Batch, rounding: Rounding, device: str) -> Expected:
 
 
 def pieces(
-    case: AttentionCase, tokens: Tokens, device: str
+    case: AttentionCase, tokens: Tokens, device: str, spans: Row = ()
 ) -> Iterator[tuple[slice, slice, ExactPiece]]:
     """The reference on one sequence, for a range of queries and of query heads at a time."""
     queries, keys, group = len(tokens.q), len(tokens.k), case.q_heads // case.kv_heads
@@ -138,18 +142,18 @@ def pieces(
             rows = slice(start, min(start + query_step, queries))
             table = None if tokens.table is None else tokens.table[rows].to(device)
             first = keys - queries + start
-            yield rows, heads, _exact(case, Tokens(q[rows], k, v, table), first, heads)
+            yield rows, heads, _exact(case, Tokens(q[rows], k, v, table), first, heads, spans)
 
 
-def _exact(case: AttentionCase, real: Tokens, first: int, heads: slice) -> ExactPiece:
+def _exact(case: AttentionCase, real: Tokens, first: int, heads: slice, spans: Row) -> ExactPiece:
     """The reference for queries from position `first` on, over the keys that any of them sees."""
     q, device, keys = real.q, real.q.device, len(real.k)
-    span = case.span(first, keys, len(q))
-    seen = slice(span.start, span.stop)
+    within = case.key_range(first, keys, len(q), spans)
+    seen = slice(within.start, within.stop)
     k, v, table = real.k[seen], real.v[seen], None if real.table is None else real.table[:, seen]
     own = torch.arange(first, first + len(q), device=device)[:, None]
-    key = torch.arange(span.start, span.stop, device=device)
-    distance, shown = own - key, visible(case.masks, own, key, table)
+    key = torch.arange(within.start, within.stop, device=device)
+    distance, shown = own - key, visible(case.masks_with(spans), own, key, table)
     slopes, sinks = (
         None if each is None else torch.tensor(each[heads], dtype=torch.float64, device=device)
         for each in (case.alibi_slopes, case.sinks)

@@ -46,7 +46,7 @@ def with_padding(rng: Random, case: A, *, ragged: bool) -> A:
     """Add sequences and rows past `num_seqs`."""
     seqs = rng.choice((1, 2, 3, 8))
     if not ragged:
-        return case.but(padding_seqs=seqs, padding_rows=seqs)
+        return case.but(padding_seqs=seqs, padding_rows=seqs * case.max_query_len)
     rows, tail = rng.choice((0, 1, 5, 16)), rng.choice(PADDING_TAILS)
     return case.but(padding_seqs=seqs, padding_rows=rows, padding_tail=tail)
 
@@ -57,8 +57,8 @@ def with_features(rng: Random, case: A, config: Config, scale: bool) -> A:
         factor = rng.choice((rng.uniform(0.4, 2.5), rng.uniform(0.8, 1.25)))
         scales = (factor * case.head_size**-0.5,) * 3 + (1.0, 0.0625, 1 / case.head_size, 2.0)
         case = case.but(scale=as_float32(rng.choice(scales)))
-    for mask in case.masks:
-        case = mask.draw(rng, case, config)
+    for index in range(len(case.masks)):  # a mask may be drawn to suit those before it
+        case = case.masks[index].draw(rng, case, config)
     if config.get("softcap"):
         case = case.but(softcap=rng.choice((30.0, 50.0, 1.0, 2.5, 5.0, 10.0, 20.0, 0.75)))
     if config.get("alibi_slopes"):
@@ -74,6 +74,8 @@ def with_values(rng: Random, case: A, precision: Precision, size: Size) -> A:
     elif size.extreme and chance(rng, 0.25):  # large cases are few, and a census sees the most
         probe = "census"
     peak = rng.choice(PEAKS[probe][1])
+    if any(mask.irregular for mask in case.masks) and (probe == "needle" or chance(rng, 0.15)):
+        probe, peak = rng.choice(("edge", "edge", "needle")), rng.choice(PEAKS["needle"][1])
     if case.softcap and probe in ("ladder", "plateau", "weights") and chance(rng, 0.6):
         peak = case.softcap * rng.choice((0.3, 0.5, 1, 1, 2, 4, 50, 100, 300))
     dense = probe in ("weights", "normal", "level", "outliers")  # whose logits reach 6 peaks
@@ -96,7 +98,7 @@ def with_values(rng: Random, case: A, precision: Precision, size: Size) -> A:
 def with_sinks(rng: Random, case: A) -> A:
     """Sinks that compete with the keys: a sink far from their LSE takes all or nothing."""
     total = rng.choice([total for _, total in case.lengths if total])
-    crowd = math.log(len(case.span(total - 1, total)))
+    crowd = math.log(len(case.key_range(total - 1, total)))
     peak = min(case.peak, case.softcap or case.peak)
 
     def sink() -> float:
@@ -112,7 +114,8 @@ def with_quantised_q(rng: Random, case: A) -> A:
     """A `q_scale` that brings the queries into the range of the cache's dtype."""
     size = case.peak / (case.softmax_scale * case.k_gain * case.k_scale)
     one_hot = case.probe in ("ladder", "plateau", "sink")
-    size /= 1 if one_hot else case.head_size if case.probe == "needle" else case.head_size**0.5 / 4
+    pointed = case.probe in ("needle", "edge")
+    size /= 1 if one_hot else case.head_size if pointed else case.head_size**0.5 / 4
     stored = min(limits(case.stored)[1], 448) / rng.choice((1.1, 2, 4))
     return case.but(q_scale=as_float32(size / stored * rng.uniform(1, 1.5)))
 

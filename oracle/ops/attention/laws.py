@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from torch import Tensor
+
 from oracle.core.caller import Caller
 from oracle.core.op import Outputs
 from oracle.core.paged.placement import place
@@ -24,32 +26,36 @@ def alone_against_batched(caller: Caller, case: AttentionCase) -> None:
     """A sequence alone gives the rows that it gives in a batch."""
     batch: Batch = caller.op.build(case)
     together = caller.call(batch)
-    pairs = zip(batch.sequences, batch.row_ranges, strict=True)
-    live = sorted((pair for pair in pairs if _is_live(pair[0])), key=lambda pair: len(pair[0].k))
-    for tokens, rows in [live[0], live[-1]] if case.num_seqs > 1 else []:
-        if alone := _call_if_supported(caller, batch.rebatched([tokens])):
-            caller.agree("batch_invariant", _rows(alone, slice(None)), _rows(together, rows))
+    live = sorted(_live(batch), key=lambda s: case.seq_lens[s])
+    for s in [live[0], live[-1]] if case.num_seqs > 1 else []:
+        tokens = batch.sequences[s]
+        if alone := _call_if_supported(caller, batch.alone(s, tokens)):
+            own = _rows(together, batch.row_ranges[s])
+            caller.agree("batch_invariant", _rows(alone, tokens.live), _rows(own, tokens.live))
 
 
 def chunked_against_whole(caller: Caller, case: AttentionCase) -> None:
     """A prefill in two chunks gives the rows that it gives in one."""
     batch: Batch = caller.op.build(case)
-    tokens = max(filter(_is_live, batch.sequences), key=lambda each: len(each.q))
-    whole = _call_if_supported(caller, batch.rebatched([tokens])) or caller.call(batch)
-    new, total = len(tokens.q), len(tokens.k)
+    s = max(_live(batch), key=lambda s: case.query_lens[s])
+    tokens, (new, total) = batch.sequences[s], case.lengths[s]
+    whole = _call_if_supported(caller, batch.alone(s, tokens)) or caller.call(batch)
     cut = 1 + case.seed % max(new - 1, 1)
-    looks_ahead = case.span(total - new, total, cut).stop > total - new + cut
+    seen = case.key_range(total - new, total, cut, case.span_rows[s])
+    looks_ahead = seen.stop > total - new + cut
     for rows in (slice(0, cut), slice(cut, new)) if new > 1 and not looks_ahead else ():
         keys = slice(total - new + rows.stop)
         table = None if tokens.table is None else tokens.table[rows, keys]
         chunk = Tokens(tokens.q[rows], tokens.k[keys], tokens.v[keys], table)
-        part = _call_if_supported(caller, batch.rebatched([chunk]))
+        part = _call_if_supported(caller, batch.alone(s, chunk)) if chunk.live.any() else None
         if part and len(whole["out"]) == new:
-            caller.agree("chunk_invariant", _rows(part, slice(None)), _rows(whole, rows))
+            own = _rows(_rows(whole, rows), chunk.live)
+            caller.agree("chunk_invariant", _rows(part, chunk.live), own)
 
 
-def _is_live(tokens: Tokens) -> bool:
-    return len(tokens.q) > 0 and len(tokens.k) > 0
+def _live(batch: Batch) -> list[int]:
+    """The sequences in which some query has a key."""
+    return [s for s, tokens in enumerate(batch.sequences) if tokens.live.any()]
 
 
 def _defined(caller: Caller, batch: Batch) -> Outputs:
@@ -61,5 +67,5 @@ def _call_if_supported(caller: Caller, batch: Batch) -> Outputs | None:
     return None if caller.op.refusal(batch.case) else caller.call(batch)
 
 
-def _rows(outputs: Outputs, rows: slice) -> Outputs:
+def _rows(outputs: Outputs, rows: slice | Tensor) -> Outputs:
     return {name: outputs[name][rows] for name in ("out", "lse") if name in outputs}

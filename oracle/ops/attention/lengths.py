@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 from oracle.core.op import Config
@@ -47,6 +47,13 @@ class Batcher:
         crowd = edgy(self.rng, max(self.size.tokens // 32, 20))
         count = self.rng.choice((1, 1, 1, 2, 2, 3, 3, 4, edgy(self.rng, 9), crowd))
         return self._batch(min(count, self._room(1, 1) + 1), self.size.tokens)
+
+    def alike(self, new: int) -> list[Lengths]:
+        """A batch in which every sequence has this many queries. It must not be `ragged`."""
+        work = int(self.size.work * self.cost(1, 256) / self.cost(new, 256))
+        totals = [total for _, total in replace(self, size=self.size._replace(work=work)).draw()]
+        step = self.rng.choice((0, 0, new - 1, new))  # so an edge is at either end of the queries
+        return [(new, max(total + step, new)) for total in totals]
 
     def _boundary(self, index: int) -> list[Lengths]:
         edge = (self.page, 2 * self.page, 32, 64, 128, 256, 512)[(index - 2) // 2 % 7]

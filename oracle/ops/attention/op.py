@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from random import Random
 
+from torch import Tensor
+
 from oracle.core.caller import Caller, match_results
 from oracle.core.case import require
 from oracle.core.figures import Keys
 from oracle.core.memory import Memory
 from oracle.core.op import SWITCH, Condition, Config, Explanation, Law, Outputs
-from oracle.core.paged.forms import FORMS, table_form
+from oracle.core.paged.forms import FORMS, number, table_form
 from oracle.core.paged.op import CACHES, POOL_GOALS, heads_in_words
 from oracle.core.paged.pool import Pool, cache_names
 from oracle.core.sizes import Size, chance, counted
@@ -30,7 +32,8 @@ from oracle.spec.definition import op
 
 UNPAGED = ("k", "v", "key_start")
 # The features that a configuration chooses, with those that are on or off first.
-_CHOSEN = {mask.name: mask.axis for mask in MASKS} | dict.fromkeys(("softcap", *PER_HEAD), SWITCH)
+_SWITCHES = ("softcap", *PER_HEAD, *(name for mask in MASKS for name in mask.switches))
+_CHOSEN = {mask.name: mask.axis for mask in MASKS} | dict.fromkeys(_SWITCHES, SWITCH)
 _CHOSEN = dict(sorted(_CHOSEN.items(), key=lambda item: item[1] is not SWITCH))
 _GOALS = {
     "over 512 keys": lambda case: case.max_seq_len > 512,
@@ -56,6 +59,7 @@ class PagedAttention(AttentionJudge[A]):
             (
                 *("q", *CACHES, *FORMS, *features, "out", "lse", *UNPAGED),
                 *("q_scale_tensor", "num_seqs_tensor", "num_decodes", "kv_head_mapping", "dtype"),
+                *("value_size", *(name for mask in MASKS for name in mask.forms)),
             )
         )
     )
@@ -69,21 +73,40 @@ class PagedAttention(AttentionJudge[A]):
     def goals(self) -> Sequence[str]:
         return [goal for goal in (*_GOALS, *POOL_GOALS) if self.ragged or "queries" not in goal]
 
+    def validate(self) -> None:
+        super().validate()
+        needs = [(name, x.name) for x in MASKS for name in (*x.switches, *x.forms)]
+        for name, needed in (*needs, ("window_cuts_spans", "window")):
+            lacking = self.kernel.names(name) and not self.kernel.names(needed)
+            require(not lacking, f"`{name}` means nothing without `{needed}`: take that too")
+
     def facts(self) -> tuple[str, ...]:
         return tuple(name for name in super().facts() if name != "query_start")
 
     def axes(self) -> Mapping[str, Sequence[object]]:
         named = self.named_features()
-        return {**super().axes(), **{name: x for name, x in _CHOSEN.items() if name in named}}
+        counts = {"query_len": self.options.query_lens} if self.options.query_lens else {}
+        return {**super().axes(), **counts, **{x: y for x, y in _CHOSEN.items() if x in named}}
+
+    def config(self, case: A) -> Config:
+        config = super().config(case)
+        return {
+            **config,
+            **{name: bool(getattr(case, name)) for name in _SWITCHES if name in config},
+        }
 
     def allows(self, config: Config) -> bool:
         return super().allows(config) and all(mask.allows(config) for mask in MASKS)
 
     def mismatch(self, case: A) -> str | None:
-        if not self.ragged and (
-            set(case.query_lens) != {1} or case.padding_rows != case.padding_seqs
-        ):
+        counts = self.options.query_lens or (1,)
+        rows = case.max_query_len * (case.num_seqs + case.padding_seqs)
+        if not self.ragged and (case.query_len not in counts or case.rows != rows):
+            if self.options.query_lens:
+                return "the case's sequences do not all have one of the kernel's `query_lens`"
             return "the case needs query_start, which the kernel does not name"
+        if reason := next(filter(None, (mask.refusal() for mask in case.masks)), None):
+            return reason
         if self.kernel.names("num_decodes") and case.lengths != _decodes_first(case.lengths):
             return "the kernel names num_decodes, and the case's decodes do not come first"
         if self.ragged and "no_prefix" in self.waived and case.query_lens != case.seq_lens:
@@ -102,7 +125,8 @@ class PagedAttention(AttentionJudge[A]):
         """A case with its sizes and its sequences, and nothing else."""
         if self.precision(config["dtype"]).sums.largest < 2**16:  # a sum of ones must fit
             size = size._replace(tokens=min(size.tokens, 4096))
-        lengths = Batcher(rng, config, size, self.ragged).draw()
+        batcher = Batcher(rng, config, size, self.ragged)
+        lengths = batcher.alike(config["query_len"]) if config.get("query_len") else batcher.draw()
         if self.ragged and "no_prefix" in self.waived:
             lengths = [(new, new) for new, _ in lengths]
         if size.edge is None and chance(rng, 0.2):
@@ -135,12 +159,14 @@ class PagedAttention(AttentionJudge[A]):
             case = generate.with_quantised_q(rng, case)
         for mask in case.masks:
             case = mask.draw_last(rng, case, size)
+        if case.outside_mask and "finite_unused_slots" in self.waived:  # which these are, too
+            case = case.but(outside_mask="large")
         return case
 
     def twin(self, case: A) -> A:
         """Also other lengths in the same pages, and another order. The longest stays."""
         lengths, longest = case.lengths, case.max_seq_len
-        if not case.shared_pages and "no_prefix" not in self.waived:
+        if not case.shared_pages and not case.mask and "no_prefix" not in self.waived:
             lengths = [
                 (
                     new,
@@ -151,11 +177,14 @@ class PagedAttention(AttentionJudge[A]):
                 for new, total in lengths
             ]
         order = 1 if self.kernel.names("num_decodes") else -1
-        return super().twin(case).with_lengths(lengths[::order])
+        other = super().twin(case).with_lengths(lengths[::order])
+        for mask in other.masks:
+            other = mask.moved(other)
+        return other
 
     def reached(self, case: A) -> set[str]:
         met = {goal for goal, test in _GOALS.items() if test(case)}
-        ragged = {"query_start"} if set(case.query_lens) != {1} else set()
+        ragged = {"query_start"} if case.query_len != 1 or not self.ragged else set()
         return super().reached(case) | met | ragged
 
     def conditions(self, case: A) -> Iterator[Condition[A]]:
@@ -171,6 +200,9 @@ class PagedAttention(AttentionJudge[A]):
         yield from self.smaller_pool(case)
 
     def reconfigure(self, case: A, axis: str, value: object) -> A:
+        if axis == "query_len" and isinstance(value, int):
+            case = case.with_lengths((value, max(total, value)) for total in case.seq_lens)
+            return case.but(padding_rows=value * case.padding_seqs)
         case = super().reconfigure(case, axis, value)
         return case.but(
             q_scale=case.q_scale if case.cache_dtype in QUANTISED else None,
@@ -240,17 +272,27 @@ class PagedAttention(AttentionJudge[A]):
         q = self.given(arguments, "q", 3)
         caches = [self.given(arguments, name) for name in cache_names(self.layout)]
         k, v = self.adopt_cache(caches, q.shape[2], arguments)
-        arguments = table_form(arguments, k.shape[1])
-        table = self.given(arguments, "block_table", 2)
         require(
             q.itemsize > 1 or "dtype" in arguments, "with a quantised q, pass the output's dtype="
         )
-        seq_lens, own = self.given(arguments, "seq_lens", 1), self.own_fields(arguments)
-        case, placement = adopt.outline(
-            q, k, table, seq_lens, arguments, lambda **fields: self.case_type(**fields | own)
-        )
         v = v if v.numel() else k  # a latent cache's values are the first lanes of its keys
-        return adopt.gathered(case, placement, Tokens(q, k, v), arguments)
+        return adopt.gathered(self.outline(q, k, v, arguments), Tokens(q, k, v))
+
+    def outline(
+        self, q: Tensor, k: Tensor, v: Tensor, arguments: Mapping[str, object]
+    ) -> adopt.Outline:
+        """A caller's own call, but for its values. `k` and `v` view the cache."""
+        given, lanes = table_form(arguments, k.shape[1]), v.shape[3]
+        table, seq_lens = self.given(given, "block_table", 2), self.given(given, "seq_lens", 1)
+        if self.options.query_lens:
+            given["max_query_len"] = len(q) // len(seq_lens)
+        own = {"value_size": None if lanes == q.shape[2] else lanes, **self.own_fields(given)}
+        case, placement = adopt.outline(
+            q, k, table, seq_lens, given, lambda **fields: self.case_type(**fields | own)
+        )
+        stated, lanes = int(number(given, "value_size", 0)), case.v_lanes
+        require(stated in (0, lanes), f"value_size is {stated}, but V has heads of {lanes}")
+        return adopt.Outline(case, placement, adopt.tables_of(case, given))
 
     def own_fields(self, arguments: Mapping[str, object]) -> dict[str, object]:
         """The fields that this form adds to the case, from a caller's own call."""

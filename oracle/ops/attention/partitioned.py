@@ -8,7 +8,7 @@ from random import Random
 
 import torch
 
-from oracle.core.case import MAX_ELEMENTS, require_range
+from oracle.core.case import MAX_ELEMENTS, require, require_range
 from oracle.core.formats import torch_dtype
 from oracle.core.memory import Memory
 from oracle.core.op import Config
@@ -36,7 +36,7 @@ class PartitionedCase(AttentionCase):
     @property
     def scratch_elements(self) -> int:
         rows, heads, partitions = self.scratch_shape
-        return rows * heads * partitions * self.head_size
+        return rows * heads * partitions * self.v_lanes
 
     @property
     def steps(self) -> list[int]:
@@ -62,6 +62,10 @@ class PartitionedDecode(PagedAttention[PartitionedCase]):
     # V2 adds 1e-6 to a partition's denominator and to the reduction's. Both are at least 1.
     weight_bias = 2e-6
     extremes = ("reach", "context", "sequences", "context", "context")
+
+    def validate(self) -> None:
+        super().validate()
+        require(not self.options.query_lens, "it has one query a sequence: omit `query_lens`")
 
     def facts(self) -> tuple[str, ...]:
         return (*super().facts(), "partition_size")
@@ -105,7 +109,7 @@ class PartitionedDecode(PagedAttention[PartitionedCase]):
         buffers = {
             "exp_sums": (case.scratch_shape, torch.float32),
             "max_logits": (case.scratch_shape, torch.float32),
-            "tmp_output": ((*case.scratch_shape, case.head_size), torch_dtype(case.dtype)),
+            "tmp_output": ((*case.scratch_shape, case.v_lanes), torch_dtype(case.dtype)),
         }
         for name in filter(self.kernel.names, buffers):
             memory.writable(name, memory.empty(name, *buffers[name]))

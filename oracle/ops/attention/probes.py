@@ -16,8 +16,11 @@ from torch import Tensor
 
 from oracle.core.stream import Stream
 from oracle.ops.attention.case import AttentionCase
+from oracle.ops.attention.masks.mask import visible
+from oracle.ops.attention.masks.spans import Row
 
 CENSUS_DEPTH = 32  # tokens to a column: one more or less must exceed the bound in bfloat16
+_EDGE_ROWS = 128  # queries whose edges are found at once
 
 
 class Canvas(NamedTuple):
@@ -27,6 +30,8 @@ class Canvas(NamedTuple):
     stream: Stream
     queries: int
     keys: int
+    spans: Row = ()
+    table: Tensor | None = None
 
     @property
     def q_shape(self) -> tuple[int, int, int]:
@@ -118,6 +123,24 @@ def needle_queries(canvas: Canvas, keys: Tensor) -> Tensor:
     return keys[target[..., 0].clamp(0, canvas.keys - 1), kv_head] / lanes
 
 
+def edge_queries(canvas: Canvas, keys: Tensor) -> Tensor:
+    """Each query points at a key on either side of a place where its mask turns on or off."""
+    (queries, heads, lanes), masks = canvas.q_shape, canvas.case.masks_with(canvas.spans)
+    targets = [torch.zeros(0, heads, dtype=torch.int64)]
+    for rows in torch.arange(queries).split(_EDGE_ROWS) if queries else ():
+        own, table = rows[:, None] + canvas.keys - queries, canvas.table
+        seen = visible(
+            masks, own, torch.arange(canvas.keys), None if table is None else table[rows]
+        )
+        ends = seen.new_zeros(len(rows), 1)
+        edges = seen.diff(prepend=ends, append=ends).cumsum(1)  # so far, up to before each key
+        which = canvas.stream.integers(2**31, len(rows), heads) % edges[:, -1:].clamp(min=1)
+        side = canvas.stream.integers(2, len(rows), heads)
+        targets.append(torch.searchsorted(edges, which + 1) - side)
+    kv_head = torch.arange(heads) // (heads // canvas.case.kv_heads)
+    return keys[torch.cat(targets).clamp(0, canvas.keys - 1), kv_head] / lanes
+
+
 def normal_values(canvas: Canvas) -> Tensor:
     return canvas.stream.normal(*canvas.v_shape)
 
@@ -163,6 +186,7 @@ PROBES = {
     "constant": Probe(normal_keys, zero_queries, constant_values),
     "cancel": Probe(normal_keys, zero_queries, cancelling_values),
     "needle": Probe(sign_keys, needle_queries, normal_values),
+    "edge": Probe(sign_keys, edge_queries, normal_values),
     "ladder": Probe(ladder_keys, one_hot_queries, census_values),
     "plateau": Probe(ladder_keys, one_hot_queries, constant_values),
     "sink": Probe(leading_keys, one_hot_queries, hollow_values),

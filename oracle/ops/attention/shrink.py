@@ -24,6 +24,14 @@ def hazards(case: A) -> Iterator[Condition[A]]:
         what = "NaN" if case.outside_window == "nan" else "infinity"
         phrase, finite = f"{what} in the slots left of the window", case.but(outside_window="large")
         yield Condition("stale_window", phrase, finite, "finite_outside_window")
+    if (
+        case.outside_mask in ("nan", "inf")
+        and case.stored.is_floating_point
+        and case.hides_any_slot
+    ):
+        what = "NaN" if case.outside_mask == "nan" else "infinity"
+        phrase, finite = f"{what} in the slots that no query sees", case.but(outside_mask="large")
+        yield Condition("stale_hidden", phrase, finite, "finite_outside_window")
     if not all(map(all, case.lengths)):  # filled rather than dropped, so the batch keeps its size
         full = case.with_lengths(pair if all(pair) else (1, 1) for pair in case.lengths)
         yield Condition("empty_sequence", "an empty sequence", full, "no_empty_sequences")
@@ -64,6 +72,10 @@ def plainer(case: A) -> Iterator[A]:
         yield case.but(outside_window="nan")
     if case.outside_window == "large" or (case.outside_window and not any(case.forgotten)):
         yield case.but(outside_window=None)
+    if case.outside_mask == "inf":
+        yield case.but(outside_mask="nan")
+    if case.outside_mask == "large" or (case.outside_mask and not case.hides_any_slot):
+        yield case.but(outside_mask=None)
 
 
 def smaller(case: A) -> Iterator[tuple[str, A]]:

@@ -5,11 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from oracle.core.case import require
-from oracle.ops.attention.case import AttentionCase
+from oracle.ops.attention.case import MASKS, AttentionCase
 from oracle.ops.attention.masks.mask import Mask
 from oracle.ops.attention.masks.selection import Selection
-from oracle.ops.attention.op import PagedAttention
+from oracle.ops.attention.masks.spans import Row
+from oracle.ops.attention.op import PagedAttention, without
 from oracle.spec.definition import op
+
+_UNSELECTED = [
+    x for mask in MASKS if mask.name in Selection.excludes for x in mask.argument_names()
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,18 +24,18 @@ class SparseCase(AttentionCase):
     holes: bool = False
     unsorted: bool = False
 
-    @property
-    def masks(self) -> list[Mask]:
+    def masks_with(self, spans: Row) -> list[Mask]:
         rows = self.topk, self.sparser, self.holes, self.unsorted
         selection = Selection(*rows, later_keys=not self.causal, own_key=bool(self.window))
-        return [*super().masks, selection]
+        return [*super().masks_with(spans), selection]
 
 
 @op
 class SparseAttention(PagedAttention[SparseCase]):
     name = "sparse_attention"
     case_type = SparseCase
-    arguments = (*PagedAttention.arguments, Selection.name)
+    features = without(PagedAttention.features, _UNSELECTED)
+    arguments = (*without(PagedAttention.arguments, _UNSELECTED), Selection.name)
     token_views = {**PagedAttention.token_views, Selection.name: ("fused", "spaced")}  # noqa: RUF012
 
     def validate(self) -> None:

@@ -76,8 +76,8 @@ class WriteAttention(PagedAttention):
         case, tokens = before.case, sum(before.case.query_lens)
         require(min(case.past_lens) >= 0, "seq_lens must count the new tokens")
         key, value = (self.given(arguments, name, 3).cpu() for name in ("key", "value"))
-        shape = [case.rows, case.kv_heads, case.head_size]
-        require([*key.shape] == [*value.shape] == shape, f"key and value must be {shape}")
+        k, v = ([case.rows, case.kv_heads, lanes] for lanes in (case.head_size, case.v_lanes))
+        require([[*key.shape], [*value.shape]] == [k, v], f"key and value must be {k} and {v}")
         slots = before.placement.slots(case.past_lens, case.seq_lens)
         if "slots" in arguments:
             given = self.given(arguments, "slots", 1).tolist()

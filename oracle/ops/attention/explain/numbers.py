@@ -177,7 +177,7 @@ def _altered(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
     lanes, sequences = batch.case.v_lanes, []
     for each in batch.sequences:
         k = change(each.k)
-        v = k[..., :lanes] if lanes < batch.case.head_size else change(each.v)  # a latent cache
+        v = k[..., :lanes] if batch.case.latent else change(each.v)
         sequences.append(each._replace(q=change(each.q), k=k, v=v))
     return replace(batch, sequences=sequences)
 

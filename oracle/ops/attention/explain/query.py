@@ -99,10 +99,9 @@ class Query:
 
     @cached_property
     def viewpoint(self) -> Viewpoint:
-        case, table = self.case, self.tokens.table
-        place = self.position, self.past, self.keys, case.page_size
-        row = None if table is None else table[self.index]
-        return Viewpoint(case.masks, *place, row, never_cached="no_prefix" in self.op.waived)
+        masks = self.case.masks_with(self.case.span_rows[self.sequence])
+        place = self.position, self.past, self.keys, self.case.page_size, self.sequence
+        return Viewpoint(masks, *place, self.batch.tables, "no_prefix" in self.op.waived)
 
     @property
     def kv_head(self) -> int:
@@ -167,7 +166,8 @@ class Query:
     def right(self) -> tuple[Tensor, Tensor]:
         """The reference's result and its bound."""
         case, terms = self.case, self.terms
-        keys = slice(int(terms.seen.byte().argmax()), case.span(self.position, self.keys).stop)
+        stop = case.key_range(self.position, self.keys, 1, case.span_rows[self.sequence]).stop
+        keys = slice(int(terms.seen.byte().argmax()), stop)
         alone = Tokens(terms.q, terms.k[keys], terms.v[keys], terms.seen[None, keys])
         slopes = case.alibi_slopes and (self.slope,)
         return self._expect(alone, terms.sink, alibi_slopes=slopes, softcap=case.softcap)

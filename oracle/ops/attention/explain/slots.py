@@ -76,8 +76,8 @@ def leak(diagnosis: Diagnosis, query: Query, others: Sequence[Query]) -> Explana
 
 def _garbage(query: Query) -> Tensor:
     case, slots = query.case, _slots_near(query.batch)
-    firsts = case.forgotten if case.outside_window else [0] * case.num_seqs
-    return slots[~torch.isin(slots, query.batch.placement.slots(firsts, case.seq_lens))]
+    tokens = query.batch.placement.slots([0] * case.num_seqs, case.seq_lens)
+    return slots[~torch.isin(slots, tokens[query.batch.kept()])]
 
 
 def _spoils(diagnosis: Diagnosis, query: Query, sides: str, kept: Tensor) -> bool | None:
@@ -98,7 +98,8 @@ def kind_of_slot(query: Query, slot: int) -> str:
     table, used = placement.table[query.sequence].tolist(), case.pages(query.keys)
     if page in table[:used]:
         inside = table.index(page) * case.page_size + row < query.keys
-        return "a slot left of the window" if inside else "a slot past the end of the sequence"
+        hidden = "a slot left of the window" if case.window else "a slot that no query sees"
+        return hidden if inside else "a slot past the end of the sequence"
     if slot in placement.slots([0] * case.num_seqs, case.seq_lens):
         return "a slot of another sequence"
     return "a page that only the table's padding names" if page in table else "an unused page"
@@ -167,7 +168,7 @@ def _ballot(diagnosis: Diagnosis, query: Query, slots: Tensor, votes: Tensor) ->
         for each, own in zip(batch.sequences, rows, strict=True)
     ]
     flat = case.but(outside_window=None, alibi_slopes=case.alibi_slopes and (0.0,) * case.q_heads)
-    flat = flat.but(sinks=case.sinks and (0.0,) * case.q_heads)
+    flat = flat.but(outside_mask=None, sinks=case.sinks and (0.0,) * case.q_heads)
     launch = diagnosis.launch(replace(batch, case=flat, sequences=sequences))
     if launch and query.op.kernel.names(*CACHES):
         free = ~torch.isin(slots, used)

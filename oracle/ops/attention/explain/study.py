@@ -52,7 +52,7 @@ class Study:
             wrong = wrong_queries(self.op, call, 2 if self.diagnosis.caller else 8)
             places = dict.fromkeys([(row, query.head), *((x.row, x.head) for x in wrong)])
             found += [Query(self.op, call, *place) for place in places]
-        return found
+        return [each for each in found if each.terms.seen.any()]  # the others are not judged
 
     @property
     def twins(self) -> list[Query]:
@@ -147,7 +147,7 @@ def _other_arguments(query: Query) -> Iterator[AttentionCase]:
         for name, scale in (("k_scale", factor), ("v_scale", factor**-2)):
             if case.quantised and name in named:
                 other = other.but(**{name: as_float32(scale)})
-        crowd = math.log(len(case.span(query.keys + 5, query.keys + 6)))
+        crowd = math.log(len(case.key_range(query.keys + 5, query.keys + 6)))
         heads = [factor * (1 + head / case.q_heads) for head in range(case.q_heads)]
         for mask in case.masks:
             other = mask.varied(other, step)

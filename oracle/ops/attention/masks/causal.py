@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from random import Random
 
 from torch import Tensor
@@ -17,21 +17,22 @@ from oracle.reference.dense import visible_keys
 @dataclass(frozen=True)
 class Causal(Mask):
     on: bool
+    replaced: bool = False  # by a custom mask
 
     name = "causal"
     axis = (True, True, True, False)
 
-    def sees(self, position: Tensor, key: Tensor) -> Tensor:
-        return visible_keys(position - key, causal=self.on)
+    def sees(self, position: Tensor, key: Tensor) -> Tensor | bool:
+        return self.replaced or visible_keys(position - key, causal=self.on)
 
     def stop(self, position: int, keys: int) -> int:
-        return position + 1 if self.on else keys
+        return position + 1 if self.on and not self.replaced else keys
 
     def read(self, case: P, given: Mapping[str, object]) -> P:
         return case.but(causal=bool(given.get("causal", True)))
 
-    @staticmethod
-    def allows(config: Config) -> bool:
+    @classmethod
+    def allows(cls, config: Config) -> bool:
         """Engines disagree on what a window or ALiBi means for later keys."""
         directed = config.get("window") or config.get("alibi_slopes")
         return config.get("causal", True) or not directed
@@ -47,6 +48,8 @@ class Causal(Mask):
             yield Condition("causal", "causal=False", case.but(causal=True))
 
     def explain(self, query: Viewpoint) -> Iterator[tuple[str, str, Rule]]:
+        if self.replaced:
+            return
         if not self.on:
             sentence = "The mask is causal although causal=False."
             yield "ignored-causal", sentence, lambda x: x.seen_under(Causal(on=True))
@@ -58,4 +61,4 @@ class Causal(Mask):
         sentence = (
             "The causal mask is aligned top-left: it leaves the cached prefix out of account."
         )
-        yield "misordered-causal", sentence, lambda x: replace(x, position=x.position - x.past).seen
+        yield "misordered-causal", sentence, lambda x: x.seen_from(x.index)

@@ -13,7 +13,7 @@ from oracle.core.op import Condition, Config
 from oracle.core.paged.case import P, PagedCase
 from oracle.core.paged.forms import number
 from oracle.core.sizes import edgy, fewer
-from oracle.ops.attention.masks.mask import Mask, Position, Rule, Viewpoint, units
+from oracle.ops.attention.masks.mask import HIDDEN_FILLS, Mask, Position, Rule, Viewpoint, units
 from oracle.reference.dense import visible_keys
 
 
@@ -40,7 +40,7 @@ class Window(Mask):
         """Mostly one that hides keys of some sequence, and often begins beside an edge."""
         if not config.get("window"):
             return case
-        fill = rng.choice((None, "large", "nan", "nan", "nan", "inf"))
+        fill = rng.choice(HIDDEN_FILLS)
         new, total = rng.choice([pair for pair in case.lengths if all(pair)])
         near = rng.choice((total, total - new, total - new + 1, new, case.page_size))
         choices = (
