@@ -78,6 +78,13 @@ def token_count(rng: Random, size: Size, cost: int, steps: Iterable[int] = ()) -
     return utmost(rng, most, steps) if size.extreme else edgy(rng, most, 1, steps)
 
 
+def draw_count(rng: Random, size: Size, cost: float) -> int:
+    """How many rows of `cost` elements a case has. Now and then there are none."""
+    if size.edge is None and not size.extreme and chance(rng, 0.02):
+        return 0
+    return token_count(rng, size, max(int(cost), 1) * (8 if size.interpreted else 1))
+
+
 def fewer(count: int, least: int = 1, steps: Iterable[int] = ()) -> list[int]:
     """Smaller counts worth trying: edges from the bottom up, then ever smaller decrements."""
     powers = [1 << bit for bit in range(count.bit_length())]

@@ -12,6 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from oracle.core.any_bits import any_bits
 from oracle.core.caller import Caller
 from oracle.core.case import MAX_ELEMENTS, require, require_range
 from oracle.core.expectations import Exact, Expectations
@@ -19,15 +20,13 @@ from oracle.core.explain import Diagnosis, investigate, stray_write, unwritten
 from oracle.core.formats import torch_dtype
 from oracle.core.memory import Memory
 from oracle.core.op import Config, Explanation, Result
-from oracle.core.sizes import Size, chance, counted, edgy, fewer, goals_past
+from oracle.core.sizes import Size, chance, counted, draw_count, edgy, fewer, goals_past
 from oracle.core.stream import Stream
 from oracle.core.views import TOKEN_VIEWS
 from oracle.core.violation import Violation
 from oracle.declare import choose
 from oracle.ops.context_parallel.explain import WrongFormula, other_mode, reproduced
 from oracle.ops.context_parallel.ranks import RankCase, RankOp
-from oracle.ops.rowwise.case import any_bits
-from oracle.ops.rowwise.op import draw_count
 from oracle.reference.context import CpMode, cp_split
 from oracle.spec.definition import op
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from oracle.core.any_bits import any_bits
 from oracle.core.case import require, require_range
 from oracle.core.formats import bits
 from oracle.core.paged.case import MAX_SEQUENCES, PagedCase
@@ -14,7 +15,6 @@ from oracle.core.paged.placement import place
 from oracle.core.paged.pool import cache_shape, garbage
 from oracle.core.stream import Stream
 from oracle.declare import choose
-from oracle.ops.rowwise.case import any_bits
 from oracle.reference.layouts import Layout
 
 POOLS = ("source", "target")

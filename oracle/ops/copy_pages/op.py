@@ -19,11 +19,10 @@ from oracle.core.formats import bits
 from oracle.core.memory import Memory
 from oracle.core.op import Condition, Config, Explanation, Outputs, Result
 from oracle.core.paged.op import POOL_GOALS, PagedOp
-from oracle.core.sizes import HEAD_SIZES, Size, chance, counted, edgy, fewer, goals_past
+from oracle.core.sizes import HEAD_SIZES, Size, chance, counted, draw_count, edgy, fewer, goals_past
 from oracle.core.violation import Violation
 from oracle.ops.copy_pages.case import POOLS, Copy, CopyCase, Pages, build, by_page
 from oracle.ops.copy_pages.explain import backwards, wrapped
-from oracle.ops.rowwise.op import draw_count
 from oracle.spec.definition import op
 
 COPIED = "copied"  # the target pages, in the order of their pairs
