@@ -42,6 +42,7 @@ HONEST = [
     name
     for name, entry in zoo.ENTRIES.items()
     if not entry.kind and entry.plain.op in RECORDERS.keys() - {"paged_attention", "cache_write"}
+    if not name.startswith("sparse_mla")  # which sums in the order of a list, and that is not kept
 ]
 
 
@@ -61,8 +62,13 @@ def round_trips(kernel, folder, count):
 
 def same_attention(op, batch, again):
     one, other = op.expect(batch), op.expect(again)
-    torch.testing.assert_close(other.out[other.judged], one.out[one.judged], rtol=0, atol=0)
-    torch.testing.assert_close(other.lse[other.judged], one.lse[one.judged], rtol=0, atol=0)
+    # `topk_slots` do not tell the keys' positions, so float64 sums them in another order.
+    reordered = 1e-12 * op.kernel.names("topk_slots")
+    atol = reordered * batch.case.v_gain
+    torch.testing.assert_close(other.out[other.judged], one.out[one.judged], rtol=0, atol=atol)
+    torch.testing.assert_close(
+        other.lse[other.judged], one.lse[one.judged], rtol=reordered, atol=reordered
+    )
 
 
 def same_write(write, again):

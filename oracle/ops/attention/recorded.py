@@ -14,7 +14,7 @@ from torch import Tensor
 from oracle.core.case import require
 from oracle.core.formats import as_float32, bits, torch_dtype
 from oracle.core.op import Condition, Config
-from oracle.core.paged.forms import starts, table_form
+from oracle.core.paged.forms import starts, table_form, vector
 from oracle.core.paged.op import CACHES
 from oracle.core.paged.placement import Placement, place, positions
 from oracle.core.recorded.arrays import Call
@@ -27,6 +27,7 @@ from oracle.ops.attention import adopt, generate
 from oracle.ops.attention.arguments import joined
 from oracle.ops.attention.batch import Batch, Tokens
 from oracle.ops.attention.case import AttentionCase
+from oracle.ops.attention.masks.mask import HIDDEN_FILLS
 from oracle.ops.attention.op import PagedAttention
 
 _USUAL_PAGE = 16  # for a call that had no pages
@@ -38,6 +39,7 @@ _DECODES, _DECODE_KEYS = 8, 1500  # that share a batch with it, and the most key
 @dataclass(frozen=True, kw_only=True)
 class AttentionExcerpt(PagedExcerpt, AttentionCase):
     shared: bool = False  # full pages of the same recorded keys are one page
+    tabled: bool = False  # the file also has a mask that is data
 
     def with_heads(self, q_heads: Sequence[int], kv_heads: Sequence[int]) -> Self:
         per_head = {name: vars(self)[name] for name in ("alibi_slopes", "sinks")}
@@ -46,7 +48,7 @@ class AttentionExcerpt(PagedExcerpt, AttentionCase):
 
 
 class Read(NamedTuple):
-    case: AttentionCase
+    outline: adopt.Outline
     key_rows: Tensor  # each visible token's row of K and V
     pool: Fields
     k: Tensor
@@ -65,19 +67,20 @@ class RecordedAttention(
     scaled = ("k", "v")
 
     def holds(self, case: A) -> Mapping[str, int]:
-        return {"q": 3, "key_rows": 1} | dict.fromkeys(self.scaled, 3)
+        table = {"table": 2, "key_positions": 1} if case.tabled else {}
+        return {"q": 3, "key_rows": 1, **table} | dict.fromkeys(self.scaled, 3)
 
     def read(self, call: Call) -> tuple[Fields, Tensors]:
         q = self.given(call.given, "q", 3)
         reader = self._paged if self.kernel.names(*CACHES) else self._unpaged
-        case, slots, pool, k, v = reader(call, q)
+        outline, slots, pool, k, v = reader(call, q)
+        case, _, tables = outline
         mapping, group = call.given.get("kv_head_mapping"), case.q_heads // case.kv_heads
         usual = mapping is None or mapping.tolist() == [h // group for h in range(case.q_heads)]
         require(usual, "its kv_head_mapping does not give adjacent query heads one KV head")
-        # One more row, of zeros, stands for the tokens that have left every window.
+        # One more row, of zeros, stands for the tokens that no query sees.
         key_rows = torch.full((sum(case.seq_lens),), len(k))
-        sequence, position = positions([0] * case.num_seqs, case.seq_lens)
-        key_rows[position >= torch.tensor(case.forgotten)[sequence]] = slots
+        key_rows[_seen(outline)] = slots
         keyless = torch.tensor(case.seq_lens).repeat_interleave(torch.tensor(case.query_lens)) == 0
         tensors = {
             "q": bits(q)[: len(keyless)].masked_fill(keyless[:, None, None], 0).view(q.dtype),
@@ -85,24 +88,28 @@ class RecordedAttention(
             "v": joined([v, v.new_zeros(1, *v.shape[1:])]),
             "key_rows": key_rows,
         }
+        if tables:
+            call.afford(len(keyless) * case.max_seq_len)
+            tensors |= _table_tensors(tables)
         plain = math.isclose(case.softmax_scale, case.head_size**-0.5, rel_tol=1e-7)
         fields = {"scale": None if plain else as_float32(case.softmax_scale), **pool}
-        fields |= self.own_fields(call.given)
-        return vars(case) | fields | {"shared": len(k) < len(slots)}, tensors
+        return vars(case) | fields | {
+            "shared": len(k) < len(slots),
+            "tabled": bool(tables),
+        }, tensors
 
-    def _outline(self, q: Tensor, k: Tensor, given: Fields) -> tuple[AttentionCase, Placement]:
+    def _outline(self, q: Tensor, k: Tensor, v: Tensor, given: Fields) -> adopt.Outline:
         out = given.get("out")
         dtype = dtype_name(out.dtype) if isinstance(out, Tensor) else self.options.dtypes[0]
         given = {"dtype": dtype, **table_form(given, k.shape[1])}
-        table, seq_lens = self.given(given, "block_table", 2), self.given(given, "seq_lens", 1)
-        case, placement = adopt.outline(q, k, table, seq_lens, given)
-        return case.but(padding_seqs=len(seq_lens) - case.num_seqs), placement
+        outline, seq_lens = self.outline(q, k, v, given), vector(given, "seq_lens")
+        padding = 0 if seq_lens is None else len(seq_lens) - outline.case.num_seqs
+        return outline._replace(case=outline.case.but(padding_seqs=padding))
 
     def _paged(self, call: Call, q: Tensor) -> Read:
         cache = Cache(self, call, q.shape[2], self._hints(call, q))
-        case, placement = self._outline(q, cache.k, call.given)
-        firsts, size = case.forgotten, case.page_size
-        slots = placement.slots(firsts, case.seq_lens)
+        case, placement, _ = outline = self._outline(q, cache.k, cache.v, call.given)
+        firsts, size, slots = case.forgotten, case.page_size, _seen_slots(outline)
         used, rows = slots.unique(return_inverse=True)
 
         def fill(starts: Sequence[int], stops: Sequence[int]) -> str:
@@ -110,13 +117,15 @@ class RecordedAttention(
             stale = cache.rows(placement.slots(starts, stops))
             return "large" if all(each.float().isfinite().all() for each in stale) else "nan"
 
-        pool = pool_fields(slots // size, case.page_elements)
+        real = case.but(page_size=cache.shape.page_size)  # `topk_slots` are read in pages of 1
+        pool = pool_fields(slots // real.page_size, real.page_elements)
+        pool["page_size"] = real.page_size
         pool["unused"] = fill(case.seq_lens, [case.pages(total) * size for total in case.seq_lens])
         spare = placement.table.shape[1] - case.pages(case.max_seq_len)
         pool["spare_columns"] = min(spare, _SPARE_COLUMNS) if "block_table" in call.given else 0
         if any(firsts):
             pool["outside_window"] = fill([first - first % size for first in firsts], firsts)
-        return Read(case, rows, pool, *cache.rows(used))
+        return Read(outline, rows, pool, *cache.rows(used))
 
     def _hints(self, call: Call, q: Tensor) -> dict[str, int]:
         """Some layouts do not tell their page size, or pad their heads."""
@@ -136,11 +145,11 @@ class RecordedAttention(
         begins = given.get("key_start")
         begins = starts(self.given(given, "seq_lens", 1).tolist()) if begins is None else begins
         table = {"kv_indptr": begins, "kv_indices": torch.arange(len(k)), "seq_lens": begins.diff()}
-        case, placement = self._outline(q, k[:, None], given | table)
-        used, rows = placement.slots(case.forgotten, case.seq_lens).unique(return_inverse=True)
+        outline = self._outline(q, k[:, None], v[:, None], given | table)
+        used, rows = _seen_slots(outline).unique(return_inverse=True)
         pool: Fields = {"page_size": _USUAL_PAGE}
-        pool["outside_window"] = "large" if case.window else None
-        return Read(case, rows, pool, pick(k, used), pick(v, used))
+        pool["outside_window"] = "large" if outline.case.window else None
+        return Read(outline, rows, pool, pick(k, used), pick(v, used))
 
     def select(self, case: A, tensors: Tensors) -> Tensors:
         rows, keys = case.entries()
@@ -148,9 +157,14 @@ class RecordedAttention(
         q = pick(tensors["q"], rows, case.head_ids(0), case.head_size)
         q_dtype = case.stored if case.q_scale else torch_dtype(case.dtype)
         selected = {"q": converted(q, q_dtype, case.q_scale or 1.0), "key_rows": key_rows.int()}
-        for name, scale in zip(self.scaled, (case.k_scale, case.v_scale), strict=True):
-            values = pick(tensors[name], used, case.head_ids(1), case.head_size)
+        lanes = case.head_size, case.head_size if case.latent else case.v_lanes
+        for name, size, scale in zip(self.scaled, lanes, (case.k_scale, case.v_scale), strict=True):
+            values = pick(tensors[name], used, case.head_ids(1), size)
             selected[name] = converted(values, case.stored, scale)
+        if case.tabled:
+            columns = pick(tensors["key_positions"], keys).split(list(case.seq_lens))
+            parts = zip(rows.split(list(case.query_lens)), columns, strict=True)
+            selected |= _table_tensors([pick(tensors["table"], *part) for part in parts])
         return selected
 
     def assemble(self, case: A, tensors: Tensors) -> Batch:
@@ -160,6 +174,13 @@ class RecordedAttention(
             Tokens(q, pick(tensors[k_name], rows), pick(tensors[v_name], rows)[..., : case.v_lanes])
             for q, rows in zip(queries, key_rows.split(list(case.seq_lens)), strict=True)
         ]
+        for s, table in enumerate(
+            tensors["table"].split(list(case.query_lens)) if case.tabled else ()
+        ):
+            fitted = (mask.fitted(table[:, : case.seq_lens[s]]) for mask in case.masks)
+            sequences[s] = sequences[s]._replace(
+                table=next((x for x in fitted if x is not None), None)
+            )
         placement = place(case.but(shared_pages=0))
         if case.shared:
             placement = _shared(placement, case, key_rows, self.shareable(case))
@@ -176,8 +197,9 @@ class RecordedAttention(
             yield Condition("shared_pages", phrase, case.but(shared=False), "no_prefix")
 
     def plainer(self, case: A) -> Iterator[A]:
+        fills = {"outside_window": case.outside_window, "outside_mask": case.outside_mask}
         for other in PagedAttention.plainer(self, case):
-            if not case.recorded or other.but(outside_window=case.outside_window) == case:
+            if not case.recorded or other.but(**fills) == case:
                 yield other
 
     def adapted(self, case: A) -> A:
@@ -185,7 +207,7 @@ class RecordedAttention(
         if "num_seqs" not in named:
             case = case.but(padding_seqs=0, padding_rows=0)
         elif not self.ragged:
-            case = case.but(padding_rows=case.padding_seqs)
+            case = case.but(padding_rows=case.padding_seqs * (case.query_len or 1))
         if "window" not in named and (case.window or 0) >= case.max_seq_len:
             case = case.but(window=None)
         batch = case.stretches
@@ -204,7 +226,10 @@ class RecordedAttention(
             on_the_way = not size.extreme and chance(rng, 0.35)
             case = (self._on_the_way if on_the_way else self._any_batch)(rng, case, size)
         batch = case.stretches
-        if not self.ragged:
+        if counts := self.options.query_lens:
+            new = case.query_len if case.query_len in counts else rng.choice(counts)
+            batch = [x.resized(new, max(x.total, new)) for x in batch if x.new]
+        elif not self.ragged:
             batch = [each.last_new(min(each.new, 1)) for each in batch]
         elif "no_prefix" in self.waived:
             batch = [each.last_keys(min(each.new, each.total)) for each in batch]
@@ -219,7 +244,8 @@ class RecordedAttention(
         if "scale" in named and chance(rng, 0.4):
             factor = rng.choice((rng.uniform(0.5, 2), case.head_size**0.5))
             case = case.but(scale=as_float32(case.softmax_scale * factor))
-        if "causal" in named and not (case.window or case.alibi_slopes) and chance(rng, 0.25):
+        directed = case.window or case.alibi_slopes or any(x.irregular for x in case.masks)
+        if "causal" in named and not directed and chance(rng, 0.25):
             case = case.but(causal=False)
         return case
 
@@ -255,7 +281,9 @@ class RecordedAttention(
         if self.kernel.names("partition_size"):  # small enough that a short context has several
             pages = max(rng.choice((32, 64, 128, 512)) // case.page_size, 1)
             case = case.but(partition_size=pages * case.page_size)
-        if case.window:
+        if any(x.irregular for x in case.masks) and "finite_unused_slots" not in self.waived:
+            case = case.but(outside_mask=rng.choice(HIDDEN_FILLS))
+        if case.window or case.chunk_size:
             case = case.but(outside_window=rng.choice(("large", "nan", "nan", "inf")))
         if "num_seqs" in named and chance(rng, 0.6):
             case = generate.with_padding(rng, case, ragged=self.ragged)
@@ -286,6 +314,30 @@ class RecordedMla(RecordedAttention, records=["mla_attention"]):
 
     family = None
     scaled = ("k", "k")
+
+
+class RecordedSparse(RecordedAttention, records=["sparse_attention"]):
+    family = None
+
+
+def _seen(outline: adopt.Outline) -> Tensor:
+    """For every token, end to end: whether some query sees it."""
+    case, _, tables = outline
+    sequence, position = positions([0] * case.num_seqs, case.seq_lens)
+    seen = position >= torch.tensor(case.forgotten)[sequence]
+    return seen & torch.cat([each.any(0) for each in tables]) if tables else seen
+
+
+def _seen_slots(outline: adopt.Outline) -> Tensor:
+    case, placement, _ = outline
+    return placement.slots([0] * case.num_seqs, case.seq_lens)[_seen(outline)]
+
+
+def _table_tensors(tables: Sequence[Tensor]) -> Tensors:
+    """The sequences' tables as one, [rows, longest], and each key's column in it."""
+    keys = [each.shape[1] for each in tables]
+    rows = [torch.nn.functional.pad(each, (0, max(keys) - each.shape[1])) for each in tables]
+    return {"table": torch.cat(rows), "key_positions": positions([0] * len(keys), keys)[1].int()}
 
 
 def _shared(placement: Placement, case: A, key_rows: Tensor, stops: Sequence[int]) -> Placement:
