@@ -18,6 +18,7 @@ from oracle.core import digests
 from oracle.engine.finder import KernelFinder
 from oracle.engine.fork_server import ForkServer
 from oracle.engine.settings import Settings
+from oracle.engine.worker import hygiene
 from oracle.engine.worker_pool import in_order
 from oracle.report.digests import stale
 from oracle.report.files import read_report
@@ -132,6 +133,17 @@ def test_workers_are_dealt_out_over_the_gpus():
         )
         seen = in_order(replace(kernel.spec, gpus=("2", "5")), iter([gpu] * 4), 4)
         assert sorted(seen) == ["2", "2", "5", "5"]
+
+
+@pytest.mark.parametrize(("rocm", "gpus"), [("6.4", ["2", "5"]), (None, ["0", "1"])])
+def test_on_rocm_the_gpus_are_those_that_hip_names(monkeypatch, rocm, gpus):
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "2,5")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    monkeypatch.setattr("torch.version.hip", rocm)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr("torch.cuda.get_device_name", lambda _: "one model")
+    assert hygiene.same_gpus() == gpus
+    assert os.environ[hygiene.visible_devices()] == ",".join(gpus)
 
 
 @pytest.mark.parametrize(("name", "copes"), [("needs_dense", False), ("takes_any_strides", True)])

@@ -12,10 +12,9 @@ from oracle.declare import UsageError
 from oracle.engine.client import Worker
 from oracle.engine.finder import FoundKernel, KernelFinder
 from oracle.engine.listener import Listener
-from oracle.engine.search import Attempts, Search
-from oracle.engine.settings import EFFORTS, INTERPRETED_SHARE
-from oracle.engine.verdict import COMPILED_ONLY, CannotRun
-from oracle.scenarios.client import renamed
+from oracle.engine.search import Attempts
+from oracle.engine.settings import EFFORTS
+from oracle.scenarios.client import ScenarioSearch, renamed
 from oracle.scenarios.ranks.group import RankGroup
 from oracle.scenarios.ranks.terms import LAW, MAX_RANKS, SIZES
 
@@ -55,11 +54,10 @@ def find(
     return [(x, RankGroup(x.spec, x.report) if x.spec else None) for x in (*broken, *chosen)]
 
 
-class RanksSearch(Search):
+class RanksSearch(ScenarioSearch):
     """Small groups before large ones. Index 0 has the boundary lengths, and each other one more."""
 
     worker: RankGroup
-    most_findings = 1
 
     def __init__(
         self,
@@ -73,15 +71,8 @@ class RanksSearch(Search):
         self._sizes = sizes
 
     def attempts(self) -> Attempts:
-        if self.worker.spec.compiled_only:
-            raise CannotRun(COMPILED_ONLY.partition(";")[0])
-        pace = INTERPRETED_SHARE if self.worker.spec.interpreted else 1
-        total = 1 + math.ceil(EFFORTS[self.settings.effort].cases // _CASES_PER_LENGTH * pace)
-        outline = self.worker.ask.outline_for(self._sizes)
-        # The boundary lengths reach the goals, and they fall to the first shard.
-        yield from self.begin(
-            outline if self.settings.part[0] == 1 else outline._replace(required=())
-        )
+        total = 1 + math.ceil(EFFORTS[self.settings.effort].cases // _CASES_PER_LENGTH * self.pace)
+        yield from self.begin(self.worker.ask.outline_for(self._sizes))
         # A new size needs new processes, so each size takes all its indices of a lap at once.
         self.listener.planned(self.report, len(self._sizes) * len(self.share(total)))
         for lap in itertools.count():
@@ -89,9 +80,7 @@ class RanksSearch(Search):
                 if lap and not self.in_time():
                     return
                 for case in self.worker.ask.cases(ranks, self.settings.seed, index, index % total):
-                    avoid = self.triage.avoid()
-                    case = self.worker.ask.strip(case, avoid) if avoid else case
-                    yield self.attempt(Trial(LAW, case), index)
+                    yield self.attempt(Trial(LAW, self.unmasked(case)), index)
                 self.listener.advanced(self.report)
             if not self.report.cases:
                 return

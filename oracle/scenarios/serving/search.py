@@ -12,11 +12,10 @@ from oracle.declare import UsageError
 from oracle.engine.client import Worker, WorkerSpec
 from oracle.engine.finder import FoundKernel, KernelFinder
 from oracle.engine.messages import Cause, Send
-from oracle.engine.search import Attempts, Search
-from oracle.engine.settings import EFFORTS, INTERPRETED_SHARE
+from oracle.engine.search import Attempts
+from oracle.engine.settings import EFFORTS
 from oracle.engine.targets import Target
-from oracle.engine.verdict import COMPILED_ONLY, CannotRun
-from oracle.scenarios.client import ScenarioWorker, renamed
+from oracle.scenarios.client import ScenarioSearch, ScenarioWorker, renamed
 from oracle.scenarios.serving.scheduler import ALONE, LAW, Scheduler, Step, playable, to_json
 
 if TYPE_CHECKING:
@@ -87,23 +86,17 @@ class ServingWorker(ScenarioWorker):
         return Cause(f"earlier-calls-{outcome.symptom}", outcome.message, [detail])
 
 
-class ServingSearch(Search):
+class ServingSearch(ScenarioSearch):
     """An index is a setup: the tour is played on it, and then lives that Hypothesis draws."""
 
     worker: ServingWorker
-    most_findings = 1
 
     def attempts(self) -> Attempts:
-        if self.worker.spec.compiled_only:
-            raise CannotRun(COMPILED_ONLY.partition(";")[0])
-        pace = INTERPRETED_SHARE if self.worker.spec.interpreted else 1
+        pace, seed, ask = self.pace, self.settings.seed, self.worker.ask
         total = math.ceil(EFFORTS[self.settings.effort].configurations // 4 * pace)
-        # A shard's first setup is one on which the tour can reach every goal.
-        first, seed = self.settings.part[0] - 1, self.settings.seed
-        outline = self.worker.ask.outline_for(self.worker.ask.setup(seed, first, True))
-        yield from self.begin(outline)
+        yield from self.begin(ask.outline_for(ask.setup(seed, 0)))
         for index in self.indices(total):
-            setup = self.worker.ask.setup(seed, index, index == first)
+            setup = ask.setup(seed, index)
             for life in self._lives(setup, math.ceil(LIVES * pace), hash((seed, index))):
                 yield from self._live(setup, life, index)
 
@@ -124,8 +117,10 @@ class ServingSearch(Search):
     def _live(self, setup: Recipe, life: list[Step], index: int) -> Attempts:
         """A trial for each step. After a known hazard the life goes on without that hazard."""
         for count in range(1, len(life) + 1):
-            case, avoid = setup | {"steps": to_json(life[:count])}, self.triage.avoid()
-            case = self.worker.ask.strip(case, avoid) if avoid else case
+            case, avoid = (
+                self.unmasked(setup | {"steps": to_json(life[:count])}),
+                self.triage.avoid(),
+            )
             yield (attempt := self.attempt(Trial(LAW, case), index))
             if attempt.outcome.status != "passed" and self.triage.avoid() == avoid:
                 return

@@ -35,8 +35,9 @@ class ServingService(Service):
         self._parts = parts
         self._session: Session | None = None  # the latest, unless it failed
 
-    def setup(self, seed: int, index: int, roomy: bool) -> Recipe:
-        return self.deployment.draw(Random(f"{seed} {index}"), roomy).to_json()
+    def setup(self, seed: int, index: int) -> Recipe:
+        """On the first setup, the tour can reach every goal."""
+        return self.deployment.draw(Random(f"{seed} {index}"), roomy=not index).to_json()
 
     def outline_for(self, setup: Recipe) -> Outline:
         """The goals are those that the tour can reach on this setup."""
