@@ -43,10 +43,11 @@ def _kernel(parts: list[KernelReport]) -> KernelReport:
     findings = _findings([finding for each in parts for finding in each.findings])
     due = sum(map(_due, parts))
     refused = sum(each.refused_share * _due(each) for each in parts) / due if due else 0
+    passed = any(each.verdict == "pass" for each in parts)
     absent = [set(each.no_longer_failing) for each in parts]
     whole = replace(
         worst,
-        verdict="incomplete" if worst.verdict == "not_run" and cases else worst.verdict,
+        verdict="incomplete" if worst.verdict == "not_run" and passed else worst.verdict,
         mode=min((each.mode for each in parts), key=_WEAKEST_FIRST.index),
         cases=cases,
         planned=due if any(each.planned for each in parts) else 0,
