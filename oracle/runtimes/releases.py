@@ -46,6 +46,7 @@ ENGINES = {
         whole=True,
         companions=("apache-tvm-ffi==0.1.16",),
     ),
+    "fla": Engine("fla-core", "fla", ("0.6.2",), whole=True, companions=("einops==0.8.1",)),
     "openvino": Engine("openvino", "openvino", ("2026.5.1",), whole=True),
     "jax": Engine(
         *("jax", "jax", ("0.10.2", "0.11.2", "0.12.1")),

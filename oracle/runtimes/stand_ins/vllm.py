@@ -4,6 +4,7 @@ import contextlib
 import enum
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -23,11 +24,19 @@ QuantMode = enum.IntEnum(
 )
 
 
+class Capability(NamedTuple):
+    major: int
+    minor: int
+
+
 class Platform:
     """What the kernel files ask of `current_platform`."""
 
-    def get_device_capability(self) -> tuple[int, int]:
-        return gpu().capability
+    def get_device_capability(self, device: int = 0) -> Capability:
+        return Capability(*gpu().capability)
+
+    def get_device_name(self, device: int = 0) -> str:
+        return torch.cuda.get_device_name(device) if torch.cuda.is_available() else "NVIDIA H100"
 
     def has_device_capability(self, capability: int) -> bool:
         return gpu().capability >= divmod(capability, 10)
@@ -90,6 +99,7 @@ STUBS: Stubs = {
     "vllm.triton_utils.allocation": UNUSED,
     "vllm.utils.gpu_sync_debug": {"gpu_sync_allowed": contextlib.nullcontext},
     "vllm.utils.math_utils": {
+        "cdiv": triton.cdiv,
         "RCP_LN2": 1 / math.log(2),
         "next_power_of_2": triton.next_power_of_2,
         "largest_power_of_2_divisor": lambda n: n & -n,
@@ -97,7 +107,11 @@ STUBS: Stubs = {
     "vllm.utils.mem_utils": {"get_max_shared_memory_bytes": lambda: gpu().shared_memory},
     "vllm.utils.nccl": UNUSED,
     "vllm.utils.platform_utils": {"num_compute_units": lambda *_: gpu().multiprocessors, **UNUSED},
-    "vllm.utils.torch_utils": {"is_quantized_kv_cache": _is_quantised, **UNUSED},
+    "vllm.utils.torch_utils": {
+        "async_tensor_h2d": torch.as_tensor,
+        "is_quantized_kv_cache": _is_quantised,
+        **UNUSED,
+    },
     "vllm.v1.attention.backends.utils": {"NULL_BLOCK_ID": 0, "PAD_SLOT_ID": -1, **UNUSED},
     "vllm.v1.kv_cache_interface": {
         "KVQuantMode": QuantMode,
