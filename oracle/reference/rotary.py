@@ -1,17 +1,22 @@
-"""Rotary position embedding, alone and fused with the cache write."""
+"""Rotary position embedding, on one axis or three, and fused with the norm or the cache write."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 
 from oracle.reference._checks import at_least, below, has_shape
 from oracle.reference.cache import Scale, cache_write
+from oracle.reference.norm import qk_norm
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Float64, Int, Shaped
     from torch import Tensor
+
+SECTION_STYLES = ("blocks", "interleaved", "round_robin")
 
 
 def rope_table(
@@ -37,21 +42,67 @@ def rope_table(
     return torch.cat([angle.cos(), angle.sin()], 1).to(dtype)
 
 
+def section_axes(sections: Sequence[int], section_style: str = "blocks") -> list[int]:
+    """The axis (time 0, height 1, width 2) whose position turns each of sum(sections) pairs.
+
+    "blocks" is three runs. In the other styles the axes take turns: "interleaved" gives time the
+    turns that an axis has left over, and "round_robin" gives them to the next axis that has room.
+    """
+    if len(sections) != 3 or any(type(count) is not int or count < 0 for count in sections):
+        raise ValueError(f"sections must be three counts of pairs; got {sections}")
+    if section_style not in SECTION_STYLES:
+        styles = ", ".join(SECTION_STYLES)
+        raise ValueError(f"section_style must be one of {styles}; got {section_style!r}")
+    if section_style == "blocks":
+        return [axis for axis, count in enumerate(sections) for _ in range(count)]
+    if section_style == "interleaved":
+        return [i % 3 if i < 3 * sections[i % 3] else 0 for i in range(sum(sections))]
+    left, axes = list(sections), []
+    for i in range(sum(sections)):
+        axes.append(next(axis % 3 for axis in range(i, i + 3) if left[axis % 3]))
+        left[axes[-1]] -= 1
+    return axes
+
+
+def mrope_angles(
+    positions: Int[Tensor, "3 tokens"],
+    cos_sin: Float[Tensor, "num_positions rotary_size"],
+    axis_map: Int[Tensor, " pairs"],
+) -> Float[Tensor, "tokens rotary_size"]:
+    """Each token's cosines and sines: those of pair i are from row positions[axis_map[i]]."""
+    has_shape((3, None), positions=positions)
+    has_shape((cos_sin.shape[-1] // 2,), axis_map=axis_map)
+    below(3, axis_map=axis_map)
+    below(len(cos_sin), positions=positions)
+    return cos_sin.gather(0, positions.long()[axis_map.long().repeat(2)].T)
+
+
 def rope(
     x: Float[Tensor, "tokens heads head"],
-    positions: Int[Tensor, " tokens"],
+    positions: Int[Tensor, " tokens"] | Int[Tensor, "3 tokens"],
     cos_sin: Float[Tensor, "num_positions rotary_size"],
     *,
     interleaved: bool = False,
+    sections: Sequence[int] | None = None,
+    section_style: str = "blocks",
+    axis_map: Int[Tensor, " pairs"] | None = None,
 ) -> Float64[Tensor, "tokens heads head"]:
     """(a, b) -> (a cos - b sin, b cos + a sin) for each pair of lanes, in float64.
 
     Pair i is lanes (i, i + rotary_size / 2) as in NeoX, or (2i, 2i + 1) if `interleaved` as in
-    GPT-J. Lanes from rotary_size on pass through.
+    GPT-J. Lanes from rotary_size on pass through. With `axis_map`, or the `sections` that stand
+    for one, a token has three positions.
     """
+    has_shape((None, None), cos_sin=cos_sin)
+    if sections is not None:
+        if sum(sections) != (pairs := cos_sin.shape[1] // 2):
+            raise ValueError(f"sections must sum to the {pairs} pairs; got {sections}")
+        axis_map = positions.new_tensor(section_axes(sections, section_style))
+    if axis_map is not None:
+        cos_sin = mrope_angles(positions, cos_sin, axis_map)
+        positions = torch.arange(len(cos_sin), device=x.device)
     has_shape((None,), positions=positions)
     has_shape((len(positions), None, None), x=x)
-    has_shape((None, None), cos_sin=cos_sin)
     below(len(cos_sin), positions=positions)
     size = cos_sin.shape[1]
     if size % 2 or size > x.shape[2]:
@@ -63,6 +114,31 @@ def rope(
     a, b = out[..., first], out[..., second]
     out[..., first], out[..., second] = a * cos - b * sin, b * cos + a * sin
     return out
+
+
+def norm_rope(
+    q: Float[Tensor, "tokens q_heads head"],
+    k: Float[Tensor, "tokens kv_heads head"],
+    q_weight: Float[Tensor, " head"],
+    k_weight: Float[Tensor, " head"],
+    positions: Int[Tensor, " tokens"] | Int[Tensor, "3 tokens"],
+    cos_sin: Float[Tensor, "num_positions rotary_size"],
+    *,
+    eps: float,
+    k_eps: float | None = None,
+    weight_offset: float = 0.0,
+    interleaved: bool = False,
+    sections: Sequence[int] | None = None,
+    section_style: str = "blocks",
+    axis_map: Int[Tensor, " pairs"] | None = None,
+) -> tuple[Float64[Tensor, "tokens q_heads head"], Float64[Tensor, "tokens kv_heads head"]]:
+    """`qk_norm` over all lanes of each head, and then `rope`."""
+    q, k = qk_norm(q, k, q_weight, k_weight, eps=eps, k_eps=k_eps, weight_offset=weight_offset)
+    turn = partial(
+        rope, interleaved=interleaved, sections=sections, section_style=section_style,
+        axis_map=axis_map,
+    )  # fmt: skip
+    return turn(q, positions, cos_sin), turn(k, positions, cos_sin)
 
 
 def rope_write(

@@ -130,3 +130,51 @@ def test_the_fused_op_rotates_q_and_k_then_writes_k_and_the_plain_v(write, rng, 
     q_out, k_out = ref.rope(q, *turn, **style), ref.rope(k, *turn, **style)
     caches = ref.cache_write(k_out.bfloat16(), *write[1:], **scales)
     assert_same(ref.rope_write(q, k, *write[1:], *turn, **style, **scales), (q_out, k_out, *caches))
+
+
+@given(norm_inputs(), epsilons, st.integers(1, 3))
+def test_each_group_is_a_norm_of_its_own(inputs, eps, groups):
+    x, weight = inputs
+    parts = [(x * (n + 1), weight + n) for n in range(groups)]
+    whole = (torch.cat(each, -1) for each in zip(*parts, strict=True))
+    apart = torch.cat([ref.rms_norm(*each, eps=eps) for each in parts], -1)
+    assert_close(ref.rms_norm(*whole, eps=eps, group_size=len(weight)), apart)
+
+
+@given(norm_inputs(), epsilons, st.sampled_from(["silu", "sigmoid"]))
+def test_a_gate_multiplies_the_sum_or_its_norm(inputs, eps, activation):
+    (x, weight), residual, gate = inputs, inputs[0].flip(0), 30 * inputs[0].flip(1)
+    factor = getattr(torch.nn.functional, activation)(gate)
+    fused = {"eps": eps, "residual": residual, "gate": gate, "activation": activation}
+    first, last = (ref.rms_norm(x, weight, gate_first=each, **fused) for each in (True, False))
+    assert_close(first, ref.rms_norm((x + residual) * factor, weight, eps=eps))
+    assert_close(last, ref.rms_norm(x + residual, weight, eps=eps) * factor)
+
+
+@given(st.tuples(*[st.integers(0, 9)] * 3), st.sampled_from(["blocks", "round_robin"]))
+def test_each_axis_gets_its_section_of_pairs(sections, style):
+    assert tuple(map(ref.section_axes(sections, style).count, range(3))) == sections
+
+
+@given(st.integers(0, 9))
+def test_equal_sections_take_turns_alike_in_both_styles(count):
+    for style in ("interleaved", "round_robin"):
+        assert ref.section_axes((count,) * 3, style) == [0, 1, 2] * count
+
+
+@given(rope_inputs(), st.tuples(positions, positions, positions), rngs, st.booleans())
+def test_three_axes_are_three_rotations_that_each_keep_their_pairs(inputs, rows, rng, interleaved):
+    (x, table), style = inputs, {"interleaved": interleaved}
+    axis_map = torch.randint(3, (table.shape[1] // 2,), generator=rng)
+    stepwise = x
+    for axis, row in enumerate(rows):
+        own = torch.where((axis_map == axis).repeat(2), table, table[0])
+        stepwise = ref.rope(stepwise, row, own, **style)
+    assert_close(ref.rope(x, torch.stack(rows), table, axis_map=axis_map, **style), stepwise)
+
+
+@given(rope_inputs(), positions, epsilons)
+def test_without_weights_the_norm_and_the_rotation_commute(inputs, m, eps):
+    (x, table), ones = inputs, torch.ones(inputs[0].shape[2])
+    fused, _ = ref.norm_rope(x, x, ones, -ones, m, table, eps=eps)
+    assert_close(fused, ref.rms_norm(ref.rope(x, m, table), ones, eps=eps))

@@ -122,9 +122,9 @@ def test_verify_judges_a_rotation():
 @pytest.mark.parametrize(
     ("name", "changes", "complaint"),
     [
-        ("merge", {"tokens": 2**40}, "number of elements"),
+        ("merge", {"tokens": 2**30}, "number of elements"),
         ("merge", {"empty": ["c"]}, "empty side"),
-        ("norm_cast_before", {"head_size": 2**20}, "head_size"),
+        ("norm_cast_before", {"head_size": 2**40}, "head_size"),
         ("rope_in_float32", {"max_position": 2**40}, "max_position"),
         ("rope_write", {"rotary_factor": 2}, "rotary_factor"),
         ("copy", {"pairs": 2**40}, "pairs"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, cast
 
@@ -87,6 +87,7 @@ class NormStudy(Generic[Inputs]):
     sides: Callable[[Inputs], Mapping[str, Side]]  # by the name of the result
     nudge: Callable[[Inputs, Stream], Inputs]
     finish: Callable[[Inputs, Tensor, Tensor], Tensor] = lambda inputs, tokens, y: y
+    guesses: Sequence[Guess] = ()  # beyond those of any norm
 
     def __call__(self, diagnosis: Diagnosis) -> Explanation | None:
         op, case, name = diagnosis.op, diagnosis.case, diagnosis.violation.evidence.get("result")
@@ -94,7 +95,7 @@ class NormStudy(Generic[Inputs]):
             return None
         calls = diagnosis.calls(_other_values(case), _other_arguments(op, case))
         observations = [self._rows(op, call, name) for call in calls]
-        hypotheses = [*_eps(op, name), *_weights(op, name), *_sums(case.head_size)]
+        hypotheses = [*self.guesses, *_eps(op, name), *_weights(op, name), *_sums(case.head_size)]
         if mistakes := survivors([_hypothesis(*each) for each in hypotheses], observations):
             return agreed(mistakes)
 

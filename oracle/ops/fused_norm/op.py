@@ -106,16 +106,14 @@ class FusedNorm(DefinedOp[FusedCase]):
         """The name of the norm's result. A kernel with a residual may leave it in x."""
         return "x" if self.kernel.names("residual") and not self.kernel.names("out") else "out"
 
-    def _sum_name(self, case: FusedCase) -> str | None:
-        """Given None for its residual, a kernel may still return x as the sum."""
-        if "residual" in case.given:
-            return "residual"
-        return "sum" if self.kernel.names("residual") else None
-
     def results(self, inputs: Tensors[FusedCase]) -> Sequence[Result]:
-        (out,), name = super().results(inputs), self._sum_name(inputs.case)
-        sums = [out._replace(name=name, optional=name == "sum")] if name else []
-        return [out._replace(name=self.normed), *sums]
+        (out,) = super().results(inputs)
+        found = [out._replace(name=self.normed)]
+        if "residual" in inputs.case.given:
+            found.append(out._replace(name="residual"))
+        elif self.kernel.names("residual"):  # given None, it may still return a second value
+            found.append(out._replace(name="unjudged", optional=True))
+        return found
 
     def expectations(
         self, inputs: Tensors[FusedCase], formula: Piece | None = None
@@ -123,15 +121,14 @@ class FusedNorm(DefinedOp[FusedCase]):
         if not (of_the_norm := super().expectations(inputs, formula)):
             return {}
         found = {self.normed: of_the_norm["out"]}
-        if name := self._sum_name(inputs.case):
-            x = inputs.tensors["x"].double()
-            residual = inputs.tensors[name].double() if name == "residual" else 0 * x
+        if "residual" in inputs.tensors:
+            x, residual = (inputs.tensors[name].double() for name in ("x", "residual"))
             bound = sum_bound(x, residual, self.precision(inputs.case.dtype))
-            found[name] = Within(x + residual, bound, secondary=True)
+            found["residual"] = Within(x + residual, bound, secondary=True)
         return found
 
     def defined(self, inputs: Tensors[FusedCase], outputs: Outputs) -> Outputs:
-        return outputs
+        return {name: x for name, x in outputs.items() if name != "unjudged"}
 
 
 def _draw_group(rng: Random, width: int, most_groups: float) -> int:

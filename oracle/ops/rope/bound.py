@@ -1,4 +1,4 @@
-"""How far a right rotation can be from the exact result. docs/ops.md derives it."""
+"""How far a right rotation can be from the exact result. docs/ops/rope.md derives it."""
 
 from __future__ import annotations
 
@@ -21,11 +21,7 @@ def rope_bound(
     size, unit = cos_sin.shape[1], precision.operands.unit
     relative = (2 + precision.rounds_inputs) * unit + 2 * precision.sums.unit
     errors = cos_sin.double().abs() * (relative * (1 + 4 * unit)) + 2 * precision.tiny
-    of_cos, of_sin = errors[:, None].unflatten(2, (2, size // 2)).unbind(2)
-    bound = x.double().abs_()
-    shape, axis = ((size // 2, 2), -1) if interleaved else ((2, size // 2), -2)
-    lanes = bound[..., :size].unflatten(2, shape)
-    lanes.copy_(lanes * of_cos.unsqueeze(axis) + lanes.flip(axis) * of_sin.unsqueeze(axis))
+    bound = turned_sizes(x, errors, interleaved)
     bound[..., :size].add_(y[..., :size].abs(), alpha=precision.result.unit).add_(
         5 * precision.tiny
     )
@@ -34,11 +30,25 @@ def rope_bound(
     return bound
 
 
+def turned_sizes(x: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
+    """|a cos| + |b sin| for the lanes that turn, and |x| for the others."""
+    size, sizes = cos_sin.shape[1], x.double().abs()
+    cos, sin = cos_sin[:, None].abs().unflatten(2, (2, size // 2)).unbind(2)
+    shape, axis = ((size // 2, 2), -1) if interleaved else ((2, size // 2), -2)
+    lanes = sizes[..., :size].unflatten(2, shape)
+    lanes.copy_(lanes * cos.unsqueeze(axis) + lanes.flip(axis) * sin.unsqueeze(axis))
+    return sizes
+
+
+def turned(x: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
+    return rope(x, torch.arange(len(x)), cos_sin, interleaved=interleaved)
+
+
 def expect_rope(rotation: Rotation, precision: Precision) -> Expectations:
-    cos_sin, interleaved = rotation.table.at(rotation.positions), rotation.case.interleaved
+    cos_sin, interleaved = rotation.angles(), rotation.case.interleaved
 
     def expect(x: Tensor) -> Within:
-        y = rope(x, torch.arange(len(x)), cos_sin, interleaved=interleaved)
+        y = turned(x, cos_sin, interleaved)
         return Within(y, rope_bound(x, y, cos_sin, interleaved, precision))
 
     return {"q": expect(rotation.q), "k": expect(rotation.k)}

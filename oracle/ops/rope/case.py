@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from oracle.core.case import Case, require_range
+from oracle.core.case import MAX_ELEMENTS, Case, require, require_range
+from oracle.core.formats import torch_dtype
 from oracle.core.memory import Memory
 from oracle.core.stream import Stream
-from oracle.declare import choose
-from oracle.ops.rowwise.case import HeadsCase
+from oracle.declare import MAX_HEAD_SIZE, MAX_HEADS, choose
+from oracle.ops.rope.images import among_images, in_proportion
+from oracle.reference.rotary import SECTION_STYLES, mrope_angles, section_axes
+from oracle.spec import probes
+from oracle.spec.probes import within_half
 
 MAX_POSITION = 2**24
 MAX_TABLE_ELEMENTS = 2**30
@@ -43,7 +49,7 @@ class Rotary(Case):
     def validate(self) -> None:
         super().validate()
         choose("order of positions", self.order, ORDERS)
-        require_range("head_size", self.head_size, 2, MAX_POSITION)
+        require_range("head_size", self.head_size, 2, 16 * MAX_HEAD_SIZE)
         require_range("rotary_factor", self.rotary_factor, 0, 1)
         for name in ("max_position", "spare_rows"):
             require_range(name, getattr(self, name), 0, MAX_POSITION)
@@ -52,8 +58,66 @@ class Rotary(Case):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RopeCase(Rotary, HeadsCase):
-    pass
+class RopeCase(Rotary):
+    """Each head comes from a probe of the norm, times a power of two from `exponents`."""
+
+    tokens: int
+    heads: tuple[int, int]
+    probe: str = "normal"
+    exponents: tuple[int, int] = (0, 0)
+    sections: tuple[int, ...] | None = None  # with them, images lie among the text
+    section_style: str = "blocks"
+    shuffled: bool = False  # the pairs take their axes in an order that only `axis_map` can tell
+
+    @property
+    def q_heads(self) -> int:
+        return self.heads[0]
+
+    @property
+    def kv_heads(self) -> int:
+        return self.heads[1]
+
+    def but(self, **changes: object) -> Self:
+        """Sections keep their proportions when the rotary size changes."""
+        case = super().but(**changes)
+        if self.sections and "sections" not in changes and case.rotary_size != self.rotary_size:
+            return case.but(sections=in_proportion(self.sections, case.rotary_size // 2))
+        return case
+
+    def validate(self) -> None:
+        super().validate()
+        choose("probe", self.probe, probes.PROBES)
+        low, high = self.exponents
+        require(-149 <= low <= high <= 60, "exponents must rise, from -149 to at most 60")
+        for count in self.heads:
+            require_range("a number of heads", count, 1, MAX_HEADS)
+        elements = self.tokens * max(self.heads) * self.head_size
+        require_range("the number of elements", elements, 0, MAX_ELEMENTS)
+        choose("section_style", self.section_style, SECTION_STYLES)
+        wanted = f"three counts that sum to the {self.rotary_size // 2} pairs"
+        require(self.sections_fit, f"sections must be {wanted}, not {self.sections}")
+
+    @property
+    def sections_fit(self) -> bool:
+        counts, pairs = self.sections, self.rotary_size // 2
+        return counts is None or (len(counts) == 3 and min(counts) >= 0 and sum(counts) == pairs)
+
+    def values(self, name: str, heads: int) -> Tensor:
+        exponents = within_half(self.exponents) if self.dtype == "float16" else self.exponents
+        shape, stream = (self.tokens, heads, self.head_size), Stream(self.seed, name)
+        return probes.rows(stream, self.probe, exponents, torch_dtype(self.dtype), *shape)
+
+    def axis_map(self) -> Tensor | None:
+        if not self.sections:
+            return None
+        axes = torch.tensor(section_axes(self.sections, self.section_style), dtype=torch.int32)
+        return axes[Stream(self.seed, "axes").permutation(len(axes))] if self.shuffled else axes
+
+    def positions(self) -> Tensor:
+        text = draw_positions(self, self.tokens)
+        if not self.sections:
+            return text
+        return among_images(Stream(self.seed, "images"), text, self.max_position + 1)
 
 
 @dataclass(frozen=True)
@@ -76,17 +140,22 @@ class Table:
 
 @dataclass(frozen=True)
 class Rotation:
-    case: Rotary
+    """With an `axis_map`, the positions are [3, tokens]. With `weights`, a norm comes first."""
+
+    case: RopeCase
     q: Tensor
     k: Tensor
     positions: Tensor
     table: Table
+    axis_map: Tensor | None = None
+    weights: Mapping[str, Tensor] = field(default_factory=dict)  # by the name of the argument
 
-
-def build(case: RopeCase) -> Rotation:
-    q, k = case.values("q", case.q_heads), case.values("k", case.kv_heads)
-    positions = draw_positions(case, case.tokens)
-    return Rotation(case, q, k, positions, draw_table(case, positions))
+    def angles(self) -> Tensor:
+        """A row of cosines and sines for each token."""
+        rows = self.table.at(self.positions.flatten().contiguous())
+        if self.axis_map is None:
+            return rows
+        return mrope_angles(torch.arange(len(rows)).view_as(self.positions), rows, self.axis_map)
 
 
 def draw_positions(case: Rotary, tokens: int) -> Tensor:
@@ -118,8 +187,9 @@ def draw_table(case: Rotary, positions: Tensor) -> Table:
     With t = tan(angle / 2), the cosine and the sine are exactly rounded quotients.
     """
     stream, pairs = Stream(case.seed, "table"), case.rotary_size // 2
-    length = max([case.max_position, *positions.sort().values[-1:].tolist()]) + 1 + case.spare_rows
-    known = torch.arange(length) if 2 * pairs * length <= _FULL_TABLE else positions.unique()
+    used = positions.unique()
+    length = max([case.max_position, *used[-1:].tolist()]) + 1 + case.spare_rows
+    known = torch.arange(length) if 2 * pairs * length <= _FULL_TABLE else used
     t = 2 * stream.uniform(len(known), pairs).double() - 1
     signs = stream.signs(len(known), 1, pairs).double()
     if case.slow:

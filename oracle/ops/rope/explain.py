@@ -1,16 +1,23 @@
-"""Why a rotation is wrong, whether it stands alone or is fused with a write."""
+"""Why a rotation is wrong, whether it stands alone or is fused with a norm or a write."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import permutations
+from operator import add, itemgetter
 
 import torch
 from torch import Tensor
 
 from oracle.core.explain import Call, Diagnosis, Hypothesis, agreed, survivors
 from oracle.core.op import Explanation
+from oracle.ops.rope.case import RopeCase, Rotary, Rotation
+from oracle.ops.rope.images import in_proportion
+from oracle.reference.rotary import SECTION_STYLES
+
+Change = Callable[[Rotation], Rotation]  # the inputs of a write have the same fields
+_AXES = ("time", "height", "width")
 
 
 def overread(diagnosis: Diagnosis) -> Explanation | None:
@@ -26,19 +33,22 @@ def overread(diagnosis: Diagnosis) -> Explanation | None:
     return None
 
 
-def wrong_rotation(diagnosis: Diagnosis, longer: Any) -> Explanation | None:
+def wrong_rotation(diagnosis: Diagnosis, longer: Rotary) -> Explanation | None:
     """`longer` is the failing case with several tokens."""
     if not diagnosis.first or diagnosis.violation.evidence["result"] not in ("q", "k"):
         return None
     case = diagnosis.case
     varied = longer.but(max_position=40, spare_rows=20, order="random", exponents=(0, 0))
     # Position 0 does not turn, so many hypotheses fit a small case: they must foresee this one too.
-    calls = diagnosis.calls([varied], [varied.but(interleaved=not case.interleaved)])
+    others = [varied.but(interleaved=not case.interleaved)]
+    if vars(case).get("sections"):  # styles differ most where the sections are far from thirds
+        others.append(varied.but(sections=in_proportion((1, 2, 6), case.rotary_size // 2)))
+    calls = diagnosis.calls([varied], others)
     return _wrapped(diagnosis) or agreed(survivors(_hypotheses(diagnosis), calls))
 
 
 def _hypotheses(diagnosis: Diagnosis) -> Iterator[Hypothesis[Call]]:
-    def hypothesis(cause: str, headline: str, change: Callable[[Any], Any]) -> Hypothesis[Call]:
+    def hypothesis(cause: str, headline: str, change: Change) -> Hypothesis[Call]:
         return diagnosis.changed(Explanation(cause, headline), change)
 
     if diagnosis.case.interleaved:
@@ -56,27 +66,60 @@ def _hypotheses(diagnosis: Diagnosis) -> Iterator[Hypothesis[Call]]:
     yield hypothesis("misordered-sin", "The pairs turn in the wrong direction.", backwards)
     swapped = _tabled(lambda cos, sin: (sin, cos))
     yield hypothesis("misordered-cos-sin", "The cosines and the sines are swapped.", swapped)
-    counted = _placed(lambda positions: torch.arange(len(positions)))
+    counted = _placed(lambda positions: _steps(positions).expand_as(positions))
     yield hypothesis("ignored-positions", "Token t turns as if it were at position t.", counted)
-    run = _placed(lambda positions: positions[:1] + torch.arange(len(positions)))
+    run = _placed(lambda positions: positions[..., :1] + _steps(positions))
     yield hypothesis("ignored-positions", "The positions are taken to be consecutive.", run)
     earlier = _placed(lambda positions: positions - 1)
     yield hypothesis("wrong-position", "Each token turns as the position before it.", earlier)
+    if isinstance(diagnosis.case, RopeCase) and diagnosis.case.sections:
+        yield from (hypothesis(*each) for each in _of_three_axes(diagnosis.case))
 
 
-def _styled(interleaved: bool) -> Callable[[Any], Any]:
+def _of_three_axes(case: RopeCase) -> Iterator[tuple[str, str, Change]]:
+    for axis, name in enumerate(_AXES):
+        headline = f"Every pair turns by the position in {name}."
+        yield "ignored-sections", headline, _placed(itemgetter([axis] * 3))
+    for order in list(permutations(range(3)))[1:]:
+        names = ", ".join(_AXES[axis] for axis in order)
+        headline = f"The rows of positions are read as {names}."
+        yield "misordered-axes", headline, _placed(itemgetter(list(order)))
+    for style in SECTION_STYLES:
+        if style != case.section_style or case.shuffled:
+            headline = f'The pairs take their axes in the style "{style}".'
+            yield "wrong-section-style", headline, _sectioned(style, (0, 0, 0))
+    for steps in permutations((1, -1, 0)) if not case.shuffled else ():
+        giver, taker = (_AXES[steps.index(step)] for step in (-1, 1))
+        headline = f"The section of {taker} is one pair too long, and that of {giver} too short."
+        yield "wrong-sections", headline, _sectioned(case.section_style, steps)
+
+
+def _sectioned(style: str, steps: Sequence[int]) -> Change:
+    def change(inputs: Rotation) -> Rotation:
+        sections = tuple(map(add, inputs.case.sections or (), steps))
+        case = inputs.case.but(sections=sections, section_style=style, shuffled=False)
+        return replace(inputs, axis_map=case.axis_map()) if case.sections_fit else inputs
+
+    return change
+
+
+def _steps(positions: Tensor) -> Tensor:
+    return torch.arange(positions.shape[-1])
+
+
+def _styled(interleaved: bool) -> Change:
     return lambda inputs: replace(inputs, case=inputs.case.but(interleaved=interleaved))
 
 
-def _tabled(change: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> Callable[[Any], Any]:
-    def changed(inputs: Any) -> Any:
+def _tabled(change: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> Change:
+    def changed(inputs: Rotation) -> Rotation:
         rows = torch.cat(change(*inputs.table.rows.chunk(2, 1)), 1)
         return replace(inputs, table=replace(inputs.table, rows=rows))
 
     return changed
 
 
-def _placed(change: Callable[[Tensor], Tensor]) -> Callable[[Any], Any]:
+def _placed(change: Callable[[Tensor], Tensor]) -> Change:
     return lambda x: replace(x, positions=change(x.positions).clamp(0, x.table.length - 1))
 
 

@@ -12,15 +12,18 @@ import torch
 from oracle.core.formats import torch_dtype
 from oracle.core.op import Config
 from oracle.core.recorded.arrays import Call, gathered
-from oracle.core.recorded.excerpt import HeadsExcerpt, Tensors, converted, pick
+from oracle.core.recorded.excerpt import HeadsExcerpt, Summary, Tensors, converted, pick, summary
 from oracle.core.recorded.op import EARLY, Fields, Recorded
 from oracle.core.sizes import Size, edgy, fewer
 from oracle.core.views import TOKEN_VIEWS
-from oracle.ops.rope.case import RopeCase, Rotation, Table, draw_positions
+from oracle.ops.rope.case import RopeCase, Rotation, Table
+from oracle.ops.rope.op import Rope
 
 
 @dataclass(frozen=True, kw_only=True)
 class RopeExcerpt(HeadsExcerpt, RopeCase):
+    weight_offset: float = 0.0  # that of the kernel which was recorded
+
     def opened(self) -> Self:
         return self if self.starts else self.but(starts=((0, 0),))
 
@@ -28,42 +31,65 @@ class RopeExcerpt(HeadsExcerpt, RopeCase):
         return self.but(starts=((self.starts[0][0] + first, 0),), tokens=tokens)
 
 
-class RecordedRope(Recorded[RopeExcerpt, Rotation], records=["rope"]):
+class RecordedRope(
+    Recorded[RopeExcerpt, Rotation], Rope[RopeExcerpt], records=["rope", "norm_rope"]
+):
     excerpt_type = RopeExcerpt
     unread = ("cos_sin",)
     strided = ("q", "k")
 
     def holds(self, case: RopeExcerpt) -> Mapping[str, int]:
-        return {"q": 3, "k": 3, "positions": 1, "cos_sin": 3}
+        """On three axes, a token has three positions in a row, and their rows of the table."""
+        vectors = ["positions", *self.weights, *["axis_map"] * bool(case.sections)]
+        return {"q": 3, "k": 3, "cos_sin": 3} | dict.fromkeys(vectors, 1)
 
     def read(self, call: Call) -> tuple[Fields, Tensors]:
-        positions = self.given(call.given, "positions", 1).long()
+        given, table = self.given(call.given, "positions"), self.given(call.given, "cos_sin", 2)
+        positions = given.long().t().flatten()
         rows = gathered(call.arrays["cos_sin"], 0, positions).float()
-        given = call.given | {"cos_sin": rows, "positions": torch.arange(len(rows))}
-        results = [torch.empty_like(self.given(given, name)) for name in "qk"]
-        rotation, _ = self.from_arguments(given, results)
+        own = {"cos_sin": rows.new_empty(1, table.shape[1]), "positions": torch.zeros_like(given)}
+        rotation = self.rotation_of(call.given | own)
         top = max(positions.tolist(), default=0)
         fields = vars(rotation.case) | {"order": "random", "max_position": top}
         tensors = {"positions": positions, "cos_sin": rows.unflatten(1, (2, -1))}
-        return fields, {"q": rotation.q, "k": rotation.k, **tensors}
+        tensors |= {} if rotation.axis_map is None else {"axis_map": rotation.axis_map}
+        fields["weight_offset"] = self.options.weight_offset
+        return fields, {"q": rotation.q, "k": rotation.k, **tensors, **rotation.weights}
 
     def select(self, case: RopeExcerpt, tensors: Tensors) -> Tensors:
         tokens, dtype = case.starts[0][0] + torch.arange(case.tokens), torch_dtype(case.dtype)
-        return {
+        axes, pairs = 3 if "axis_map" in tensors else 1, case.rotary_size // 2
+        rows = (axes * tokens[:, None] + torch.arange(axes if case.sections else 1)).flatten()
+        found = {
             "q": converted(pick(tensors["q"], tokens, case.head_ids(0), case.head_size), dtype),
             "k": converted(pick(tensors["k"], tokens, case.head_ids(1), case.head_size), dtype),
-            "positions": pick(tensors["positions"], tokens).int(),
-            "cos_sin": pick(tensors["cos_sin"], tokens, 2, case.rotary_size // 2),
+            "positions": pick(tensors["positions"], rows).int(),
+            "cos_sin": pick(tensors["cos_sin"], rows, 2, pairs),
         }
+        found |= {x: converted(pick(tensors[x], case.head_size), dtype) for x in self.weights}
+        return found | ({"axis_map": pick(tensors["axis_map"], pairs)} if case.sections else {})
 
     def assemble(self, case: RopeExcerpt, tensors: Tensors) -> Rotation:
         positions = tensors["positions"].long() % (case.max_position + 1)
-        positions = positions if case.order == "random" else draw_positions(case, case.tokens)
+        positions = positions if case.order == "random" else case.positions().t().flatten()
         known, kind = positions.unique(return_inverse=True)
-        tokens = torch.arange(case.tokens)
-        first = known.scatter_reduce(0, kind, tokens, "amin", include_self=False)
+        rows = torch.arange(len(positions))
+        first = known.scatter_reduce(0, kind, rows, "amin", include_self=False)
         table = Table(case.max_position + 1, known, tensors["cos_sin"][first].flatten(1))
-        return Rotation(case, tensors["q"], tensors["k"], positions, table)
+        positions = positions.view(-1, 3).T.contiguous() if case.sections else positions
+        axis_map = tensors["axis_map"] if case.shuffled else case.axis_map()
+        weights = {name: tensors[name] for name in self.weights}
+        return Rotation(case, tensors["q"], tensors["k"], positions, table, axis_map, weights)
+
+    def summary(self, case: RopeExcerpt) -> Summary:
+        """A case that has shrunk to text still names a file with three axes."""
+        on_three = "axis_map" in summary(case.tensors, case.sha256).axes
+        return super().summary(case.but(sections=(1, 0, 0)) if on_three else case)
+
+    def mismatch(self, case: RopeExcerpt) -> str | None:
+        if case.recorded and self.weights and case.weight_offset != self.options.weight_offset:
+            return f"the call was recorded with weight_offset={case.weight_offset:g}"
+        return super().mismatch(case)
 
     def part(self, rng: Random, case: RopeExcerpt, size: Size | None) -> RopeExcerpt:
         if not size:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from random import Random
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from oracle.core.case import require
 from oracle.core.op import Condition, Config, Inputs, Op
@@ -42,7 +42,7 @@ class RotaryOp(Op[R, Inputs]):
     def facts(self) -> tuple[str, ...]:
         return ("rotary_size", *super().facts())
 
-    def rotary_axes(self) -> Mapping[str, Sequence[Any]]:
+    def rotary_axes(self) -> Mapping[str, Sequence[object]]:
         styles = (False, True) if self.kernel.names("interleaved") else (False,)
         return {"rotary_factor": _FACTORS, "interleaved": styles}
 

@@ -1,4 +1,4 @@
-"""What models ask of RoPE, alone and with the write. No torch."""
+"""What models ask of RoPE, alone, with the norm and with the write. No torch."""
 
 from collections.abc import Sequence
 
@@ -29,5 +29,13 @@ def _rope_write(task: Task, sizes: Sequence[Size]) -> Layout:
     )
 
 
-PARTS = {"rope": Part("RoPE"), "rope_write": Part("RoPE with cache write")}
-WORKLOADS = [by_token("rope", 16384, _rope), by_token("rope_write", 16384, _rope_write)]
+PARTS = {
+    "rope": Part("RoPE"),
+    "norm_rope": Part("QK norm with RoPE"),
+    "rope_write": Part("RoPE with cache write"),
+}
+WORKLOADS = [
+    by_token("rope", 16384, _rope),
+    by_token("norm_rope", 16384, _rope),
+    by_token("rope_write", 16384, _rope_write),
+]

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from oracle.ops.cache_write import case as writes
 from oracle.ops.cache_write.case import Write, WriteCase
-from oracle.ops.rope.case import Rotary, Rotation, Table, draw_positions, draw_table
-from oracle.ops.rowwise.case import HeadsCase
+from oracle.ops.rope.case import RopeCase, Rotary, Rotation, Table, draw_positions, draw_table
 from oracle.spec.probes import within_half
 
 
@@ -28,13 +27,14 @@ class RopeWriteCase(Rotary, WriteCase):
         return max((total - 1 for new, total in self.lengths if new), default=0)
 
     @property
-    def q_and_k(self) -> HeadsCase:
-        return HeadsCase(
+    def q_and_k(self) -> RopeCase:
+        return RopeCase(
             dtype=self.dtype,
             seed=self.seed,
             tokens=self.rows,
             heads=self.heads,
             head_size=self.head_size,
+            interleaved=self.interleaved,
             exponents=within_half(self.exponents) if self.stored == torch.half else self.exponents,
         )
 
@@ -54,7 +54,7 @@ class RotatedWrite(Write):
 
     @property
     def rotation(self) -> Rotation:
-        return Rotation(self.case, self.q, self.key, self.positions, self.table)
+        return Rotation(self.case.q_and_k, self.q, self.key, self.positions, self.table)
 
 
 def build(case: RopeWriteCase) -> RotatedWrite:

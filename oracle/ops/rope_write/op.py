@@ -5,27 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from random import Random
-from typing import Any
+from typing import cast
 
 from torch import Tensor
 
-from oracle.core.caller import Caller
+from oracle.core.caller import Caller, flattened
 from oracle.core.expectations import Depending, Exact, Expectation, Expectations, Nearest
 from oracle.core.explain import Diagnosis, investigate, stray_write, unwritten
 from oracle.core.formats import FORMATS, Precision
 from oracle.core.memory import Memory
-from oracle.core.op import Config, Explanation, Law, Op, Outputs, Result
+from oracle.core.op import Config, Explanation, Law, Outputs, Result
 from oracle.core.paged.op import heads_in_words
 from oracle.core.sizes import HEADS, Size, chance, counted
 from oracle.core.views import TOKEN_VIEWS
 from oracle.core.violation import Violation
 from oracle.ops.cache_write.judge import STORED, judge_stored
 from oracle.ops.cache_write.op import CacheWrite
-from oracle.ops.rope import op as rope
+from oracle.ops.rope.arguments import pack, read_results, read_rotation, results
 from oracle.ops.rope.bound import expect_rope
 from oracle.ops.rope.explain import wrong_rotation
 from oracle.ops.rope.rotary import ARGUMENTS, RotaryOp, rotary_in_words
-from oracle.ops.rope_write.case import RopeWriteCase, build
+from oracle.ops.rope_write.case import RopeWriteCase, RotatedWrite, build
 from oracle.spec.definition import op
 from oracle.spec.magnitudes import draw_sizes, narrower, sizes_in_words
 
@@ -33,7 +33,7 @@ _PER_ROW = ("q", "key", "value", "slots", "sequence", "position", "positions")
 
 
 @op
-class RopeWrite(RotaryOp[Any, Any], CacheWrite):
+class RopeWrite(RotaryOp[RopeWriteCase, RotatedWrite], CacheWrite):
     name = "rope_write"
     judge_name = "derived bound"
     case_type = RopeWriteCase
@@ -53,13 +53,13 @@ class RopeWrite(RotaryOp[Any, Any], CacheWrite):
         """Whether the kernel may find a token's slot from its position."""
         return not self.kernel.names("slots", "slices")
 
-    def axes(self) -> Mapping[str, Sequence[Any]]:
+    def axes(self) -> Mapping[str, Sequence[object]]:
         return {**super().axes(), "heads": self.options.heads or HEADS, **self.rotary_axes()}
 
-    def geometry(self, config: Config) -> dict[str, Any]:
+    def geometry(self, config: Config) -> dict[str, object]:
         return dict(config)
 
-    def mismatch(self, case: Any) -> str | None:
+    def mismatch(self, case: RopeWriteCase) -> str | None:
         if self.by_position and not case.cached_positions:
             return "the case's positions are not its tokens' places in the cache"
         return super().mismatch(case)
@@ -69,7 +69,7 @@ class RopeWrite(RotaryOp[Any, Any], CacheWrite):
         # An interpreted kernel may run a program for each head of each token.
         work = size.work * (2 if size.interpreted else kv_heads) // (q_heads + kv_heads)
         work //= 1 if size.extreme else 2
-        case: Any = super().generate(rng, config, size._replace(work=work))
+        case = cast(RopeWriteCase, CacheWrite.generate(self, rng, config, size._replace(work=work)))
         case = case.but(
             views=case.views | self.draw_views(rng, dict.fromkeys("qk", TOKEN_VIEWS)),
             exponents=draw_sizes(rng, self.precision(case.dtype), case.k_scale**2),
@@ -80,17 +80,17 @@ class RopeWrite(RotaryOp[Any, Any], CacheWrite):
             case = case.but(seq_lens=(case.seq_lens[0] + 2**16, *case.seq_lens[1:]))
         return case.but(cached_positions=True)
 
-    def plainer(self, case: Any) -> Iterator[Any]:
+    def plainer(self, case: RopeWriteCase) -> Iterator[RopeWriteCase]:
         yield from super().plainer(case)
         yield from (case.but(exponents=each) for each in narrower(case.exponents))
 
-    def smaller(self, case: Any) -> Iterator[tuple[str, Any]]:
+    def smaller(self, case: RopeWriteCase) -> Iterator[tuple[str, RopeWriteCase]]:
         yield from super().smaller(case)
         if case.cached_positions:
             yield "positions", case.but(cached_positions=False, max_position=case.max_seq_len)
         yield from self.smaller_rotary(case)
 
-    def describe(self, case: Any) -> str:
+    def describe(self, case: RopeWriteCase) -> str:
         parts = (
             super()
             .describe(case)
@@ -98,19 +98,19 @@ class RopeWrite(RotaryOp[Any, Any], CacheWrite):
         )
         return ", ".join([parts, rotary_in_words(case), *sizes_in_words(case.exponents)])
 
-    def build(self, case: Any) -> Any:
+    def build(self, case: RopeWriteCase) -> RotatedWrite:
         return build(case)
 
-    def pack(self, inputs: Any, memory: Memory) -> Mapping[str, Any]:
-        return {**super().pack(inputs, memory), **rope.pack(inputs.rotation, memory)}
+    def pack(self, inputs: RotatedWrite, memory: Memory) -> Mapping[str, object]:
+        return {**super().pack(inputs, memory), **pack(inputs.rotation, memory)}
 
-    def results(self, inputs: Any) -> Sequence[Result]:
-        return [*rope.results(inputs.rotation), *super().results(inputs)]
+    def results(self, inputs: RotatedWrite) -> Sequence[Result]:
+        return [*results(inputs.rotation), *super().results(inputs)]
 
-    def defined(self, inputs: Any, outputs: Outputs) -> Outputs:
+    def defined(self, inputs: RotatedWrite, outputs: Outputs) -> Outputs:
         return {name: outputs[name] for name in ("q", "k", *STORED)}
 
-    def expectations(self, inputs: Any) -> Expectations:
+    def expectations(self, inputs: RotatedWrite) -> Expectations:
         case, real = inputs.case, inputs.slots >= 0
         precision = self.precision(case.dtype)
         key = Depending(lambda outputs: _stored_key(outputs["k"][real], case, precision))
@@ -134,8 +134,18 @@ class RopeWrite(RotaryOp[Any, Any], CacheWrite):
     def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
         return investigate(self, violation, caller, stray_write, _rotation, unwritten, _unrotated)
 
-    def from_arguments(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Any, Outputs]:
-        return Op.from_arguments(self, arguments, returned)
+    def from_arguments(
+        self, arguments: Mapping[str, object], returned: object
+    ) -> tuple[RotatedWrite, Outputs]:
+        """q, k and the caches among the arguments are copies from before the call."""
+        given, turn = flattened(returned), read_rotation(self, arguments)
+        outputs = read_results(turn, arguments, given[:2])
+        plain, as_key = CacheWrite(self.kernel), {**arguments, "key": arguments["k"]}
+        write, stored = plain.from_arguments(as_key, given[2:])
+        own = {name: getattr(turn.case, name) for name in ("heads", "rotary_factor", "interleaved")}
+        fields = vars(write) | {"case": RopeWriteCase(**vars(write.case) | own)}
+        inputs = RotatedWrite(**fields, q=turn.q, positions=turn.positions, table=turn.table)
+        return inputs, {**outputs, **stored}
 
 
 def _stored_key(k: Tensor, case: RopeWriteCase, precision: Precision) -> Expectation:

@@ -50,23 +50,26 @@ def launch(
     q: Tensor, k: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: bool,
     write: tuple[object, ...], page_size: int, *written: Tensor,
 ) -> None:  # fmt: skip
-    require_shapes(
-        q=(q, (-1, -1, -1)),
-        k=(k, (len(q), -1, q.shape[-1])),
-        positions=(positions, q.shape[:1]),
-        cos_sin=(cos_sin, (-1, -1)),
-    )
-    rotary = cos_sin.shape[1]
-    if rotary % 2 or not 0 < rotary <= q.shape[2]:
-        raise UsageError(f"cos_sin must have an even width from 2 to {q.shape[2]}, not {rotary}")
+    pairs = count_pairs(q, k, cos_sin)
+    require_shapes(positions=(positions, q.shape[:1]))
     sizes = row_sizes(q, k, cos_sin, *written)
     q_tiles, k_tiles = tiles_of(q, sizes["ROWS"]), tiles_of(k, sizes["ROWS"])
     rotate_both[(q_tiles + k_tiles,)](
         q, *q.stride()[:2], k, *k.stride()[:2], positions, cos_sin, cos_sin.stride(0),
         *write, len(q), q_tiles,
         Q_HEADS=q.shape[1], KV_HEADS=k.shape[1], PAGE=page_size,
-        PAIRS=rotary // 2, INTERLEAVED=bool(interleaved), **sizes,
+        PAIRS=pairs, INTERLEAVED=bool(interleaved), **sizes,
     )  # fmt: skip
+
+
+def count_pairs(q: Tensor, k: Tensor, cos_sin: Tensor) -> int:
+    """How many pairs of each head turn, if the shapes agree."""
+    require_shapes(q=(q, (-1, -1, -1)), k=(k, (len(q), -1, q.shape[-1])))
+    require_shapes(cos_sin=(cos_sin, (-1, -1)))
+    rotary = cos_sin.shape[1]
+    if rotary % 2 or not 0 < rotary <= q.shape[2]:
+        raise UsageError(f"cos_sin must have an even width from 2 to {q.shape[2]}, not {rotary}")
+    return rotary // 2
 
 
 @unspecialised_jit
@@ -114,13 +117,10 @@ def rotate(
 ) -> tl.tensor:  # fmt: skip
     """Rotate a tile of rows in place, and return it. `angles` points at each one's cosines."""
     lane = tl.arange(0, LANES)[None, :]
-    if INTERLEAVED:
-        pair, first, gap = lane // 2, lane % 2 == 0, 1
-    else:
-        pair, first, gap = lane % PAIRS, lane < PAIRS, PAIRS
+    pair, partner, first = partners(lane, PAIRS, INTERLEAVED)
     turns = live[:, None] & (lane < 2 * PAIRS)
     own = load_rows(starts, live, HEAD, LANES, ALIGNED)
-    other = load_lanes(starts, tl.where(first, lane + gap, lane - gap), turns, ALIGNED)
+    other = load_lanes(starts, partner, turns, ALIGNED)
     cos = load_lanes(angles, pair, turns, ALIGNED)
     sin = load_lanes(angles, pair + PAIRS, turns, ALIGNED)
     turned = own.to(tl.float32) * cos + tl.where(first, -other, other) * sin
@@ -128,6 +128,18 @@ def rotate(
     tl.debug_barrier()  # another warp may still have to read its partner from these rows
     store_rows(starts, live, rows, HEAD, ALIGNED)
     return rows
+
+
+@triton.jit
+def partners(
+    lane: tl.tensor, PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each lane's pair, the pair's other lane, and whether the lane is the first of the two."""
+    if INTERLEAVED:
+        pair, first, gap = lane // 2, lane % 2 == 0, 1
+    else:
+        pair, first, gap = lane % PAIRS, lane < PAIRS, PAIRS
+    return pair, tl.where(first, lane + gap, lane - gap), first
 
 
 @triton.jit
