@@ -63,7 +63,14 @@ from oracle.reference.page_maths import (
 )
 from oracle.reference.paged import paged_attention, read_sequence
 from oracle.reference.partitions import Partitions, decode_partitions, reduce_partitions
-from oracle.reference.rotary import can_fuse_rope_write, rope, rope_table, rope_write
+from oracle.reference.rotary import (
+    can_fuse_rope_write,
+    norm_rope,
+    rope,
+    rope_table,
+    rope_write,
+    section_axes,
+)
 from oracle.reference.tables import (
     CsrTable,
     from_csr_table,
@@ -149,6 +156,7 @@ __all__ = [
     "mla_attention",
     "new_token_slots",
     "next_power_of_2",
+    "norm_rope",
     "openvino_attention",
     "openvino_page_bytes",
     "paged_attention",
@@ -164,6 +172,7 @@ __all__ = [
     "rounded_qk_norm",
     "rounded_rms_norm",
     "running_sum",
+    "section_axes",
     "slots_of",
     "sparse_attention",
     "tgi_cache_write",

@@ -67,6 +67,7 @@ def valid_calls():
         "new_token_slots": batch | {"page_size": 3, "tokens": 3},
         "openvino_attention": {"q": q.flatten(1), **flat, **hnd, **metadata},
         "paged_attention": {"q": q, **caches, **batch},
+        "norm_rope": norm | turn,
         "qk_norm": norm,
         "quantise": {"x": key, "dtype": torch.float8_e4m3fn, "scale": 0.3},
         "quantise_per_token": {"x": key, "dtype": torch.int8},
