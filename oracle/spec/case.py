@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _EXPONENTS = {torch.float16: (-149, probes.HALF_EXPONENT)}
 _MOST_POOL_ELEMENTS = 2**33
+_PAST_MOST = 64  # a caller's own sizes may be so many times the largest that are drawn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,7 @@ class DefinedCase(Case):
     given: tuple[str, ...] = ()  # the optional tensors that are not None
     hazards: tuple[str, ...] = ()  # of those that the op adds
     first_slot: int = 0  # how many slots of a pool lie before those that the reference sees
-    unused: str = "zero"  # what a pool's other slots hold
+    unused: str = "zero"  # what a pool's other slots hold, and what else the op calls unused
 
     if TYPE_CHECKING:  # `case_type` sets these
         definition: ClassVar[Definition]
@@ -90,6 +91,10 @@ class DefinedCase(Case):
         probe = self.probe if self.probe in probes.PROBES else "normal"
         return probes.rows(Stream(self.seed, stream), probe, exponents, dtype, *shape)
 
+    def offsets(self) -> Tensor:
+        """Where each sequence begins, and the end. Only the case of a ragged op has them."""
+        raise NotImplementedError
+
     def far(self) -> Self:
         """The case with its slots just past element 2^31 of the largest pool."""
         return self.but(first_slot=2**31 // max(self.slot_elements, 1) + 1)
@@ -108,7 +113,8 @@ class DefinedCase(Case):
         for name, axis in signature.axes.items():
             for each in axis.of.split() or [name]:
                 label = each if axis.of else self.field_of[name]
-                require_range(label, sizes[each], int(not axis.batch), MAX_SIZE)
+                least = int(not axis.batch and name != signature.ragged.rows)
+                require_range(label, sizes[each], least, _PAST_MOST * axis.most or MAX_SIZE)
         for name, value in self.scalars.items():
             values = signature.scalars[name].values
             unsigned = all(isinstance(each, float | int) and each >= 0 for each in values)

@@ -14,6 +14,7 @@ from oracle.core.op import Explanation, Op
 from oracle.declare import UsageError, choose, parameters
 from oracle.spec import signature
 from oracle.spec.op import DefinedOp
+from oracle.spec.ragged import RaggedOp
 from oracle.spec.reference import located
 
 Piece = Callable[..., Any]
@@ -56,6 +57,7 @@ class Definition:
         except UsageError as error:
             raise UsageError(f"the op {self.name}{located(reference)}: {error}") from None
         self.preparations: list[Piece] = []
+        self.unused_parts: list[Piece] = []
         self.probes: dict[str, Piece] = {}
         self.hazards: dict[str, Hazard] = {}
         self.conditions: list[Piece] = []
@@ -64,7 +66,7 @@ class Definition:
         self.laws: dict[str, Piece] = {}
         self.mistakes: list[Mistake] = []
         self.studies: list[Step] = []
-        self.base: type[DefinedOp] = DefinedOp
+        self.base: type[DefinedOp] = RaggedOp if self.signature.ragged.name else DefinedOp
         registry.add(self.name, self.op_type, reference.__module__, self)
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -92,6 +94,14 @@ class Definition:
         It may also name `random`, a stream of random tensors.
         """
         self.preparations.append(self._checked(function, "random"))
+        return function
+
+    def unused(self, function: P) -> P:
+        """What no result may depend on. It returns a dict of masks over tensors' leading axes.
+
+        Those elements hold NaN or infinity or, under `finite_unused_slots`, large values.
+        """
+        self.unused_parts.append(self._checked(function))
         return function
 
     def probe(self, function: P) -> P:
@@ -164,6 +174,7 @@ class Definition:
 
     def extend(self, subclass: Extension) -> Extension:
         """Take over any step of drawing, building or explaining, in a subclass of `DefinedOp`."""
+        require(issubclass(subclass, self.base), f"extend {self.name} from {self.base.__name__}")
         self.base = subclass
         return subclass
 
@@ -188,8 +199,9 @@ def op(**keywords: object) -> Callable[[Piece], Definition]: ...
 def op(reference: Piece | None = None, /, **keywords: object) -> object:
     """Define an op by its reference: a plain torch function with shapes in its annotations.
 
-    A keyword lists the values to draw for an axis or a scalar, or it is `oracle.below`,
-    `oracle.pool` or `oracle.axis`. An op that no annotation can describe is a subclass of `Op`.
+    A keyword lists the values to draw for an axis or a scalar, or it is `oracle.axis`,
+    `oracle.below`, `oracle.offsets` or `oracle.pool`. An op that no annotation can describe is a
+    subclass of `Op`.
     """
     if reference is None:
         return functools.partial(op, **keywords)

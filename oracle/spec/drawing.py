@@ -36,6 +36,7 @@ class Drawing(Op[D, Tensors[D]]):
     definition: ClassVar[Definition]
     signature: ClassVar[Signature]
     stretches = True
+    usual_dtypes: ClassVar[tuple[str, ...]] = ()  # if they are not those of the option `dtypes`
     draw_exponents = staticmethod(draw_sizes)
 
     def __init__(self, kernel: Kernel, device: str = "cpu") -> None:
@@ -108,7 +109,8 @@ class Drawing(Op[D, Tensors[D]]):
         shapes = (*self.signature.tensors.values(), *self.signature.results.values())
         named = {shape.dtype_name for shape in shapes}
         fixed = next((x for x in ("bfloat16", "float16") if x in named), "float32")
-        dtypes = self.options.dtypes if None in named else (fixed,)
+        usual = () if self.options.declares("dtypes") else self.usual_dtypes
+        dtypes = (usual or self.options.dtypes) if None in named else (fixed,)
         return {"dtype": dtypes} | {key: values for key, (_, values) in self._axes.items()}
 
     def sized(self) -> Sequence[str]:
@@ -183,8 +185,11 @@ class Drawing(Op[D, Tensors[D]]):
             # The sizes differ, so that a result with two axes swapped is noticed.
             sizes = {x: 4 + i + rng.randrange(1 + 4 * attempt) for i, x in enumerate(self.free)}
             if case := self._valid(self._case(config, sizes)):
-                return case.but(given=tuple(filter(self.signature.tensors.get, self.features)))
+                return case.but(given=tuple(filter(self._is_optional, self.features)))
         raise UsageError(f"no case of {self.name} could be drawn: {self._complaint}")
+
+    def _is_optional(self, name: str) -> bool:
+        return name in self.signature.tensors and self.signature.tensors[name].optional
 
     def cost(self, config: Config) -> float:
         return self._cost(self._case(config).sizes)
@@ -201,12 +206,12 @@ class Drawing(Op[D, Tensors[D]]):
             floats = {x: rng.choice(self.scalar_values(x)) for x in self._case(config).scalars}
             floats = {x: y for x, y in floats.items() if self.field_of[x] not in config}
             case = self._case(config).having(**floats)
-            sized = self._sized(rng, case, size._replace(edge=None) if attempt else size)
+            sized = self.draw_shape(rng, case, size._replace(edge=None) if attempt else size)
             if valid := self._valid(sized):
                 return self._in_range(self.draw_values(rng, valid))
         raise UsageError(f"no case of {self.name} could be drawn: {self._complaint}")
 
-    def _sized(self, rng: Random, case: D, size: Size) -> D:
+    def draw_shape(self, rng: Random, case: D, size: Size) -> D:
         """The axes take turns, and each has what the earlier ones left of the allowance."""
         sizes, order = case.sizes, rng.sample(self.free, len(self.free))
         order.sort(key=lambda name: name != size.extreme)
@@ -215,10 +220,11 @@ class Drawing(Op[D, Tensors[D]]):
             return self._work(sizes | {name: count}, size) <= share * size.work
 
         for turn, name in enumerate(order):
-            share = 1.0
+            share, axis = 1.0, self.signature.axes[name]
             if name == size.extreme and size.tokens > 2**16 and chance(rng, 0.7):
                 # Passing 2^16 is worth more than the allowance, though not without limit.
                 past = 2**16 + rng.choice((1, 1, 2, 16, 65, edgy(rng, 1400)))
+                past = rng.choice((axis.most, min(past, axis.most))) if axis.most else past
                 if affordable(name, past, _PAST_ALLOWANCE):
                     sizes[name] = past
                     continue
@@ -228,11 +234,12 @@ class Drawing(Op[D, Tensors[D]]):
             if name == size.extreme and size.interpreted:  # one program may take a long row
                 most = min(8 * most, 70_000)
             most = max(largest(most, functools.partial(affordable, name, share=share)), 3)
+            most = min(most, axis.most or most)
             if size.edge is not None:
                 sizes[name] = min(EDGES[size.edge * (2 * self.free.index(name) + 1) % 16], most)
             elif size.extreme in (name, ELEMENTS):
                 sizes[name] = utmost(rng, most >> rng.choice((0, 0, 1, 2)) or 1)
-            elif self.signature.axes[name].batch and not size.extreme and chance(rng, 0.02):
+            elif axis.batch and not size.extreme and chance(rng, 0.02):
                 sizes[name] = 0
             else:
                 sizes[name] = edgy(rng, most)
@@ -266,7 +273,7 @@ class Drawing(Op[D, Tensors[D]]):
         }
         # Some rows are as small as the root of a scalar such as eps, so that it matters.
         small = [x for x in case.scalars.values() if isinstance(x, float) and 0 <= x < 1]
-        optional = [name for name in self.named_features() if name in tensors]
+        optional = filter(self._is_optional, self.named_features())
         probed = rng.choice(floats) if floats and chance(rng, 0.4) else next(iter(floats), "")
         case = case.but(
             seed=rng.randrange(2**31),
@@ -279,10 +286,10 @@ class Drawing(Op[D, Tensors[D]]):
             given=tuple(name for name in optional if chance(rng, 0.7)),
             hazards=tuple(name for name in self.definition.hazards if chance(rng, 0.3)),
         )
-        if not self.signature.pools:
-            return case
-        case = case.but(unused=rng.choice(("large", "nan", "nan", "inf")))
-        far = self.device in ("cpu", "cuda") and chance(rng, 0.05) and self._valid(case.far())
+        if self.signature.pools or self.definition.unused_parts:
+            case = case.but(unused=rng.choice(("large", "nan", "nan", "inf")))
+        movable = self.signature.pools and self.device in ("cpu", "cuda")
+        far = movable and chance(rng, 0.05) and self._valid(case.far())
         return far.but(views={}) if far else case
 
     def _in_range(self, case: D) -> D:

@@ -21,11 +21,19 @@ class Below:
 class Pool:
     """A tensor's first axis counts slots, of which only those in `indexed_by` are in use.
 
-    Those indices are distinct. The other slots hold NaN and must not change, and the slots in use
-    may lie past element 2^31.
+    The other slots hold NaN and must not change, and the slots in use may lie past element 2^31.
     """
 
     indexed_by: str
+    distinct: bool = True  # in a pool that is only read, a slot may be named more than once
+
+
+@dataclass(frozen=True)
+class Offsets:
+    """An integer tensor [seqs + 1] cuts the axis `of` into sequences. It rises from 0."""
+
+    of: str
+    padding: int = 0  # how many entries of the axis may lie past the last sequence
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,7 @@ class Axis:
     values: Sequence[int] | Sequence[tuple[int, ...]] = ()  # the only sizes that are valid
     usual: Sequence[int] = ()  # the sizes to draw, though others are valid too
     batch: bool = False  # its entries do not affect each other, and there may be none
+    most: int = 0  # no larger size is drawn, and the largest cases have this one
     of: str = ""  # the axes that each tuple in `values` sets together, such as "q_heads kv_heads"
     field: str = ""  # its name in a saved case, if that is another
 
@@ -43,4 +52,4 @@ class Axis:
         return self.values or self.usual
 
 
-axis, below, pool = Axis, Below, Pool  # as `oracle` exports them
+axis, below, offsets, pool = Axis, Below, Offsets, Pool  # as `oracle` exports them

@@ -41,6 +41,8 @@ from oracle.spec.spread import Spread, Verdicts, WithinSpread
 if TYPE_CHECKING:
     from oracle.spec.definition import Definition, Piece
 
+_UNWRITTEN = 0xFE  # in each byte of an integer result, where the usual poison would be a valid -1
+
 
 class Evaluation(NamedTuple):
     """The exact run of a reference. If a value overflowed, `overflow` says where."""
@@ -127,6 +129,8 @@ class DefinedOp(Shrinking[D]):
             offered[name] = self._place_pool(name, inputs, memory)
             slots = self.signature.tensors[name].dims[0]
             offered[slots] = case.sizes[slots] + case.first_slot
+        if not any(shape.floating for shape in self.signature.results.values()):
+            memory.poison = _UNWRITTEN
         return offered
 
     def _place_pool(self, name: str, inputs: Tensors[D], memory: Memory) -> Tensor:
@@ -277,6 +281,19 @@ class DefinedOp(Shrinking[D]):
 
     def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
         return explain.explain(self, violation, caller)
+
+    # A caller's own call.
+
+    def adopted(self, arguments: Mapping[str, object]) -> Mapping[str, object]:
+        """The arguments as the signature has them, with any size that only their values tell."""
+        return arguments
+
+    def waivers_needed(self, inputs: Tensors[D]) -> set[str]:
+        """The hazards, by their waivers, and the features that a recorded call may have.
+
+        Only those count that its case does not show.
+        """
+        return self.definition.hazards.keys() - self.waived
 
     def from_arguments(
         self, arguments: Mapping[str, Any], returned: Any

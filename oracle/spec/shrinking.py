@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 from oracle.core.formats import as_float32
 from oracle.core.op import Condition
-from oracle.core.sizes import counted, fewer, goals_past
+from oracle.core.sizes import counted, fewer, goals_past, sublists
 from oracle.spec.case import D
 from oracle.spec.drawing import Drawing
 from oracle.spec.magnitudes import narrower, sizes_in_words
 from oracle.spec.signature import Value
 
+Batch = Sequence[tuple[int, ...]]  # some numbers for each sequence or row
+_SHOWN = 8  # members of a batch that are listed, or made smaller one by one
+
 
 class Shrinking(Drawing[D]):
+    unused_in_words = "the unused slots"
+
     @property
     def goals(self) -> Sequence[str]:
-        return [goal for name in self.free for goal in goals_past(_noun(name))]
+        most = {name: self.signature.axes[name].most or math.inf for name in self.free}
+        return [goal for name in self.free for goal in goals_past(_noun(name), most[name])]
 
     def reached(self, case: D) -> set[str]:
         met = {goal for name in self.free for goal in goals_past(_noun(name), case.sizes[name])}
@@ -30,8 +37,8 @@ class Shrinking(Drawing[D]):
         for name in case.hazards:
             rest = case.but(hazards=tuple(each for each in case.hazards if each != name))
             yield Condition(name, self.definition.hazards[name].phrase, rest, name)
-        if self.signature.pools and case.unused in ("nan", "inf"):
-            phrase = f"{'NaN' if case.unused == 'nan' else 'infinity'} in the unused slots"
+        if (self.signature.pools or self.definition.unused_parts) and case.unused in ("nan", "inf"):
+            phrase = f"{'NaN' if case.unused == 'nan' else 'infinity'} in {self.unused_in_words}"
             yield Condition("stale_slots", phrase, case.but(unused="large"), "finite_unused_slots")
         if case.first_slot:
             phrase = "slots past element 2^31 of the pool"
@@ -85,6 +92,29 @@ class Shrinking(Drawing[D]):
         if case.plain and (case.probe, case.exponents) != ("normal", (0, 0)):
             parts[-1] += f" in {' and '.join(self.probed(case))}"
         return ", ".join(parts)
+
+
+def smaller_batches(batch: Batch, members: Sequence[str]) -> Iterator[tuple[str, Batch]]:
+    """Fewer entries, and then smaller numbers: in all entries at once, and in each alone."""
+    yield from (("sequences", fewer_entries) for fewer_entries in sublists(batch))
+    for m, member in enumerate(members):
+        for most in fewer(max((each[m] for each in batch), default=0), 0):
+            yield member, [(*x[:m], min(x[m], most), *x[m + 1 :]) for x in batch]
+        for s, x in enumerate(batch if 1 < len(batch) <= _SHOWN else ()):
+            for less in fewer(x[m], 0):
+                yield f"{member} {s}", [*batch[:s], (*x[:m], less, *x[m + 1 :]), *batch[s + 1 :]]
+
+
+def listed_in_words(batch: Batch, members: Sequence[str], noun: str) -> list[str]:
+    """As in "lengths [3, 1]". Beyond the first, numbers that are all 0 are left out."""
+    words = [counted(len(batch), noun)]
+    for m, (member, numbers) in enumerate(zip(members, zip(*batch, strict=True), strict=False)):
+        if len(batch) == 1:
+            text = f"{member} {numbers[0]:,}"
+        else:
+            text = f"{member}s {list(numbers) if len(batch) <= _SHOWN else f'to {max(numbers):,}'}"
+        words += [text] * (not m or any(numbers))
+    return words
 
 
 def size_in_words(name: str, size: int) -> str:

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from oracle.core.case import require
 from oracle.declare import UsageError, choose, parameters
-from oracle.spec.keywords import Axis, Below, Pool
+from oracle.spec.keywords import Axis, Below, Offsets, Pool
 from oracle.spec.shapes import Shape, hints_of, names_in, shape_of, without_none
 
 Value = bool | int | float | str | None
-CONVENTIONS = ("weight_offset", "lse_base", "cp_mode")
+CONVENTIONS = ("weight_offset", "lse_base", "cp_mode", "ties")
 _NONE: Any = inspect.Parameter.empty
 MAX_SIZE = 2**31 - 1
 
@@ -28,6 +28,15 @@ class Scalar(NamedTuple):
     required: bool
 
 
+class Ragged(NamedTuple):
+    """The tensor `name` cuts the axis `rows` into `seqs` sequences. Most ops have none."""
+
+    name: str = ""
+    seqs: str = ""
+    rows: str = ""
+    padding: int = 0
+
+
 @dataclass(frozen=True)
 class Signature:
     parameters: tuple[str, ...]
@@ -38,6 +47,7 @@ class Signature:
     indices: dict[str, Below]
     pools: dict[str, Pool]
     single: bool  # whether the reference returns one result, rather than a tuple
+    ragged: Ragged
 
     @property
     def size_names(self) -> list[str]:
@@ -51,7 +61,8 @@ class Signature:
     def features(self) -> list[str]:
         """The arguments that are drawn only for a kernel that names them."""
         scalars = [n for n, x in self.scalars.items() if x.values and not x.required]
-        return scalars + [name for name, shape in self.tensors.items() if shape.optional]
+        tensors = [n for n, x in self.tensors.items() if x.optional or n == self.ragged.name]
+        return scalars + tensors
 
 
 def read(reference: Callable[..., object], keywords: Mapping[str, object]) -> Signature:
@@ -63,9 +74,11 @@ def read(reference: Callable[..., object], keywords: Mapping[str, object]) -> Si
         )
     tensors = {name: shape for name in names if (shape := shape_of(name, hints.get(name)))}
     results, single = _results(hints.get("return"), scope)
-    indices = _indices(tensors, keywords)
+    indices, ragged = _indices(tensors, keywords), _ragged(tensors, keywords)
     sized = [axis for shape in (*tensors.values(), *results.values()) for axis in shape.axes]
     sized += [axis for below in indices.values() for axis in names_in(below.limit)]
+    sized += [name for name in names if isinstance(keywords.get(name), Axis)]
+    sized += [choose("axis", ragged.rows, sized)] if ragged.name else []
     found = inspect.signature(reference).parameters.values()
     defaults = {each.name: each.default for each in found if each.default is not _NONE}
     axes = _axes(sized, {**defaults, **keywords})
@@ -78,7 +91,7 @@ def read(reference: Callable[..., object], keywords: Mapping[str, object]) -> Si
     }
     for name in sized:
         require(name not in tensors, f"{name} is the name of a tensor and of an axis; rename one")
-        known = name in names or any(name in shape.axes for shape in tensors.values())
+        known = name in (*names, ragged.rows) or any(name in x.axes for x in tensors.values())
         require(
             known or name in keywords or not any(name in x.axes for x in results.values()),
             f"no argument has the result's axis {name!r}. Add it as a parameter, `{name}: int`",
@@ -87,7 +100,7 @@ def read(reference: Callable[..., object], keywords: Mapping[str, object]) -> Si
     for name in results.keys() & tensors.keys():
         same = replace(results[name], optional=False) == tensors[name]
         require(same, f"the result {name} is written in place, so it needs its argument's shape")
-    return Signature(names, tensors, scalars, axes, results, indices, pools, single)
+    return Signature(names, tensors, scalars, axes, results, indices, pools, single, ragged)
 
 
 def _results(hint: object, scope: Mapping[str, object]) -> tuple[dict[str, Shape], bool]:
@@ -115,14 +128,33 @@ def _indices(tensors: Mapping[str, Shape], keywords: Mapping[str, object]) -> di
             require(name in tensors and tensors[name].dims, f"the pool {name} must be a tensor")
             slots = tensors[name].dims[0]
             require(slots.isidentifier(), f"the first axis of the pool {name} needs a plain name")
-            name, keyword = keyword.indexed_by, Below(slots, distinct=True)
+            name, keyword = keyword.indexed_by, Below(slots, keyword.distinct)
         if isinstance(keyword, Below):
             integer = name in tensors and "int" in (tensors[name].dtype_name or "")
             require(integer, f'{name} holds indices, so annotate it as in Int64[Tensor, " rows"]')
             found[name] = keyword
-        elif name in tensors:
-            raise UsageError(f"{name} is a tensor: its keyword is oracle.below or oracle.pool")
+        elif name in tensors and not isinstance(keyword, Offsets):
+            known = "oracle.below, oracle.offsets or oracle.pool"
+            raise UsageError(f"{name} is a tensor: its keyword is {known}")
     return found
+
+
+def _ragged(tensors: Mapping[str, Shape], keywords: Mapping[str, object]) -> Ragged:
+    found = [(name, each) for name, each in keywords.items() if isinstance(each, Offsets)]
+    require(len(found) < 2, "only one tensor can be oracle.offsets; make others in a `prepare`")
+    if not found:
+        return Ragged()
+    name, offsets = found[0]
+    shape = tensors.get(name, Shape(None, ()))
+    seqs = shape.axes[0] if shape.axes else ""
+    fits = shape.dtype_name in ("int32", "int64") and shape.dims == (f"{seqs}+1",)
+    advice = 'annotate it as in Int32[Tensor, " seqs+1"]'
+    require(fits and not shape.optional, f"{name} holds offsets, so {advice}")
+    for axis in (seqs, offsets.of):
+        given = keywords.get(axis, Axis())
+        free = isinstance(given, Axis) and not (given.listed or given.batch)
+        require(free, f"{name} cuts {offsets.of} into {seqs}, so {axis} takes no list or `batch`")
+    return Ragged(name, seqs, offsets.of, offsets.padding)
 
 
 def _axes(sized: Collection[str], keywords: Mapping[str, object]) -> dict[str, Axis]:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from oracle.core.case import require
-from oracle.core.formats import limits, saturate
+from oracle.core.expectations import Outputs
+from oracle.core.formats import bits, limits, saturate
+from oracle.core.paged.pool import garbage
 from oracle.core.stream import Stream
 from oracle.declare import choose, parameters
 from oracle.spec import probes
@@ -42,14 +44,41 @@ def build(case: DefinedCase, scalars: Named, drawn: list[str] | None = None) -> 
         with blamed_on_author(f"{piece.__name__}, of the op {definition.name}"):
             given = call(piece, {**extras, **case.sizes, **scalars, **named})
             tensors |= _replacements(case, piece, given)
-    return {name: found for name in present if (found := tensor(name)) is not None}
+    built = {name: found for name in present if (found := tensor(name)) is not None}
+    return filled(case, built, unused_parts(case, scalars, built))
+
+
+def unused_parts(case: DefinedCase, scalars: Named, tensors: Outputs) -> dict[str, Tensor]:
+    """Of each tensor that has one, the part that no result may depend on, as a mask."""
+    definition, shapes = case.definition, case.definition.signature.tensors
+    found = {}
+    for piece in definition.unused_parts:
+        named = {name: widened(tensors.get(name)) for name in parameters(piece) if name in shapes}
+        with blamed_on_author(f"{piece.__name__}, of the op {definition.name}"):
+            for name, mask in call(piece, {"case": case, **scalars, **named}).items():
+                if choose("tensor", name, shapes) in tensors:
+                    trailing = [None] * (tensors[name].dim() - mask.dim())
+                    found[name] = mask.bool()[(..., *trailing)].expand(tensors[name].shape)
+    return found
+
+
+def filled(case: DefinedCase, tensors: Outputs, masks: Outputs) -> dict[str, Tensor]:
+    """The tensors, with the case's garbage under these masks."""
+    found = dict(tensors)
+    for name, mask in masks.items():
+        x = tensors[name]
+        junk = 0 if case.unused == "zero" else int(bits(garbage(case.unused, x.dtype)))
+        found[name] = bits(x).masked_fill(mask, junk).view(x.dtype)
+    return found
 
 
 def _drawn(case: DefinedCase, name: str) -> Tensor:
     signature, sizes, stream = case.definition.signature, case.sizes, Stream(case.seed, name)
     shape, dtype = signature.tensors[name].at(sizes), signature.tensors[name].dtype(case.dtype)
     dims = shape or (1,)
-    if below := signature.indices.get(name):
+    if name == signature.ragged.name:
+        found = case.offsets()
+    elif below := signature.indices.get(name):
         limit = min(size_of(below.limit, sizes), int(limits(dtype)[1]) + 1)
         distinct = stream.permutation(limit)[: math.prod(dims)] if below.distinct else None
         found = probes.indices(stream, limit, *dims) if distinct is None else distinct
