@@ -1,0 +1,145 @@
+"""Tested hypotheses of a wrong selection: the kernel's picks are right for changed inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from oracle.core.explain import Call, Diagnosis, complaint, redeclared
+from oracle.core.op import Explanation, Op
+from oracle.ops.selection.scores import from_ranks, ranks_of
+from oracle.spec.case import Tensors
+
+Change = Callable[[Tensors], Tensors]
+_MALFORMED = {
+    "padding": Explanation("missing-padding", "A row of under k candidates does not end in -1."),
+    "missing": Explanation("missed-pick", "A row has too few picks before its -1."),
+    "outside": Explanation("index-outside", "An index lies outside the row's candidates."),
+    "repeated": Explanation("repeated-index", "A candidate is taken twice."),
+}
+_FEWEST_BITS = 6
+
+
+def wrong_picks(diagnosis: Diagnosis) -> Explanation | None:
+    if not diagnosis.first:
+        return None
+    case, op = diagnosis.case, diagnosis.op
+    longer = [(n + case.sizes["k"] + 40, start) for n, start in case.batch[:2] * 2]
+    wide = case.with_batch(longer, 3).but(exponents=(0, 0))
+    others = [wide.but(probe=probe) for probe in ("normal", "crowded", "tied", "subnormal")]
+    calls = diagnosis.calls([case.but(seed=case.seed + 1)], others)
+    # A choice may be right by chance, so only wrong ones test a hypothesis.
+    calls = [call for call in calls if call.wrong]
+    for explanation, judge, change in _hypotheses(op, calls[0].inputs):
+        diagnosis.check_budget()
+        if not any(complaint(judge, change(call.inputs), call.outputs) for call in calls):
+            return explanation
+    flaw = diagnosis.violation.evidence["flaw"]
+    return _absolute(op, calls) or _MALFORMED.get(flaw) or _cut_short(op, calls)
+
+
+def _hypotheses(op: Op, inputs: Tensors) -> Iterator[tuple[Explanation, Op, Change]]:
+    """From the most telling on."""
+    lenient, ties = redeclared(op, ties="any"), op.options.ties
+    if ties != "any":
+        words = Explanation("signed-zero", "-0 is taken to be less than 0.")
+        yield words, op, _scores(lambda x: from_ranks(ranks_of(x) - (ranks_of(x) < 0) * 1, x.dtype))
+        for rule in dict.fromkeys(("last" if ties == "first" else "first", "any")):
+            sentence = f"Of equal scores, it does not take the {ties}."
+            words = Explanation("tie-order", sentence, remedy=f'ties="{rule}"')
+            yield words, redeclared(op, ties=rule), lambda same: same
+    for cause, sentence, change in (
+        ("ignored-row-starts", "row_starts is ignored.", _from_column_0),
+        ("missed-candidate", "A row's last candidate is left out.", partial(_lengths, -1)),
+        ("extra-candidate", "The column after a row's end is read.", partial(_lengths, 1)),
+        ("ignored-lengths", "lengths is ignored.", partial(_lengths, 2**31)),
+        ("misordered-scores", "The smallest scores are taken.", _scores(torch.neg)),
+        ("misordered-scores", "Scores are compared without their signs.", _scores(torch.abs)),
+        ("misordered-scores", "Negative scores are ordered by their bits.", _scores(_as_integers)),
+        ("flushed-scores", "Subnormal scores are taken as 0.", _scores(_flushed)),
+    ):
+        yield Explanation(cause, sentence), lenient, change
+    dtype = inputs.tensors["scores"].dtype
+    for narrow in {torch.bfloat16, torch.float16} - {dtype}:
+        sentence = f"Scores are compared in {str(narrow).removeprefix('torch.')}."
+        rounded = _scores(partial(_rounded, narrow))
+        yield Explanation("crowded-scores-rounded", sentence), lenient, rounded
+    for kept in range(8 * dtype.itemsize - 1, _FEWEST_BITS, -1):
+        sentence = f"Scores that share their first {kept} bits are not always told apart."
+        detail = "A radix select does this if it stops early, or if a bin overflows its buffer."
+        words = Explanation("crowded-scores", sentence, (detail,))
+        yield words, lenient, _scores(partial(_leading, kept))
+
+
+def _scores(change: Callable[[Tensor], Tensor]) -> Change:
+    return lambda inputs: inputs.having(scores=change(_readable(inputs)))
+
+
+def _readable(inputs: Tensors) -> Tensor:
+    """A kernel that reads NaN mostly takes it as the largest score."""
+    return inputs.tensors["scores"].nan_to_num(torch.inf, torch.inf, -torch.inf)
+
+
+def _starts(inputs: Tensors) -> Tensor:
+    return inputs.tensors.get("row_starts", torch.zeros_like(inputs.tensors["lengths"]))
+
+
+def _from_column_0(inputs: Tensors) -> Tensors:
+    return inputs.having(scores=_readable(inputs), row_starts=0 * _starts(inputs))
+
+
+def _lengths(more: int, inputs: Tensors) -> Tensors:
+    room = inputs.tensors["scores"].shape[1] - _starts(inputs)
+    lengths = (inputs.tensors["lengths"].long() + more).clamp(min=0).minimum(room)
+    return inputs.having(scores=_readable(inputs), lengths=lengths.int())
+
+
+def _as_integers(scores: Tensor) -> Tensor:
+    ranks, least = ranks_of(scores), ranks_of(scores.new_tensor(-torch.inf))
+    return from_ranks(torch.where(ranks < 0, least - 1 - ranks, ranks), scores.dtype)
+
+
+def _flushed(scores: Tensor) -> Tensor:
+    return scores.masked_fill(scores.abs() < torch.finfo(scores.dtype).tiny, 0)
+
+
+def _rounded(dtype: torch.dtype, scores: Tensor) -> Tensor:
+    return scores.to(dtype)
+
+
+def _leading(kept: int, scores: Tensor) -> Tensor:
+    dropped = 8 * scores.itemsize - kept
+    return from_ranks(ranks_of(scores + 0) >> dropped << dropped, scores.dtype)
+
+
+def _absolute(op: Op, calls: list[Call]) -> Explanation | None:
+    for call in calls:
+        got = call.outputs["out"]
+        if complaint(op, call.inputs, {"out": got - _starts(call.inputs)[:, None] * (got >= 0)}):
+            return None
+    return Explanation("absolute-index", "Indices count from column 0, not from the row's start.")
+
+
+def _cut_short(op: Op, calls: list[Call]) -> Explanation | None:
+    """The picks are right for rows that end at a power of two, or at a multiple of one."""
+    lenient, longest = redeclared(op, ties="any"), int(calls[0].inputs.tensors["lengths"].max())
+    for tile in (2**power for power in range(longest.bit_length() - 1, 1, -1)):
+        for which, cut in (
+            (f"from index {tile:,} on", partial(_first_tile, tile)),
+            (f"past the last whole {tile:,}", partial(_whole_tiles, tile)),
+        ):
+            if not any(complaint(lenient, cut(call.inputs), call.outputs) for call in calls):
+                return Explanation("missed-candidate", f"Candidates {which} are left out.")
+    return None
+
+
+def _first_tile(tile: int, inputs: Tensors) -> Tensors:
+    return inputs.having(lengths=inputs.tensors["lengths"].clamp(max=tile))
+
+
+def _whole_tiles(tile: int, inputs: Tensors) -> Tensors:
+    lengths = inputs.tensors["lengths"]
+    return inputs.having(lengths=lengths - lengths % tile * (lengths > tile))
