@@ -9,47 +9,35 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from random import Random
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from oracle.core.case import require_range
 from oracle.core.expectations import AnyOf, Within
 from oracle.core.formats import FORMATS, Precision
 from oracle.core.op import Condition
 from oracle.core.paged.pool import garbage
-from oracle.core.sizes import HEAD_SIZES, HEADS, chance, counted
+from oracle.core.sizes import HEAD_SIZES, chance
 from oracle.core.stream import Stream
 from oracle.declare import choose
 from oracle.ops.explain.merge import wrong_merge
+from oracle.ops.lses import MAX_LSE, MERGED_HEADS, LseCase, Merged, Merging
 from oracle.reference import merge
-from oracle.spec.case import DefinedCase
 from oracle.spec.definition import op
 from oracle.spec.keywords import Axis
-from oracle.spec.op import DefinedOp
 
 if TYPE_CHECKING:
     from jaxtyping import Float, Float32
 
-MAX_LSE = 20_000
 SPREADS = ("all", "tokens", "heads")
 _SIDES = {"a": "side a empty", "b": "side b empty", "both": "both sides empty"}
-# On each side of where exp leaves float16, float32 and float64, and of the usual finite masks.
-_LEVELS = (0, 8, 15, 30, 80, 95, 110, 135, 300, 800, 1500, 5000, 12_000, MAX_LSE - 1000)
-_GAPS = (0, 1, 3, 8, 16, 40, 120, 300, 3000, 2 * MAX_LSE)
-_HEADS = (*dict.fromkeys((count, count) for count, _ in HEADS), (64, 64), (128, 128))
 _W = FORMATS["float32"].unit
-
-
-class Merged(NamedTuple):
-    out: Float[Tensor, "tokens q_heads head_size"]
-    lse: Float32[Tensor, "tokens q_heads"] | None
 
 
 @op(
     tokens=Axis(batch=True),
-    heads=Axis((*_HEADS[:4], *_HEADS), of="q_heads kv_heads"),
+    heads=Axis(MERGED_HEADS, of="q_heads kv_heads"),
     head_size=(*HEAD_SIZES, 512),
 )
 def merge_states(
@@ -94,21 +82,14 @@ def bounds(
 
 
 @dataclass(frozen=True, kw_only=True)
-class MergeCase(DefinedCase):
-    """In each row one LSE is near `level`, and the other lies up to `gap` above or below it.
+class MergeCase(LseCase):
+    """`unused` is what an empty side's output holds."""
 
-    `unused` is what an empty side's output holds.
-    """
-
-    level: int = 0
-    gap: int = 1
     empty: tuple[str, ...] = ()  # which sides are empty, in some rows
     spread: str = "all"  # those rows are all rows, some tokens, or some heads of some tokens
 
     def validate(self) -> None:
         super().validate()
-        require_range("level", self.level, -MAX_LSE, MAX_LSE)
-        require_range("gap", self.gap, 0, 2 * MAX_LSE)
         for side in self.empty:
             choose("empty side", side, _SIDES)
         choose("spread", self.spread, SPREADS)
@@ -147,13 +128,11 @@ def _empty(case: MergeCase, tokens: int, heads: int) -> Tensor:
 
 
 @merge_states.extend
-class MergeStates(DefinedOp[MergeCase]):
+class MergeStates(Merging[MergeCase]):
     case_base = MergeCase
-    heads_seen = 0
 
     def draw_values(self, rng: Random, case: MergeCase) -> MergeCase:
-        level = rng.choice(_LEVELS) * rng.choice((1, -1)) if chance(rng, 0.6) else 0
-        case = super().draw_values(rng, case).but(level=level, gap=rng.choice((1, 3, 3, *_GAPS)))
+        case = super().draw_values(rng, case)
         if not chance(rng, 0.5):
             return case
         return case.but(
@@ -170,10 +149,6 @@ class MergeStates(DefinedOp[MergeCase]):
             others = case.but(empty=tuple(each for each in case.empty if each != side))
             yield Condition(f"empty_{side}", _SIDES[side], others, "no_empty_sequences")
         yield from super().conditions(case)
-        if abs(case.level) > 8:
-            yield Condition("far_lse", f"LSEs near {case.level:,}", case.but(level=0))
-        if case.gap > 3:
-            yield Condition("wide_gap", f"LSEs up to {case.gap:,} apart", case.but(gap=3))
 
     def plainer(self, case: MergeCase) -> Iterator[MergeCase]:
         if case.empty:
@@ -182,22 +157,8 @@ class MergeStates(DefinedOp[MergeCase]):
             yield case.but(unused="zero")
         yield from super().plainer(case)
 
-    def smaller(self, case: MergeCase) -> Iterator[tuple[str, MergeCase]]:
-        yield from super().smaller(case)
-        sign = -1 if case.level < 0 else 1
-        yield from (("level", case.but(level=sign * n)) for n in _LEVELS if n < abs(case.level))
-        yield from (("gap", case.but(gap=gap)) for gap in _GAPS if 0 < gap < case.gap)
-
-    def sizes_in_words(self, case: MergeCase) -> list[str]:
-        sizes = case.sizes
-        heads = f"{counted(sizes['q_heads'], 'head')} of {sizes['head_size']}"
-        lses = f"LSEs near {case.level:,} and up to {case.gap:,} apart"
-        return [
-            counted(sizes["tokens"], "token"),
-            heads,
-            lses,
-            *map(_SIDES.__getitem__, case.empty),
-        ]
+    def lses_in_words(self, case: MergeCase) -> list[str]:
+        return [*super().lses_in_words(case), *map(_SIDES.__getitem__, case.empty)]
 
 
 merge_states.explains(wrong_merge)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from oracle.reference._checks import has_shape
+from oracle.reference._checks import at_least, has_shape
 from oracle.reference.dense import Attended
 
 if TYPE_CHECKING:
@@ -29,7 +29,24 @@ def merge_states(
     has_shape(out_a.shape, out_b=out_b)
     has_shape(out_a.shape[:-1], lse_a=lse_a, lse_b=lse_b)
     outs, lses = torch.stack([out_a, out_b]).double(), torch.stack([lse_a, lse_b]).double()
-    empty = lses.isinf()
+    return _merged(outs, lses, empty=lses.isinf())
+
+
+def merge_many(
+    outs: Float[Tensor, "parts tokens heads head"], lses: Float[Tensor, "parts tokens heads"]
+) -> Attended:
+    """lse = ln sum exp(lses); out = sum exp(lses - lse) outs, over the parts that are not empty.
+
+    An lse of -inf, +inf or NaN marks an empty part, whose output is not read. A row whose parts
+    are all empty gives (0, -inf).
+    """
+    has_shape((None, None, None, None), outs=outs)
+    has_shape(outs.shape[:-1], lses=lses)
+    at_least(1, parts=len(outs))
+    return _merged(outs.double(), lses.double(), empty=~lses.isfinite())
+
+
+def _merged(outs: Tensor, lses: Tensor, empty: Tensor) -> Attended:
     lse = lses.masked_fill(empty, -math.inf).logsumexp(0)
-    shares = (lses - lse).exp()[..., None] * outs
-    return Attended(shares.masked_fill(empty[..., None], 0).sum(0), lse)
+    shares = (lses - lse).exp().masked_fill(empty, 0)[..., None]
+    return Attended((shares * outs.masked_fill(empty[..., None], 0)).sum(0), lse)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -20,7 +22,8 @@ def wrong_merge(diagnosis: Diagnosis) -> Explanation | None:
         return None
     case = diagnosis.case
     plain = case.but(tokens=9, gap=3, probe="normal", exponents=(0, 0))
-    calls = diagnosis.calls([case.but(seed=case.seed + 1)], [plain, plain.but(level=0, empty=())])
+    full = plain.but(level=0, empty=type(case.empty)())
+    calls = diagnosis.calls([case.but(seed=case.seed + 1)], [plain, full])
     return _base(diagnosis, calls) or _overflow(diagnosis, calls) or _weights(diagnosis, calls)
 
 
@@ -38,14 +41,14 @@ def _base(diagnosis: Diagnosis, calls: list[Call]) -> Explanation | None:
 def _overflow(diagnosis: Diagnosis, calls: list[Call]) -> Explanation | None:
     """The wrong rows have LSEs beyond exp's range, and pass once they are shifted."""
     inputs, wrong = calls[0].inputs, diagnosis.violation.evidence["wrong"]
-    a, b = _lses(inputs)
-    top = torch.maximum(a, b).nan_to_num(neginf=0)
+    lses = _lses(inputs)
+    top = lses.masked_fill(~lses.isfinite(), -math.inf).amax(0).nan_to_num(neginf=0)
     if top[wrong.reshape(*top.shape, -1).any(-1)].abs().min() < _FLOAT32_EXP:
         return None
-    shifted = diagnosis.call(inputs.having(lse_a=a - top, lse_b=b - top))
+    shifted = diagnosis.call(_having(inputs, lses - top))
     if not shifted or shifted.wrong:
         return None
-    detail = "The same states pass when the larger LSE is first subtracted from both."
+    detail = "The same states pass when the largest LSE is first subtracted from each."
     return Explanation("overflow", "The exponential of an LSE leaves float32's range.", (detail,))
 
 
@@ -57,21 +60,39 @@ def _weights(diagnosis: Diagnosis, calls: list[Call]) -> Explanation | None:
         outs.append(replace(call, outputs=out, violation=complaint(diagnosis.op, call.inputs, out)))
     if not any(call.wrong for call in outs):
         return Explanation("lse-value", "The output is right, and the LSE is not.")
-    swapped = Explanation("misordered-weights", "Each side gets the other side's weight.")
-    mean = Explanation("ignored-lse", "The sides are averaged, whatever their LSEs.")
-    hypotheses = [diagnosis.changed(swapped, _swapped), diagnosis.changed(mean, _level)]
+    hypotheses = [diagnosis.changed(*each) for each in _mistakes(calls[0].inputs)]
     return agreed(survivors(hypotheses, outs)) if outs[0].wrong else None
 
 
-def _lses(states: Tensors) -> tuple[Tensor, Tensor]:
-    return states.tensors["lse_a"], states.tensors["lse_b"]
+def _mistakes(states: Tensors) -> Iterator[tuple[Explanation, Callable[[Tensors], Tensors]]]:
+    many, parts = "lses" in states.tensors, len(_lses(states))
+    swap = "The weights are reversed." if many else "Each side gets the other side's weight."
+    yield Explanation("misordered-weights", swap), lambda x: _having(x, _lses(x).flip(0))
+    mean = f"The {'parts' if many else 'sides'} are averaged, whatever their LSEs."
+    yield Explanation("ignored-lse", mean), _level
+    for kept in range(1, parts) if many else ():
+        if kept in (parts - 1, 1 << kept.bit_length() - 1):
+            words = Explanation("missed-part", f"Parts from number {kept} on are left out.")
+            yield words, partial(_first_parts, kept)
 
 
-def _swapped(states: Tensors) -> Tensors:
-    a, b = _lses(states)
-    return states.having(lse_a=b, lse_b=a)
+def _lses(states: Tensors) -> Tensor:
+    """[parts, tokens, heads], for either op."""
+    given = states.tensors
+    return given["lses"] if "lses" in given else torch.stack([given["lse_a"], given["lse_b"]])
+
+
+def _having(states: Tensors, lses: Tensor) -> Tensors:
+    many = "lses" in states.tensors
+    return states.having(lses=lses) if many else states.having(lse_a=lses[0], lse_b=lses[1])
 
 
 def _level(states: Tensors) -> Tensors:
-    a, b = (lse.where(lse.isinf(), 0) for lse in _lses(states))
-    return states.having(lse_a=a, lse_b=b)
+    lses = _lses(states)
+    return _having(states, lses.masked_fill(lses.isfinite(), 0))
+
+
+def _first_parts(kept: int, states: Tensors) -> Tensors:
+    lses = _lses(states).clone()
+    lses[kept:] = -math.inf
+    return _having(states, lses)

@@ -1,4 +1,4 @@
-"""Join two results of attention, over different keys, into the result over all of them."""
+"""Join results of attention, over different keys, into the result over all of them."""
 
 import triton.language as tl
 from torch import Tensor
@@ -64,3 +64,51 @@ def merge_two(
     rows = (mass_a * share)[:, None] * rows_a + (mass_b * share)[:, None] * rows_b
     store_rows(out + token * out_token_stride + head * out_head_stride, live, rows, HEAD, ALIGNED)
     tl.store(lse + token * lse_stride + head, base + tl.log(mass), live)
+
+
+@kernel("merge_many", dtypes=DTYPES, promises=ROW_PROMISES)
+def merge_many(outs: Tensor, lses: Tensor, *, out: Tensor, lse: Tensor) -> None:
+    """Fill `out` and `lse`. A part whose LSE is not finite is empty, and its output is not read."""
+    require_shapes(
+        out=(out, (-1, -1, -1)),
+        outs=(outs, (-1, *out.shape)),
+        lses=(lses, outs.shape[:3]),
+        lse=(lse, out.shape[:2]),
+    )
+    sizes = row_sizes(out, outs)
+    merge_parts[(tiles_of(out, sizes["ROWS"]),)](
+        outs, *outs.stride()[:3], lses, *lses.stride()[:2],
+        out, *out.stride()[:2], lse, lse.stride(0),
+        len(outs), len(out), out.shape[1], **sizes,
+    )  # fmt: skip
+
+
+@unspecialised_jit
+def merge_parts(
+    outs: tl.tensor, part_stride: tl.int64, token_stride: tl.int64, head_stride: tl.int64,
+    lses: tl.tensor, lses_part_stride: tl.int64, lses_token_stride: tl.int64,
+    out: tl.tensor, out_token_stride: tl.int64, out_head_stride: tl.int64,
+    lse: tl.tensor, lse_stride: tl.int64, parts: tl.int32, tokens: tl.int32, heads: tl.int32,
+    ROWS: tl.constexpr, HEAD: tl.constexpr, LANES: tl.constexpr, ALIGNED: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program takes a tile of rows through all parts, as a softmax goes through keys."""
+    token, head, live = rows_of(tl.program_id(0), tokens, heads, ROWS)
+    outs += token * token_stride + head * head_stride
+    lses += token * lses_token_stride + head
+    peak, mass = tl.full((ROWS,), NOTHING, tl.float32), tl.zeros((ROWS,), tl.float32)
+    total = tl.zeros((ROWS, LANES), tl.float32)
+    for _ in range(parts):
+        own = tl.load(lses, live, other=NOTHING)
+        holds = tl.abs(own) < -NOTHING
+        own = tl.where(holds, own, NOTHING)
+        new_peak = tl.maximum(peak, own)
+        base = finite(new_peak)
+        weight, decay = tl.exp(own - base), tl.exp(peak - base)
+        rows = load_rows(outs, holds, HEAD, LANES, ALIGNED).to(tl.float32)
+        total = decay[:, None] * total + weight[:, None] * rows
+        peak, mass = new_peak, decay * mass + weight
+        outs += part_stride
+        lses += lses_part_stride
+    rows = total * tl.where(mass == 0, 0.0, 1 / mass)[:, None]
+    store_rows(out + token * out_token_stride + head * out_head_stride, live, rows, HEAD, ALIGNED)
+    tl.store(lse + token * lse_stride + head, peak + tl.log(mass), live)
