@@ -96,6 +96,13 @@ def test_the_sum_must_be_yielded_and_x_is_no_scratch(hooks, kind):
     assert caught.value.kind == kind
 
 
+def test_out_has_strides_of_its_own():
+    def fills_as_if_dense(x, weight, residual, out):
+        stores_and_fills(x, weight, residual, out.as_strided(out.shape, (out.shape[1], 1)))
+
+    assert first_violation(oracle.kernel("rms_norm")(fills_as_if_dense)).kind == "stray write"
+
+
 def test_a_kernel_that_names_no_new_feature_meets_none():
     norms, turns = plan_of(right.norm_cast_before), plan_of(right.rope_in_float32)
     for index in range(30):

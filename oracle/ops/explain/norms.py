@@ -90,7 +90,8 @@ class NormStudy(Generic[Inputs]):
     guesses: Sequence[Guess] = ()  # beyond those of any norm
 
     def __call__(self, diagnosis: Diagnosis) -> Explanation | None:
-        op, case, name = diagnosis.op, diagnosis.case, diagnosis.violation.evidence.get("result")
+        op, case = diagnosis.op, diagnosis.case
+        name = diagnosis.violation.evidence.get("result", "")
         if not diagnosis.first or name not in self.sides(diagnosis.inputs):
             return None
         calls = diagnosis.calls(_other_values(case), _other_arguments(op, case))
@@ -129,8 +130,8 @@ class NormStudy(Generic[Inputs]):
             return self.bound(*own, y, precision) + beyond_the_norm.nan_to_num(0)
 
         finish = functools.partial(self.finish, call.inputs, tokens)
-        others = other.weight.double(), other.eps, judged[tokens], bound, finish
-        return Rows(got[tokens].double(), *own, *others, wrong, call.alike)
+        facts = *own, other.weight.double(), other.eps, judged[tokens], bound, finish
+        return Rows(got[tokens].double(), *facts, wrong, call.alike)
 
 
 def _hypothesis(explanation: Explanation, change: Callable[[Rows], Tensor]) -> Hypothesis[Rows]:

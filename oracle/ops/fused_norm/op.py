@@ -15,6 +15,7 @@ from oracle.core.case import require
 from oracle.core.expectations import Expectations, Outputs, Within
 from oracle.core.op import Condition, Config, Result
 from oracle.core.sizes import Size, chance, fewer
+from oracle.core.views import ROW_VIEWS
 from oracle.ops.fused_norm.bound import sum_bound
 from oracle.ops.fused_norm.case import SCALARS, FusedCase
 from oracle.spec.case import Tensors
@@ -64,6 +65,8 @@ class FusedNorm(DefinedOp[FusedCase]):
 
     def draw_values(self, rng: Random, case: FusedCase) -> FusedCase:
         case = super().draw_values(rng, case)
+        if self.kernel.names(*_PHRASES):
+            case = case.but(views=case.views | self.draw_views(rng, {"out": ROW_VIEWS}))
         if self._needs_residual:
             case = case.but(given=tuple(dict.fromkeys(["residual", *case.given])))
         if "gate" not in case.given:

@@ -103,8 +103,8 @@ class Rope(RotaryOp[C, Rotation]):
     def generate(self, rng: Random, config: Config, size: Size) -> C:
         if size.extreme == "elements" and self.device == "cpu" and not size.interpreted:
             config, size = self._heavy(rng, config), size._replace(work=_BULK)
-        views = dict.fromkeys("qk", TOKEN_VIEWS)
-        views = {**views, "positions": ROW_VIEWS} if self.three_axes else views
+        rows = {"positions": ROW_VIEWS} if self.three_axes else {}
+        views: dict[str, Sequence[str]] = {"q": TOKEN_VIEWS, "k": TOKEN_VIEWS, **rows}
         case = self.case_type(
             **config,
             seed=rng.randrange(2**31),

@@ -1,5 +1,8 @@
 """The `rope_write` op: `rope`, and then `cache_write` of the rotated k and the plain value."""
 
+# Its cases and inputs extend those that `CacheWrite` is typed with.
+# mypy: disable-error-code="override, misc"
+
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -143,8 +146,8 @@ class RopeWrite(RotaryOp[RopeWriteCase, RotatedWrite], CacheWrite):
         plain, as_key = CacheWrite(self.kernel), {**arguments, "key": arguments["k"]}
         write, stored = plain.from_arguments(as_key, given[2:])
         own = {name: getattr(turn.case, name) for name in ("heads", "rotary_factor", "interleaved")}
-        fields = vars(write) | {"case": RopeWriteCase(**vars(write.case) | own)}
-        inputs = RotatedWrite(**fields, q=turn.q, positions=turn.positions, table=turn.table)
+        write = replace(write, case=RopeWriteCase(**vars(write.case) | own))
+        inputs = RotatedWrite(**vars(write), q=turn.q, positions=turn.positions, table=turn.table)
         return inputs, {**outputs, **stored}
 
 
