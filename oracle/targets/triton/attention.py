@@ -5,6 +5,7 @@ it. `max_seq_len` and `max_query_len` only choose the tiling: any lengths give t
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,6 +37,21 @@ __all__ = [
 NO_WINDOW = 2**30
 PAGED = (*PROMISES, "page_invariant")
 Scratch = Callable[..., Tensor]
+
+
+class Masks(NamedTuple):
+    """The further masks, as `attend` takes them. What is None is not compiled in."""
+
+    spans: Tensor | None = None
+    span_count: int | None = None
+    window_cuts_spans: int | None = None
+    chunk_size: int | None = None
+    lookback: int | None = None
+    mask: Tensor | None = None
+    mask_start: Tensor | None = None
+
+
+NO_MASKS = Masks()
 
 
 @kernel("paged_attention", dtypes=DTYPES, cache_dtypes=CACHE_DTYPES, promises=PAGED)
@@ -121,12 +137,13 @@ def launch(
     scale: float, v_scale: float, causal: bool, window: int | None, softcap: float | None,
     alibi_slopes: Tensor | None, sinks: Tensor | None,
     scratch: Scratch | None = None, max_seq_len: int = 0, max_query_len: int = 0,
+    masks: Masks = NO_MASKS,
 ) -> None:  # fmt: skip
     """Without `v_cache` this is MLA. Without `scratch` every batch gets the same tiling."""
+    latent = v_cache is None
     if v_cache is None:
         v_cache = k_cache[..., : out.shape[-1]]
-    else:
-        require_shapes(v_cache=(v_cache, (-1, *k_cache.shape[1:])))
+    require_shapes(v_cache=(v_cache, (-1, *k_cache.shape[1:3], -1)))
     require_heads(q, k_cache, v_cache.shape[-1], out, lse, alibi_slopes=alibi_slopes, sinks=sinks)
     seqs = len(seq_lens) if num_seqs is None else num_seqs
     require_batch(block_table, seq_lens, query_start, seqs, window)
@@ -139,7 +156,7 @@ def launch(
     aligned = out.itemsize == 2 and is_aligned(q, k_cache, k_cache[..., -tail:], v_cache, out)
     tiling = choose_tiling(
         q, kv_heads, max_query_len, min(max_seq_len, window),
-        tail=tail, aligned=aligned, invariant=scratch is None,
+        tail=tail, latent=latent, aligned=aligned, invariant=scratch is None,
     )  # fmt: skip
     states = [lse] * 3  # stand-ins that are never written
     if scratch and tiling.splits > 1:
@@ -154,7 +171,7 @@ def launch(
         q, *q.stride()[:2], *with_strides(k_cache), *with_strides(v_cache),
         block_table, block_table.stride(0), seq_lens, kv_heads,
         float(scale), int(causal), window, float(softcap) if softcap else None, alibi_slopes,
-        *results, **both, TAIL=tail, TAIL_LANES=lanes_for(tail),
+        *masks, *results, **both, TAIL=tail, TAIL_LANES=lanes_for(tail), LATENT=latent,
         PAGE=page_size, GROUP=group, ROWS=tiling.rows, SLACK=tiling.slack(group), KEYS=tiling.keys,
         SCALE_LATE=bool(scale > 0 and not softcap and alibi_slopes is None),
         num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
@@ -185,6 +202,8 @@ def require_heads(
         out=(out, (*q.shape[:2], value_size)),
         **{name: (x, q.shape[1:2]) for name, x in per_head.items()},
     )
+    if value_size > q.shape[-1]:
+        raise UsageError(f"values of {value_size} are wider than the keys, of {q.shape[-1]}")
     if lse.shape != q.shape[:2]:
         raise UsageError(f"lse must have shape {list(q.shape[:2])}, not {list(lse.shape)}")
     if k_cache.shape[2] == 0 or q.shape[1] % k_cache.shape[2]:

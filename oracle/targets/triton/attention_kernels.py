@@ -21,14 +21,17 @@ def attend(
     v_cache: tl.tensor, v_page_bytes: tl.tensor, v_row_stride: tl.int64, v_head_stride: tl.int64,
     block_table: tl.tensor, table_stride: tl.int64, seq_lens: tl.tensor, kv_heads: tl.int32,
     scale: tl.float32, causal: tl.int32, window: tl.int32,
-    softcap: tl.tensor, alibi_slopes: tl.tensor,  # None for off
+    softcap: tl.tensor, alibi_slopes: tl.tensor,  # None for off, as are all of the next two lines
+    spans: tl.tensor, span_count: tl.tensor, window_cuts_spans: tl.tensor,
+    chunk_size: tl.tensor, lookback: tl.tensor, mask: tl.tensor, mask_start: tl.tensor,
     totals: tl.tensor, peaks: tl.tensor, masses: tl.tensor, splits: tl.int32,
     query_start: tl.tensor, num_seqs: tl.int32,
     out: tl.tensor, out_token_stride: tl.int64, out_head_stride: tl.int64,
     lse: tl.tensor, lse_token_stride: tl.int64, lse_head_stride: tl.int64,
     sinks: tl.tensor, v_scale: tl.float32,
     HEAD: tl.constexpr, LANES: tl.constexpr, ALIGNED: tl.constexpr,
-    TAIL: tl.constexpr, TAIL_LANES: tl.constexpr,  # MLA: a key is its value and TAIL more lanes
+    TAIL: tl.constexpr, TAIL_LANES: tl.constexpr,  # a key has TAIL more lanes than a value
+    LATENT: tl.constexpr,  # MLA: the value is the key's first lanes
     PAGE: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr, SLACK: tl.constexpr,
     KEYS: tl.constexpr, OVERLAP: tl.constexpr,
     SCALE_LATE: tl.constexpr,  # logits are a positive multiple of q.k, which `absorb` can apply
@@ -45,8 +48,8 @@ def attend(
     if first_row >= queries * GROUP:
         return
 
-    # A query at position p sees the keys p - window + 1 to p + ahead. Keys that no row of the tile
-    # sees may hold NaN, and are never loaded.
+    # A query at position p sees the keys p - window + 1 to p + ahead, unless spans or chunks move
+    # those ends. Keys that no row of the tile sees may hold NaN, and never reach a sum.
     past, ahead = seq_len - queries, tl.where(causal != 0, 0, queries)
     first_position = past + first_row // GROUP
     last_position = past + tl.minimum((first_row + ROWS - 1) // GROUP, queries - 1)
@@ -57,6 +60,18 @@ def attend(
     row = first_row + tl.arange(0, ROWS)
     live, position = row < queries * GROUP, past + row // GROUP
     token, head = first_token + row // GROUP, kv_head * GROUP + row % GROUP
+    MOVED: tl.constexpr = spans is not None or chunk_size is not None
+    if MOVED:
+        own_first, own_stop = moved_ends(
+            position, window, seq, seq_len,
+            spans, span_count, window_cuts_spans, chunk_size, lookback,
+        )  # fmt: skip
+        oldest, newest = extremes(own_first, own_stop, live)
+        begin, end = split_range(oldest, newest, splits, KEYS)
+        own_stop = tl.minimum(own_stop, end)
+        all_see, all_see_from = extremes(own_stop, own_first, live)
+    if mask is not None:
+        mask_rows = mask + tl.load(mask_start + seq) + (row // GROUP).to(tl.int64) * seq_len
     DTYPE: tl.constexpr = out.dtype.element_ty
     q_starts = q + token * q_token_stride + head * q_head_stride
     query = widened(load_rows(q_starts, live, HEAD, LANES, ALIGNED), DTYPE)
@@ -87,12 +102,19 @@ def attend(
         if not SCALE_LATE:
             z = logits(z * scale, softcap, slope, key[None, :] - position[:, None])
         unit = scale * LOG2_E if SCALE_LATE else LOG2_E
-        if start <= last_position - window or start + KEYS > all_see:
+        if mask is not None:
+            shown = tl.load(mask_rows[:, None] + key, live[:, None] & used[None, :], other=0)
+            z, used = tl.where(shown != 0, z, NOTHING), tl.max(shown, 0) != 0
+        elif MOVED:
+            if start < all_see_from or start + KEYS > all_see:
+                seen = between(key[None, :], own_first[:, None], own_stop[:, None])
+                z = tl.where(seen, z, NOTHING)
+        elif start <= last_position - window or start + KEYS > all_see:
             first, stop = position - window + 1, tl.minimum(position + ahead + 1, end)
             z = tl.where(between(key[None, :], first[:, None], stop[:, None]), z, NOTHING)
 
         weights, decay, peak, mass = absorb(z, unit, peak, mass)
-        v = k if TAIL else widened(load_rows(v_starts, used, HEAD, LANES, ALIGNED), DTYPE)
+        v = k if LATENT else widened(load_rows(v_starts, used, HEAD, LANES, ALIGNED), DTYPE)
         total = tl.dot(weights.to(DTYPE), v, total * decay[:, None], input_precision="ieee")
 
     if splits == 1:
@@ -107,6 +129,31 @@ def attend(
         store_rows(totals + state * LANES, live, total, LANES, ALIGNED)
         tl.store(peaks + state, peak, live)
         tl.store(masses + state, mass, live)
+
+
+@triton.jit
+def moved_ends(
+    position: tl.tensor, window: tl.tensor, seq: tl.tensor, seq_len: tl.tensor,
+    spans: tl.tensor, span_count: tl.tensor, window_cuts_spans: tl.tensor,
+    chunk_size: tl.tensor, lookback: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Each row sees the keys first..stop - 1. A span holds its query, so it leaves no gap."""
+    first, stop = position - window + 1, position + 1
+    if chunk_size is not None:
+        first = (position // chunk_size - lookback) * chunk_size
+    if spans is not None:
+        for span in range(seq * span_count, (seq + 1) * span_count):
+            low, high = tl.load(spans + 2 * span), tl.load(spans + 2 * span + 1)
+            inside = (low <= position) & (position <= high)
+            first = tl.where(inside & (window_cuts_spans == 0), tl.minimum(first, low), first)
+            stop = tl.where(inside, tl.maximum(stop, tl.minimum(high, seq_len - 1) + 1), stop)
+    return tl.maximum(first, 0), stop
+
+
+@triton.jit
+def extremes(low: tl.tensor, high: tl.tensor, live: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The least of `low` and the greatest of `high`, over the live rows."""
+    return tl.min(tl.where(live, low, 2**31 - 1)), tl.max(tl.where(live, high, 0))
 
 
 @triton.jit

@@ -57,10 +57,14 @@ def choose_tiling(
     max_keys: int,
     *,
     tail: int = 0,
+    latent: bool = True,
     aligned: bool = True,
     invariant: bool = False,
 ) -> Tiling:
-    """An `invariant` tiling depends on no length. `tail` is MLA's: the lanes past the value."""
+    """An `invariant` tiling depends on no length.
+
+    `tail` is the lanes that a key has beyond a value's. In a `latent` cache they share the rest.
+    """
     (tokens, q_heads, head_size), chip = q.shape, chip_of(q.device)
     group, lanes = q_heads // kv_heads, lanes_for(head_size - tail)
     tuned = FEW_ROWS if max_query_len * group <= 32 and not invariant else MANY_ROWS
@@ -68,7 +72,10 @@ def choose_tiling(
     if not aligned or q.dtype == torch.float32:
         tiling = PLAIN_INTERPRETED if chip is INTERPRETER else PLAIN
     q_lanes = lanes + lanes_for(tail) if tail else lanes
-    tiling = fitted(tiling, q_lanes, q_lanes if tail else 2 * lanes, chip.shared_bytes)
+    if tail and not latent:  # a wider q needs more registers than the limit was tuned for
+        tiling = tiling._replace(registers=None)
+    kv_lanes = q_lanes if tail and latent else q_lanes + lanes
+    tiling = fitted(tiling, q_lanes, kv_lanes, chip.shared_bytes)
     if invariant:
         return tiling
     queries = max(max_query_len, 1)
