@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from oracle.core.compare import shares
 from oracle.core.explain import Call, Fit, fit_within, numbered
 from oracle.core.op import Outputs
+from oracle.ops.attention.arguments import arguments
 from oracle.ops.attention.batch import Batch, Tokens
 from oracle.ops.attention.case import AttentionCase
 from oracle.ops.attention.expected import AttentionJudge
@@ -101,7 +102,13 @@ class Query:
     def viewpoint(self) -> Viewpoint:
         masks = self.case.masks_with(self.case.span_rows[self.sequence])
         place = self.position, self.past, self.keys, self.case.page_size, self.sequence
-        return Viewpoint(masks, *place, self.batch.tables, "no_prefix" in self.op.waived)
+        given = None if self.case.ordinary else cache(self._row_of)
+        return Viewpoint(masks, *place, self.batch.tables, "no_prefix" in self.op.waived, given)
+
+    def _row_of(self, argument: str) -> Tensor:
+        make = arguments(self.batch)[argument]
+        assert callable(make)
+        return make()[self.row]
 
     @property
     def kv_head(self) -> int:

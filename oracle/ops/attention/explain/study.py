@@ -149,7 +149,7 @@ def _other_arguments(query: Query) -> Iterator[AttentionCase]:
                 other = other.but(**{name: as_float32(scale)})
         crowd = math.log(len(case.key_range(query.keys + 5, query.keys + 6)))
         heads = [factor * (1 + head / case.q_heads) for head in range(case.q_heads)]
-        for mask in case.masks:
+        for mask in other.masks:
             other = mask.varied(other, step)
         yield other.but(
             softcap=case.softcap and as_float32(2 * factor),

@@ -204,6 +204,7 @@ class Viewpoint:
     sequence: int
     tables: Sequence[Tensor]  # of every sequence, if a mask has them
     never_cached: bool  # the kernel assumes `no_prefix`
+    given: Callable[[str], Tensor] | None = None  # its row of an argument, unless that is recorded
 
     @property
     def key(self) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from random import Random
@@ -149,6 +149,9 @@ class Selection(Mask):
     def words(self) -> list[str]:
         return [f"top {self.topk}"]
 
+    def varied(self, case: P, step: int) -> P:
+        return case.but(topk=self.topk + 5 * (step + 1))
+
     def explain(self, query: Viewpoint) -> Iterator[tuple[str, str, Rule]]:
         sentence = "topk_indices is ignored."
         yield "ignored-topk-indices", sentence, lambda x: replace(x, tables=()).seen
@@ -156,6 +159,14 @@ class Selection(Mask):
         yield "extra-key", sentence, lambda x: x.seen | (x.key == x.position)
         for name, key in (("first", 0), ("last", -1)):
             yield "extra-key", f"An index of -1 is taken for the {name} key.", _padding_seen(key)
+        if not query.given:
+            return
+        sentence = "The list is taken to end at its first -1."
+        yield "missed-key", sentence, _reading(lambda row: (row >= 0).cummin(0).values)
+        for count in (1 << bit for bit in reversed(range(4, (self.topk - 1).bit_length()))):
+            yield "missed-key", f"Only {count:,} entries of the list are read.", _first(count)
+        sentence = "Slot 0 is taken for padding."
+        yield "missed-key", sentence, _reading(lambda row: row != 0, "topk_slots")
 
 
 @dataclass(frozen=True)
@@ -188,7 +199,7 @@ class LatentSelection(Selection):
 
     def draw_last(self, rng: Random, case: P, size: Size) -> P:
         room = (
-            size.work * 512 // max(case.q_heads, 16)
+            size.work * 96 // max(case.q_heads, 16)
             if size.interpreted
             else 8 * size.work // case.head_size
         )
@@ -207,6 +218,20 @@ class LatentSelection(Selection):
             yield Condition("empty_row", "a query that picks no key", filled, "no_empty_sequences")
         yield from super().conditions(case)
         yield Condition(self.name, "a selection of keys", case.but(topk=None))
+
+
+def _reading(read: Callable[[Tensor], Tensor], form: str = "topk_indices") -> Rule:
+    """What a query sees if only some entries of its list are read."""
+
+    def rule(x: Viewpoint) -> Tensor:
+        assert x.given
+        return x.seen & torch.isin(x.key, x.given("topk_indices")[read(x.given(form))])
+
+    return rule
+
+
+def _first(count: int) -> Rule:
+    return _reading(lambda row: torch.arange(len(row)) < count)
 
 
 def _padding_seen(key: int) -> Rule:

@@ -184,6 +184,19 @@ class Spans(Mask):
         words = listed if 0 < len(spans) <= _FEW else counted(len(spans), "span")
         return [words + " cut by the window" * self.cuts]
 
+    def varied(self, case: P, step: int) -> P:
+        """One wider span for each sequence, more queries round it, and then in the row's front."""
+        if self.rows is None:
+            return case
+        rows = []
+        for row in self.rows:
+            last = max(_used(row), default=None)
+            kept = [(max(a - 3, 0), b + 3) if (a, b) == last else UNUSED for a, b in row]
+            rows.append(_tidied(_used(kept), len(row)) if step else tuple(kept))
+        if step or case.max_query_len > 1:
+            case = case.with_lengths((min(new + 6, n + 3), n + 3) for new, n in case.lengths)
+        return case.but(spans=tuple(rows))
+
     def explain(self, query: Viewpoint) -> Iterator[tuple[str, str, Rule]]:
         if self.rows is None:
             return
@@ -241,11 +254,8 @@ def _shorter(first: int, last: int) -> Iterator[Span]:
 
 
 _MISREAD: dict[str, Callable[[Spans, Viewpoint], Sequence[Span]]] = {
-    "Only a sequence's first span is read.": lambda own, x: own.own[:1],
+    "The later spans of a row are not read.": lambda own, x: own.own[:1],
     "Only a sequence's last span counts.": lambda own, x: _used(own.own)[-1:],
-    "The spans after an unused one are not read.": lambda own, x: own.own[
-        : next((i for i, (a, b) in enumerate(own.own) if a >= b), None)
-    ],
     "Every sequence has the first one's spans.": lambda own, x: own.rows[0] if own.rows else (),
     "The spans are counted from the first new token.": lambda own, x: _shifted(own.own, x.past),
 }
