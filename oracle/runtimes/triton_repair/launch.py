@@ -48,6 +48,8 @@ def repair() -> None:
     _replace(interpreter.TensorHandle, {"__post_init__": lambda self: None})
     _replace(interpreter.InterpreterBuilder, {**_members(Arithmetic), **_members(Memory)})
     _replace(interpreter.InterpreterBuilder, {"create_dot_scaled": scaled.create_dot_scaled})
+    precisions = (*builder.options.allowed_dot_input_precisions, "bf16x3", "bf16x6")  # as on a GPU
+    builder.options = dataclasses.replace(builder.options, allowed_dot_input_precisions=precisions)
     _replace(interpreter.ReduceOps, {"sum": Reductions.sum, "min_max": Reductions.min_max})
     _replace(interpreter.ScanOps, {"cumsum": Reductions.cumsum})
     _replace(Autotuner, autotune.replacements())
