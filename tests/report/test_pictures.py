@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 
-from oracle.core.compare import nearest, same_bits, within
+from oracle.core.compare import same_bits, within
+from oracle.core.expectations import Nearest
 from oracle.core.picture import picture
 from oracle.core.violation import Violation
 from oracle.tools.zoo.attention import ATTENTION
@@ -78,6 +79,10 @@ def test_an_error_stands_at_its_token_and_head():
     assert lanes["place"] == "out[50, 2, :]"
     assert lanes["got"].split()[150 - lanes["first"]] == "1.5"
     assert set(lanes["expected"].split()) == {"1"} and set(lanes["bound"].split()) == {"0.1"}
+
+
+def nearest(name, got, exact):
+    Nearest(exact).check(name, {name: got})
 
 
 def test_exact_results_are_wrong_or_right():

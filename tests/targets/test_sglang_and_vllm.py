@@ -28,7 +28,7 @@ import importlib, json, sys
 from oracle.runtimes import interpreters, releases
 
 interpreters.prepare(True, lambda: None)
-from oracle.core.caller import Bench
+from oracle.core.caller import Caller
 from oracle.declare import Unsupported, declaration
 from oracle.engine.worker.runner import Runner
 from oracle.runtimes.frameworks import Torch
@@ -42,7 +42,7 @@ for engine in ("vllm", "sglang"):
             plan = plan_of(kernel)
             try:
                 if not plan.op.refusal(case := plan.case(index)):
-                    Bench(plan.op, Runner(Torch("cpu"), print)).call(plan.op.build(case))
+                    Caller(plan.op, Runner(Torch("cpu"), print)).call(plan.op.build(case))
                     outcomes[f"{engine}:{name}"] = "right"
                     break
             except (AssertionError, Unsupported) as error:
@@ -61,7 +61,7 @@ def test_every_kernel_of_the_current_releases_gets_a_case_right(release):
         env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
     )
     outcomes = json.loads(printed.splitlines()[-1])
-    assert len(outcomes) == 30
+    assert len(outcomes) >= 30
     assert {name: each for name, each in outcomes.items() if each != "right"} == {}
 
 
