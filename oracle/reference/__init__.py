@@ -19,6 +19,7 @@ from oracle.reference.context_rules import (
     cp_pad_lens,
     cp_padded_tokens,
 )
+from oracle.reference.delta import delta_gates, delta_rule
 from oracle.reference.dense import Attended, attention
 from oracle.reference.dynamic_scales import from_mla_fp8, quantise_per_token, to_mla_fp8
 from oracle.reference.indices import (
@@ -71,6 +72,7 @@ from oracle.reference.rotary import (
     rope_write,
     section_axes,
 )
+from oracle.reference.state import Scanned, over_pool
 from oracle.reference.tables import (
     CsrTable,
     from_csr_table,
@@ -119,6 +121,7 @@ __all__ = [
     "OpenVinoMetadata",
     "Partitions",
     "Scale",
+    "Scanned",
     "TpuBatch",
     "TpuSlices",
     "V2Buffers",
@@ -142,6 +145,8 @@ __all__ = [
     "cp_split",
     "cp_zigzag",
     "decode_partitions",
+    "delta_gates",
+    "delta_rule",
     "dequantise",
     "dtype_bits",
     "from_csr_table",
@@ -159,6 +164,7 @@ __all__ = [
     "norm_rope",
     "openvino_attention",
     "openvino_page_bytes",
+    "over_pool",
     "paged_attention",
     "qk_norm",
     "quantise",

@@ -27,6 +27,7 @@ def valid_calls():
     by_head = {"alibi_slopes": floats(4), "kv_head_mapping": int32([1, 0, 0, 1])}
     turn = {"positions": int32([0, 6, 2]), "cos_sin": ref.rope_table(7, 4)}
     norm = {"q": q, "k": key, "q_weight": weight, "k_weight": -weight, "eps": 1e-6}
+    delta = {"q": key, "k": -key, "v": value, "beta": lse.sigmoid(), "log_decay": -lse.abs()}
     tpu = {"kv_cache": ref.to_layout("tpu", k_cache, v_cache)[0]}
     tpu_batch = {"batch": ref.TpuBatch(**batch, num_seqs=2)}
     slices = {"slices": ref.tpu_slices(**tpu_batch, page_size=3)}
@@ -68,6 +69,10 @@ def valid_calls():
         "openvino_attention": {"q": q.flatten(1), **flat, **hnd, **metadata},
         "paged_attention": {"q": q, **caches, **batch},
         "norm_rope": norm | turn,
+        "delta_gates": {"a_log": lse[0], "dt_bias": lse[1], "raw_decay": lse, "raw_beta": -lse},
+        "delta_rule": delta | {"state": floats(2, 8, 8)},
+        "over_pool": {"scan": ref.delta_rule, "rows": delta, "state": floats(4, 2, 8, 8)}
+        | {"state_slots": int32([3, 1]), "query_start": query_start},
         "qk_norm": norm,
         "quantise": {"x": key, "dtype": torch.float8_e4m3fn, "scale": 0.3},
         "quantise_per_token": {"x": key, "dtype": torch.int8},
