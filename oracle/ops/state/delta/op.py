@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -183,9 +184,18 @@ class DeltaRule(StateOp[DeltaCase]):
         return super().reached(case) | set(case.given)
 
     def conditions(self, case: DeltaCase) -> Iterator[Condition[DeltaCase]]:
-        yield from (each for each in super().conditions(case) if each.name not in _GATES)
+        covered = [*_GATES, *(() if case.given == RAW else self._within_limits(case))]
+        yield from (each for each in super().conditions(case) if each.name not in covered)
         if case.float32_beta:
             yield Condition("float32_beta", "beta in float32", case.but(float32_beta=False))
+
+    def _within_limits(self, case: DeltaCase) -> Iterator[str]:
+        """Unless the gates are raw, these two only limit the values that a kernel gets."""
+        if cast(float, case.scalars["max_beta"]) <= self.options.max_beta:
+            yield "max_beta"
+        least = cast(float | None, case.scalars["min_log_decay"]) or -math.inf
+        if least >= (self.options.min_log_decay or -math.inf):
+            yield "min_log_decay"
 
     def state_in_words(self, case: DeltaCase) -> list[str]:
         v_heads, k_heads, K, V = map(
