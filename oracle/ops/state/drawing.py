@@ -91,13 +91,13 @@ class StateDrawing(Declared[S]):
         shapes = [self.signature.tensors[name] for name in self.definition.rows]
         row = max(math.prod(shape.at(sizes)) for shape in shapes)
         if size.interpreted:
-            tokens = 2 * size.work // (3 * self.tiles(case))
+            tokens = size.work // (4 * self.tiles(case))
             seqs = tokens // 3
         else:
-            tokens = 2 * size.work // (elements + _TOKEN_OVERHEAD)
-            seqs = 2 * size.work // (4 * elements + _SEQUENCE_OVERHEAD)
+            tokens = size.work * 4 // 3 // (elements + _TOKEN_OVERHEAD)
+            seqs = size.work * 3 // 2 // (4 * elements + _SEQUENCE_OVERHEAD)
         seqs = min(seqs, size.tokens, MOST_SEQS, _MOST_ELEMENTS // elements)
-        return Allowance(seqs, min(tokens, size.tokens, 2 * MOST_TOKENS, _MOST_ELEMENTS // row))
+        return Allowance(seqs, min(tokens, size.tokens, MOST_TOKENS, _MOST_ELEMENTS // row))
 
     def _widths(self, rng: Random, case: S, size: Size) -> S:
         """A free axis leaves room for some tokens, unless it is the case's extreme."""
@@ -124,6 +124,7 @@ class StateDrawing(Declared[S]):
         drafts = rng.choice(_DRAFTS) if names("num_accepted") else 0
         drafts = min(drafts, max(tokens // 2, 3))
         most = Allowance(max(seqs // max(drafts, 1), 3 if seqs else 2), max(tokens, 3))
+        most = Allowance(1, 2) if size.interpreted and not tokens else most
         if self._long:
             lens = _ragged(rng, size, most)
         else:
@@ -199,13 +200,16 @@ def _ragged(rng: Random, size: Size, most: Allowance) -> list[int]:
     """Decodes, prefills, or both in any order. Prefills end on and beside the edges of chunks."""
     if size.edge is not None:
         return [1] * (size.edge % 2) + [EDGES[size.edge]]
-    longest = min(most.tokens, MOST_TOKENS)
+    longest = most.tokens
     if size.extreme == "sequences" or (not size.extreme and chance(rng, 0.12)):
         each = min(rng.choice((1, 1, 3, 20)), max(most.tokens // most.seqs, 2))
         return [edgy(rng, each) for _ in range(_count(rng, size, most.seqs))]
-    if size.extreme == "length":
+    # The next edge is worth more than the allowance.
+    if size.extreme == "length" and chance(rng, 0.25):
+        lens = [min((1 << longest.bit_length()) * rng.choice((1, 1, 2)) + 1, MOST_TOKENS)]
+    elif size.extreme == "length":
         lens = [utmost(rng, longest, CHUNKS)]
-    elif not size.extreme and chance(rng, 0.25):  # the next edge is worth more than the allowance
+    elif not size.extreme and chance(rng, 0.2):
         chunk = rng.choice([n for n in CHUNKS if n <= 2 * longest][-3:] or [longest])
         lens = [chunk + rng.choice((0, 1, 1, 1, 2, 3))]
     else:

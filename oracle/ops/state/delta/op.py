@@ -14,7 +14,7 @@ from torch import Tensor
 
 from oracle.core.case import require
 from oracle.core.op import Condition, Config
-from oracle.core.sizes import Size, counted
+from oracle.core.sizes import Size, chance, counted
 from oracle.declare import Kernel
 from oracle.ops.state.case import StateCase
 from oracle.ops.state.definition import recurrence
@@ -165,6 +165,9 @@ class DeltaRule(StateOp[DeltaCase]):
         return super().mismatch(case)
 
     def generate(self, rng: Random, config: Config, size: Size) -> DeltaCase:
+        free = self.device == "cpu" and not self.declared_sizes("value_size")
+        if free and chance(rng, 0.3):  # as in models. On an accelerator it would be compiled anew.
+            config = {**config, "value_size": config["head_size"]}
         case = super().generate(rng, config, size)
         return case.but(
             given=self.form,
