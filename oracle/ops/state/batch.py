@@ -93,6 +93,13 @@ def runs(inputs: Tensors[S]) -> list[Run]:
     return list(found)
 
 
+def judged_rows(case: StateCase) -> Tensor:
+    """bool [tokens]: false for padding, and past the last sequence."""
+    real = torch.ones(case.num_seqs + 1, dtype=torch.bool)
+    real[[*case.padding, -1]] = False
+    return real.repeat_interleave(torch.tensor([*case.query_lens, case.stale_rows]))
+
+
 def written(batch: list[Run]) -> dict[int, int]:
     """The slots that a call writes, each with its index in the result `state`."""
     slots = dict.fromkeys(place[0] for run in batch for place in run.stores.values())

@@ -98,7 +98,7 @@ class StateOp(StateShrinking[S]):
         if not exact_state:
             stored = Within(state, _rounded(state, state_bounds, kept), secondary=True)
         out_bounds = _rounded(out, out_bounds, result.dtype)
-        return {"out": Within(out, out_bounds, _judged_rows(inputs)), "state": stored}
+        return {"out": Within(out, out_bounds, batch.judged_rows(case)), "state": stored}
 
     def _named(self, inputs: Tensors[S]) -> dict[str, object]:
         case, names = inputs.case, self.signature.tensors.keys() - {"state"}
@@ -114,7 +114,7 @@ class StateOp(StateShrinking[S]):
             raise
 
     def defined(self, inputs: Tensors[S], outputs: Outputs) -> Outputs:
-        return {"out": outputs["out"][_judged_rows(inputs)], "state": outputs["state"]}
+        return {"out": outputs["out"][batch.judged_rows(inputs.case)], "state": outputs["state"]}
 
     def laws(self) -> Sequence[Law]:
         return laws.of(self)
@@ -132,13 +132,6 @@ class StateOp(StateShrinking[S]):
         """`returned` has `out` and the pool after the call, and `arguments` the pool before it."""
         inputs, slots = adopting.inputs_of(self, arguments)
         return inputs, adopting.outputs_of(self, inputs, slots, arguments, returned)
-
-
-def _judged_rows(inputs: Tensors[S]) -> Tensor:
-    case = inputs.case
-    real = torch.ones(case.num_seqs + 1, dtype=torch.bool)
-    real[[*case.padding, -1]] = False
-    return real.repeat_interleave(torch.tensor([*case.query_lens, case.stale_rows]))
 
 
 def _rounded(values: Tensor, bounds: Tensor, dtype: torch.dtype) -> Tensor:
