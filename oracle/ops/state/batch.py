@@ -71,11 +71,10 @@ def _filled(case: StateCase, states: Tensor) -> Tensor:
     if case.unused != "stale":
         fill = 0 if case.unused == "zero" else garbage(case.unused, states.dtype).item()
         return states.new_full(shape, fill)
-    slots = states.new_empty(shape)
-    columns = torch.arange(shape[-1]) % states.shape[-1]
-    for index, slot in enumerate(slots):  # like the batch's own states, and equal to none of them
-        slot.copy_(-states[index % len(states)].roll(index + 1)[..., columns])
-    return slots
+    # Small whole numbers, which an exact probe could have left. Slots overlap in one random run.
+    run = Stream(case.seed, "stale").integers(9, case.slot_elements + case.num_slots) - 4
+    slots = run.to(states.dtype).unfold(0, case.slot_elements, 1)[1:]
+    return slots.clone(memory_format=torch.contiguous_format).view(shape)
 
 
 def runs(inputs: Tensors[S]) -> list[Run]:

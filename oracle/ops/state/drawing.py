@@ -21,7 +21,8 @@ from oracle.spec.probes import PROBES
 CHUNKS = (16, 32, 64, 128, 256)
 MOST_SEQS, MOST_TOKENS = 512, 16_384
 _DRAFTS = (1, 2, 2, 3, 4, 4, 5, 6, 8, 9, 17)
-_HIGH_SLOTS = (2**7, 2**8, 2**15, 2**15, 2**16, 2**16, 2**24)
+SMALL_POOL = 2**24  # elements: the most that lie before the slots in use, under `small_pool`
+_HIGH_SLOTS = (2**7, 2**8, 2**10, 2**12, 2**15, 2**16, 2**24)
 # What a token and a sequence cost in Python alone, in elements of a state.
 _TOKEN_OVERHEAD, _SEQUENCE_OVERHEAD = 12_000, 60_000
 _MOST_ELEMENTS = 2**23  # of a case's rows, and of its states
@@ -159,10 +160,15 @@ class StateDrawing(Declared[S]):
             transposed=self.sliding and chance(rng, 0.35),
             unused=rng.choice(("stale", "nan", "nan", "inf")),
         )
-        if self.device not in ("cpu", "cuda") or not chance(rng, 0.08):
+        if self.device not in ("cpu", "cuda") or not chance(rng, 0.1):
             return case
-        high = [n for n in _HIGH_SLOTS if n * case.slot_elements < 2**31]
-        other = case.but(first_slot=rng.choice(high) - 1) if chance(rng, 0.5) else case.far()
+        small = "small_pool" in self.waived
+        high = [
+            n for n in _HIGH_SLOTS if n * case.slot_elements <= (SMALL_POOL if small else 2**30)
+        ]
+        other = case if small else case.far()
+        if high and (small or chance(rng, 0.5)):
+            other = case.but(first_slot=rng.choice(high[-3:]) - rng.choice((1, 1, 2, -3)))
         views = {name: view for name, view in case.views.items() if name != "state"}
         return other.but(views=views) if self._valid(other) else case
 

@@ -90,21 +90,20 @@ def _misplaced(diagnosis: Diagnosis) -> Explanation | None:
 def _stray_state(diagnosis: Diagnosis) -> Explanation | None:
     """Whose write it is follows from the sequences without which it goes away."""
     case, violation = diagnosis.case, diagnosis.violation
-    if "state" not in (violation.evidence.get("buffer"), violation.evidence.get("result")):
+    if violation.kind != "stray write" or violation.evidence.get("buffer") != "state":
         return None
-    index = violation.evidence.get("index") if violation.kind == "stray write" else None
+    index = violation.evidence.get("index")
     if case.padding and diagnosis.passes(case.but(padding=())):
         remedy = 'assumes=["scratch_null_slot"]' if index and index[0] == 0 else None
-        if violation.kind == "stray write":
-            headline = "A padding sequence writes a state."
-            return Explanation("padding-slot", headline, remedy=remedy)
+        return Explanation("padding-slot", "A padding sequence writes a state.", remedy=remedy)
     if not index:
         return None
     slots = case.slots().view(case.num_seqs, -1) + case.first_slot
     for sequence, draft in (slots == index[0]).nonzero().tolist():
-        if not case.query_lens[sequence]:
+        full = case.but(query_lens=tuple(n or 1 for n in case.query_lens))
+        if not case.query_lens[sequence] and diagnosis.passes(full):
             return Explanation("empty-slot", "The slot of a sequence without tokens is written.")
-        if draft >= case.query_lens[sequence]:
+        if draft >= max(case.query_lens[sequence], 1):
             return Explanation("wrong-draft", "A state goes to a draft that has no token.")
     return Explanation("wrong-slot", "A state is written to a slot that is not its sequence's.")
 
@@ -130,14 +129,13 @@ def _wrong_values(op: StateOp[S], diagnosis: Diagnosis) -> Explanation | None:
     """With old states in the unused slots, a result shows which of them was read."""
     if not diagnosis.first:
         return None
-    case, calls = diagnosis.case, [diagnosis.first]
-    if case.unused != "stale" and (stale := diagnosis.call(_with_stale_slots(diagnosis.inputs))):
-        calls = [stale] if stale.wrong else calls
-        if not stale.wrong and case.unused != "zero":
-            headline = "A state that must not be read reaches the result, as if multiplied by 0."
-            return Explanation("leaked-slot", headline, remedy='assumes=["finite_unused_slots"]')
+    case = diagnosis.case
+    stale = None if case.unused == "stale" else diagnosis.call(_with_stale_slots(diagnosis.inputs))
     others = (diagnosis.call(diagnosis.build(x), alike=False) for x in _others(op, case))
-    calls += filter(None, others)
+    calls = [stale or diagnosis.first, *filter(None, others)]
+    if case.unused in ("nan", "inf") and not any(call.wrong for call in calls):
+        headline = "A state that must not be read reaches the result, as if multiplied by 0."
+        return Explanation("leaked-slot", headline, remedy='assumes=["finite_unused_slots"]')
     hypotheses = [
         Hypothesis(words, functools.partial(_fit, diagnosis, expected))
         for words, expected in mistakes.of(op, case)

@@ -76,10 +76,11 @@ def chunked_against_whole(op: StateOp[S], caller: Caller, case: S) -> None:
         part = _part(inputs, run, first, end, state)
         if op.refusal(part.case):
             return
-        rows, state = _results(part, caller.call(part))
+        rows, stored = _results(part, caller.call(part))
+        state = _kernels_own(case, end, stored)
         if exact:
             expected = [out[first:end], last] if end == len(out) else [out[first:end]]
-            _agree(caller, "chunk_invariant", [rows, state], expected)
+            _agree(caller, "chunk_invariant", [rows, stored], expected)
 
 
 def draft_then_accept(op: StateOp[S], caller: Caller, case: S) -> None:
@@ -99,7 +100,7 @@ def draft_then_accept(op: StateOp[S], caller: Caller, case: S) -> None:
 def _going_on(inputs: Tensors[S], outputs: Outputs, seed: int) -> Tensors[S]:
     """The same rows again, on the pool that the kernel left, with some of its drafts accepted."""
     case, pool = inputs.case, inputs.tensors["state"].clone()
-    pool[list(batch.written(batch.runs(inputs)))] = outputs["state"].to(pool.dtype)
+    pool[list(batch.written(batch.runs(inputs)))] = _kernels_own(case, 0, outputs["state"])
     accepted = tuple(1 + (seed + index) % max(n, 1) for index, n in enumerate(case.query_lens))
     changes = {
         "state": pool,
@@ -107,6 +108,22 @@ def _going_on(inputs: Tensors[S], outputs: Outputs, seed: int) -> Tensors[S]:
         "has_state": torch.ones(case.num_seqs, dtype=torch.bool),
     }
     return Tensors(case.but(accepted=accepted, fresh=()), inputs.tensors | changes)
+
+
+@functools.lru_cache(maxsize=1)
+def _states_seen(case: str) -> dict[int, Tensor]:
+    return {}
+
+
+def _kernels_own(case: S, step: int, state: Tensor) -> Tensor:
+    """A failure's script is written by rehearsing the law on made-up float64 results.
+
+    It then goes on from the state that the kernel stored at this step when it failed.
+    """
+    seen = _states_seen(repr(case))
+    if state.dtype != torch.float64:
+        seen[step] = state
+    return seen.get(step, torch.zeros_like(state, dtype=case.dtype_of("state")))
 
 
 def _length(run: Run) -> int:
@@ -118,7 +135,7 @@ def _part(
 ) -> Tensors[S]:
     """Some tokens of one sequence as a batch, from `state` or from where the sequence starts."""
     case = inputs.case.keep([run.sequence]).but(query_lens=(end - first,), stale_rows=0)
-    start = batch.start_of(inputs, run) if state is None else state.to(case.dtype_of("state"))
+    start = batch.start_of(inputs, run) if state is None else state
     values = {x: y for x, y in inputs.tensors.items() if x in case.definition.signature.tensors}
     values |= {x: values[x][run.rows][first:end] for x in case.definition.rows if x in values}
     case = case if state is None else case.but(fresh=())

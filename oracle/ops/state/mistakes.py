@@ -34,9 +34,9 @@ def of(op: StateOp[S], case: S) -> Iterator[tuple[Explanation, Expected]]:
         yield Explanation(cause, sentence), lambda x, change=change: op.expectations(change(x))
     for cause, sentence, way in _wrong_ways(case):
         yield Explanation(cause, sentence), functools.partial(_scanned, op, way)
-    for name, value in _ignored(op, case):
+    for name in _features(op, case):
         words = Explanation(f"ignored-{name}", f"{name} is ignored.")
-        yield words, functools.partial(op.expectations, formula=_with(op, name, value))
+        yield words, functools.partial(_without, op, name)
     if case.num_seqs > 1 and not case.drafts:
         sentence = "A sequence goes on from the state of the one before it."
         yield Explanation("leaked-state", sentence), functools.partial(_chained, op)
@@ -114,7 +114,8 @@ def _scanned(op: StateOp[S], way: Way, inputs: Tensors[S]) -> Expectations:
 
         return way(scan, len(rows[op.definition.rows[0]]), cast(Tensor, named["state"]))
 
-    return op.expectations(inputs, _like_reference(op, formula))
+    vars(formula)["__signature__"] = inspect.signature(op.definition.reference)
+    return op.expectations(inputs, formula)
 
 
 def _chained(op: StateOp[S], inputs: Tensors[S]) -> Expectations:
@@ -129,17 +130,15 @@ def _chained(op: StateOp[S], inputs: Tensors[S]) -> Expectations:
     return op.expectations(batch.assemble(inputs.case.but(fresh=fresh), values))
 
 
-def _ignored(op: StateOp[S], case: S) -> Iterator[tuple[str, object]]:
-    """The features that the case has, each with the value that leaves it out."""
-    plain = op.scalars(case.having(**{x: op.signature.scalars[x].default for x in case.scalars}))
-    yield from ((x, plain[x]) for x in case.scalars if plain[x] != op.scalars(case)[x])
-    yield from ((each.name, None) for each in op.conditions(case) if each.name in case.given)
+def _features(op: StateOp[S], case: S) -> Iterator[str]:
+    """Those that the case has, and could be without."""
+    yield from (x for x, value in case.scalars.items() if value != op.signature.scalars[x].default)
+    yield from (each.name for each in op.conditions(case) if each.name in case.given)
 
 
-def _with(op: StateOp[S], name: str, value: object) -> Callable[..., object]:
-    return _like_reference(op, lambda **named: op.definition.reference(**named | {name: value}))
-
-
-def _like_reference(op: StateOp[S], formula: Callable[..., object]) -> Callable[..., object]:
-    vars(formula)["__signature__"] = inspect.signature(op.definition.reference)
-    return formula
+def _without(op: StateOp[S], name: str, inputs: Tensors[S]) -> Expectations:
+    case, scalar = inputs.case, op.signature.scalars.get(name)
+    tensors = {each: x for each, x in inputs.tensors.items() if each != name}
+    return op.expectations(
+        Tensors(case.having(**{name: scalar.default}) if scalar else case, tensors)
+    )

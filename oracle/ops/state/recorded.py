@@ -1,4 +1,4 @@
-"""Recorded calls of the ops with a state. A file holds the rows, and each sequence's first state."""
+"""Recorded calls of the ops with a state. A file holds the rows and each sequence's first state."""
 
 from __future__ import annotations
 
@@ -96,7 +96,9 @@ class RecordedState(
     def select(self, case: BatchExcerpt, tensors: Tensors) -> Tensors:
         starts, firsts = case.opened().starts, dict(case.firsts)
         rows = [torch.arange(n) + x for n, (x, _) in zip(case.query_lens, starts, strict=True)]
-        entries = {name: torch.arange(size) + firsts.get(name, 0) for name, size in case.sizes.items()}
+        entries = {
+            name: torch.arange(size) + firsts.get(name, 0) for name, size in case.sizes.items()
+        }
         entries["tokens"] = torch.cat([*rows, torch.arange(case.stale_rows)])
         found = {}
         for name in self.holds(case):

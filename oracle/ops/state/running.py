@@ -26,6 +26,12 @@ def decay_error(log_decay: Tensor, earlier: Tensor) -> Tensor:
 
     A chunked kernel takes it from the difference of two running sums, which are float32.
     """
-    sums = torch.cat([earlier, log_decay]).abs().cumsum(0)
-    sums[LONGEST_CHUNK:] = sums[LONGEST_CHUNK:] - sums[:-LONGEST_CHUNK]
+    sums = window_sums(torch.cat([earlier, log_decay]).abs(), LONGEST_CHUNK)
     return 16 * FORMATS["float32"].unit * (1 + sums[len(earlier) :])
+
+
+def window_sums(x: Tensor, rows: int) -> Tensor:
+    """For each row, the sum of the last `rows` up to and with it."""
+    sums = x.cumsum(0)
+    sums[rows:] = sums[rows:] - sums[:-rows]
+    return sums

@@ -8,11 +8,10 @@ from oracle.core.op import Condition
 from oracle.core.sizes import counted, fewer, sublists
 from oracle.declare import dtype_name
 from oracle.ops.state.batch import S
-from oracle.ops.state.drawing import CHUNKS, StateDrawing
+from oracle.ops.state.drawing import CHUNKS, SMALL_POOL, StateDrawing
 from oracle.spec.magnitudes import narrower
 from oracle.spec.shrinking import size_in_words
 
-_SMALL_POOL = 2**24  # elements
 _MOST_SHOWN = 6  # of a case's lengths
 
 
@@ -49,7 +48,7 @@ class StateShrinking(StateDrawing[S]):
         if case.unused in ("nan", "inf"):
             phrase = f"{'NaN' if case.unused == 'nan' else 'infinity'} in the unused slots"
             yield Condition("stale_slots", phrase, case.but(unused="stale"), "finite_unused_slots")
-        if case.unused_elements > _SMALL_POOL:
+        if case.unused_elements > SMALL_POOL:
             phrase = f"slots past element 2^{case.unused_elements.bit_length() - 1} of the pool"
             yield Condition("big_pool", phrase, case.but(first_slot=0), "small_pool")
         elif case.first_slot:

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
 from oracle.tools.zoo.entry import Plain, Steps
+
+Rounding = Callable[[Tensor], Tensor]
 
 
 def _batch(s: Steps) -> Tensor:
@@ -90,7 +95,7 @@ def _chunked(s: Steps, out: Tensor) -> None:
         s.sums = g.cumsum(1)
         s.incoming = state
         old, grown, total = narrow(s.incoming).mT, s.sums.exp(), s.sums[:, -1:]
-        s.mixed = rate * _decayed_products(k, k, s.sums).tril(-1)
+        s.mixed = rate * s.products(k, k, s.sums, narrow).tril(-1)
         eye = torch.eye(k.shape[1], device=k.device)
         s.inverse = narrow(torch.linalg.solve_triangular(eye + s.mixed, eye, upper=False))
         if s.by_factors:  # the WY form, in which the inverse is applied to keys and values apart
@@ -98,19 +103,26 @@ def _chunked(s: Steps, out: Tensor) -> None:
             corrected = u - w @ old
         else:
             corrected = s.inverse @ narrow(rate * (v - narrow(k * grown) @ old))
-        rows = narrow(q * grown) @ old + narrow(_decayed_products(q, k, s.sums)) @ narrow(corrected)
+        rows = narrow(q * grown) @ old + narrow(s.products(q, k, s.sums, narrow)) @ narrow(
+            corrected
+        )
         out[first : first + s.chunk] = (rows * (1 if s.prescaled else s.factor)).transpose(0, 1)
         s.kept = s.incoming * total.exp()
         state = s.kept + narrow(corrected).mT @ narrow(k * (total - s.sums).exp())
     s.after = [state]
 
 
-def _decayed_products(a: Tensor, b: Tensor, sums: Tensor) -> Tensor:
+def _decayed_products(a: Tensor, b: Tensor, sums: Tensor, narrow: Rounding) -> Tensor:
     """[heads, i, j]: a[i] . b[j] as it has decayed from token j to token i, and 0 for j > i."""
     decays = (sums[:, :, None] - sums[:, None]).clamp(max=0).exp()
     if sums.shape[2] == 1:
         return (a @ b.mT * decays[..., 0]).tril()
     return (a[:, :, None] * b[:, None] * decays).sum(-1).tril()
+
+
+def _factored_products(a: Tensor, b: Tensor, sums: Tensor, narrow: Rounding) -> Tensor:
+    """The same as one product. It needs a floor on the decays, short chunks and a wide range."""
+    return (narrow(a * sums.exp()) @ narrow(b * (-sums).exp()).mT).tril()
 
 
 _DEFAULTS = {
@@ -120,11 +132,17 @@ _DEFAULTS = {
     "max_beta": 1,
 }
 _WANTS = "q k v beta log_decay state state_slots query_start has_state scale l2norm"
-_CHUNKS = {"scan": _chunked, "chunk": 64, "prescaled": False, "by_factors": True}
+_CHUNKS = {"scan": _chunked, "products": _decayed_products, "chunk": 64}
+_CHUNKS |= {"prescaled": False, "by_factors": True}
 STEPWISE = Plain(
     "delta_rule", _batch, _WANTS, _DEFAULTS | {"scan": _stepwise}, {"padding_slot": -1}
 )
 CHUNKED = Plain("delta_rule", _batch, _WANTS, _DEFAULTS | _CHUNKS, {"padding_slot": -1})
+
+
+FACTORED = replace(
+    CHUNKED, defaults={**CHUNKED.defaults, "products": _factored_products, "chunk": 16}
+)
 
 
 def by_channel(plain: Plain) -> Plain:

@@ -11,7 +11,7 @@ from torch import Tensor
 from oracle.core.formats import FORMATS, Precision
 from oracle.ops.state.delta.op import delta_rule, gates
 from oracle.ops.state.delta.probes import ERASE, MOST_UNITS, RAW_ERASE
-from oracle.ops.state.running import decay_error, decayed_sums
+from oracle.ops.state.running import decay_error, decayed_sums, window_sums
 from oracle.reference.delta import unit_length
 
 _W = FORMATS["float32"].unit
@@ -49,8 +49,11 @@ def bounds(
     drift = decay_error(decays.amin(2), torch.atleast_3d(before).nan_to_num(0, 0, 0).amin(2))
     if a_log is not None and dt_bias is not None and raw_decay is not None:
         drift = drift + _of_raw_decay(a_log, raw_decay + dt_bias, decays[..., 0], min_log_decay)
-    lengths = (x.norm(dim=2).repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
-    return _running(*lengths, v, state, beta, decays.amax(2), drift, scale, precision)
+    q, k = (x.norm(dim=2).repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
+    lost = torch.zeros_like(drift)
+    if channel_log_decay is not None and min_log_decay is not None:
+        lost = _of_factors(channel_log_decay)
+    return _running(q, k, v, state, beta, decays.amax(2), drift + 2 * lost, lost, scale, precision)
 
 
 def _running(
@@ -61,6 +64,7 @@ def _running(
     beta: Tensor,
     log_decay: Tensor,
     drift: Tensor,
+    lost: Tensor,
     scale: float,
     precision: Precision,
 ) -> tuple[Tensor, Tensor]:
@@ -74,8 +78,18 @@ def _running(
     tiny = max(precision.tiny, precision.weights.tiny, 2.0**-100)
     underflow = 2 * tiny * (math.sqrt(K) + _CHUNK) * (1 + peak)
     error = decayed_sums(f, (8 * u + 2 * (K + 8) * w + drift)[..., None] * size + underflow)
-    out = abs(scale) * q[..., None] * error + (1 + abs(scale)) * underflow
+    out = abs(scale) * q[..., None] * error
+    out += (1 + abs(scale)) * (underflow + lost[..., None] * size)
     return out, (error[-1] + u * size[-1])[..., None]
+
+
+def _of_factors(log_decay: Tensor) -> Tensor:
+    """How much of a q or k can underflow, where a floor on the decays lets a kernel factor them.
+
+    It then weighs one side of a product by exp(sum), over 16 tokens, and the other by exp(-sum).
+    """
+    growth = window_sums(-log_decay.amin(2), 16).clamp(max=80).exp()
+    return math.sqrt(log_decay.shape[2]) * FORMATS["float32"].tiny * growth
 
 
 def _of_raw_decay(a_log: Tensor, x: Tensor, log_decay: Tensor, least: float | None) -> Tensor:

@@ -1,7 +1,14 @@
 """Faults of the delta rule and of its pool of states, and the right kernels beside them."""
 
 from oracle.tools.zoo import entry as kind
-from oracle.tools.zoo.delta import CHUNKED, STEPWISE, by_channel, with_drafts, with_raw_gates
+from oracle.tools.zoo.delta import (
+    CHUNKED,
+    FACTORED,
+    STEPWISE,
+    by_channel,
+    with_drafts,
+    with_raw_gates,
+)
 
 _DECODE = STEPWISE.but(without="query_start has_state", padding_slot=0)
 
@@ -10,6 +17,7 @@ STEPWISE.but(max_beta=2).honest("delta_stepwise")
 CHUNKED.honest("delta_chunks_of_64")
 CHUNKED.but(max_beta=2).honest("delta_chunks_of_128", chunk=128, prescaled=True, by_factors=False)
 by_channel(CHUNKED).but(head_sizes=[16, 32, 64]).honest("delta_by_channel_chunked", chunk=16)
+by_channel(FACTORED).but(dtypes=["bfloat16"], min_log_decay=-5).honest("delta_by_channel_factored")
 with_drafts(with_raw_gates(STEPWISE)).honest("delta_drafts_raw_gates")
 
 CHUNKED.fault("delta_state_lost_after_256", kind.EDGE, "lost-state", 257,
