@@ -6,7 +6,7 @@ import pytest
 
 import oracle
 from oracle.report.text import finding_text
-from oracle.scenarios.serving.machine import ServingEngine, explore, tour
+from oracle.scenarios.serving.machine import SpeculatingEngine, hybrid_tour, lives, tour
 from oracle.scenarios.serving.scheduler import GOALS, Scheduler, playable
 
 
@@ -24,6 +24,7 @@ def test_the_tour_takes_every_kind_of_step(page_size):
     scheduler = Scheduler(page_size, 1)
     assert playable(Scheduler(page_size, 1), tour(page_size)) == tour(page_size)
     assert set().union(*(scheduler.apply(step).events for step in tour(page_size))) == set(GOALS)
+    assert playable(Scheduler(page_size, 1), hybrid_tour(page_size)) == hybrid_tour(page_size)
 
 
 @pytest.mark.parametrize("page_size", [1, 3, 16])
@@ -31,17 +32,17 @@ def test_each_request_finds_its_own_history_in_its_pages(page_size):
     """The scheduler is the premise of every finding, so it is held to a model without tensors."""
     events = Counter()
 
-    def engine():
+    def follow(steps):
         twin, pool, swap, history = Scheduler(page_size, 7), {}, {}, {}
 
         def slot(name, position):
             return twin.tables[name][position // page_size], position % page_size
 
-        def check(steps):
-            verb, request, tokens = step = steps[-1]
+        for step in steps:
+            verb, request, tokens = step
             assert twin.allows(step)
             work = twin.apply(step)
-            events.update(work.events)
+            events.update([*work.events, *{verb} & {"reject"}])
             source = swap if verb == "swap in" else pool
             target = swap if verb == "swap out" else pool
             for old, new in work.copies:
@@ -51,6 +52,8 @@ def test_each_request_finds_its_own_history_in_its_pages(page_size):
             for name, count in tokens.items():
                 if verb == "fork":
                     history[name] = history[request][:count]
+                elif verb == "reject":
+                    history[name] = history[name][:-count]
                 for _ in range(count if verb == "run" else 0):
                     page, row = slot(name, len(history.setdefault(name, [])))
                     history[name].append(token := object())
@@ -60,7 +63,6 @@ def test_each_request_finds_its_own_history_in_its_pages(page_size):
                 assert [pool[page][row] for page, row in slots] == history[name]
             assert twin.null_page not in pool
 
-        return ServingEngine(Scheduler(page_size, 7), check)
-
-    explore(engine, lives=20, seed=0)
-    assert set(events) == set(GOALS) - ({"a copy on write"} if page_size == 1 else set())
+    for steps in lives(lambda: SpeculatingEngine(Scheduler(page_size, 7)), 20, seed=0):
+        follow(steps)
+    assert set(events) == {*GOALS, "reject"} - ({"a copy on write"} if page_size == 1 else set())

@@ -31,8 +31,8 @@ _UNSTEADY = ("intermittent", "previous-call", "unrepeatable")
 
 
 def is_broad(cause: str) -> bool:
-    """Whether any number of faults could have this cause."""
-    return any(f"{cause}-".startswith(f"{each}-") for each in (*_SYMPTOMS, *_UNSTEADY))
+    """Whether any number of faults could have this cause. A scenario puts an op's name first."""
+    return any(f"-{each}-" in f"-{cause}-" for each in (*_SYMPTOMS, *_UNSTEADY))
 
 
 @dataclass(frozen=True)

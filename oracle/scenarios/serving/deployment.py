@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from random import Random
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from oracle.core.caller import Caller
 from oracle.core.case import require
@@ -13,6 +14,7 @@ from oracle.core.op import OPTIONS
 from oracle.core.paged.case import PagedCase
 from oracle.core.paged.op import CACHES
 from oracle.core.sizes import Size, chance
+from oracle.core.violation import Violation
 from oracle.engine.worker.pairwise import random_config
 from oracle.ops.attention import generate
 from oracle.ops.attention.case import AttentionCase
@@ -25,6 +27,7 @@ _SIZES = ("head_size", "page_size", "heads")
 _FUSED = dict.fromkeys(("q", "key", "value", *CACHES, "block_table"), "fused")
 _CANDIDATES = 3
 _TRIES = 400
+Span = tuple[str, int, int]  # a request, how many of its tokens are new, and how many there are
 
 
 class Part(NamedTuple):
@@ -32,6 +35,24 @@ class Part(NamedTuple):
 
     name: str
     caller: Caller
+
+    @contextlib.contextmanager
+    def blamed(self, step: int, spans: Sequence[Span] = ()) -> Iterator[None]:
+        """Say in which step, which kernel and, for a wrong value, for whose token."""
+        print(f"In {self.name}:", flush=True)  # the last words, should it crash or hang
+        try:
+            yield
+        except Violation as violation:
+            what, evidence = "fails", violation.evidence
+            if violation.kind == "wrong value" and evidence.get("result") == "state":
+                what = f"stores a wrong state, in a batch of {', '.join(x for x, _, _ in spans)}"
+            elif violation.kind == "wrong value" and spans:
+                rows = [(r, total - new + i) for r, new, total in spans for i in range(new)]
+                name, position = rows[evidence["index"][0]]
+                what = f"is wrong for token {position} of request {name}"
+            violation.facts = f"In step {step}, {self.name} {what}.\n{violation.facts}"
+            violation.symptom = f"{self.caller.op.name}-{violation.symptom}"
+            raise
 
 
 class Deployment:
@@ -104,7 +125,7 @@ class Deployment:
                     f" so they cannot share a pool; declare the same {option} on both",
                 )
 
-    def _axes(self) -> Mapping[str, Sequence[Any]]:
+    def _axes(self) -> Mapping[str, Sequence[object]]:
         """Attention's own, but where only the write declares its sizes, the write's."""
         theirs = {
             axis: self.writes.axes()[axis]

@@ -16,14 +16,11 @@ MOST_STEPS = 24
 
 
 class ServingEngine(RuleBasedStateMachine):
-    """Each rule is one step, after which `check` is given all the steps so far."""
+    """Each rule is one step, which is added to `steps`."""
 
-    def __init__(
-        self, scheduler: Scheduler, check: Callable[[list[Step]], None], forks: bool = True
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, forks: bool = True) -> None:
         super().__init__()
         self.scheduler = scheduler
-        self.check = check
         self.forks = forks
         self.steps: list[Step] = []
         self._names = (letter * n for n in range(1, 99) for letter in ascii_uppercase)
@@ -95,21 +92,38 @@ class ServingEngine(RuleBasedStateMachine):
     def _take(self, step: Step) -> None:
         self.scheduler.apply(step)
         self.steps.append(step)
-        self.check(self.steps)
 
 
-def explore(engine: Callable[[], ServingEngine], lives: int, seed: int) -> None:
-    """Live this many lives. Nothing is shrunk here: a kernel with state would count as flaky."""
+class SpeculatingEngine(ServingEngine):
+    """The last tokens of a run may have been drafts, of which it rejects some."""
+
+    @precondition(lambda self: any(self.scheduler.drafts.values()))
+    @rule(data=st.data())
+    def reject(self, data: st.DataObject) -> None:
+        drafts = self.scheduler.drafts
+        name = data.draw(st.sampled_from([name for name in drafts if drafts[name]]))
+        self._take(Step("reject", name, {name: data.draw(st.integers(1, drafts[name]))}))
+
+
+def lives(engine: Callable[[], ServingEngine], count: int, seed: int) -> list[list[Step]]:
+    """The steps of so many lives, after a first one of a single step."""
+    lived: list[list[Step]] = []
+
+    def begin() -> ServingEngine:
+        lived.append((made := engine()).steps)
+        return made
+
     settings = hypothesis.settings(
-        max_examples=lives + 1,  # the first is a single step
+        max_examples=count + 1,
         stateful_step_count=MOST_STEPS,
         phases=[hypothesis.Phase.generate],
         database=None,
         deadline=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    factory = cast(type[ServingEngine], hypothesis.seed(seed)(engine))  # any callable will do
+    factory = cast(type[ServingEngine], hypothesis.seed(seed)(begin))  # any callable will do
     run_state_machine_as_test(factory, settings=settings)
+    return lived
 
 
 def tour(page_size: int) -> list[Step]:
@@ -129,4 +143,21 @@ def tour(page_size: int) -> list[Step]:
         Step("free", "B"),
         Step("run", tokens={"E": page + 2, "A": 1}),
         Step("run", tokens={"A": 1, "D": 1, "E": 1}),
+    ]
+
+
+def hybrid_tour(page_size: int) -> list[Step]:
+    """The tour goes on, with short runs that any kernel of a recurrent layer takes."""
+    return [
+        *tour(page_size),
+        Step("run", tokens={"A": 3, "D": 2, "E": 3}),
+        Step("reject", "A", {"A": 2}),
+        Step("reject", "E", {"E": 1}),
+        Step("fork", "E", {"F": min(page_size, 700) + 5}),
+        Step("run", tokens={"F": 1, "A": 1, "E": 1}),
+        Step("fork", "E", {"G": min(page_size, 700) + 6}),
+        Step("run", tokens={"G": 2, "D": 3}),
+        Step("free", "D"),
+        Step("free", "F"),
+        Step("run", tokens={"H": 1, "I": 2, "G": 1}),
     ]

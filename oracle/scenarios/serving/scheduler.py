@@ -14,17 +14,21 @@ from oracle.declare import UsageError
 LAW = "equals dense attention"
 ALONE = "last step alone"  # the oracle takes the earlier steps by itself
 MAX_REQUESTS = 5
+MAX_REJECTED = 3
 MAX_STEPS = 10_000
-VERBS = ("run", "fork", "swap out", "swap in", "free")
-SHARING = ("a fork", "a copy on write")
+VERBS = ("run", "fork", "swap out", "swap in", "free", "reject")
+FORK = "a fork"
+SHARING = (FORK, "a copy on write")
 OWN_COPY = "a copy by the target's copy_pages"
 GOALS = ("a chunked prefill", "a decode", *SHARING, "a swap", "a reused page")
+REUSED, COPIED, ROLLBACK = "a reused slot", "a copied slot", "a rollback"  # in a recurrent layer
 
 
 class Step(NamedTuple):
     """`run` gives each request in `tokens` that many more, and admits those that are new.
 
-    `fork` starts the one request in `tokens` on that many of `request`'s. Others act on `request`.
+    `fork` starts the one request in `tokens` on that many of `request`'s. `reject` takes back that
+    many of the last tokens that `request` ran: they were drafts. Others act on `request`.
     """
 
     verb: str
@@ -59,6 +63,7 @@ class Scheduler:
         self.lengths: dict[str, int] = {}
         self.tables: dict[str, list[int]] = {}  # of the requests in the pool
         self.swapped: dict[str, list[int]] = {}  # of those in the swap space
+        self.drafts: dict[str, int] = {}  # how many tokens of each request may still be rejected
         self._free, self._free_swap = order[:0:-1], order
         self._owners: Counter[int] = Counter()
 
@@ -78,6 +83,8 @@ class Scheduler:
         if verb == "fork":
             resident = request in self.tables and len(new) == len(tokens) == 1
             return resident and tokens[new[0]] <= self.lengths[request]
+        if verb == "reject":
+            return list(tokens) == [request] and tokens[request] <= self.drafts.get(request, 0)
         return request in (self.swapped if verb == "swap in" else self.tables) and not tokens
 
     def apply(self, step: Step) -> Work:
@@ -90,7 +97,13 @@ class Scheduler:
             ((child, kept),) = tokens.items()
             self.lengths[child], self.tables[child] = kept, self.tables[request][: self.pages(kept)]
             self._owners.update(self.tables[child])
-            work.events.add("a fork")
+            work.events.add(FORK)
+        elif verb == "reject":
+            del self.drafts[request]
+            self.lengths[request] -= tokens[request]
+            table, kept = self.tables[request], self.pages(self.lengths[request])
+            self._release(table[kept:], work)
+            del table[kept:]
         elif verb == "swap in":
             places = self.swapped.pop(request)
             self.tables[request] = [self._take(work) for _ in places]
@@ -99,6 +112,7 @@ class Scheduler:
             work.events.add("a swap")
         else:
             table = self.tables.pop(request)
+            self.drafts.pop(request, None)
             self._release(table, work)
             if verb == "swap out":
                 self.swapped[request] = [self._free_swap.pop() for _ in table]
@@ -116,6 +130,7 @@ class Scheduler:
             work.events.add("a copy on write")
         table += [self._take(work) for _ in range(self.pages(length + count) - len(table))]
         self.lengths[name] = length + count
+        self.drafts[name] = min(count - 1, MAX_REJECTED)
         if length:
             work.events.add("a decode" if count == 1 else "a chunked prefill")
 
@@ -192,7 +207,8 @@ def narrated(scheduler: Scheduler, step: Step) -> str:
         return f"fork {child} from {request}, sharing {shared}"
     if verb == "swap in":
         return f"swap in {request} ({_pages(scheduler.tables[request])})"
-    return f"{verb} {request}" + (f", which frees {_pages(work.freed)}" if work.freed else "")
+    whose = f"{counted(tokens[request], 'draft')} of {request}" if verb == "reject" else request
+    return f"{verb} {whose}" + (f", which frees {_pages(work.freed)}" if work.freed else "")
 
 
 def _without(step: Step, name: str) -> Step:

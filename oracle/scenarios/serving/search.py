@@ -16,7 +16,16 @@ from oracle.engine.search import Attempts
 from oracle.engine.settings import EFFORTS
 from oracle.engine.targets import Target
 from oracle.scenarios.client import ScenarioSearch, ScenarioWorker, renamed
-from oracle.scenarios.serving.scheduler import ALONE, LAW, Scheduler, Step, playable, to_json
+from oracle.scenarios.serving.scheduler import (
+    ALONE,
+    FORK,
+    LAW,
+    ROLLBACK,
+    Scheduler,
+    Step,
+    playable,
+    to_json,
+)
 
 if TYPE_CHECKING:
     from oracle.scenarios.serving.service import ServingService
@@ -24,12 +33,16 @@ if TYPE_CHECKING:
 NAME = "serving"
 LIVES = 3  # of the state machine, for each setup
 _WRITE, _ATTENTION, _COPY = "cache_write", "paged_attention", "copy_pages"
+_RECURRENT = ("delta_rule", "causal_conv", "ssm")
 
 
 def find(
     finder: KernelFinder, targets: Sequence[object]
 ) -> list[tuple[FoundKernel, Worker | None]]:
-    """Each attention with each write: those of its own target, if that has any."""
+    """Each attention with each write: those of its own target, if that has any.
+
+    The kernel of a recurrent layer joins the first such set that can run.
+    """
     found = finder.candidates(targets)
     broken = [x for x in found if x.report.op is None and x.report.verdict == "load_error"]
     writes, attentions, copies = (
@@ -45,7 +58,13 @@ def find(
         for attention in attentions
         for write in _nearest(attention, writes)
     ]
-    return [*((each, None) for each in broken), *map(_together, sets)]
+    layers = [each for each in found if each.report.op in _RECURRENT]
+    running = [parts for parts in sets if all(each.spec for each in parts)]
+    for layer in (each for each in layers if each.spec and running):
+        alike = (parts for parts in running if parts[1].target.label == layer.target.label)
+        next(alike, running[0]).append(layer)
+    idle = [renamed(each, each.report.name, NAME) for each in layers if not each.spec]
+    return [*((each, None) for each in (*broken, *idle)), *map(_together, sets)]
 
 
 def _nearest(to: FoundKernel, others: list[FoundKernel]) -> list[FoundKernel]:
@@ -101,26 +120,22 @@ class ServingSearch(ScenarioSearch):
                 yield from self._live(setup, life, index)
 
     def _lives(self, setup: Recipe, count: int, seed: int) -> list[list[Step]]:
-        from oracle.scenarios.serving.machine import ServingEngine, explore, tour  # Hypothesis
+        from oracle.scenarios.serving import machine  # it imports Hypothesis
 
-        forks, page_size = "no_prefix" not in self.report.waived, setup["page_size"]
+        goals, page_size = self.outline.goals, setup["page_size"]
+        forks, rejects = FORK in goals, any(goal.startswith(ROLLBACK) for goal in goals)
         scheduler = functools.partial(Scheduler, page_size, setup["page_seed"])
-        lives = [playable(scheduler(), (x for x in tour(page_size) if forks or x.verb != "fork"))]
-
-        def engine() -> ServingEngine:
-            lives.append((made := ServingEngine(scheduler(), lambda _: None, forks)).steps)
-            return made
-
-        explore(engine, count, seed)
-        return lives
+        tour = (machine.hybrid_tour if "layers" in setup else machine.tour)(page_size)
+        wanted = {"fork": forks, "reject": rejects}
+        toured = playable(scheduler(), (step for step in tour if wanted.get(step.verb, True)))
+        engine = machine.SpeculatingEngine if rejects else machine.ServingEngine
+        return [toured, *machine.lives(lambda: engine(scheduler(), forks), count, seed)]
 
     def _live(self, setup: Recipe, life: list[Step], index: int) -> Attempts:
         """A trial for each step. After a known hazard the life goes on without that hazard."""
         for count in range(1, len(life) + 1):
-            case, avoid = (
-                self.unmasked(setup | {"steps": to_json(life[:count])}),
-                self.triage.avoid(),
-            )
+            avoid = self.triage.avoid()
+            case = self.unmasked(setup | {"steps": to_json(life[:count])})
             yield (attempt := self.attempt(Trial(LAW, case), index))
             if attempt.outcome.status != "passed" and self.triage.avoid() == avoid:
                 return

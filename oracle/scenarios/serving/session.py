@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -14,7 +12,6 @@ from oracle.core.formats import bits, saturate, torch_dtype
 from oracle.core.memory import Memory
 from oracle.core.paged.placement import Placement, positions
 from oracle.core.paged.pool import Pool, cache_names, garbage
-from oracle.core.violation import Violation
 from oracle.declare import Unsupported
 from oracle.ops.attention.arguments import arguments, joined
 from oracle.ops.attention.batch import Batch, Tokens, build
@@ -23,20 +20,22 @@ from oracle.ops.cache_write.case import Write
 from oracle.ops.cache_write.judge import STORED
 from oracle.ops.copy_pages.case import Copy, Pages, by_page
 from oracle.ops.copy_pages.op import COPIED
-from oracle.scenarios.serving.deployment import Deployment, Part
+from oracle.scenarios.serving.deployment import Deployment, Span
 from oracle.scenarios.serving.lasting import LastingMemory
+from oracle.scenarios.serving.recurrent import Layers, RecurrentLayer
 from oracle.scenarios.serving.scheduler import OWN_COPY, Scheduler, Step
 
 SWAPPED = "swapped "  # before the names of the swap space's tensors
-Span = tuple[str, int, int]  # a request, how many of its tokens are new, and how many there are
 
 
 class Session:
     """`history` holds each request's K and V, apart from the pool and from every other request."""
 
-    def __init__(self, deployment: Deployment, setup: AttentionCase) -> None:
+    def __init__(self, deployment: Deployment, setup: AttentionCase, layers: Layers) -> None:
         self.deployment = deployment
         self.setup = setup
+        self.layers = layers
+        self._recurrent = [RecurrentLayer(*each) for each in layers.values()]
         self.scheduler = Scheduler(setup.page_size, setup.page_seed)
         self.steps: list[Step] = []
         self.history: dict[str, tuple[Tensor, Tensor]] = {}
@@ -66,13 +65,16 @@ class Session:
         if verb == "run":
             spans = [(name, new, lengths[name]) for name, new in tokens.items()]
             self._write(spans, rehearsed)
-        elif verb == "fork":
-            ((child, kept),), (k, v) = tokens.items(), self.history[request]
-            self.history[child] = k[:kept], v[:kept]
+        elif verb in ("fork", "reject"):
+            (name,), (k, v) = tokens, self.history[request]
+            self.history[name] = k[: lengths[name]], v[: lengths[name]]
         elif verb == "free":
             del self.history[request]
         if spans and not rehearsed:
             self._attend(spans)
+        for layer in self._recurrent:
+            work.events |= layer.take(step, len(self.steps), lengths, rehearsed)
+            self.score |= Score(layer.share)
         return work.events
 
     def _write(self, spans: list[Span], rehearsed: bool) -> None:
@@ -90,7 +92,7 @@ class Session:
             k, v = (saturate(x.double() / scale, self.setup.stored) for x, scale in pairs)
             self.pool.store(write.slots, k, v)
         else:
-            with self._blamed(deployment.write, spans):
+            with deployment.write.blamed(len(self.steps), spans):
                 stored, _ = self.memory.call(
                     deployment.write.caller, write, lambda: self._write_arguments(write)
                 )
@@ -110,7 +112,7 @@ class Session:
         none = torch.empty(2, 0, *key.shape[1:], dtype=case.stored)
         return Write(case, key, value, slots, sequence, position, placement, slots[:0], none)
 
-    def _write_arguments(self, write: Write) -> Mapping[str, Any]:
+    def _write_arguments(self, write: Write) -> Mapping[str, object]:
         op = self.deployment.writes
         self.pool.writable(STORED, write.slots)
         if "scratch_page_tail" in op.waived:
@@ -130,7 +132,7 @@ class Session:
         pairs = zip(taken, self._fresh(taken), strict=True)
         sequences = [Tokens(fresh.q, *self.history[name]) for (name, _, _), fresh in pairs]
         batch = Batch(self._case(taken), sequences, self._placement(taken))
-        with self._blamed(part, taken):
+        with part.blamed(len(self.steps), taken):
             _, self.score = self.memory.call(
                 part.caller, batch, lambda: arguments(batch, op.waived)
             )
@@ -148,7 +150,7 @@ class Session:
             bits(new_pages)[pairs[:, 1]] = bits(old_pages)[pairs[:, 0]]
             return set()
 
-        def pack() -> Mapping[str, Any]:
+        def pack() -> Mapping[str, object]:
             self.memory.alias("source", source)
             self.memory.alias("target", target)
             self.memory.writable(COPIED, new_pages, pairs[:, 1].to(new.device))
@@ -156,7 +158,7 @@ class Session:
 
         contents = bits(old_pages).to("cpu", copy=True)
         pages = Pages(tuple(old.shape), count, False, torch.arange(count), contents)
-        with self._blamed(part, []):
+        with part.blamed(len(self.steps)):
             self.memory.call(part.caller, Copy(case, pages, pages, pairs), pack)
         return {OWN_COPY}
 
@@ -179,19 +181,3 @@ class Session:
         padding = [scheduler.null_page] * scheduler.width
         rows = [(scheduler.tables[name] + padding)[: scheduler.width] for name, _, _ in spans]
         return Placement(torch.tensor(rows), scheduler.page_size, scheduler.num_pages)
-
-    @contextlib.contextmanager
-    def _blamed(self, part: Part, spans: list[Span]) -> Iterator[None]:
-        """Say in which step, which kernel and, for a wrong value, for whose token."""
-        print(f"In {part.name}:", flush=True)  # the last words, should it crash or hang
-        try:
-            yield
-        except Violation as violation:
-            what = "fails"
-            if violation.kind == "wrong value" and spans:
-                rows = [(r, total - new + i) for r, new, total in spans for i in range(new)]
-                name, position = rows[violation.evidence["index"][0]]
-                what = f"is wrong for token {position} of request {name}"
-            violation.facts = f"In step {len(self.steps)}, {part.name} {what}.\n{violation.facts}"
-            violation.symptom = f"{part.caller.op.name}-{violation.symptom}"
-            raise
