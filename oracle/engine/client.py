@@ -14,7 +14,7 @@ from oracle.core.results import LEAKS, Finding, Mode, Outcome, Recipe, Trial
 from oracle.declare import UsageError
 from oracle.engine.fork_server import Channel, ForkServer, Lost, OurError, oom_kills
 from oracle.engine.known import Known
-from oracle.engine.messages import Answer, Calling, Cause, Error, Request, Send
+from oracle.engine.messages import Answer, Calling, Cause, Error, NewService, Request
 from oracle.engine.settings import Settings
 from oracle.engine.targets import Target
 
@@ -61,12 +61,6 @@ class _Remote:
         )
 
 
-def _service(send: Send) -> Service:
-    from oracle.engine.worker.service import Service
-
-    return Service(send)
-
-
 class Worker:
     """Starts its process on the first request, and again after it was lost.
 
@@ -74,7 +68,7 @@ class Worker:
     a subclass of `Service` sets `new_service`, and declares the type of `ask`.
     """
 
-    new_service: Callable[[Send], Service] = staticmethod(_service)
+    new_service = NewService("oracle.engine.worker.service:Service")
     retries_hangs = True  # whether a trial heeds a shorter timeout, so that a hang can be shrunk
 
     def __init__(self, spec: WorkerSpec, gpu: str | None = None) -> None:
@@ -205,7 +199,7 @@ class Worker:
         self._channel = self.spec.fork_server.spawn()
         if self._dismissed:
             raise OurError("the worker was dismissed")
-        self._exchange(Request(self.new_service, (), {}))
+        self._exchange(self.new_service)
         try:
             self._prepare()
         except UsageError:
@@ -233,7 +227,7 @@ class Worker:
             mode = spec.interpreted, spec.compiled_only
             self.ask.select(spec.name, settings.effort, settings.seed, *mode, spec.planner)
 
-    def _exchange(self, request: Request) -> object:
+    def _exchange(self, request: Request | NewService) -> object:
         assert self._channel
         settings, timeout = self.spec.settings, self._limit
         self._calling = False

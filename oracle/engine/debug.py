@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
+from typing import TYPE_CHECKING, cast
 
 from oracle.core.results import Outcome, Trial
 from oracle.engine.client import Worker, WorkerSpec
-from oracle.engine.messages import Request
+from oracle.engine.messages import NewService, Request
 from oracle.engine.targets import IN_WORKER
+
+if TYPE_CHECKING:
+    from oracle.engine.worker.service import Service
 
 
 class Debugged(Worker):
@@ -17,7 +21,7 @@ class Debugged(Worker):
     def __init__(self, spec: WorkerSpec) -> None:
         # Nothing is planned, so the kernel need not be stopped at its first interpreted launch.
         super().__init__(replace(spec, interpreted=spec.on_cpu))
-        self.service = self.new_service(lambda _: None)
+        self.service = cast("Service", self.new_service.made(lambda _: None))
         self._prepared_for: WorkerSpec | None = None
 
     def run(self, trial: Trial, timeout: float | None = None, lifted: str | None = None) -> Outcome:
@@ -35,5 +39,6 @@ class Debugged(Worker):
             finally:
                 del os.environ[IN_WORKER]
 
-    def _exchange(self, request: Request) -> object:
+    def _exchange(self, request: Request | NewService) -> object:
+        assert isinstance(request, Request)
         return request.function(self.service, *request.args, **request.kwargs)

@@ -17,7 +17,7 @@ from typing import IO, Self
 
 import oracle
 from oracle.declare import UsageError
-from oracle.engine.messages import Exited, Request, decoded, encoded
+from oracle.engine.messages import Exited, decoded, encoded
 from oracle.engine.targets import IN_WORKER, StopLoading
 
 # Loads this very copy of the package, wherever it is, and puts nothing else on the path.
@@ -65,7 +65,7 @@ class Channel:
         self._log = log
         self._zygote_log = zygote_log
 
-    def send(self, request: Request) -> None:
+    def send(self, request: object) -> None:
         with contextlib.suppress(OSError):  # `receive` tells why
             self._link.settimeout(None)
             self._link.sendall(encoded(request))

@@ -99,7 +99,8 @@ class Accepted:
             envelope = {key: fields.pop(key) for key in ENVELOPE if key in fields}
             state = {key: envelope[key] for key in ("before", "repeats") if key in envelope}
             trial = {"law": envelope.get("law") or MATCHES, "case": fields}
-            self.trial = typed.structure(Trial, trial | state, str(path))
+            if "tensors" not in fields:  # a capture is not run, and only gives its conditions
+                self.trial = typed.structure(Trial, trial | state, str(path))
             if not envelope.get("op"):
                 raise UsageError(f'{path} is not a case: it needs an "op"')
             self.op, self.kernel = envelope["op"], self.kernel or str(envelope.get("kernel", ""))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import enum
 import pickle
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,16 @@ def encoded(message: object) -> bytes:
 
 def decoded(line: bytes) -> object:
     return pickle.loads(base64.b64decode(line))
+
+
+class NewService(NamedTuple):
+    """A worker's first message. The class, as in `module:Name`, is imported only there."""
+
+    name: str
+    args: tuple[object, ...] = ()
+
+    def made(self, send: Send) -> object:
+        return pkgutil.resolve_name(self.name)(send, *self.args)
 
 
 class Request(NamedTuple):

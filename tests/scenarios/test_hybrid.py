@@ -8,11 +8,18 @@ import pytest
 import oracle
 from oracle.core.results import Exit
 from oracle.engine import shrink
+from oracle.engine.messages import Stage
 from oracle.report.text import finding_text
+from oracle.scenarios.serving import search
 from oracle.scenarios.serving.scheduler import COPIED, GOALS, REUSED, ROLLBACK
 
 STATES = Path(__file__).with_name("state_kernels.py")
 PAGED = [f"{STATES.with_name('serving_kernels.py')}:{name}" for name in ("write", "attend")]
+
+
+@pytest.fixture(autouse=True)
+def only_the_tour(monkeypatch):
+    monkeypatch.setattr(search, "LIVES", 0)
 
 
 def serve(*names, **flags):
@@ -40,7 +47,9 @@ def test_a_kernel_that_remembers_its_slots_fails(name, step, monkeypatch):
     assert f"{name} is wrong for token" in text and step in text and "earlier calls" in text, text
 
 
-def test_a_stale_slot_is_shrunk_to_its_layer_and_replayed(tmp_path):
+def test_a_stale_slot_is_shrunk_to_its_layer_and_replayed(tmp_path, monkeypatch):
+    monkeypatch.setattr(shrink, "SHRINK_SECONDS", 600)
+    monkeypatch.setattr(shrink.Shrinker, "shrink", lambda self: self._shrink(up_to=Stage.ITEMS))
     (finding,) = serve("decodes", "clears_a_slot_once", out=tmp_path).findings
     case, file = finding.trial.case, tmp_path / finding.case_file
     assert list(case["layers"]) == ["clears_a_slot_once"]

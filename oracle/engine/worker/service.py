@@ -69,10 +69,12 @@ def serve(channel: socket.socket) -> None:
     for line in channel.makefile("rb"):
         try:
             request = messages.decoded(line)
-            assert isinstance(request, messages.Request)
-            answer = request.function(service or send, *request.args, **request.kwargs)
-            send(messages.Answer(answer if service else None))
-            service = service or answer  # the first request makes it
+            if isinstance(request, messages.NewService):
+                service, answer = request.made(send), None
+            else:
+                assert isinstance(request, messages.Request)
+                answer = request.function(service, *request.args, **request.kwargs)
+            send(messages.Answer(answer))
         except UsageError as error:
             send(messages.Error(str(error), usage=True))
         except Exception:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 import tempfile
 from collections.abc import Callable, Iterable
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, TypeVar
 from oracle.core.results import KernelReport, Outcome, Trial
 from oracle.engine.client import WorkerSpec
 from oracle.engine.fork_server import Lost, OurError
-from oracle.engine.messages import Send
+from oracle.engine.messages import NewService
 from oracle.engine.verdict import NO_HARDWARE
 from oracle.scenarios.client import ScenarioWorker
 from oracle.scenarios.ranks.terms import LAW, Places
@@ -33,19 +32,13 @@ _LEFT_WAITING = re.compile(
 )
 
 
-def _service(device: str, rank: int, send: Send) -> RankService:
-    from oracle.scenarios.ranks.service import RankService
-
-    return RankService(send, device, rank)
-
-
 class _Rank(ScenarioWorker):
     ask: RankService
     laws = (LAW,)
 
     def __init__(self, spec: WorkerSpec, device: str = "cpu", rank: int = 0) -> None:
         super().__init__(spec)
-        self.new_service = functools.partial(_service, device, rank)
+        self.new_service = NewService(f"{__package__}.service:RankService", (device, rank))
 
 
 class RankGroup(_Rank):

@@ -6,6 +6,7 @@ import faulthandler
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from random import Random
 
@@ -110,9 +111,11 @@ class RankService(Service):
 
         faulthandler.dump_traceback_later(self._timeout)  # where it is, should it be stuck
         try:
-            return self._judged(call)
+            outcome = self._judged(call)
         finally:
             faulthandler.cancel_dump_traceback_later()
+        failed = outcome.status == "failed"  # which a known failure may excuse
+        return replace(outcome, reached=sorted(op.reached(case))) if failed else outcome
 
     def nearby(self, case: Recipe) -> dict[str, Recipe]:
         return {}

@@ -11,10 +11,9 @@ from oracle.core.results import Outcome, Recipe, Trial
 from oracle.declare import UsageError
 from oracle.engine.client import Worker, WorkerSpec
 from oracle.engine.finder import FoundKernel, KernelFinder
-from oracle.engine.messages import Cause, Send
+from oracle.engine.messages import Cause, NewService
 from oracle.engine.search import Attempts
 from oracle.engine.settings import EFFORTS
-from oracle.engine.targets import Target
 from oracle.scenarios.client import ScenarioSearch, ScenarioWorker, renamed
 from oracle.scenarios.serving.scheduler import (
     ALONE,
@@ -78,19 +77,14 @@ def _together(parts: list[FoundKernel]) -> tuple[FoundKernel, Worker | None]:
     return kernel, ServingWorker(kernel.spec, parts) if kernel.spec else None
 
 
-def _service(parts: list[tuple[Target, str]], send: Send) -> ServingService:
-    from oracle.scenarios.serving.service import ServingService
-
-    return ServingService(send, parts)
-
-
 class ServingWorker(ScenarioWorker):
     ask: ServingService
     laws = (LAW, ALONE)
 
     def __init__(self, spec: WorkerSpec, parts: list[FoundKernel]) -> None:
         super().__init__(spec)
-        self.new_service = functools.partial(_service, [(x.target, x.report.name) for x in parts])
+        named = [(each.target, each.report.name) for each in parts]
+        self.new_service = NewService(f"{__package__}.service:ServingService", (named,))
 
     def explain(self, trial: Trial, outcome: Outcome) -> Cause | None:
         if len(trial.case["steps"]) == 1:

@@ -103,13 +103,22 @@ class ServingService(Service):
         return _with_layers(super().strip(case, unwanted), layers)
 
     def moves(self, case: Recipe) -> list[Move]:
-        of_layers = dict.fromkeys(move for move, _ in self._simpler_layers(case))
-        return sorted([*of_layers, _FEWER_STEPS, *super().moves(case)], key=lambda x: x.stage)
+        of_layers = dict.fromkeys(move for move, _, _ in self._simpler_layers(case))
+        moves = [_FEWER_LAYERS, _FEWER_STEPS, *super().moves(case), *of_layers]
+        return sorted(moves, key=lambda move: move.stage)
 
     def simpler(self, case: Recipe, move: Move) -> list[Recipe]:
-        if move != _FEWER_STEPS:
-            of_layers = [other for each, other in self._simpler_layers(case) if each == move]
-            return of_layers or super().simpler(case, move)
+        if move == _FEWER_STEPS:
+            return self._with_fewer_steps(case)
+        if move == _FEWER_LAYERS:
+            layers = self._layers(case)
+            return [_with_layers(case, {x: layers[x] for x in layers if x != y}) for y in layers]
+        others = [
+            self._with(case, x, y) for each, x, y in self._simpler_layers(case) if each == move
+        ]
+        return list(filter(None, others)) if others else super().simpler(case, move)
+
+    def _with_fewer_steps(self, case: Recipe) -> list[Recipe]:
         setup, steps = self._parsed(case)
         shorter = scheduler.shorter(steps, setup.page_size)
         lists = (scheduler.playable(_scheduler(setup), each) for each in shorter)
@@ -182,13 +191,11 @@ class ServingService(Service):
         layers[name] = (kernel := layers[name][0]), setup
         return _with_layers(case, layers) if neighbours.takes(kernel.op, setup) else None
 
-    def _simpler_layers(self, case: Recipe) -> Iterator[tuple[Move, Recipe]]:
-        layers = self._layers(case)
-        for name, (kernel, setup) in layers.items():
-            yield _FEWER_LAYERS, _with_layers(case, {x: layers[x] for x in layers if x != name})
+    def _simpler_layers(self, case: Recipe) -> Iterator[tuple[Move, str, StateCase]]:
+        for name, (kernel, setup) in self._layers(case).items():
             for move, other in neighbours.simpler(kernel.op, setup):
-                if move.stage in _OF_A_LAYER and (recipe := self._with(case, name, other)):
-                    yield move._replace(name=f"{move.name} of {name}"), recipe
+                if move.stage in _OF_A_LAYER:
+                    yield move._replace(name=f"{move.name} of {name}"), name, other
 
     def _case(self, recipe: Recipe) -> Case:
         return self._parsed(recipe)[0]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
@@ -10,7 +9,7 @@ from oracle.core.results import MATCHES, Finding, Outcome, Recipe, Trial
 from oracle.core.workloads import Task
 from oracle.engine.client import Worker, WorkerSpec
 from oracle.engine.finder import FoundKernel
-from oracle.engine.messages import Send
+from oracle.engine.messages import NewService
 from oracle.report.files import Folder
 from oracle.report.timings import Timing
 from oracle.tools.bench import figures
@@ -26,18 +25,12 @@ _NOT_HARDWARE = {
 }
 
 
-def _service(store: str, send: Send) -> BenchService:
-    from oracle.tools.bench.service import BenchService
-
-    return BenchService(send, store)
-
-
 class _BenchWorker(Worker):
     ask: BenchService
 
     def __init__(self, spec: WorkerSpec, store: str) -> None:
         super().__init__(spec)
-        self.new_service = functools.partial(_service, store)
+        self.new_service = NewService(f"{__package__}.service:BenchService", (store,))
 
     def take(self, step: Step, case: Recipe) -> Outcome:
         outcome = self._run(Trial(step, case), None, None)
