@@ -17,7 +17,7 @@ from oracle.scenarios import run as scenarios
 from oracle.traffic import run as traffic
 
 
-def check(target: object = None, *, out: PathLike | None = None, **flags: Any) -> Report:
+def check(target: object = None, *, out: PathLike | None = None, **flags: object) -> Report:
     """Search kernels for a wrong answer, and return the report.
 
     `target` is a decorated function, anything that `--target` takes, or a list of these. The
@@ -30,14 +30,14 @@ def check(target: object = None, *, out: PathLike | None = None, **flags: Any) -
 
 
 def replay(
-    case: PathLike, target: object = None, *, out: PathLike | None = None, **flags: Any
+    case: PathLike, target: object = None, *, out: PathLike | None = None, **flags: object
 ) -> Report:
     """Run a saved case or a capture again: on the kernel that failed it, or on `target`."""
     again = functools.partial(traffic.replay, Path(case))
     return _recorded(again, target, out, settings_of(**flags), run.A_REPLAY)
 
 
-def check_serving(target: object = None, *, out: PathLike | None = None, **flags: Any) -> Report:
+def check_serving(target: object = None, *, out: PathLike | None = None, **flags: object) -> Report:
     """Play a serving engine against a write and an attention, and return the report.
 
     `target` and the keywords are as for `oracle.check`: a file with both kernels, say, or
@@ -51,7 +51,7 @@ def check_ranks(
     *,
     ranks: int | Sequence[int] = (),
     out: PathLike | None = None,
-    **flags: Any,
+    **flags: object,
 ) -> Report:
     """Run context parallelism on groups of 2, 3 and 4 processes, or of `ranks`.
 

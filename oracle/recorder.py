@@ -81,7 +81,7 @@ class Recorder(Listener):
     def earlier(self, kernel: KernelReport) -> list[Trial]:
         return self._folder.earlier(kernel) if self._folder else []
 
-    def surveyed(self, report: Report) -> None:
+    def listed(self, report: Report) -> None:
         self._put(replace(report, interrupted=True))
 
     def found(self, kernel: KernelReport, finding: Finding) -> None:

@@ -230,7 +230,7 @@ def test_targets_says_how_each_runs_and_what_would_enable_the_rest(tmp_path):
 
 
 def test_targets_lists_every_built_in_one(monkeypatch, capsys):
-    monkeypatch.setattr(targets, "preview", lambda subject: (True, []))
+    monkeypatch.setattr(targets, "preview", lambda spec: (True, []))
     targets.targets()
     listed = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line[0] != " "]
     assert {"triton", "cuda", "pallas", "xla", "vllm", "sglang", "torch", "ipex"} <= set(listed)

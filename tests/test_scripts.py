@@ -14,7 +14,6 @@ import torch
 
 import oracle
 from oracle.core import registry
-from oracle.core.compare import within
 from oracle.core.formats import bits
 from oracle.core.results import MATCHES, REPEATED, SECOND_CALL, Trial
 from oracle.core.violation import Violation
@@ -226,11 +225,10 @@ def test_a_check_saves_a_script_that_takes_another_file(apart, tmp_path):
     assert [apart(run_without_oracle, path, *each) for each in others] == [1, 0, 2]
 
 
-def test_a_rule_that_is_no_bound_on_elements_forbids_the_rejected_result(monkeypatch):
+def test_a_rule_that_is_no_bound_on_elements_forbids_the_rejected_result():
     op = registry.bind(declaration(oracle.kernel("paged_attention")(lambda q: q)), "cpu")
-    one = torch.ones(1, dtype=torch.float64)
-    monkeypatch.setattr(op, "judge", lambda _, got: within("sum", got["out"].sum()[None], one, one))
-    inputs, wrong = op.build(op.parse(SINGLE)), torch.ones(1, 2, 16, dtype=torch.bfloat16)
+    inputs = op.build(op.parse(SINGLE))
+    wrong = op.expectations(inputs)["out"].interval(torch.bfloat16).values.bfloat16()
     violation = Violation("wrong value", "", inputs=inputs, outputs={"out": wrong}, result="sum")
     made = {"__name__": "script"}
     exec(script.standalone(op, Trial(MATCHES, SINGLE), violation, Target("a"), "a", ""), made)

@@ -25,8 +25,9 @@ ENVELOPE = (
     *("finding", "when", "before", "repeats"),
 )
 
-Recipe = dict[str, Any]
-When = dict[str, Any]  # conditions on the fields of a case: see engine/when.py
+Json = dict[str, Any]
+Recipe = Json  # a case outside a worker, which alone can parse it
+When = Json  # conditions on the fields of a case: see engine/when.py
 Verdict = Literal["pass", "fail", "load_error", "not_run", "incomplete"]
 Mode = Literal["hardware", "interpreted", "compiled only"]
 
@@ -62,12 +63,12 @@ class Record:
     def __getitem__(self, name: str) -> Any:
         return self.to_json()[name]
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Json:
         assert dataclasses.is_dataclass(self)
         return dataclasses.asdict(self, dict_factory=_without_scripts)
 
 
-def _without_scripts(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_scripts(fields: list[tuple[str, object]]) -> Json:
     """A script is a file of its own, and so are a case's tensors."""
     return {name: value for name, value in fields if name not in ("script", "files")}
 
@@ -151,7 +152,7 @@ class Finding(Record):
     known: str | None = None  # why it is accepted, from the file of known failures
     terms: str | None = None  # a digest of the entry that each of its failures was matched with
     when: When | None = None  # its conditions, if its cause says too little for a known failure
-    picture: dict[str, Any] | None = None  # what `oracle report` draws
+    picture: Json | None = None  # what `oracle report` draws
     index: int = 0  # in the plan, of its first failure
     files: dict[str, str] = field(default_factory=dict)  # that its case reads: base64, by name
 

@@ -10,7 +10,7 @@ class Listener:
         """The failures that earlier runs saved for this kernel. They run first."""
         return []
 
-    def surveyed(self, report: Report) -> None:
+    def listed(self, report: Report) -> None:
         """The report names every kernel, and none has run yet."""
 
     def planned(self, kernel: KernelReport, cases: int) -> None:

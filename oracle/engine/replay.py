@@ -71,7 +71,11 @@ def replay(
     with session(replace(settings, op=saved.op), A_REPLAY) as (report, finder):
         if ours := saved.op in finder.environment.ops:
             _validate(finder.spec, saved)
-        kernels = _namesakes(finder.candidates(targets or [origin(saved)]), saved)
+        places = targets or [origin(saved)]
+        try:
+            kernels = _namesakes(finder.candidates(places), saved)
+        except UsageError as error:  # the case's op may be misspelt
+            raise UsageError(f"{saved.source}: {error}") from None
         if not ours and (spec := next((each.spec for each in kernels if each.spec), None)):
             _validate(spec, saved)  # only a target knows an op of its own
 

@@ -87,7 +87,7 @@ def each_kernel(
     for own in report.kernels:
         if own.op:
             own.sources[digests.OP + own.op] = digests.of_op(own.op)
-    listener.surveyed(report)
+    listener.listed(report)
     for kernel in kernels:
         own = kernel.report
         if kernel.spec and not report.interrupted:

@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import pytest
 
@@ -107,9 +106,9 @@ class LawTest(pytest.Item):
     part: str | None = None  # its report, once it has run
 
     def __init__(
-        self, *, candidate: FoundKernel, law: str, settings: Settings, **node: Any
+        self, name: str, parent: Kernels, candidate: FoundKernel, law: str, settings: Settings
     ) -> None:
-        super().__init__(**node)
+        super().__init__(name, parent)
         self.candidate = candidate
         self.law = law
         # The search finds out by itself that a kernel only compiles, and then has no other law.

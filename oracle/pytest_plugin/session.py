@@ -60,7 +60,7 @@ class Collation(_Closing):
         self._config = config
         self._out = Path(config.getoption("oracle_out")).absolute()
         self._recorder = Recorder(None)
-        self._surveyed: Report | None = None
+        self._listed: Report | None = None
         self._refused = False
         self._parts: list[str] = []
 
@@ -83,15 +83,15 @@ class Collation(_Closing):
             self._parts.append(part)
 
     def _note_kernels(self, report: pytest.CollectReport | pytest.TestReport) -> None:
-        if self._surveyed is None and (kernels := getattr(report, "oracle_kernels", None)):
-            self._surveyed = parts.unpacked(kernels)
+        if self._listed is None and (kernels := getattr(report, "oracle_kernels", None)):
+            self._listed = parts.unpacked(kernels)
             with _exiting():
-                self._recorder.surveyed(self._surveyed)
+                self._recorder.listed(self._listed)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         cut_short = exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
         with _exiting():
-            if (report := self._surveyed) is not None:
+            if (report := self._listed) is not None:
                 report = parts.whole(self._parts, report.kernels) if self._parts else report
                 report.interrupted = cut_short and report.exit_code != Exit.USAGE
                 self._conclude(session, report)

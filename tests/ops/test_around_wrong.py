@@ -42,8 +42,8 @@ EXPECTED = {
 def first_finding():
     """One set of workers serves every kernel, and each search stops at its first finding."""
     settings = Settings(effort="quick", jobs=1, fail_fast=True)
-    with run.session(settings) as (_, survey):
-        found = survey.candidates([str(Path(__file__).with_name("around_wrong.py"))])
+    with run.session(settings) as (_, finder):
+        found = finder.candidates([str(Path(__file__).with_name("around_wrong.py"))])
         candidates = {each.report.name: each for each in found}
         assert set(candidates) == set(EXPECTED)
 

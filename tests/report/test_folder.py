@@ -151,14 +151,14 @@ def test_the_report_is_unfinished_until_the_last_write():
     assert read_report(path).passed and list(Path("out").iterdir()) == [path]
 
 
-@pytest.mark.parametrize("surveyed", [False, True])
-def test_a_usage_error_restores_the_older_report_only_before_the_kernels_are_known(surveyed):
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_usage_error_restores_the_older_report_only_before_the_kernels_are_known(listed):
     path, recorder = save("out", [kernel()]), Recorder("out")
     with pytest.raises(oracle.UsageError), recorder.recording(["mine.py"], Settings()):
-        if surveyed:
-            recorder.surveyed(Report(kernels=[kernel(verdict="not_run")]))
+        if listed:
+            recorder.listed(Report(kernels=[kernel(verdict="not_run")]))
         raise oracle.UsageError("a typo")
-    assert read_report(path).passed != surveyed
+    assert read_report(path).passed != listed
 
 
 def test_a_run_that_judges_nothing_names_its_targets_and_sets_the_older_report_aside():

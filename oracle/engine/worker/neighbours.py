@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from oracle.core.case import Case
-from oracle.core.op import Op
+from oracle.core.op import C, Op
 from oracle.declare import UsageError
 from oracle.engine.messages import Move, Stage
 
@@ -21,7 +21,7 @@ def takes(op: Op, case: Case) -> bool:
     return not op.refusal(case)
 
 
-def simpler(op: Op, case: Case) -> Iterator[tuple[Move, Case]]:
+def simpler(op: Op, case: C) -> Iterator[tuple[Move, C]]:
     """Every way to shrink a case."""
     smaller = [(name, other) for name, other in op.smaller(case) if other != case]
     boldest, lengths = dict(reversed(smaller)), _lengths(case)
@@ -48,14 +48,14 @@ def _lengths(case: Case) -> dict[str, int]:
     return {name: len(value) for name, value in vars(case).items() if isinstance(value, tuple)}
 
 
-def variants(op: Op, case: Case, axis: str) -> Iterator[tuple[object, Case]]:
+def variants(op: Op, case: C, axis: str) -> Iterator[tuple[object, C]]:
     """The case with each value of an axis, from the simplest on."""
     values = list(dict.fromkeys(op.axes()[axis]))
     for value in values if axis.endswith("dtype") else sorted(values):
         yield value, op.reconfigure(case, axis, value)
 
 
-def stripped(op: Op, case: Case, unwanted: set[str]) -> Case:
+def stripped(op: Op, case: C, unwanted: set[str]) -> C:
     """The case without these conditions, where the kernel takes it so."""
     for name in sorted(unwanted):
         for condition in op.conditions(case):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import Any, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,7 @@ from oracle.core.expectations import Exact, Expectations
 from oracle.core.memory import Memory
 from oracle.core.op import Condition, Config, Op, Outputs, Result
 from oracle.core.paged.op import heads_in_words
+from oracle.core.results import Recipe
 from oracle.core.sizes import Size, counted, fewer
 from oracle.core.violation import Violation
 from oracle.declare import choose
@@ -98,17 +99,18 @@ class CpAttention(PagedAttention):
         sizes = ("q_heads", "kv_heads", "head_size", "tokens", "prefix", "ranks")
         return (*sizes, "dtype", "cp_mode", *SOFTMAX)
 
-    def axes(self) -> Mapping[str, Sequence[Any]]:
+    def axes(self) -> Mapping[str, Sequence[object]]:
         return {**super().axes(), "cache_dtype": ("auto",)}
 
-    def mismatch(self, case: Any) -> str | None:
+    def mismatch(self, case: AttentionCase) -> str | None:
+        assert isinstance(case, CpCase)
         if case.cp_mode not in self.modes:
             return f"the case is dealt {case.cp_mode}, and the kernel's cp_mode is another"
         if case.prefix and not self.takes_prefix:
             return "the case has a cached prefix, which the kernel does not take"
         return Op.mismatch(self, case)
 
-    def draw(self, rng: Random, config: Config, bare: Mapping[str, Any]) -> CpCase:
+    def draw(self, rng: Random, config: Config, bare: Recipe) -> CpCase:
         """A case with these lengths, ranks and mode, and values that differ by token."""
         probe = rng.choice(list(_PROBES))
         case: AttentionCase = CpCase(
@@ -125,12 +127,14 @@ class CpAttention(PagedAttention):
     def generate(self, rng: Random, config: Config, size: Size) -> AttentionCase:
         raise NotImplementedError("the scenario chooses lengths and ranks, and calls `draw`")
 
-    def reached(self, case: Any) -> set[str]:
+    def reached(self, case: AttentionCase) -> set[str]:
+        assert isinstance(case, CpCase)
         met = {UNEVEN: case.tokens % case.ranks, EMPTY_RANK: case.tokens < case.ranks}
         met |= {PREFIX: case.prefix, case.cp_mode: True, counted(case.ranks, "rank"): True}
         return {goal for goal, reached in met.items() if reached}
 
-    def conditions(self, case: Any) -> Iterator[Condition[Any]]:
+    def conditions(self, case: AttentionCase) -> Iterator[Condition[AttentionCase]]:
+        assert isinstance(case, CpCase)
         if case.tokens % case.ranks:
             even = case.sized(case.tokens + -case.tokens % (2 * case.ranks), case.prefix)
             yield Condition("uneven_shards", UNEVEN, even, "even_shards")
@@ -138,16 +142,18 @@ class CpAttention(PagedAttention):
             yield Condition("empty_rank", EMPTY_RANK, case.sized(2 * case.ranks + 1, case.prefix))
         if case.prefix:
             yield Condition("prefix", PREFIX, case.sized(case.tokens, 0))
-        yield from shrink.features(case)
+        yield from shrink.features(cast(AttentionCase, case))
 
-    def smaller(self, case: Any) -> Iterator[tuple[str, Any]]:
+    def smaller(self, case: AttentionCase) -> Iterator[tuple[str, AttentionCase]]:
+        assert isinstance(case, CpCase)
         yield from (("prefix", case.sized(case.tokens, n)) for n in fewer(case.prefix, 0))
         yield from (("tokens", case.sized(n, case.prefix)) for n in fewer(case.tokens))
         yield from ((each.name, each.without) for each in shrink.features(case))
         for axis in ("heads", "head_size"):
-            yield axis, self.reconfigure(case, axis, min(self.axes()[axis]))
+            yield axis, self.reconfigure(case, axis, min(super().axes()[axis]))
 
-    def describe(self, case: Any) -> str:
+    def describe(self, case: AttentionCase) -> str:
+        assert isinstance(case, CpCase)
         lens = ", ".join(str(len(case.shard(rank))) for rank in range(case.ranks))
         cached = f" after {case.prefix} cached" if case.prefix else ""
         return (
@@ -155,7 +161,7 @@ class CpAttention(PagedAttention):
             f"{cached}, {heads_in_words(*case.heads)} of {case.head_size}, {case.dtype}"
         )
 
-    def pack(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
+    def pack(self, inputs: Batch, memory: Memory) -> Mapping[str, object]:
         case, ((q, k, v, _),) = cast(CpCase, inputs.case), inputs.sequences
         rows, prefix, whole = case.shard(dist.get_rank()), case.prefix, arguments(inputs)
         return {name: whole[name] for name in SOFTMAX} | {
@@ -196,7 +202,7 @@ class CpAllGather(CpAttention):
     features: tuple[str, ...] = ()
     arguments: tuple[str, ...] = ("x", "out", *_GROUP)
 
-    def draw(self, rng: Random, config: Config, bare: Mapping[str, Any]) -> CpCase:
+    def draw(self, rng: Random, config: Config, bare: Recipe) -> CpCase:
         return super().draw(rng, config, bare).but(probe="normal")
 
     def expectations(self, inputs: Batch) -> Expectations:

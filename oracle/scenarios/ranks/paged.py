@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -14,9 +13,10 @@ from oracle.core.memory import Memory
 from oracle.core.op import Op
 from oracle.declare import Kernel, parameters
 from oracle.ops.attention.batch import Batch, Tokens
+from oracle.ops.attention.case import AttentionCase
 from oracle.ops.attention.op import PagedAttention
 from oracle.scenarios.ranks import own
-from oracle.scenarios.ranks.op import SOFTMAX, CpAttention
+from oracle.scenarios.ranks.op import SOFTMAX, CpAttention, CpCase
 from oracle.scenarios.ranks.terms import MODES
 
 
@@ -39,15 +39,16 @@ class AroundPaged(CpAttention):
     def named_features(self) -> list[str]:
         return [*(name for name in self.paged.named_features() if name in SOFTMAX), "k_prefix"]
 
-    def mismatch(self, case: Any) -> str | None:
+    def mismatch(self, case: AttentionCase) -> str | None:
         """Every rank gives the same answer, so that none is left waiting."""
+        assert isinstance(case, CpCase)
         for rank in range(case.ranks):
             runs = self._runs(case.prefix + case.shard(rank))
             if runs and (refusal := self.paged.refusal(case.with_lengths(runs))):
                 return refusal
         return Op.mismatch(self, case)
 
-    def pack(self, inputs: Batch, memory: Memory) -> Mapping[str, Any]:
+    def pack(self, inputs: Batch, memory: Memory) -> Mapping[str, object]:
         return {**super().pack(inputs, memory), "attend": lambda: partial(self._attend, inputs)}
 
     def _attend(self, whole: Batch, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ class LastingMemory(Memory):
     def __init__(self, device: torch.device, kept: dict[str, Buffer]) -> None:
         self._lasting: dict[str, Buffer] = {}
         self._earlier: dict[str, Buffer] = {}
-        self._lasting_labels: list[Any] = []
+        self._lasting_labels: list[tuple[str, Tensor, Sequence[str]]] = []
         super().__init__(device, kept)
 
     def keep(self, prefix: str = "") -> None:
@@ -57,7 +57,7 @@ class LastingMemory(Memory):
         return outputs
 
     def call(
-        self, caller: Caller, inputs: Any, pack: Callable[[], Mapping[str, Any]]
+        self, caller: Caller, inputs: object, pack: Callable[[], Mapping[str, object]]
     ) -> tuple[Outputs, Score]:
         """Call and judge as the op does, but with `pack` in place of the op's own pool."""
         attached = Caller(cast(Op, _Attached(caller.op, pack)), caller.runner)
@@ -65,9 +65,9 @@ class LastingMemory(Memory):
 
 
 class _Attached:
-    def __init__(self, op: Op, pack: Callable[[], Mapping[str, Any]]) -> None:
+    def __init__(self, op: Op, pack: Callable[[], Mapping[str, object]]) -> None:
         self._op = op
         self.pack = lambda inputs, memory: pack()
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._op, name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mmap
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from oracle.core.violation import Violation
 from oracle.declare import dtype_name
 from oracle.engine.worker.script import literals
 from oracle.engine.worker.script.literals import array, block
-from oracle.engine.worker.script.rehearsal import Agreement, Rehearsal, Shapes, shapes_of
+from oracle.engine.worker.script.rehearsal import Agreement, Inputs, Rehearsal, Shapes, shapes_of
 from oracle.runtimes.compiled import WHOLE_LAW
 
 _MORE_REPEATS = 3  # a script tries a rare failure this many times as often as the search did
@@ -78,7 +78,7 @@ class Calls:
             lines.append(f"as_a_graph(caller, {self._define(second)})")
         return lines
 
-    def _rehearsed(self, law: Any, case: Case) -> list[str]:
+    def _rehearsed(self, law: Callable[[Caller, Case], None], case: Case) -> list[str]:
         """An op's own law, up to the call that failed."""
         caller = Rehearsal(self.op, self._promise, self._shapes)
         caller.rehearse(law, case)
@@ -90,14 +90,14 @@ class Calls:
         lines = [f"caller.fresh({self._define(each)})" for each in calls or [self.op.build(case)]]
         return lines + [_agree(each, len(calls)) for each in caller.agreements]
 
-    def _packed(self, inputs: Any) -> tuple[dict[str, Any], Memory]:
+    def _packed(self, inputs: Inputs) -> tuple[dict[str, object], Memory]:
         memory = Memory(torch.device("cpu"), {})
         return packed_arguments(self.op, inputs, memory), memory
 
-    def _shapes(self, inputs: Any) -> Shapes:
+    def _shapes(self, inputs: Inputs) -> Shapes:
         return shapes_of(self.op, inputs, self._packed(inputs)[1])
 
-    def _define(self, inputs: Any, judged: bool = True) -> str:
+    def _define(self, inputs: Inputs, judged: bool = True) -> str:
         """Add a call to the data, and give its name."""
         values, memory = self._packed(inputs)
         results = {
@@ -116,7 +116,7 @@ class Calls:
         self.data.append(f"# {self.op.describe(inputs.case)}\n{name} = {body}")
         return name
 
-    def _expected(self, inputs: Any, memory: Memory) -> dict[str, str]:
+    def _expected(self, inputs: Inputs, memory: Memory) -> dict[str, str]:
         shapes = shapes_of(self.op, inputs, memory)
         exact = {
             name: interval.reshaped(shapes[name][0])
@@ -146,11 +146,11 @@ class Calls:
         return {name: repr((offset, offset + 4096))}
 
 
-def _identity(inputs: Any) -> tuple[Case, str]:
+def _identity(inputs: Inputs) -> tuple[Case, str]:
     return inputs.case, digest(inputs)
 
 
-def _same_twice(caller: Caller, inputs: Any) -> None:
+def _same_twice(caller: Caller, inputs: Inputs) -> None:
     one, other = (caller.op.defined(inputs, caller.call(inputs)) for _ in range(2))
     caller.agree("deterministic", other, one)
 
@@ -160,7 +160,7 @@ def _agree(agreement: Agreement, calls: int) -> str:
     return f"agree(caller, {agreement.name!r}, {', '.join(sides)})"
 
 
-def _arguments(op: Op, values: dict[str, Any], memory: Memory) -> dict[str, dict[str, str]]:
+def _arguments(op: Op, values: dict[str, object], memory: Memory) -> dict[str, dict[str, str]]:
     """A tensor that is passed under a second name is an alias."""
     owners = {name: _owner(x, memory) for name, x in values.items() if isinstance(x, Tensor)}
     aliases = {name: repr(own) for name, own in owners.items() if name != own and own in values}
@@ -172,7 +172,7 @@ def _arguments(op: Op, values: dict[str, Any], memory: Memory) -> dict[str, dict
     return {"arguments": arguments, "aliases": aliases}
 
 
-def _argument(value: Any, memory: Memory) -> str:
+def _argument(value: object, memory: Memory) -> str:
     if isinstance(value, list):
         return block("[", [_argument(each, memory) for each in value], "]")
     if not isinstance(value, Tensor):

@@ -8,7 +8,6 @@ import math
 import textwrap
 import zlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,7 +57,7 @@ def packed(raw: bytes) -> str:
     return f'unpack("""\n{text}""")'
 
 
-def value(thing: Any) -> str:
+def value(thing: object) -> str:
     """A scalar argument, or an index."""
     if isinstance(thing, Tensor):
         return _wrapped(value(thing.tolist()))

@@ -8,17 +8,26 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from oracle.core.caller import Caller
+from oracle.core.case import Case
 from oracle.core.memory import Memory
 from oracle.core.op import Op, Outputs
 from oracle.engine.worker.script.literals import Ranges
 
+T = TypeVar("T")
 Shapes = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
+
+
+class Inputs(Protocol):
+    """The logical tensors that an op builds."""
+
+    @property
+    def case(self) -> Case: ...
 
 
 class Agreement(NamedTuple):
@@ -28,7 +37,7 @@ class Agreement(NamedTuple):
     sides: list[tuple[int, Ranges]]
 
 
-def shapes_of(op: Op, inputs: Any, memory: Memory) -> Shapes:
+def shapes_of(op: Op, inputs: Inputs, memory: Memory) -> Shapes:
     """What the judge is given: the results that are no arguments, and the writable regions."""
     results = [each for each in op.results(inputs) if each.name not in memory.tensors]
     shapes = {each.name: (tuple(each.shape), each.dtype) for each in results}
@@ -39,23 +48,23 @@ def shapes_of(op: Op, inputs: Any, memory: Memory) -> Shapes:
 
 
 class Rehearsal(Caller):
-    """A bench without a kernel. It lists a law's calls, and what one trait wants them to share."""
+    """A caller without a kernel. It lists a law's calls, and what one trait wants them to share."""
 
-    def __init__(self, op: Op, promise: str, shapes: Callable[[Any], Shapes]) -> None:
+    def __init__(self, op: Op, promise: str, shapes: Callable[[Inputs], Shapes]) -> None:
         super().__init__(op, None)  # type: ignore[arg-type]
-        self.calls: list[Any] = []
+        self.calls: list[Inputs] = []
         self.agreements: list[Agreement] = []
         self._promise = promise
         self._shapes = shapes
         self._starts: list[tuple[int, int, str]] = []
         self._next = 0
 
-    def rehearse(self, law: Callable[[Caller, Any], None], case: object) -> None:
+    def rehearse(self, law: Callable[[Caller, T], None], case: T) -> None:
         """A law may well fail on results that no kernel would give. Its calls until then count."""
         with contextlib.suppress(AssertionError):
             law(self, case)
 
-    def call(self, inputs: Any) -> Outputs:
+    def call(self, inputs: Inputs) -> Outputs:
         numbered, starts = _numbered(self._shapes(inputs), self._next)
         self._starts += [(start, len(self.calls), name) for name, start in starts.items()]
         self._next += sum(map(torch.numel, numbered.values()))
