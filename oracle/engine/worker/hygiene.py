@@ -14,7 +14,6 @@ from pathlib import Path
 
 import torch
 
-from oracle.core.buffer import POISON
 from oracle.core.memory import Memory
 
 _M_PERTURB = -6  # glibc fills new blocks with the complement of this parameter's low byte
@@ -55,9 +54,9 @@ def poisoned_heap(memory: Memory) -> Iterator[None]:
     if first is not None and first.is_cuda and first.numel() < 2**26:
         # The blocks that results shaped like the first argument would be given.
         size = first.numel() * first.itemsize
-        held = [first.new_full((size,), POISON, dtype=torch.uint8) for _ in range(3)]
+        held = [first.new_full((size,), memory.poison, dtype=torch.uint8) for _ in range(3)]
         held.clear()
-    _mallopt(_M_PERTURB, 0x100 if memory.device.type == "cpu" else 0)
+    _mallopt(_M_PERTURB, 0x1FF ^ memory.poison if memory.device.type == "cpu" else 0)
     try:
         yield
     finally:

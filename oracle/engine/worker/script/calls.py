@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from oracle.core.buffer import SparseBuffer
+from oracle.core.buffer import POISON, SparseBuffer
 from oracle.core.caller import Caller, packed_arguments
 from oracle.core.case import Case, digest
 from oracle.core.compare import shares
@@ -16,7 +16,8 @@ from oracle.core.expectations import Interval
 from oracle.core.formats import bits, limits
 from oracle.core.laws import follower, laws_of
 from oracle.core.memory import Memory, Region
-from oracle.core.op import Op
+from oracle.core.op import AnyWidth, Op
+from oracle.core.picks import Picks
 from oracle.core.results import MATCHES, REPEATED, SANITIZED, SECOND_CALL, Trial
 from oracle.core.violation import Violation
 from oracle.declare import dtype_name
@@ -101,11 +102,12 @@ class Calls:
         """Add a call to the data, and give its name."""
         values, memory = self._packed(inputs)
         results = {
-            name: repr((dtype_name(dtype), tuple(shape), *["optional"] * optional))
+            name: repr((dtype_name(dtype), _shape(shape), *["optional"] * optional))
             for name, shape, dtype, optional, _ in self.op.results(inputs)
         }
         fields = {**_arguments(self.op, values, memory), "results": results}
         fields["writes"] = {name: _region(each, memory) for name, each in memory.regions.items()}
+        fields["heap"] = {} if memory.poison == POISON else {"poison": hex(memory.poison)}
         if judged:
             fields["expected"] = self._expected(inputs, memory)
             fields["watch"] = self._watch(memory)
@@ -117,10 +119,16 @@ class Calls:
         return name
 
     def _expected(self, inputs: Inputs, memory: Memory) -> dict[str, str]:
-        shapes = shapes_of(self.op, inputs, memory)
+        shapes, expectations = shapes_of(self.op, inputs, memory), self.op.expectations(inputs)
+        picks = {name: each for name, each in expectations.items() if isinstance(each, Picks)}
+        if picks.keys() == expectations.keys():
+            return {
+                name: block("Picks(", [array(each.example), array(each.grades)], ")")
+                for name, each in picks.items()
+            }
         exact = {
             name: interval.reshaped(shapes[name][0])
-            for name, each in self.op.expectations(inputs).items()
+            for name, each in expectations.items()
             if name in shapes and (interval := each.interval(shapes[name][1]))
         }
         short = {
@@ -144,6 +152,11 @@ class Calls:
         if offset is None or not isinstance(memory.buffers.get(name), SparseBuffer):
             return {}
         return {name: repr((offset, offset + 4096))}
+
+
+def _shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A last axis that may have any size is written as negative."""
+    return (*shape[:-1], -shape[-1]) if isinstance(shape, AnyWidth) else tuple(shape)
 
 
 def _identity(inputs: Inputs) -> tuple[Case, str]:

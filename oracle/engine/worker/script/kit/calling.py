@@ -61,6 +61,11 @@ def named_results(returned, results):
             array = whole.reshape(getattr(item, "shape", ()))
         if array is None:
             raise Failure(f"the kernel returned {type(item).__name__} for {name}, not an array")
+        if shape and shape[-1] < 0:  # later columns are not judged, so they may be missing
+            shape, width = (*shape[:-1], -shape[-1]), min(-shape[-1], *array.shape[-1:])
+            if tuple(array.shape[:-1]) == shape[:-1] and str(array.dtype).endswith(dtype):
+                given, array = array, Array(dtype, shape, Bits(-1)).values()
+                array[..., :width] = given[..., :width]
         if (str(array.dtype).removeprefix("torch."), tuple(array.shape)) != (dtype, shape):
             got = f"{array.dtype} {list(array.shape)}"
             raise Failure(f"the kernel returned {name} as {got}, not {dtype} {list(shape)}")
@@ -113,8 +118,6 @@ class Caller:
 
     def __init__(self, kernel):
         self.kernel, self.plan, self.results = kernel, None, []
-        with contextlib.suppress(AttributeError, OSError):
-            ctypes.CDLL(None).mallopt(-6, 0x100)  # glibc fills new memory with NaN
 
     def earlier(self, call):
         """A call that only leaves its traces in the kernel."""
@@ -131,6 +134,8 @@ class Caller:
         self.with_the_same_plan(call)
 
     def with_the_same_plan(self, call, fire=None):
+        with contextlib.suppress(AttributeError, OSError):  # glibc fills new memory: with NaN
+            ctypes.CDLL(None).mallopt(-6, 0x1FF ^ call.get("heap", {}).get("poison", 0xFF))
         self.arguments = {name: place(name, spec) for name, spec in call["arguments"].items()}
         self.arguments |= {new: self.arguments[old] for new, old in call.get("aliases", {}).items()}
         results = observe(call, lambda: self._waited(fire or self.fire))

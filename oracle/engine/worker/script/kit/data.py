@@ -97,6 +97,24 @@ class Exactly:
         demand(name, right, array, lambda i: f"exactly {float(b[i]):.9g}")
 
 
+class Picks:
+    """As many distinct indices as `example` has, and then -1. A grade is never, may or must."""
+
+    def __init__(self, example, grades):
+        self.example, self.grades = example, grades
+
+    def check(self, name, array):
+        rows = array.tolist(), self.example.values().tolist(), self.grades.values().tolist()
+        for row, (got, example, grades) in enumerate(zip(*rows, strict=True)):
+            count = sum(index >= 0 for index in example)
+            picks, rest = set(got[:count]), set(got[count:])
+            may, must = ({i for i, grade in enumerate(grades) if grade >= n} for n in (1, 2))
+            if len(picks) < count or rest - {-1} or not must <= picks <= may:
+                extra, lacking = sorted(picks - may)[:8], sorted(must - picks)[:8]
+                words = f"{len(picks)} distinct picks of {count}, followed by {sorted(rest)[:8]}"
+                raise Failure(f"{name}[{row}] has {words}. Wrong: {extra}. Missing: {lacking}")
+
+
 class AnythingBut:
     """The result that was rejected, by a rule that is no bound on single elements."""
 
