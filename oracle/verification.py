@@ -18,10 +18,12 @@ from oracle.core.explain import complaint, redeclared
 from oracle.core.formats import FORMATS, bits
 from oracle.core.op import Op, Outputs
 from oracle.core.paged.op import CACHES
+from oracle.core.paged.scales import SCALE_CACHES
 from oracle.core.recorded.arrays import as_tensor, is_array
 from oracle.core.violation import Violation
 from oracle.declare import Defined, choose, parse_options
 
+_POOLS = (*CACHES, *SCALE_CACHES)
 _OPTIONS = ("layout", "numerics", "lse_base", "weight_offset", "cp_mode")
 
 
@@ -79,7 +81,7 @@ def verify(op: str | Defined, result: object, /, **arguments: object) -> Verifie
         now = time.process_time()
         violation.evidence |= evidence | {"deadline": now + (now - started) / 2}
         raise AssertionError(_diagnosis(judge, violation)) from None
-    caches = [x for name in CACHES if isinstance(x := given.get(name), Tensor)]
+    caches = [x for name in _POOLS if isinstance(x := given.get(name), Tensor)]
     written = [x for x in returned if isinstance(x, Tensor) and _is_like(x, caches)]
     reason = _written_already(caches, written, outputs)
     # A plain write is exact, and even without tokens the whole of its cache has been compared.

@@ -9,7 +9,7 @@ import torch
 from oracle.reference.cache import dequantise, quantise
 
 if TYPE_CHECKING:
-    from jaxtyping import Float, Float32, Float64, Shaped, UInt8
+    from jaxtyping import Float, Float8e4m3fn, Float32, Float64, Shaped, UInt8
     from torch import Tensor
 
 _LATENT, _ROTARY, _GROUP = 512, 64, 128
@@ -52,3 +52,27 @@ def from_mla_fp8(rows: UInt8[Tensor, "*rows bytes"]) -> Float64[Tensor, "*rows l
     groups = codes.view(torch.float8_e4m3fn).unflatten(-1, (-1, _GROUP))
     latent = dequantise(groups, scales.view(torch.float32)).flatten(-2)
     return torch.cat([latent, rotary.view(torch.bfloat16).double()], -1)
+
+
+def to_microscaled(
+    x: Float[Tensor, "*rows lanes"], block: int
+) -> tuple[Float8e4m3fn[Tensor, "*rows lanes"], UInt8[Tensor, "*rows lanes//block"]]:
+    """e4m3 codes, and for each block a byte that stands for the scale 2^(byte - 127).
+
+    The scale is the least such that max(max |x|, 1e-4) / scale is at most 448. DeepSeek V4's rows
+    of 584 bytes have 7 blocks of 64 lanes, and V4.1's of 528 bytes have 16 blocks of 32.
+    """
+    if x.shape[-1] % block:
+        raise ValueError(f"x must have a multiple of {block} lanes; got {x.shape[-1]}")
+    blocks = x.double().unflatten(-1, (-1, block))
+    exponents = (blocks.abs().amax(-1).clamp(min=1e-4) / 448).log2().ceil()
+    codes = quantise(blocks, torch.float8_e4m3fn, exponents.exp2())
+    return codes.flatten(-2), (exponents + 127).to(torch.uint8)
+
+
+def from_microscaled(
+    codes: Float8e4m3fn[Tensor, "*rows lanes"], exponents: UInt8[Tensor, "*rows blocks"]
+) -> Float64[Tensor, "*rows lanes"]:
+    """real = code x 2^(its block's byte - 127)."""
+    blocks = codes.unflatten(-1, (exponents.shape[-1], -1))
+    return dequantise(blocks, (exponents.double() - 127).exp2()).flatten(-2)

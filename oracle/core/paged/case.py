@@ -9,14 +9,25 @@ from typing import Self, TypeVar
 import torch
 
 from oracle.core.case import MAX_ELEMENTS, Case, require, require_range
-from oracle.core.formats import torch_dtype
+from oracle.core.paged.formats import ROWS, CacheFormat, format_of
+from oracle.core.paged.formats.rows import Absent
 from oracle.core.sizes import fewer, sublists
-from oracle.declare import DTYPES, MAX_HEAD_SIZE, MAX_HEADS, MAX_PAGE_SIZE, QUANTISED, choose
+from oracle.declare import (
+    DTYPES,
+    FOUR_BITS,
+    MAX_HEAD_SIZE,
+    MAX_HEADS,
+    MAX_PAGE_SIZE,
+    QUANTISED,
+    choose,
+)
 
 MAX_SEQUENCES = 2**20
 MAX_SEQ_LEN = 2**24
 MAX_POOL_ELEMENTS = 2**35
 FILLS = ("large", "nan", "inf")
+HEAD_SCALES = ("k_head_scales", "v_head_scales")
+PACKED = (*FOUR_BITS, *ROWS)  # the cache dtypes whose tensors are bytes
 _FEW = 6  # sequences that are shortened one by one
 
 Lengths = tuple[int, int]  # a sequence's new tokens, and all its tokens
@@ -35,6 +46,12 @@ class PagedCase(Case):
     cache_dtype: str = "auto"
     k_scale: float = 1.0
     v_scale: float = 1.0
+    k_head_scales: tuple[float, ...] | None = None
+    v_head_scales: tuple[float, ...] | None = None
+    token_scales: bool = False  # an 8-bit cache has a scale for each token and head
+    powers_of_two: bool = False  # those scales are, so that the dtype holds every cached value
+    signs: tuple[int, ...] | None = None  # of an int4 cache's rotation
+    mixed_sizes: bool = False  # the cached rows, or their blocks, differ in size
     unused: str = "large"  # what the slots without a token hold
     page_seed: int | None = None  # shuffles the pages
     shared_pages: int = 0  # of a common prefix
@@ -56,13 +73,36 @@ class PagedCase(Case):
         return self.value_size or self.head_size
 
     @property
+    def stored_as(self) -> str:
+        """The cache dtype, with "auto" spelt out."""
+        return self.dtype if self.cache_dtype == "auto" else self.cache_dtype
+
+    @property
+    def formats(self) -> tuple[CacheFormat, CacheFormat]:
+        """Those of K and of V."""
+        name, both = self.stored_as, (self.token_scales, self.powers_of_two, self.signs)
+        k = format_of(name, self.k_scale, self.k_head_scales, *both)
+        return k, Absent() if name in ROWS else format_of(
+            name, self.v_scale, self.v_head_scales, *both
+        )
+
+    @property
+    def scaling(self) -> str:
+        """In words, what its cache dtype leaves open of its format."""
+        if self.k_head_scales:
+            return "scales by head"
+        if self.token_scales:
+            return "scales by token and head"
+        return "a rotation" if self.signs else "a plain cache"
+
+    @property
     def stored(self) -> torch.dtype:
-        """The dtype of the cache."""
-        return torch_dtype(self.dtype if self.cache_dtype == "auto" else self.cache_dtype)
+        """The dtype of the cache's tensors."""
+        return format_of(self.stored_as).dtype
 
     @property
     def quantised(self) -> bool:
-        return self.cache_dtype in QUANTISED
+        return self.cache_dtype not in ("auto", *DTYPES)
 
     @property
     def key_size(self) -> float:
@@ -92,7 +132,7 @@ class PagedCase(Case):
 
     @property
     def page_elements(self) -> int:
-        return self.page_size * self.kv_heads * self.head_size
+        return self.page_size * self.kv_heads * format_of(self.stored_as).width(self.head_size)
 
     @property
     def first_page(self) -> int:
@@ -111,7 +151,7 @@ class PagedCase(Case):
 
     def validate(self) -> None:
         super().validate()
-        choose("cache dtype", self.cache_dtype, ("auto", *DTYPES, *QUANTISED))
+        choose("cache dtype", self.cache_dtype, ("auto", *DTYPES, *QUANTISED, *PACKED))
         choose("fill of unused slots", self.unused, FILLS)
         require_range("the number of query heads", self.q_heads, 1, MAX_HEADS)
         require_range("the number of KV heads", self.kv_heads, 1, MAX_HEADS)
@@ -125,8 +165,7 @@ class PagedCase(Case):
         for query_len, seq_len in set(self.lengths):
             require_range("a sequence's length", seq_len, 0, MAX_SEQ_LEN)
             require_range("a sequence's number of new tokens", query_len, 0, max(seq_len, 1))
-        for name in ("k_scale", "v_scale"):
-            require_range(name, getattr(self, name), 2.0**-100, 2.0**100)
+        self._validate_format()
         for name in ("shared_pages", "spare_columns", "min_page", "min_offset"):
             require_range(name, getattr(self, name), 0, MAX_POOL_ELEMENTS)
         used = sum(map(self.pages, self.seq_lens))
@@ -136,6 +175,28 @@ class PagedCase(Case):
         require_range("the last page's id", self.first_page + used, 0, 2**31 - 8)
         pool = (self.first_page + used) * self.page_elements
         require_range("the size of the pool", pool, 0, MAX_POOL_ELEMENTS)
+
+    def _validate_format(self) -> None:
+        name, by_head = self.stored_as, self.k_head_scales or self.v_head_scales
+        for scale in ("k_scale", "v_scale"):
+            require_range(scale, getattr(self, scale), 2.0**-100, 2.0**100)
+        for field in HEAD_SCALES if by_head else ():
+            scales = getattr(self, field) or ()
+            require(len(scales) == self.kv_heads, f"{field} needs one scale for each KV head")
+            for each in scales:
+                require_range(field, each, 2.0**-100, 2.0**100)
+        if by_head or self.token_scales:
+            require(name in QUANTISED, f"a cache of {name} cannot have {self.scaling}")
+        alone = (self.k_scale, self.v_scale) == (1, 1) and not (by_head and self.token_scales)
+        one_kind = self.formats[0].plain or name.startswith("nvfp4") or alone
+        require(one_kind, f"this cache of {name} has scales of its own, and takes no others")
+        for each, lanes in zip(self.formats, (self.head_size, self.v_lanes), strict=True):
+            require(each.holds(lanes), f"{name} cannot hold heads of {lanes}")
+        require(name not in ROWS or self.kv_heads == 1, f"{name} has one KV head")
+        if self.signs:
+            fits = name == "int4" and len(self.signs) == self.head_size == self.v_lanes
+            require(fits, "a rotation needs an int4 cache, and a sign for each lane of K and of V")
+            require(set(self.signs) <= {1, -1}, "a sign must be 1 or -1")
 
 
 P = TypeVar("P", bound=PagedCase)

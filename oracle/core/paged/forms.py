@@ -12,6 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from oracle.core.case import require
 from oracle.core.paged.case import PagedCase
+from oracle.core.paged.formats.by_token import TOKEN_SCALES
+from oracle.core.paged.formats.nvfp4 import BLOCK_SCALES
 from oracle.core.paged.placement import Placement
 from oracle.declare import UsageError
 
@@ -63,12 +65,16 @@ def starts(counts: Iterable[int]) -> Tensor:
     return int32(accumulate(counts, initial=0))
 
 
+def floats(values: Iterable[float]) -> Tensor:
+    return torch.tensor(list(values), dtype=torch.float32)
+
+
 def scalar(value: float) -> Tensor:
-    return torch.tensor([value], dtype=torch.float32)
+    return floats([value])
 
 
 def forms(case: PagedCase, placement: Placement) -> dict[str, object]:
-    """Each of `FORMS`, as a value or a function that makes it."""
+    """Each of `FORMS` and each kind of scale, as a value or a function that makes it."""
     counts = [case.pages(seq_len) for seq_len in case.seq_lens]
 
     def page_list() -> Tensor:
@@ -94,6 +100,10 @@ def forms(case: PagedCase, placement: Placement) -> dict[str, object]:
         "block_indices": page_list,
         "block_indices_begins": lambda: starts(counts),
         "max_context_len": case.max_seq_len,
+        "k_head_scales": lambda: floats(case.k_head_scales or [1] * case.kv_heads),
+        "v_head_scales": lambda: floats(case.v_head_scales or [1] * case.kv_heads),
+        "rotation_signs": lambda: floats(case.signs) if case.signs else None,
+        **dict.fromkeys((*TOKEN_SCALES, *BLOCK_SCALES)),  # unless the pool has them
     }
 
 

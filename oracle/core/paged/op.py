@@ -6,23 +6,22 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from random import Random
 
-import torch
 from torch import Tensor
 
 from oracle.core.case import require
 from oracle.core.formats import as_float32
 from oracle.core.op import Condition, Config, Inputs, Op
 from oracle.core.paged.case import P
+from oracle.core.paged.formats import format_of
 from oracle.core.paged.forms import ALIASES, number
 from oracle.core.paged.placement import shared_prefix
-from oracle.core.paged.pool import cache_names
+from oracle.core.paged.pool import Side, cache_names, cache_results, sides
 from oracle.core.sizes import HEAD_SIZES, HEADS, PAGE_SIZES, chance, counted
-from oracle.declare import MAX_HEADS, QUANTISED, UsageError, choose, dtype_name
+from oracle.declare import FOUR_BITS, MAX_HEADS, QUANTISED, UsageError, choose, dtype_name
 from oracle.reference.layouts import LAYOUTS, CacheShape, Layout
 
 CACHES = ("k_cache", "v_cache", "kv_cache")
 POOL_GOALS = ("page ids past 2^16", "offsets past 2^31", "offsets past 2^32")
-_SCALES = ("q_scale", "k_scale", "v_scale")
 _HIGH_PAGE_POOL = 2**28
 _VALUE_SIZES = (16, 32, 32, 48, 64, 64, 96, 128, 128, 128)
 
@@ -47,6 +46,8 @@ class PagedOp(Op[P, Inputs]):
             complaint = f"the layout {self.options.layout!r} has no `{name}`"
             remedy = f"take {' and '.join(names)}, or declare another layout"
             require(not self.kernel.names(name), f"{complaint}: {remedy}")
+        for dtype in set(FOUR_BITS).intersection(self.options.cache_dtypes):
+            require("k_block_scales" in self.arguments, f"{self.name} has no caches of {dtype}")
         if self.options.value_sizes:
             self._validate_value_sizes()
 
@@ -70,7 +71,7 @@ class PagedOp(Op[P, Inputs]):
         return (*sizes, "value_size", "cache_dtype", *super().facts())
 
     def fact(self, case: P, name: str) -> object:
-        resolved = case.but(cache_dtype=dtype_name(case.stored), value_size=case.v_lanes)
+        resolved = case.but(cache_dtype=case.stored_as, value_size=case.v_lanes)
         return super().fact(resolved, name)
 
     def named_features(self) -> list[str]:
@@ -78,8 +79,7 @@ class PagedOp(Op[P, Inputs]):
         return [feature for feature in self.features if feature in named]
 
     def untested(self) -> list[str]:
-        idle = [] if self.can_scale() else [n for n in _SCALES if n in self.named_features()]
-        return super().untested() + idle
+        return super().untested() + [n for n in self._idle_scales() if n in self.named_features()]
 
     def axes(self) -> Mapping[str, Sequence[object]]:
         options, values = self.options, self.value_sizes()
@@ -107,17 +107,19 @@ class PagedOp(Op[P, Inputs]):
         dtype, cache_dtype = config["dtype"], config["cache_dtype"]
         if cache_dtype in self.options.dtypes and cache_dtype != dtype:
             return False  # the name of one of the kernel's dtypes stands for "not quantised"
-        stored = getattr(torch, dtype if cache_dtype == "auto" else cache_dtype)
-        head_size, value_size = config["head_size"], config.get("value_size")
+        stored, k = format_of(dtype if cache_dtype == "auto" else cache_dtype), config["head_size"]
+        v, itemsize = config.get("value_size") or k, stored.dtype.itemsize
         try:
-            self.layout.shapes(1, config["page_size"], 1, head_size, stored.itemsize, value_size)
+            self.layout.shapes(
+                1, config["page_size"], 1, stored.width(k), itemsize, stored.width(v)
+            )
         except ValueError:
             return False
-        return (value_size or head_size) <= head_size
+        return v <= k and stored.holds(k) and (stored.holds(v) or cache_dtype not in FOUR_BITS)
 
     def mismatch(self, case: P) -> str | None:
         listed = self.options.cache_dtypes
-        if case.stored == getattr(torch, case.dtype):  # either spelling of "not quantised"
+        if case.stored_as == case.dtype:  # either spelling of "not quantised"
             case = case.but(cache_dtype="auto" if "auto" in listed else case.dtype)
         usual = case.v_lanes == case.but(value_size=None).v_lanes
         if not (usual or self.options.value_sizes or self.kernel.names("value_size")):
@@ -166,7 +168,8 @@ class PagedOp(Op[P, Inputs]):
 
     def draw_scale(self, rng: Random, case: P, name: str) -> float:
         """Mostly a scale for which ignoring, swapping or rounding it changes the answer."""
-        if not case.quantised or name not in self.named_features() or not chance(rng, 0.9):
+        named = self.takes_scale(case.cache_dtype) and name in self.named_features()
+        if not named or not chance(rng, 0.9):
             return 1.0
         if chance(rng, 0.2):
             return 2.0 ** rng.randint(-4, 2)
@@ -178,10 +181,10 @@ class PagedOp(Op[P, Inputs]):
             case = case.but(value_size=case.head_size)
         if case.cache_dtype in self.options.dtypes:
             case = case.but(cache_dtype=case.dtype)
-        return case if case.cache_dtype in QUANTISED else case.but(k_scale=1.0, v_scale=1.0)
+        return case if self.takes_scale(case.cache_dtype) else case.but(k_scale=1.0, v_scale=1.0)
 
     def conditions(self, case: P) -> Iterator[Condition[P]]:
-        if case.unused != "large" and case.stored.is_floating_point:
+        if case.unused != "large" and case.formats[0].holds_nan:
             phrase = f"{'NaN' if case.unused == 'nan' else 'infinity'} in the unused slots"
             yield Condition("stale_slots", phrase, case.but(unused="large"), "finite_unused_slots")
         if case.min_offset:
@@ -225,18 +228,22 @@ class PagedOp(Op[P, Inputs]):
         offset = case.unused_elements
         met = (case.first_page >= 2**16, offset >= 2**31, offset >= 2**32)
         goals = {goal for goal, reached in zip(POOL_GOALS, met, strict=True) if reached}
-        if not self.can_scale():  # the only value that the scales can take
-            goals |= set(_SCALES)
-        return goals
+        return goals | set(self._idle_scales())
 
-    def can_scale(self) -> bool:
-        return any(dtype in QUANTISED for dtype in self.options.cache_dtypes)
+    def takes_scale(self, cache_dtype: str) -> bool:
+        """Whether `k_scale` and `v_scale` apply to such a cache."""
+        return cache_dtype in QUANTISED
+
+    def _idle_scales(self) -> list[str]:
+        """Those that can only be 1, in the caches that the kernel takes."""
+        dtypes = self.options.cache_dtypes
+        of_q = [] if any(dtype in QUANTISED for dtype in dtypes) else ["q_scale"]
+        return of_q + ([] if any(map(self.takes_scale, dtypes)) else ["k_scale", "v_scale"])
 
     def describe_pool(self, case: P, heads: str) -> str:
-        cache = (
-            f", {dtype_name(case.stored)} cache"
-            if case.stored != getattr(torch, case.dtype)
-            else ""
+        cache = f", {case.stored_as} cache" if case.stored_as != case.dtype else ""
+        cache += (
+            f" with {case.scaling}" if case.k_head_scales or case.token_scales or case.signs else ""
         )
         values = f" and values of {case.v_lanes}" if case.v_lanes != case.head_size else ""
         return f"page {case.page_size}, {heads} of {case.head_size}{values}, {case.dtype}{cache}"
@@ -260,6 +267,16 @@ class PagedOp(Op[P, Inputs]):
             f"a cache of shapes {shapes} is not in the layout {self.options.layout!r} with heads"
             f" of {head_size}; pass layout= to name another"
         )
+
+    def adopt_sides(self, case: P, pages: int, arguments: Mapping[str, object]) -> Sequence[Side]:
+        """K and V of a caller's cache, with their scales."""
+        tensors = {}
+        for name, shape, dtype, *_ in cache_results(self.layout, case, pages):
+            tensor = tensors[name] = self.given(arguments, name)
+            wanted = f"{dtype_name(dtype)} {list(shape)}"
+            found = f"{dtype_name(tensor.dtype)} {list(tensor.shape)}"
+            require(wanted == found, f"{name} should be {wanted}, not {found}")
+        return sides(self.layout, case, pages, tensors)
 
 
 def heads_in_words(q_heads: int, kv_heads: int) -> str:

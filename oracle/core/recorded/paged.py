@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, cycle
@@ -12,19 +11,21 @@ from typing import ClassVar, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
-from oracle.core.formats import as_float32, bits, limits
+from oracle.core.formats import as_float32, limits
 from oracle.core.op import Config, Inputs
-from oracle.core.paged.case import PagedCase
-from oracle.core.paged.op import CACHES, PagedOp
+from oracle.core.paged.case import HEAD_SCALES, PagedCase
+from oracle.core.paged.op import CACHES
 from oracle.core.paged.placement import positions
-from oracle.core.paged.pool import cache_names
+from oracle.core.paged.pool import cache_names, cache_results, sides
+from oracle.core.paged.scales import SCALE_CACHES, ScaledOp
 from oracle.core.recorded.arrays import Call, gathered
 from oracle.core.recorded.excerpt import HeadsExcerpt
 from oracle.core.recorded.op import EARLY, Fields, Recorded
 from oracle.core.sizes import fewer, sublists
 from oracle.core.views import TOKEN_VIEWS
-from oracle.reference.layouts import CacheShape
 
+POOLS = (*CACHES, *SCALE_CACHES)
+_SCALES = ("k_scale", "v_scale", *HEAD_SCALES, "token_scales", "signs")
 _TOKENS = ("q", "k", "v", "key", "value")
 _FEW = 4  # sequences that are shortened one by one
 _LOW_PAGES = 128  # ids that any integer type holds
@@ -70,6 +71,11 @@ class PagedExcerpt(HeadsExcerpt, PagedCase):
         starts = tuple((each.row, each.key) for each in batch)
         return self.with_lengths((each.new, each.total) for each in batch).but(starts=starts)
 
+    def with_heads(self, q_heads: Sequence[int], kv_heads: Sequence[int]) -> Self:
+        scales = {name: getattr(self, name) for name in HEAD_SCALES}
+        kept = {name: x and tuple(x[head] for head in kv_heads) for name, x in scales.items()}
+        return super().with_heads(q_heads, kv_heads).but(**kept)
+
     def entries(self) -> tuple[Tensor, Tensor]:
         """The recorded row of each new token, and the recorded key of each token."""
         batch = self.stretches
@@ -84,29 +90,35 @@ class Cache:
     """A caller's pool, of which only the pages that are asked for are ever read."""
 
     def __init__(
-        self, op: PagedOp, call: Call, head_size: int, hints: Mapping[str, object]
+        self, op: ScaledOp, call: Call, head_size: int, hints: Mapping[str, object]
     ) -> None:
-        names, sizes = cache_names(op.layout), op.options.page_sizes
-        hints = {"page_size": sizes[0] if len(sizes) == 1 else 1, **hints}
-        hollows = [op.given(call.given, name) for name in names]
+        sizes = op.options.page_sizes
+        hints = {**call.given, "page_size": sizes[0] if len(sizes) == 1 else 1, **hints}
+        hollows = [op.given(call.given, name) for name in cache_names(op.layout)]
         self.k, self.v = op.adopt_cache(hollows, head_size, hints)
-        self.shape = CacheShape(*self.k.shape[:3], head_size, self.k.itemsize, self.v.shape[3])  # type: ignore
-        self._layout, self._call = op.layout, call
-        self._arrays = [call.arrays[name] for name in names]
+        self.page_size = self.k.shape[1]
+        self._op, self._call = op, call
 
-    def rows(self, slots: Tensor) -> Sequence[Tensor]:
-        """K and V in these slots, each [slots, kv_heads, lanes]."""
-        page_size = self.shape.page_size
-        self._call.afford(len(slots) * len(self._arrays) * math.prod(self.shape[2:5]))
-        pages, page = (slots // page_size).unique(return_inverse=True)
-        one, two = (self._layout.shapes(count, *self.shape[1:]) for count in (1, 2))
-        parts = []
-        for array, short, long in zip(self._arrays, one, two, strict=True):
-            axis = next(axis for axis, size in enumerate(short) if size != long[axis])
-            entries = pages[:, None] * short[axis] + torch.arange(short[axis])
-            parts.append(gathered(array, axis, entries.flatten()))
-        views = self._layout.views(self.shape._replace(num_pages=len(pages)), *parts)
-        return [bits(x)[page, slots % page_size].flatten(2).view(x.dtype) for x in views]
+    def rows(self, case: PagedCase, slots: Tensor) -> Sequence[Tensor]:
+        """K and V in these slots, each [slots, kv_heads, lanes]: the codes, or else real values."""
+        case, layout = case.but(page_size=self.page_size), self._op.layout
+        self._op.adopt_sides(case, len(self.k), self._call.given)  # which checks the scales
+        itemsize = case.formats[0].value_dtype.itemsize
+        self._call.afford(len(slots) * case.kv_heads * (case.head_size + case.v_lanes) * itemsize)
+        pages, page = (slots // self.page_size).unique(return_inverse=True)
+        tensors = {}
+        for one, two in zip(*(cache_results(layout, case, n) for n in (1, 2)), strict=True):
+            axis = next(axis for axis, size in enumerate(one.shape) if size != two.shape[axis])
+            entries = pages[:, None] * one.shape[axis] + torch.arange(one.shape[axis])
+            tensors[one.name] = gathered(self._call.arrays[one.name], axis, entries.flatten())
+        found: list[Tensor] = []
+        near = page * self.page_size + slots % self.page_size
+        for side in sides(layout, case, len(pages), tensors):
+            if not side.parts:  # V is the first lanes of K
+                return [found[0], found[0]]
+            values = side.read(near)
+            found.append(values if side.format.plain else (values * side.format.scale).float())
+        return found
 
 
 def pool_fields(pages: Tensor, page_elements: int) -> Fields:
@@ -119,18 +131,19 @@ def pool_fields(pages: Tensor, page_elements: int) -> Fields:
     return fields | ({"min_page": top} if top >= _LOW_PAGES else {})
 
 
-class RecordedPaged(Recorded[P, Inputs], PagedOp[P, Inputs]):
+class RecordedPaged(Recorded[P, Inputs], ScaledOp[P, Inputs]):
     scaled: ClassVar[tuple[str, str]]  # the tensors that `k_scale` and `v_scale` are for
-    unread: tuple[str, ...] = CACHES
-    strided = (*_TOKENS, *CACHES, "block_table")
+    unread: tuple[str, ...] = POOLS
+    strided = (*_TOKENS, *POOLS, "block_table")
 
     def adapted(self, case: P) -> P:
         case = super().adapted(case)
         views = {
             name: view if name not in CACHES or view in self.cache_views else "fused"
             for name, view in case.views.items()
-            if name not in CACHES or case.min_offset < 2**32
+            if name not in POOLS or case.min_offset < 2**32
         }
+        case = case.but(powers_of_two=case.token_scales and self.reads_its_write)
         lazy = self.device in ("cpu", "cuda")
         return case.but(views=views) if lazy else case.but(views=views, min_page=0, min_offset=0)
 
@@ -141,23 +154,29 @@ class RecordedPaged(Recorded[P, Inputs], PagedOp[P, Inputs]):
                 yield from (pooled.but(page_size=size) for size in (case.page_size, *sizes))
 
     def arranged(self, rng: Random, case: P, config: Config) -> P:
-        """Values that were recorded in 8 bits keep their dtypes and scales."""
+        """Values that were recorded in a quantised cache keep their dtypes and scales."""
         case = case.but(page_size=config["page_size"], min_page=0, min_offset=0)
         views = dict.fromkeys(_TOKENS, TOKEN_VIEWS)
         if case.quantised:
-            return self.draw_pool(rng, case, views).but(k_scale=case.k_scale, v_scale=case.v_scale)
+            drawn = self.draw_pool(rng, case, views)
+            return drawn.but(**{name: getattr(case, name) for name in _SCALES})
         case = case.but(dtype=config["dtype"], cache_dtype=config["cache_dtype"])
         pairs = zip(("k_scale", "v_scale"), self.scaled, strict=True)
         scales = {name: self.calibrated(rng, case, name, tensor) for name, tensor in pairs}
-        return self.draw_pool(rng, case, views).but(**scales)
+        case = self.draw_pool(rng, case, views).but(**scales)
+        return self.with_head_scales(rng, case, [self._peak(case, x) / 3 for x in self.scaled])
 
     def calibrated(self, rng: Random, case: P, name: str, tensor: str) -> float:
         """A scale as an engine would choose it: the largest value nearly fills the range."""
-        if not case.quantised or name not in self.named_features():
+        applies = case.quantised if name == "q_scale" else self.takes_scale(case.cache_dtype)
+        if not applies or name not in self.named_features():
             return 1.0
-        peak = self.summary(case).peaks[tensor]
-        peak = peak if 2.0**-40 < peak < 2.0**40 else 1.0
-        return as_float32(peak / min(limits(case.stored)[1], 448) * rng.uniform(1, 2))
+        top = min(limits(case.stored)[1], 448)
+        return as_float32(self._peak(case, tensor) / top * rng.uniform(1, 2))
+
+    def _peak(self, case: P, tensor: str) -> float:
+        peak = self.summary(case).peaks.get(tensor, 1.0)
+        return peak if 2.0**-40 < peak < 2.0**40 else 1.0
 
     def fewer(self, case: P) -> Iterator[tuple[str, P]]:
         batch, steps = case.stretches, getattr(case, "steps", [case.page_size])

@@ -12,15 +12,23 @@ import torch
 from torch import Tensor
 
 from oracle.core.case import require
-from oracle.core.formats import as_float32, bits, torch_dtype
+from oracle.core.formats import as_float32, bits, limits, torch_dtype
 from oracle.core.op import Condition, Config
 from oracle.core.paged.forms import starts, table_form, vector
 from oracle.core.paged.op import CACHES
 from oracle.core.paged.placement import Placement, place, positions
+from oracle.core.paged.pool import storable
 from oracle.core.recorded.arrays import Call
 from oracle.core.recorded.excerpt import Excerpt, Tensors, converted, pick
 from oracle.core.recorded.op import Fields
-from oracle.core.recorded.paged import Cache, PagedExcerpt, RecordedPaged, Stretch, pool_fields
+from oracle.core.recorded.paged import (
+    POOLS,
+    Cache,
+    PagedExcerpt,
+    RecordedPaged,
+    Stretch,
+    pool_fields,
+)
 from oracle.core.sizes import Size, chance, edgy
 from oracle.declare import dtype_name
 from oracle.ops.attention import adopt, generate
@@ -63,7 +71,7 @@ class RecordedAttention(
 ):
     excerpt_type: ClassVar[type[Excerpt]] = AttentionExcerpt
     family: ClassVar[str | None] = "attention"
-    unread = (*CACHES, "out", "lse", "exp_sums", "max_logits", "tmp_output")
+    unread = (*POOLS, "out", "lse", "exp_sums", "max_logits", "tmp_output")
     scaled = ("k", "v")
 
     def holds(self, case: A) -> Mapping[str, int]:
@@ -114,10 +122,10 @@ class RecordedAttention(
 
         def fill(starts: Sequence[int], stops: Sequence[int]) -> str:
             """Only the kind of what no query sees is kept: it may be another request's."""
-            stale = cache.rows(placement.slots(starts, stops))
+            stale = cache.rows(case, placement.slots(starts, stops))
             return "large" if all(each.float().isfinite().all() for each in stale) else "nan"
 
-        real = case.but(page_size=cache.shape.page_size)  # `topk_slots` are read in pages of 1
+        real = case.but(page_size=cache.page_size)  # `topk_slots` are read in pages of 1
         pool = pool_fields(slots // real.page_size, real.page_elements)
         pool["page_size"] = real.page_size
         pool["unused"] = fill(case.seq_lens, [case.pages(total) * size for total in case.seq_lens])
@@ -125,7 +133,7 @@ class RecordedAttention(
         pool["spare_columns"] = min(spare, _SPARE_COLUMNS) if "block_table" in call.given else 0
         if any(firsts):
             pool["outside_window"] = fill([first - first % size for first in firsts], firsts)
-        return Read(outline, rows, pool, *cache.rows(used))
+        return Read(outline, rows, pool, *cache.rows(case, used))
 
     def _hints(self, call: Call, q: Tensor) -> dict[str, int]:
         """Some layouts do not tell their page size, or pad their heads."""
@@ -160,7 +168,7 @@ class RecordedAttention(
         lanes = case.head_size, case.head_size if case.latent else case.v_lanes
         for name, size, scale in zip(self.scaled, lanes, (case.k_scale, case.v_scale), strict=True):
             values = pick(tensors[name], used, case.head_ids(1), size)
-            selected[name] = converted(values, case.stored, scale)
+            selected[name] = _as_kept(case, values, scale)
         if case.tabled:
             columns = pick(tensors["key_positions"], keys).split(list(case.seq_lens))
             parts = zip(rows.split(list(case.query_lens)), columns, strict=True)
@@ -168,10 +176,13 @@ class RecordedAttention(
         return selected
 
     def assemble(self, case: A, tensors: Tensors) -> Batch:
-        k_name, v_name = self.scaled
+        k, v = (tensors[name] for name in self.scaled)
+        if not case.formats[0].plain:
+            k, v = storable(case, k / case.k_scale, v / case.v_scale)
+            v = k if case.latent else v
         queries, key_rows = tensors["q"].split(list(case.query_lens)), tensors["key_rows"]
         sequences = [
-            Tokens(q, pick(tensors[k_name], rows), pick(tensors[v_name], rows)[..., : case.v_lanes])
+            Tokens(q, pick(k, rows), pick(v, rows)[..., : case.v_lanes])
             for q, rows in zip(queries, key_rows.split(list(case.seq_lens)), strict=True)
         ]
         for s, table in enumerate(
@@ -301,7 +312,7 @@ class RecordedWriteAttention(RecordedAttention, records=["write_attention"]):
         )
         require(min(case.past_lens) >= 0, "a new token has no slot")
         for name, given, scale in (("k", "key", case.k_scale), ("v", "value", case.v_scale)):
-            new = converted(self.given(call.given, given, 3)[: len(keys)], case.stored, scale)
+            new = _as_kept(case, self.given(call.given, given, 3)[: len(keys)], scale)
             bits(tensors[name])[tensors["key_rows"][keys]] = bits(new)
         return fields, tensors
 
@@ -318,6 +329,14 @@ class RecordedMla(RecordedAttention, records=["mla_attention"]):
 
 class RecordedSparse(RecordedAttention, records=["sparse_attention"]):
     family = None
+
+
+def _as_kept(case: A, values: Tensor, scale: float) -> Tensor:
+    """A file has a plain cache's codes, and the real values of any other."""
+    if case.formats[0].plain:
+        return converted(values, case.stored, scale)
+    most = limits(torch_dtype(case.dtype))[1] / 4
+    return values.float().clamp(-most, most)
 
 
 def _seen(outline: adopt.Outline) -> Tensor:

@@ -18,7 +18,7 @@ from oracle.core.paged.pool import Pool, cache_names, cache_results
 from oracle.ops.attention.arguments import arguments, fill, joined, padded_rows
 from oracle.ops.attention.batch import Batch
 from oracle.ops.attention.op import UNPAGED, PagedAttention, without
-from oracle.ops.cache_write.judge import STORED, expect_stored, stored_by_caller
+from oracle.ops.cache_write.judge import STORED, expect_written, stored_by_caller
 from oracle.spec.definition import op
 
 
@@ -33,6 +33,7 @@ class GivenBatch(Batch):
 @op
 class WriteAttention(PagedAttention):
     name = "write_attention"
+    reads_its_write = True
     arguments = (*without(PagedAttention.arguments, UNPAGED), "key", "value", "slots")
 
     def validate(self) -> None:
@@ -63,9 +64,7 @@ class WriteAttention(PagedAttention):
         return [out, *cache_results(self.layout, inputs.case, inputs.placement.num_pages), lse]
 
     def expectations(self, inputs: Batch) -> Expectations:
-        case = inputs.case
-        sides = zip(STORED, _new_tokens(inputs), (case.k_scale, case.v_scale), strict=True)
-        stored = {name: expect_stored(given, case.stored, scale) for name, given, scale in sides}
+        stored = expect_written(inputs.case, *_new_tokens(inputs))
         return {**stored, **super().expectations(inputs)}
 
     def from_arguments(
@@ -84,8 +83,8 @@ class WriteAttention(PagedAttention):
             agree = given == slots.tolist() + [-1] * case.padding_rows
             require(agree, "slots must be those of each sequence's last tokens, and then -1")
         results = match_results(returned, self.results(before), {})
-        caches = {name: results.pop(name) for name in cache_names(self.layout)}
-        outputs = stored_by_caller(self, arguments, caches, slots)
+        caches = {x.name: results.pop(x.name) for x in cache_results(self.layout, case, 1)}
+        outputs = stored_by_caller(self, case, before.placement, arguments, caches, slots)
         after = self.batch_of({**arguments, **caches})
         batch = GivenBatch(case, after.sequences, after.placement, key[:tokens], value[:tokens])
         return batch, outputs | {name: tensor.cpu() for name, tensor in results.items()}

@@ -13,7 +13,7 @@ from oracle.core.paged.case import MAX_SEQUENCES, PagedCase
 from oracle.core.paged.placement import Placement, place, positions
 from oracle.core.stream import Stream
 from oracle.declare import choose
-from oracle.ops.cache_write.probes import PROBES
+from oracle.ops.cache_write.probes import PROBES, paint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,15 +66,14 @@ def build(case: WriteCase) -> Write:
 
     shape = (case.rows, case.kv_heads, case.head_size)
     key, value = (
-        PROBES[case.probe](Stream(case.seed, name), (*shape[:2], lanes), case, scale)
-        for name, lanes, scale in (
-            ("key", case.head_size, case.k_scale),
-            ("value", case.v_lanes, case.v_scale),
+        paint(Stream(case.seed, name), (*shape[:2], lanes), case, stored)
+        for name, lanes, stored in zip(
+            ("key", "value"), (case.head_size, case.v_lanes), case.formats, strict=True
         )
     )
     recent = [max(past - case.page_size - 1, 0) for past in case.past_lens]
     old_slots = placement.slots(recent, case.past_lens)
-    old = saturate(8 * stream.normal(2, len(old_slots), *shape[1:]), case.stored)
+    old = saturate(8 * stream.normal(2, len(old_slots), *shape[1:]), case.formats[0].value_dtype)
     return Write(case, key, value, indices[0], indices[1], indices[2], placement, old_slots, old)
 
 

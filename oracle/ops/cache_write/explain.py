@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -16,17 +16,21 @@ from oracle.core.explain import (
     Hypothesis,
     agreed,
     investigate,
-    pool_views,
     stray_write,
     survivors,
     unwritten,
 )
 from oracle.core.formats import FORMATS, as_float32, bits, limits, saturate, torch_dtype
 from oracle.core.op import Explanation, Op
+from oracle.core.paged.case import HEAD_SCALES
+from oracle.core.paged.formats.blocks import BlockScaled
+from oracle.core.paged.formats.elements import viewed
 from oracle.core.paged.op import PagedOp
+from oracle.core.paged.pool import sides
 from oracle.core.violation import Violation
 from oracle.declare import dtype_name
 from oracle.ops.cache_write.case import Write, WriteCase
+from oracle.ops.cache_write.explain_blocks import wrong_blocks
 from oracle.ops.cache_write.judge import STORED, judge_stored
 
 _MOST_TOKENS = 256
@@ -38,9 +42,9 @@ class Side:
 
     stored: Tensor
     given: Tensor
-    scale: float
+    scale: Tensor  # one, or one for each head
     other: Tensor
-    other_scale: float
+    other_scale: Tensor
     dtype: torch.dtype
     wrong: bool
     alike: bool
@@ -61,12 +65,13 @@ Explains = Callable[[Side], Tensor]  # the elements that a mistake accounts for
 
 
 def explain(op: Op, violation: Violation, caller: Caller | None) -> Explanation | None:
-    return investigate(op, violation, caller, _misplaced, stray_write, unwritten, _values)
+    steps = _misplaced, stray_write, unwritten, wrong_blocks, _values
+    return investigate(op, violation, caller, *steps)
 
 
 def _values(diagnosis: Diagnosis) -> Explanation | None:
     name, case = diagnosis.violation.evidence.get("result"), diagnosis.case
-    if not diagnosis.first or name not in STORED:
+    if not diagnosis.first or name not in STORED or isinstance(case.formats[0], BlockScaled):
         return None
     probes = enumerate((case.probe, "normal", "ties", "patterns"), 1)
     alike = [case.but(probe=probe, seed=case.seed + step) for step, probe in probes]
@@ -74,7 +79,11 @@ def _values(diagnosis: Diagnosis) -> Explanation | None:
     index = STORED.index(name)
     hypotheses = [
         Hypothesis(Explanation(cause, headline), _fit(test))
-        for cause, headline, test in (*_scalings(index), *_roundings(case), *_zeros(case, index))
+        for cause, headline, test in (
+            *_scalings(case, index),
+            *_roundings(case),
+            *_zeros(case, index),
+        )
     ]
     return agreed(survivors(hypotheses, [_side(call, index) for call in calls]))
 
@@ -90,8 +99,9 @@ def _side(call: Call, index: int) -> Side:
     """The wrong tokens, if there are any. The judge stops at K, so V is judged here."""
     write: Write = call.inputs
     real, name = write.slots >= 0, STORED[index]
-    sides = [(write.key[real], write.case.k_scale), (write.value[real], write.case.v_scale)]
-    (given, scale), (other, other_scale) = sides[index], sides[1 - index]
+    scales = [torch.as_tensor(each.divisor, dtype=torch.float64) for each in write.case.formats]
+    both = list(zip((write.key[real], write.value[real]), scales, strict=True))
+    (given, scale), (other, other_scale) = both[index], both[1 - index]
     other = torch.nn.functional.pad(other, (0, given.shape[2] - other.shape[2]))  # V may be narrow
     stored, tokens, wrong = call.outputs[name].flatten(2), torch.arange(len(given)), False
     try:
@@ -108,8 +118,14 @@ def _fit(test: Explains) -> Callable[[Side], Fit]:
     return lambda side: Fit.CLOSELY if test(side).all() else Fit.NO
 
 
-def _scalings(index: int) -> Iterator[tuple[str, str, Explains]]:
-    (own, other), name = ("KV", "VK")[index], ("k_scale", "v_scale")[index]
+def _scalings(case: WriteCase, index: int) -> Iterator[tuple[str, str, Explains]]:
+    (own, other), name = (
+        ("KV", "VK")[index],
+        (HEAD_SCALES if case.k_head_scales else ("k_scale", "v_scale"))[index],
+    )
+    if case.k_head_scales:
+        headline = f"Every head of {own} is divided by the scale of head 0."
+        yield "wrong-scale-index", headline, lambda s: s.holds(s.given / s.scale[0])
     yield f"ignored-{own.lower()}-scale", f"{name} is ignored.", lambda s: s.holds(s.given)
     cause = "misordered-scales"
     headline = f"{own} is multiplied by {name}, not divided."
@@ -202,15 +218,17 @@ def _misplaced(diagnosis: Diagnosis) -> Explanation | None:
     launch = diagnosis.launch(write)
     if not write or not launch or write.case.huge:
         return None
-    before = [bits(view).clone() for view in pool_views(op, write, launch.memory.tensors)]
+
+    def codes(tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        both = sides(op.layout, write.case, write.placement.num_pages, tensors)
+        return [bits(view).clone() for side in both for view in side.parts[:1]]
+
+    before = codes(launch.memory.tensors)
     if not (after := diagnosis.peek(launch)):
         return None
-    case = write.case
-    sides = zip("KV", (write.key, write.value), (case.k_scale, case.v_scale), strict=True)
-    for (name, given, scale), old, new in zip(
-        sides, before, pool_views(op, write, after), strict=True
-    ):
-        rows = bits(saturate(given.double() / scale, case.stored))
+    both = zip("KV", (write.key, write.value), write.case.formats, strict=True)
+    for (name, given, stored), old, new in zip(both, before, codes(after), strict=False):
+        rows = viewed(stored.encode(stored.rounded(given.double() / stored.scale))[0], old.dtype)
         old, pool = (x.cpu().flatten(3).flatten(0, 1) for x in (old, bits(new)))
         right = old.index_put((write.slots[write.slots >= 0],), rows[write.slots >= 0])
         for slot, head in (~_alike(pool, old) & ~_alike(pool, right)).nonzero()[:8].tolist():

@@ -13,17 +13,19 @@ from oracle.core.formats import bits
 from oracle.core.memory import Memory
 from oracle.core.op import Condition, Config, Explanation, Law, Outputs, Result
 from oracle.core.paged.case import smaller_batches
+from oracle.core.paged.formats.rows import ROWS, SPARE
 from oracle.core.paged.forms import FORMS, forms, int32, number, table_form
-from oracle.core.paged.op import CACHES, POOL_GOALS, PagedOp
+from oracle.core.paged.op import CACHES, POOL_GOALS
 from oracle.core.paged.placement import Placement
 from oracle.core.paged.pool import Pool, cache_names, cache_results
+from oracle.core.paged.scales import ScaledOp
 from oracle.core.sizes import Size, chance, counted, edgy, goals_past, sublists, token_count
 from oracle.core.views import TOKEN_VIEWS
 from oracle.core.violation import Violation
 from oracle.declare import dtype_name
 from oracle.ops.cache_write.case import Write, WriteCase, build, padded_slices, slices
 from oracle.ops.cache_write.explain import explain
-from oracle.ops.cache_write.judge import STORED, expect_stored, stored_by_caller
+from oracle.ops.cache_write.judge import STORED, expect_written, stored_by_caller
 from oracle.ops.cache_write.probes import PROBES
 from oracle.spec.definition import op
 
@@ -32,10 +34,11 @@ _PER_ROW = ("key", "value", "slots", "sequence", "position")
 
 
 @op
-class CacheWrite(PagedOp[WriteCase, Write]):
+class CacheWrite(ScaledOp[WriteCase, Write]):
     judge_name = "exact"
     name = "cache_write"
     case_type = WriteCase
+    layouts = (*ScaledOp.layouts, *ROWS)
     features: tuple[str, ...] = ("k_scale", "v_scale")
     arguments: tuple[str, ...] = (
         *("key", "value", *CACHES, "slots", *FORMS),
@@ -56,9 +59,13 @@ class CacheWrite(PagedOp[WriteCase, Write]):
         super().validate()
         caches = cache_names(self.layout)
         require(all(map(self.kernel.names, caches)), f"a write must take {' and '.join(caches)}")
+        if self.has_rows:
+            alone = not (self.kernel.names("value", "value_size") or self.options.value_sizes)
+            require(alone, "a latent row is its own value: take only `key`, [tokens, 1, lanes]")
 
     def axes(self) -> Mapping[str, Sequence[object]]:
-        return {**super().axes(), "heads": self.options.heads or [(n, n) for n in _KV_HEADS]}
+        heads = self.options.heads or [(n, n) for n in _KV_HEADS]
+        return {**super().axes(), "heads": [(1, 1)] if self.has_rows else heads}
 
     def mismatch(self, case: WriteCase) -> str | None:
         trailing = self.kernel.names("slices") and min(case.padding, default=0) >= sum(
@@ -89,7 +96,8 @@ class CacheWrite(PagedOp[WriteCase, Write]):
         )
         if size.edge is None and not size.extreme and chance(rng, 0.02):  # nothing to write
             case = case.but(query_lens=(0,) * len(news))
-        return self.draw_pool(rng, case, dict.fromkeys(("key", "value"), TOKEN_VIEWS))
+        case = self.draw_pool(rng, case, dict.fromkeys(("key", "value"), TOKEN_VIEWS))
+        return self.with_head_scales(rng, case, (4.0, 12.0))
 
     def _padding(self, rng: Random, tokens: int) -> tuple[int, ...]:
         count = edgy(rng, min(tokens + 2, 70))
@@ -172,15 +180,13 @@ class CacheWrite(PagedOp[WriteCase, Write]):
         return cache_results(self.layout, inputs.case, inputs.placement.num_pages)
 
     def defined(self, inputs: Write, outputs: Outputs) -> Outputs:
-        return {name: outputs[name] for name in STORED}
+        sides = zip(STORED, inputs.case.formats, strict=True)
+        names = [name + part for name, stored in sides for part in stored.parts if part != SPARE]
+        return {name: outputs[name] for name in names}
 
     def expectations(self, inputs: Write) -> Expectations:
-        case, real = inputs.case, inputs.slots >= 0
-        k_name, v_name = STORED
-        return {
-            k_name: expect_stored(inputs.key[real], case.stored, case.k_scale),
-            v_name: expect_stored(inputs.value[real], case.stored, case.v_scale),
-        }
+        real = inputs.slots >= 0
+        return expect_written(inputs.case, inputs.key[real], inputs.value[real])
 
     def laws(self) -> Sequence[Law]:
         weight = self.weight_of("batch_invariant")
@@ -193,7 +199,8 @@ class CacheWrite(PagedOp[WriteCase, Write]):
         self, arguments: Mapping[str, object], returned: object
     ) -> tuple[Write, Outputs]:
         arguments = table_form(arguments, 1)
-        key, value = (self.given(arguments, name, 3).cpu() for name in ("key", "value"))
+        key = self.given(arguments, "key", 3).cpu()
+        value = key[..., :0] if self.has_rows else self.given(arguments, "value", 3).cpu()
         slots = self.given(arguments, "slots", 1).long().cpu()
         matching = key.shape[:2] == value.shape[:2] and len(key) == len(slots)
         require(matching, "key, value and slots must match")
@@ -201,24 +208,25 @@ class CacheWrite(PagedOp[WriteCase, Write]):
         k, v = self.adopt_cache(caches, key.shape[2], arguments)
         (pages, page_size, kv_heads), real = k.shape[:3], slots[slots >= 0]
         require(kv_heads == key.shape[1], f"key has {key.shape[1]} heads, and the cache {kv_heads}")
-        lanes = value.shape[2]
-        require(v.shape[3] == lanes, f"value has heads of {lanes}, and the cache of {v.shape[3]}")
         case = WriteCase(
             dtype=dtype_name(key.dtype),
             cache_dtype=dtype_name(k.dtype),
             heads=(kv_heads, kv_heads),
             head_size=key.shape[2],
-            value_size=lanes,
+            value_size=v.shape[3] or None,
             page_size=page_size,
             query_lens=(len(real),),
             seq_lens=(len(real),),
             k_scale=number(arguments, "k_scale"),
             v_scale=number(arguments, "v_scale"),
-        )
+        ).but(**self.format_fields(v, arguments))
+        case.validate()
+        lanes, fits = value.shape[2], self.has_rows or value.shape[2] == case.v_lanes
+        require(fits, f"value has heads of {lanes}, and the cache of {case.v_lanes}")
         placement = Placement(slots[None, :0], page_size, pages)
         write = Write(case, key, value, slots, slots * 0, slots, placement, slots[:0], key[:0])
         after = match_results(returned, self.results(write), {})
-        return write, stored_by_caller(self, arguments, after, real)
+        return write, stored_by_caller(self, case, placement, arguments, after, real)
 
 
 def _alone_against_batched(caller: Caller, case: WriteCase) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from oracle.core.case import require
 from oracle.core.formats import torch_dtype
+from oracle.core.paged.formats.blocks import BlockScaled
 from oracle.core.paged.forms import table_form
 from oracle.core.paged.placement import positions
 from oracle.core.recorded.arrays import Call
@@ -35,13 +36,15 @@ class RecordedWrite(RecordedPaged[WriteExcerpt, Write], CacheWrite, records=["ca
     scaled = ("key", "value")
 
     def holds(self, case: WriteExcerpt) -> Mapping[str, int]:
-        return dict.fromkeys(self.scaled, 3)
+        return dict.fromkeys(self.scaled if case.formats[1].parts else ["key"], 3)
 
     def read(self, call: Call) -> tuple[Fields, Tensors]:
-        key, value = (self.given(call.given, name, 3) for name in self.scaled)
+        key = self.given(call.given, "key", 3)
+        value = key if self.has_rows else self.given(call.given, "value", 3)
         _, kv_heads, head_size = key.shape
-        cache = Cache(self, call, head_size, {**call.given, "kv_heads": kv_heads})
-        size = cache.shape.page_size
+        told = {name: call.given[name] for name in call.given.keys() & {"page_size"}}
+        cache = Cache(self, call, head_size, {"kv_heads": kv_heads} | told)
+        size = cache.page_size
         given = table_form(call.given, size)
         slots, position = self._slots(given, len(key), size)
         require(len(slots) <= len(value) == len(key), "key, value and slots must match")
@@ -60,7 +63,8 @@ class RecordedWrite(RecordedPaged[WriteExcerpt, Write], CacheWrite, records=["ca
             "seq_lens": seq_lens,
             "padding": tuple(padding),
             **{name: float(given.get(name, 1)) for name in ("k_scale", "v_scale")},
-            **pool_fields(slots[real] // size, size * kv_heads * head_size),
+            **pool_fields(slots[real] // size, cache.k.shape[1:].numel()),
+            **self.format_fields(cache.v, given),
         }
         return fields, {"key": key[real], "value": value[real]}
 
@@ -98,14 +102,20 @@ class RecordedWrite(RecordedPaged[WriteExcerpt, Write], CacheWrite, records=["ca
     def select(self, case: WriteExcerpt, tensors: Tensors) -> Tensors:
         index, lanes = (case.entries()[0], case.head_ids(1)), (case.head_size, case.v_lanes)
         dtype = torch_dtype(case.dtype)
-        sides = zip(self.scaled, lanes, strict=True)
+        sides = zip(self.holds(case), lanes, strict=False)
         return {name: converted(pick(tensors[name], *index, n), dtype) for name, n in sides}
 
     def assemble(self, case: WriteExcerpt, tensors: Tensors) -> Write:
         write = build(case.but(probe="normal"))  # which fills the padding rows and the old tokens
-        for name in self.scaled:
+        for name in self.holds(case):
             getattr(write, name)[write.slots >= 0] = tensors[name]
         return replace(write, case=case)
+
+    def mismatch(self, case: WriteExcerpt) -> str | None:
+        infinite = case.recorded and any(self.summary(case).not_finite.values())
+        if infinite and isinstance(case.formats[0], BlockScaled):
+            return "the recorded tokens hold NaN or infinity, for which there is no scale"
+        return super().mismatch(case)
 
     def adapted(self, case: WriteExcerpt) -> WriteExcerpt:
         trailing = min(case.padding, default=0) >= sum(case.query_lens)
