@@ -24,7 +24,7 @@ from oracle.core.violation import Violation
 from oracle.declare import Defined, choose, parse_options
 
 _POOLS = (*CACHES, *SCALE_CACHES)
-_OPTIONS = ("layout", "numerics", "lse_base", "weight_offset", "cp_mode")
+_OPTIONS = ("layout", "numerics", "lse_base", "weight_offset", "cp_mode", "ties")
 
 
 class Inconclusive(AssertionError):
@@ -55,9 +55,9 @@ def verify(op: str | Defined, result: object, /, **arguments: object) -> Verifie
     """Judge one call's result, and raise `AssertionError` with the diagnosis if it is wrong.
 
     The keywords are the op's arguments, as torch, NumPy or JAX arrays, and the options `layout`,
-    `numerics`, `lse_base`, `weight_offset` and `cp_mode`. For an op that works in place, the
-    arguments are clones from before the call, and `result` holds the tensors after it. A call on
-    which a wrong result would pass too raises `Inconclusive`, which is an `AssertionError`.
+    `numerics`, `lse_base`, `weight_offset`, `cp_mode` and `ties`. For an op that works in place,
+    the arguments are clones from before the call, and `result` holds the tensors after it. A call
+    on which a wrong result would pass too raises `Inconclusive`, which is an `AssertionError`.
     """
     __tracebackhide__ = True
     started = time.process_time()

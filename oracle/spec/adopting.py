@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 def inputs_of(op: DefinedOp, arguments: Mapping[str, object]) -> Tensors:
     """The sizes come from the tensors' shapes, and the dtype from the first that has the case's."""
-    signature = op.signature
+    signature, arguments = op.signature, op.adopted(arguments)
     tensors = {
         name: _tensor(op, arguments, name)
         for name, shape in signature.tensors.items()
@@ -66,7 +66,7 @@ def outputs_of(
 ) -> Outputs:
     """Of a pool, the slots in use. The others must be as they were."""
     outputs = match_results(returned, op.results(inputs), {})
-    given = {name: x for name in inputs.tensors if isinstance(x := arguments[name], Tensor)}
+    given = {name: x for name in inputs.tensors if isinstance(x := arguments.get(name), Tensor)}
     for result in outputs.values():
         for name, tensor in given.items():
             shared = result.numel() and result.data_ptr() == tensor.data_ptr()

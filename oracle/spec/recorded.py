@@ -37,7 +37,7 @@ _MOST_SLICES = 16  # of one size, that are tried for an axis with a list of size
 @dataclass(frozen=True, kw_only=True)
 class Slice(Excerpt, DefinedCase):
     starts: tuple[tuple[str, int, int], ...] = ()  # a sliced axis, its first entry, its whole size
-    unwaived: tuple[str, ...] = ()  # the op's own hazards that the recorded kernel did not waive
+    unwaived: tuple[str, ...] = ()  # what the op's `waivers_needed` found in the call
 
     def cut(self, axis: str, sizes: Sequence[int], firsts: Sequence[int]) -> Self:
         """Some entries of an axis, or of each of the axes that are drawn together."""
@@ -97,9 +97,13 @@ class RecordedDefinition(Recorded[S, Inputs[S]], DefinedOp[S]):
         for name in case.scalars:  # the usual value, where it means the same
             usual = case.having(**{name: self.usual(name)})
             case = usual if self.scalars(usual) == self.scalars(case) else case
-        unwaived = tuple(name for name in self.definition.hazards if name not in self.waived)
-        case = (case.far() if far else case).but(unused=unused, unwaived=unwaived)
-        return vars(case), dict(inputs.tensors)
+        masks = values.unused_parts(case, self.scalars(case), inputs.tensors)
+        for name, mask in masks.items():  # only whether they were finite is kept
+            finite = unused != "nan" and inputs.tensors[name].float()[mask].isfinite().all()
+            unused = "large" if finite else "nan"
+        tensors = values.filled(case.but(unused="zero"), inputs.tensors, masks)
+        unwaived = tuple(sorted(self.waivers_needed(inputs)))
+        return vars((case.far() if far else case).but(unused=unused, unwaived=unwaived)), tensors
 
     def _read_pools(self, call: Call, axis: str, given: dict[str, object]) -> tuple[bool, bool]:
         """Put the slots in use, and zeros for their neighbours, in the place of these pools.
@@ -180,15 +184,19 @@ class RecordedDefinition(Recorded[S, Inputs[S]], DefinedOp[S]):
         return axes & {y for name, x in tied.items() if not x.batch for y in x.of.split() or [name]}
 
     def assemble(self, case: S, tensors: Tensors) -> Inputs[S]:
-        return Inputs(case, tensors)
+        masks = values.unused_parts(case, self.scalars(case), tensors)
+        return Inputs(case, values.filled(case, tensors, masks))
 
     def mismatch(self, case: S) -> str | None:
         reason = super().mismatch(case)
         if reason or not case.recorded:
             return reason
-        for name in self.waived.intersection(case.unwaived, self.definition.hazards):
-            phrase = self.definition.hazards[name].phrase
-            return f"the call may have {phrase}, and the kernel assumes {name}"
+        for name in self.waived.intersection(case.unwaived):
+            hazard = self.definition.hazards.get(name)
+            has = f"may have {hazard.phrase}" if hazard else "has a hazard"
+            return f"the call {has}, and the kernel assumes {name}"
+        for name in set(self.untested()).intersection(case.unwaived):
+            return f"the call uses {name}, which the kernel does not name"
         for name, value in case.scalars.items():
             listed = map(_as_passed, self.scalar_values(name))
             if name in self.options.own and _as_passed(value) not in listed:
@@ -205,7 +213,7 @@ class RecordedDefinition(Recorded[S, Inputs[S]], DefinedOp[S]):
     def part(self, rng: Random, case: S, size: Size | None) -> S:
         if not size:
             return case
-        tied = set().union(*map(self._depends_on, self.definition.preparations))
+        tied = self._fixed.union(*map(self._depends_on, self.definition.preparations))
         for turn, name in enumerate(name for name in self.free if name not in tied):
             if not turn or chance(rng, 0.5):
                 count = edgy(rng, min(case.sizes[name], 64 if size.interpreted else 1024))
@@ -222,9 +230,13 @@ class RecordedDefinition(Recorded[S, Inputs[S]], DefinedOp[S]):
 
     @functools.cached_property
     def _fixed(self) -> set[str]:
-        """The axes of a preparation that reads no tensor. To run it again would lose the values."""
+        """The axes of a preparation that reads no tensor. To run it again would lose the values.
+
+        Nor can offsets be sliced.
+        """
         pieces, tensors = self.definition.preparations, self.signature.tensors.keys()
-        return {x for y in pieces if not tensors & parameters(y) for x in self._depends_on(y)}
+        found = {x for y in pieces if not tensors & parameters(y) for x in self._depends_on(y)}
+        return found | {self.signature.ragged.seqs, self.signature.ragged.rows}
 
     def fewer(self, case: S) -> Iterator[tuple[str, S]]:
         for name, axis in sorted(self.signature.axes.items(), key=lambda item: not item[1].batch):

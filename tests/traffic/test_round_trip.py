@@ -125,7 +125,13 @@ def test_a_kernel_gives_its_capture_the_results_that_it_gave_the_call(name, tmp_
         assert all(torch.equal(other[result], one[result]) for result in one)
 
 
-@pytest.mark.parametrize("name", ["attention_lse", "write", "norm_gemma", "rope", "merge", "mla"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("attention_lse", "write", "norm_gemma", "rope", "merge", "mla"),
+        *("norm_mrope_every_rounding", "gated_norm_with_residual"),
+    ],
+)
 def test_every_smaller_case_passes_and_stands_alone(name, tmp_path):
     *_, (_, op, case) = round_trips(getattr(zoo, name), tmp_path, 2)
     moves = dict(op.smaller(case)) | {each.name: each.without for each in op.conditions(case)}
