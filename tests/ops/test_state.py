@@ -97,6 +97,14 @@ def test_chunk_invariant_is_a_law_once_it_is_promised():
     assert violation.symptom == "not-chunk_invariant"
 
 
+def test_drafts_of_a_convolution_do_not_depend_on_their_slot_or_its_other_columns():
+    op = registry.bind(declaration(zoo.conv_drafts))
+    sizes = {"dtype": "bfloat16", "tokens": 1, "channels": 5, "width": 4, "null_slot": True}
+    caller = bench_of(op)
+    laws_of(op)["slots moved"].check(caller, op.parse(sizes | DRAFTS | {"unused": "stale"}))
+    assert caller.traits == {"page_invariant": True}
+
+
 def test_a_standard_plan_passes_every_edge_of_a_chunk_and_the_limits_of_a_batch():
     plan = Plan(bound(STEPWISE)[1], "standard", 0, interpreted=False)
     cases = [plan.case(index) for index in range(plan.total)]

@@ -114,7 +114,13 @@ class StateOp(StateShrinking[S]):
             raise
 
     def defined(self, inputs: Tensors[S], outputs: Outputs) -> Outputs:
-        return {"out": outputs["out"][batch.judged_rows(inputs.case)], "state": outputs["state"]}
+        """Only the stored states count: the rest of a sliding slot is as the pool was filled."""
+        runs, state = batch.runs(inputs), outputs["state"]
+        if runs and self.sliding and inputs.case.drafts:
+            slots = batch.written(runs)
+            places = (batch.in_result(x, slots) for run in runs for x in run.stores.values())
+            state = torch.stack([state[place] for place in places])
+        return {"out": outputs["out"][batch.judged_rows(inputs.case)], "state": state}
 
     def laws(self) -> Sequence[Law]:
         return laws.of(self)
