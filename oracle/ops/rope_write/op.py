@@ -29,6 +29,7 @@ from oracle.ops.rope.bound import expect_rope
 from oracle.ops.rope.explain import wrong_rotation
 from oracle.ops.rope.rotary import ARGUMENTS, RotaryOp, rotary_in_words
 from oracle.ops.rope_write.case import RopeWriteCase, RotatedWrite, build
+from oracle.reference.layouts import LAYOUTS
 from oracle.spec.definition import op
 from oracle.spec.magnitudes import draw_sizes, narrower, sizes_in_words
 
@@ -40,6 +41,8 @@ class RopeWrite(RotaryOp[RopeWriteCase, RotatedWrite], CacheWrite):
     name = "rope_write"
     judge_name = "derived bound"
     case_type = RopeWriteCase
+    layouts = tuple(LAYOUTS)
+    takes_scales = False
     features = ("interleaved", *CacheWrite.features)
     arguments = tuple(
         name
