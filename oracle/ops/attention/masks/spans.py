@@ -292,8 +292,7 @@ def _other_keys(window: int | None) -> Iterator[tuple[str, str, Rule]]:
 
     yield "extra-key", "A query in one span sees the keys of the others.", from_any_span
     yield "extra-key", "Every query sees every span.", lambda x: x.seen | of_every_span(x)
-    for size in TILES:
-        sentence = f"A span's keys past the query's own tile of {size} are not attended."
-        yield "missed-key", sentence, within_tile(size)
+    sentence = "A span's keys past the end of the query's own tile are not attended."
+    yield from (("missed-key", sentence, within_tile(size)) for size in TILES)
     if window:
         yield "missed-key", "The window also hides the later keys of a span.", within_window
