@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from oracle.core.case import require
 from oracle.core.formats import bits
 from oracle.core.paged.forms import int32, number, vector
 from oracle.core.paged.placement import Placement
-from oracle.core.paged.pool import slot_index
+from oracle.core.paged.pool import Side
 from oracle.declare import dtype_name
 from oracle.ops.attention.batch import Batch, Tokens
 from oracle.ops.attention.case import PER_HEAD, AttentionCase
@@ -31,18 +31,19 @@ class Outline(NamedTuple):
     tables: list[Tensor] | None
 
 
-def gathered(outline: Outline, stored: Tokens) -> Batch:
-    """`stored` has all of q, and views of the cache as [pages, page_size, kv_heads, lanes...]."""
+def gathered(outline: Outline, q: Tensor, sides: Sequence[Side]) -> Batch:
+    """The call's sequences, from all of q and the K and V of its cache."""
     case, placement, tables = outline
     batch, firsts = Batch(case, [], placement), case.forgotten
     slots = placement.slots(firsts, case.seq_lens)
     counts = [total - first for total, first in zip(case.seq_lens, firsts, strict=True)]
-    keys, values = (_sequences(view, slots, counts, firsts) for view in (stored.k, stored.v))
+    keys = _sequences(sides[0].read(slots), counts, firsts)
+    values = keys if case.latent else _sequences(sides[1].read(slots), counts, firsts)
     sequences = []
     for s, rows in enumerate(batch.row_ranges):
         table = tables[s] if tables else None
         k, v = (_without_stale(x, table) for x in (keys[s], values[s][..., : case.v_lanes]))
-        sequences.append(Tokens(stored.q[rows].cpu(), k, v, table))
+        sequences.append(Tokens(q[rows].cpu(), k, v, table))
     return replace(batch, sequences=sequences)
 
 
@@ -147,10 +148,10 @@ def _without_stale(x: Tensor, table: Tensor | None) -> Tensor:
     )
 
 
-def _sequences(view: Tensor, slots: Tensor, counts: list[int], skipped: list[int]) -> list[Tensor]:
+def _sequences(stored: Tensor, counts: list[int], skipped: list[int]) -> list[Tensor]:
     """Each sequence's rows, after zeros in place of the `skipped` ones."""
-    rows = bits(view)[slot_index(view, slots)].flatten(2).cpu()
+    rows = bits(stored)
     return [
-        torch.cat([part.new_zeros(zeros, *part.shape[1:]), part]).view(view.dtype)
+        torch.cat([part.new_zeros(zeros, *part.shape[1:]), part]).view(stored.dtype)
         for part, zeros in zip(rows.split(counts), skipped, strict=True)
     ]

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from oracle.core.formats import FORMATS, saturate, torch_dtype
 from oracle.core.paged.placement import Placement, place, positions, shared_prefix
+from oracle.core.paged.pool import storable
 from oracle.core.stream import Stream
 from oracle.ops.attention.case import AttentionCase
 from oracle.ops.attention.masks.spans import Row
@@ -113,18 +114,17 @@ def build(case: AttentionCase, probe: Probe | None = None) -> Batch:
 
 def _stored(case: AttentionCase, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Scale and round the patterns, keeping clear of where a right kernel would overflow."""
-    largest = FORMATS[case.dtype].largest
+    largest = FORMATS[case.dtype].largest / (case.head_size if case.signs else 1)  # once rotated
     q_scale, folded = case.q_scale or 1.0, case.softmax_scale * case.k_scale
     q_dtype = case.stored if case.q_scale else torch_dtype(case.dtype)
     # A kernel may fold its scales and log2(e) into q, in q's dtype.
     q_most = largest / 2 / max(1.0, folded, case.softmax_scale) / q_scale
-    return (
-        _rounded(q * (case.peak / (folded * case.k_gain * q_scale)), q_most, q_dtype),
-        _rounded(k * case.k_gain, 0.75 * largest / case.k_scale, case.stored),
-        _rounded(v * case.v_gain, 0.75 * largest / case.v_scale, case.stored),
-    )
+    q = _clamped(q * (case.peak / (folded * case.k_gain * q_scale)), q_most)
+    k = _clamped(k * case.k_gain, 0.75 * largest / case.k_scale)
+    v = _clamped(v * case.v_gain, 0.75 * largest / case.v_scale)
+    return saturate(q, q_dtype), *storable(case, k, v)
 
 
-def _rounded(x: Tensor, most: float, dtype: torch.dtype) -> Tensor:
+def _clamped(x: Tensor, most: float) -> Tensor:
     most = min(most, FORMATS["float32"].largest)
-    return saturate(x.clamp_(-most, most), dtype)
+    return x.clamp_(-most, most)

@@ -23,9 +23,10 @@ class Rounding(NamedTuple):
 
     precision: Precision
     converts_cache: bool  # K and V are rounded once more: dequantised, or cut to the operands
-    scales_q: bool = True  # q is rounded once more, after a multiplication by the scale
+    scales_q: int = 1  # how often q is rounded again, as after a multiplication by the scale
     v_scale: float = 1.0
     weight_bias: float = 0.0  # a relative error of every weight, by the op's own definition
+    folded_code: float = 0.0  # V's largest code, if its scales may be folded into the weights
 
     @property
     def value_unit(self) -> float:
@@ -61,12 +62,24 @@ class RowErrors(NamedTuple):
 def row_errors(exact: ExactPiece, rounding: Rounding) -> RowErrors:
     precision, seen = rounding.precision, exact.visible.sum(-1, keepdim=True).double()
     w, size = precision.sums.unit, 2 + exact.result.lse.T[..., None].abs()
+    underflow = 4 * precision.tiny + seen * FORMATS["float32"].tiny * max(1, rounding.v_scale)
     return RowErrors(
         summing=(seen + 8) * w + rounding.weight_bias,
         shifting=4 * w * (size + exact.reach),
         joining=(seen / _JOIN).floor() * FORMATS["float32"].unit * size,
-        underflow=4 * precision.tiny + seen * FORMATS["float32"].tiny * max(1, rounding.v_scale),
+        underflow=underflow + _folded_underflow(exact, rounding),
     )
+
+
+def _folded_underflow(exact: ExactPiece, rounding: Rounding) -> Tensor | float:
+    """A weight times its token's scale may underflow, and that error is multiplied by the code."""
+    tiny = rounding.precision.weights.tiny
+    if not rounding.folded_code or tiny <= FORMATS["float32"].tiny:
+        return 0.0
+    sizes = exact.v.abs().transpose(0, 1)
+    codes = (rounding.folded_code * sizes / sizes.amax(-1, keepdim=True)).nan_to_num_(0)
+    group = exact.q.shape[1] // len(codes)
+    return (tiny * exact.visible.double() @ codes).repeat_interleave(group, 0)
 
 
 def bound(exact: ExactPiece, rounding: Rounding) -> Attended:

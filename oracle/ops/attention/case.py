@@ -91,8 +91,8 @@ class AttentionCase(PagedCase):
 
     @property
     def ordinary(self) -> bool:
-        """Whether the values are a caller's own, and not a probe."""
-        return self.probe == "recorded"
+        """Whether the values are a caller's own, and not a probe. int4 has only its own bound."""
+        return self.probe == "recorded" and self.cache_dtype != "int4"
 
     @property
     def softmax_scale(self) -> float:

@@ -14,12 +14,13 @@ from oracle.core.compare import shares
 from oracle.core.expectations import AllOf, Expectations, Outputs, Within
 from oracle.core.formats import torch_dtype
 from oracle.core.op import Result
-from oracle.core.paged.op import PagedOp
+from oracle.core.paged.scales import ScaledOp
 from oracle.ops.attention.batch import Batch, Tokens
-from oracle.ops.attention.bound import ExactPiece, Rounding, bound
+from oracle.ops.attention.bound import ExactPiece, Rounding
 from oracle.ops.attention.case import A, AttentionCase
 from oracle.ops.attention.masks.mask import visible
 from oracle.ops.attention.masks.spans import Row
+from oracle.ops.attention.quantised import bound_in, largest_folded_code
 from oracle.ops.attention.spread import Spread, Trend, WithinTrend, spread, trends
 from oracle.reference.dense import attention_logits, softmax_average
 
@@ -38,7 +39,7 @@ class Expected(NamedTuple):
     trends: Mapping[str, Trend]  # of `out`, on ordinary data
 
 
-class AttentionJudge(PagedOp[A, Batch]):
+class AttentionJudge(ScaledOp[A, Batch]):
     """The part of an attention op that judges a call, which is all that explanations need."""
 
     weight_bias = 0.0  # by which the op's definition lets every weight fall short
@@ -64,6 +65,7 @@ class AttentionJudge(PagedOp[A, Batch]):
             return last[2]
         converts = case.stored != torch_dtype(case.dtype) or precision.rounds_inputs
         rounding = Rounding(precision, converts, scales_q, case.v_scale, self.weight_bias)
+        rounding = rounding._replace(folded_code=largest_folded_code(case))
         expected = _expected(batch, rounding, self.device)
         if case.ordinary:
             self._last = batch, (precision, scales_q), expected
@@ -106,7 +108,7 @@ def _expected(batch: Batch, rounding: Rounding, device: str) -> Expected:
                 continue
             for queries, heads, exact in pieces(case, tokens, device, spans):
                 at = slice(rows.start + queries.start, rows.start + queries.stop), heads
-                parts = [*exact.result, *bound(exact, rounding)]
+                parts = [*exact.result, *bound_in(case, exact, rounding)]
                 parts += spread(exact, rounding) if case.ordinary else ()
                 for field, part in zip(fields, parts, strict=True):
                     field[at] = part

@@ -134,7 +134,7 @@ def _slopes(rng: Random, case: A) -> tuple[float, ...]:
 def _gain(rng: Random, case: A, precision: Precision, most: float) -> float:
     """The size of stored values. Some leave float16's range, where the dtype has a wider one."""
     if case.quantised:
-        top = limits(case.stored)[1]
+        top = limits(case.stored)[1] if case.formats[0].plain else 448
         return rng.choice((28.0, 28.0, 100.0) if top == 127 else (1.0, 1.0, 0.0625, 16.0, top / 4))
     if not chance(rng, 0.3) or precision.sums.largest < 2**16:
         return 1.0

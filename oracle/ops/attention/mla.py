@@ -12,6 +12,7 @@ from torch import Tensor
 from oracle.core.case import require, require_range
 from oracle.core.memory import Memory
 from oracle.core.op import Condition, Config
+from oracle.core.paged.formats.rows import ROWS, VALUE_LANES
 from oracle.core.paged.forms import number
 from oracle.core.paged.pool import Pool
 from oracle.core.sizes import Size, chance, edgy
@@ -61,12 +62,16 @@ class MlaCase(AttentionCase):
     @property
     def v_lanes(self) -> int:
         """By default, the largest power of two below the width."""
+        if self.cache_dtype in ROWS:
+            return VALUE_LANES
         return self.value_size or 1 << (self.head_size - 1).bit_length() >> 1
 
     def validate(self) -> None:
         super().validate()
         require(self.kv_heads == 1, "an MLA cache has one KV head")
-        require_range("value_size", self.v_lanes, 1, self.head_size - 1)
+        require_range(
+            "value_size", self.v_lanes, 1, self.head_size - (self.cache_dtype not in ROWS)
+        )
 
 
 def latent_layout(value_size: int) -> Layout:
@@ -80,6 +85,8 @@ def latent_layout(value_size: int) -> Layout:
 class MlaAttention(PagedAttention[MlaCase]):
     name = "mla_attention"
     case_type = MlaCase
+    layouts = (*PagedAttention.layouts, *ROWS)
+    takes_scales = False
     features = (*PagedAttention.features, Selection.name)
     arguments = (*without(PagedAttention.arguments, (*UNPAGED, "k_cache", "v_cache")), *_LISTS)
     token_views = {**PagedAttention.token_views, **dict.fromkeys(_LISTS, ROW_VIEWS)}  # noqa: RUF012
@@ -94,10 +101,13 @@ class MlaAttention(PagedAttention[MlaCase]):
 
     @property
     def cache_views(self) -> Sequence[str]:
-        return ("fused", "spaced", "padded")
+        return super().cache_views if self.has_rows else ("fused", "spaced", "padded")
 
     def validate(self) -> None:
-        require(self.options.layout == "nhd", "an MLA cache is [pages, page, width]: omit `layout`")
+        named = f"omit `layout`, or choose from {', '.join(ROWS)}"
+        require(
+            self.options.layout in ("nhd", *ROWS), f"an MLA cache is [pages, page, width]: {named}"
+        )
         require(1 not in self.options.head_sizes, "`head_sizes` are widths, of at least 2")
         for name in filter(self.kernel.names, Selection.excludes if self.sparse else ()):
             raise UsageError(f"a selection of keys never comes with `{name}`: declare two kernels")
@@ -149,7 +159,8 @@ class MlaAttention(PagedAttention[MlaCase]):
         others = [
             case.head_size - rotary for rotary in (16, 32, 64, 128) if 2 * rotary <= case.head_size
         ]
-        if others and self.kernel.names("value_size") and not case.value_size and chance(rng, 0.25):
+        free = self.kernel.names("value_size") and not (case.value_size or self.has_rows)
+        if others and free and chance(rng, 0.25):
             return case.but(value_size=rng.choice(others))
         return case
 
@@ -189,17 +200,19 @@ class MlaAttention(PagedAttention[MlaCase]):
 def _latent(probe: Probe) -> Probe:
     """Where a probe has values of its own, they take the first lanes and its keys the rest."""
 
-    def rotary(canvas: Canvas) -> Canvas:
-        case = canvas.case
-        rest = case.but(head_size=case.head_size - case.v_lanes, value_size=case.v_lanes)
-        return canvas._replace(case=rest)
+    def parted(canvas: Canvas) -> Canvas:
+        """A row that is all value still has keys in its last 64 lanes."""
+        width, lanes = canvas.case.head_size, canvas.case.v_lanes
+        lanes -= 64 * (lanes == width)
+        case = canvas.case.but(cache_dtype="auto", head_size=width - lanes, value_size=lanes)
+        return canvas._replace(case=case)
 
     def keys(canvas: Canvas) -> Tensor:
-        return torch.cat([probe.values(canvas), probe.keys(rotary(canvas))], 2)
+        return torch.cat([probe.values(parted(canvas)), probe.keys(parted(canvas))], 2)
 
     def queries(canvas: Canvas, k: Tensor) -> Tensor:
-        lanes = canvas.case.v_lanes
-        return torch.nn.functional.pad(probe.queries(rotary(canvas), k[..., lanes:]), (lanes, 0))
+        lanes = parted(canvas).case.v_lanes
+        return torch.nn.functional.pad(probe.queries(parted(canvas), k[..., lanes:]), (lanes, 0))
 
     def unused(canvas: Canvas) -> Tensor:
         return torch.zeros(canvas.keys, 1, 0)

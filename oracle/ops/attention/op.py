@@ -21,7 +21,7 @@ from oracle.core.violation import Violation
 from oracle.declare import QUANTISED, choose
 from oracle.ops.attention import adopt, generate, laws, shrink
 from oracle.ops.attention.arguments import arguments, fill
-from oracle.ops.attention.batch import Batch, Tokens, build
+from oracle.ops.attention.batch import Batch, build
 from oracle.ops.attention.case import MASKS, PER_HEAD, A, AttentionCase
 from oracle.ops.attention.expected import AttentionJudge
 from oracle.ops.attention.explain import explain
@@ -153,6 +153,8 @@ class PagedAttention(AttentionJudge[A]):
             case = generate.with_padding(rng, case, ragged=self.ragged)
         case = generate.with_features(rng, case, config, "scale" in named)
         case = generate.with_values(rng, case, self.precision(case.dtype), size)
+        case = self.with_head_scales(rng, case, (case.k_gain, case.v_gain))
+        case = self.with_mixed_sizes(rng, case)
         if config.get("sinks"):
             case = generate.with_sinks(rng, case)
         if case.quantised and "q_scale" in named:
@@ -276,7 +278,9 @@ class PagedAttention(AttentionJudge[A]):
             q.itemsize > 1 or "dtype" in arguments, "with a quantised q, pass the output's dtype="
         )
         v = v if v.numel() else k  # a latent cache's values are the first lanes of its keys
-        return adopt.gathered(self.outline(q, k, v, arguments), Tokens(q, k, v))
+        outline = self.outline(q, k, v, arguments)
+        sides = self.adopt_sides(outline.case.but(page_size=k.shape[1]), len(k), arguments)
+        return adopt.gathered(outline, q, sides)
 
     def outline(
         self, q: Tensor, k: Tensor, v: Tensor, arguments: Mapping[str, object]
@@ -287,6 +291,7 @@ class PagedAttention(AttentionJudge[A]):
         if self.options.query_lens:
             given["max_query_len"] = len(q) // len(seq_lens)
         own = {"value_size": None if lanes == q.shape[2] else lanes, **self.own_fields(given)}
+        own |= self.format_fields(v, given)
         case, placement = adopt.outline(
             q, k, table, seq_lens, given, lambda **fields: self.case_type(**fields | own)
         )

@@ -19,16 +19,12 @@ _OPTIONAL = {
 
 
 def hazards(case: A) -> Iterator[Condition[A]]:
-    stale = case.outside_window in ("nan", "inf") and case.stored.is_floating_point
+    stale = case.outside_window in ("nan", "inf") and case.formats[0].holds_nan
     if stale and any(case.forgotten):
         what = "NaN" if case.outside_window == "nan" else "infinity"
         phrase, finite = f"{what} in the slots left of the window", case.but(outside_window="large")
         yield Condition("stale_window", phrase, finite, "finite_outside_window")
-    if (
-        case.outside_mask in ("nan", "inf")
-        and case.stored.is_floating_point
-        and case.hides_any_slot
-    ):
+    if case.outside_mask in ("nan", "inf") and case.formats[0].holds_nan and case.hides_any_slot:
         what = "NaN" if case.outside_mask == "nan" else "infinity"
         phrase, finite = f"{what} in the slots that no query sees", case.but(outside_mask="large")
         yield Condition("stale_hidden", phrase, finite, "finite_outside_window")

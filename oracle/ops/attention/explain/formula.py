@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from oracle.ops.attention.explain.query import Change, Query, Terms
+from oracle.ops.attention.explain.scales import wrong_scales
 from oracle.ops.attention.masks.mask import TILES
 from oracle.spec.definition import Mistake
 
@@ -20,6 +21,7 @@ def wrong_formulas(query: Query) -> Iterator[Mistake]:
     groups = [
         (_softmax_scales, True),
         (_cache_scales, case.quantised),
+        (wrong_scales, not case.formats[0].plain),
         (_softcap, case.softcap),
         (_alibi, case.alibi_slopes),
         (_sinks, case.sinks),

@@ -21,6 +21,7 @@ from oracle.core.explain import (
     redeclared,
 )
 from oracle.core.op import Explanation
+from oracle.core.paged.pool import storable
 from oracle.core.stream import Stream
 from oracle.ops.attention.batch import Batch
 from oracle.ops.attention.expected import AttentionJudge
@@ -162,7 +163,12 @@ def _signed_shares(query: Query) -> Tensor:
 
 def _nudge(batch: Batch, stream: Stream) -> Batch:
     seed = int(stream.integers(2**31, 1))  # sequences that share a page must agree on it
-    return _altered(batch, lambda x: nudged(x, Stream(seed)))
+    near = _altered(batch, lambda x: nudged(x, Stream(seed)))
+    case, sequences = batch.case.but(mixed_sizes=False), []
+    for each in near.sequences:
+        k, v = storable(case, each.k, each.v) if not case.formats[0].plain else (each.k, each.v)
+        sequences.append(each._replace(k=k, v=k[..., : case.v_lanes] if case.latent else v))
+    return replace(near, sequences=sequences)
 
 
 def rounding(study: Study) -> Explanation | None:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from oracle.core.caller import Launch
-from oracle.core.explain import Diagnosis, pool_views
+from oracle.core.explain import Diagnosis
 from oracle.core.formats import bits
 from oracle.core.op import Explanation
 from oracle.core.paged.op import CACHES
-from oracle.core.paged.pool import slot_index
+from oracle.core.paged.pool import Side, sides
 from oracle.ops.attention.batch import Batch
 from oracle.ops.attention.explain.query import Query
 
@@ -60,12 +60,12 @@ def leak(diagnosis: Diagnosis, query: Query, others: Sequence[Query]) -> Explana
     left = _garbage(query)
     if not all(_spoils(diagnosis, each, "", left) is False for each in others):
         return None
-    sides = next((each for each in ("V", "K", "KV") if _spoils(diagnosis, query, each, left)), "")
-    while sides and len(left) > 1:
-        left = next((x for x in left.chunk(2) if _spoils(diagnosis, query, sides, x)), left[:0])
-    if not sides or not len(left):
+    names = next((each for each in ("V", "K", "KV") if _spoils(diagnosis, query, each, left)), "")
+    while names and len(left) > 1:
+        left = next((x for x in left.chunk(2) if _spoils(diagnosis, query, names, x)), left[:0])
+    if not names or not len(left):
         return None
-    what = " and ".join(sides)
+    what = " and ".join(names)
     detail = (
         f"{query.name} is right when all such slots hold 0, and wrong when only {what} of"
         f" {slot_in_words(query, int(left))} keeps its contents."
@@ -80,16 +80,21 @@ def _garbage(query: Query) -> Tensor:
     return slots[~torch.isin(slots, tokens[query.batch.kept()])]
 
 
-def _spoils(diagnosis: Diagnosis, query: Query, sides: str, kept: Tensor) -> bool | None:
+def _spoils(diagnosis: Diagnosis, query: Query, names: str, kept: Tensor) -> bool | None:
     """Whether the query is wrong with all garbage zeroed, but for K or V of the `kept` slots."""
     if not (launch := diagnosis.launch(query.batch)):
         return None
-    garbage, views = _garbage(query), pool_views(query.op, query.batch, launch.memory.tensors)
-    for side, view in zip("KV", views, strict=True):
-        zeroed = garbage[~torch.isin(garbage, kept)] if side in sides else garbage
-        bits(view)[slot_index(view, zeroed)] = 0
+    garbage = _garbage(query)
+    for name, side in zip("KV", _sides(query, launch), strict=True):
+        zeroed = garbage[~torch.isin(garbage, kept)] if name in names else garbage
+        side.store(zeroed, torch.zeros((), dtype=side.format.value_dtype))
     after = diagnosis.peek(launch)
     return not query.accepts(query.pick(after)) if after else None
+
+
+def _sides(query: Query, launch: Launch) -> Sequence[Side]:
+    pages = query.batch.placement.num_pages
+    return sides(query.op.layout, query.case, pages, launch.memory.tensors)
 
 
 def kind_of_slot(query: Query, slot: int) -> str:
@@ -158,9 +163,9 @@ def _weigh(diagnosis: Diagnosis, query: Query, slots: Tensor, group: Tensor) -> 
 
 def _ballot(diagnosis: Diagnosis, query: Query, slots: Tensor, votes: Tensor) -> Launch | None:
     """A call in which these slots hold `votes`: in K too, since a latent cache has no other V."""
-    batch, case = query.batch, query.case
+    batch, case, dtype = query.batch, query.case, query.case.formats[0].value_dtype
     k = torch.nn.functional.pad(votes, (0, case.head_size - case.v_lanes))
-    k, v = (x[:, None].repeat(1, case.kv_heads, 1).to(case.stored) for x in (k, votes))
+    k, v = (x[:, None].repeat(1, case.kv_heads, 1).to(dtype) for x in (k, votes))
     order, used = slots.argsort(), batch.placement.slots([0] * case.num_seqs, case.seq_lens)
     rows = order[torch.searchsorted(slots[order], used)].split(list(case.seq_lens))
     sequences = [
@@ -172,10 +177,8 @@ def _ballot(diagnosis: Diagnosis, query: Query, slots: Tensor, votes: Tensor) ->
     launch = diagnosis.launch(replace(batch, case=flat, sequences=sequences))
     if launch and query.op.kernel.names(*CACHES):
         free = ~torch.isin(slots, used)
-        for view, x in zip(pool_views(query.op, batch, launch.memory.tensors), (k, v), strict=True):
-            if view.numel():
-                values = bits(x)[free].reshape(-1, *view.shape[2:])
-                bits(view)[slot_index(view, slots[free])] = values.to(view.device)
+        for side, x in zip(_sides(query, launch), [k] if case.latent else [k, v], strict=False):
+            side.store(slots[free], _rows(x, free))
     return launch
 
 

@@ -145,7 +145,7 @@ def _other_arguments(query: Query) -> Iterator[AttentionCase]:
         if "scale" in named:
             other = other.but(scale=as_float32(case.softmax_scale * factor))
         for name, scale in (("k_scale", factor), ("v_scale", factor**-2)):
-            if case.quantised and name in named:
+            if query.op.takes_scale(case.cache_dtype) and name in named:
                 other = other.but(**{name: as_float32(scale)})
         crowd = math.log(len(case.key_range(query.keys + 5, query.keys + 6)))
         heads = [factor * (1 + head / case.q_heads) for head in range(case.q_heads)]
