@@ -24,7 +24,7 @@ from oracle.core.violation import Violation
 from oracle.declare import Defined, choose, parse_options
 
 _POOLS = (*CACHES, *SCALE_CACHES)
-_OPTIONS = ("layout", "numerics", "lse_base", "weight_offset", "cp_mode", "ties")
+OPTIONS = ("layout", "numerics", "lse_base", "weight_offset", "cp_mode", "ties")
 
 
 class Inconclusive(AssertionError):
@@ -62,11 +62,11 @@ def verify(op: str | Defined, result: object, /, **arguments: object) -> Verifie
     __tracebackhide__ = True
     started = time.process_time()
     taken = registry.unbound(op).facts()  # a defined op may draw a scalar of an option's name
-    names = [name for name in _OPTIONS if name in arguments and name not in taken]
+    names = [name for name in OPTIONS if name in arguments and name not in taken]
     options = parse_options({name: arguments.pop(name) for name in names})
     judge = registry.unbound(op, options)
     for name in arguments:
-        choose(f"{judge.name} argument", name, (*judge.arguments, *judge.hints, *_OPTIONS))
+        choose(f"{judge.name} argument", name, (*judge.arguments, *judge.hints, *OPTIONS))
     given = {name: _converted(value) for name, value in arguments.items() if value is not None}
     devices = {value.device.type for value in given.values() if isinstance(value, torch.Tensor)}
     judge.device = "cuda" if "cuda" in devices else "cpu"
