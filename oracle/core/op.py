@@ -100,6 +100,8 @@ class Op(ABC, Generic[C, Inputs]):
     hints: tuple[str, ...] = ("kv_heads", "dtype")  # what `oracle.verify` may be told besides
     extremes: tuple[str, ...] = ("tokens",)  # the axes of large cases, in rotation
     layouts: tuple[str, ...] = tuple(LAYOUTS)  # of a cache
+    # Which of "verify", "capture" and "bench" do not take it, and why. Every other one does.
+    lacks: ClassVar[Mapping[str, str]] = {}
     judge_name = "derived bound"  # for the report
     stretches = False  # whether smaller cases may have an extreme too
     heads_seen: int | None = None  # 0 if it has only the query heads of a pair, 1 only the KV heads
@@ -324,7 +326,8 @@ class Op(ABC, Generic[C, Inputs]):
 
     def from_arguments(self, arguments: Mapping[str, Any], returned: Any) -> tuple[Inputs, Outputs]:
         """A caller's own arguments and results, in the form that `judge` takes."""
-        raise UsageError(f"oracle.verify does not take {self.name}; use oracle.check")
+        why = self.lacks.get("verify", "it has no `from_arguments`")
+        raise UsageError(f"oracle.verify does not take {self.name}: {why}; use oracle.check")
 
     def given(self, arguments: Mapping[str, Any], name: str, dim: int | None = None) -> Tensor:
         """A tensor that `from_arguments` cannot do without."""

@@ -65,6 +65,7 @@ class Lengths:
 @op
 class CpQueryLens(RankOp[LengthsCase, Lengths]):
     name = "cp_query_lens"
+    lacks = dict.fromkeys(("verify", "capture", "bench"), "it is arithmetic on a few lengths")
     case_type = LengthsCase
     arguments = ("query_lens", "query_start", "rank", "ranks")
     extremes = ("tokens", "sequences")

@@ -155,6 +155,7 @@ class ShardOp(RankOp[ShardCase, Whole]):
 @op
 class CpSplit(ShardOp):
     name = "cp_split"
+    lacks = dict.fromkeys(("verify", "capture"), "it moves rows, whatever their values")
     arguments = ("x", "rank", "ranks", "out")
 
     def pack(self, inputs: Whole, memory: Memory) -> Mapping[str, Any]:
@@ -174,6 +175,7 @@ class CpSplit(ShardOp):
 @op
 class CpGather(ShardOp):
     name = "cp_gather"
+    lacks = dict.fromkeys(("verify", "capture"), "it moves rows, whatever their values")
     arguments = ("shards", "ranks", "out")
 
     def build(self, case: ShardCase) -> Whole:

@@ -34,6 +34,7 @@ _HEAD_SIZES = (*HEAD_SIZES, 72, 100, 132, 576)  # also rows that carry their sca
 class CopyPages(PagedOp[CopyCase, Copy]):
     judge_name = "exact"
     name = "copy_pages"
+    lacks = dict.fromkeys(("verify", "capture"), "it moves bytes, whatever their values")
     case_type = CopyCase
     heads_seen = 1
     arguments = (*POOLS, "pairs", "page_size")

@@ -58,6 +58,7 @@ class Question:
 class PageMaths(Op[Numbers, Question]):
     judge_name = "exact"
     case_type = Numbers
+    lacks = dict.fromkeys(("verify", "capture", "bench"), "it is arithmetic on a few integers")
     formula: ClassVar[Callable[..., int]]
     mistakes: ClassVar[Mapping[Explanation, Callable[..., int]]] = {}  # common wrong formulas
 
