@@ -35,6 +35,7 @@ def test_the_first_cases_tell_each_fault_from_each_honest_kernel(entry):
     ("name", "fields"),
     [
         ("residual_keeps_x_alone", {**ROW, "given": ("residual",)}),
+        ("squares_before_the_sum", {**ROW, "given": ("residual",)}),
         ("gate_always_last", {**ROW, "given": ("gate",), "gate_first": True}),
         ("gate_always_silu", {**ROW, "given": ("gate",), "activation": "sigmoid"}),
         ("sigmoid_overflows", {**ROW, "given": ("gate",), "large_gates": True}),

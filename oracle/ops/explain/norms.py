@@ -43,6 +43,7 @@ class Rows:
     weight: Tensor
     eps: float
     offset: float
+    residual: Tensor  # the part of x that was added to it
     other_weight: Tensor
     other_eps: float
     judged: Tensor  # [tokens, heads]: the wrong rows, if there are any
@@ -77,6 +78,7 @@ class Side(NamedTuple):
     x: Tensor
     weight: Tensor
     eps: float
+    residual: Tensor | None = None  # a part of x
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,7 @@ class NormStudy(Generic[Inputs]):
     def _rows(self, op: Op, call: Call, name: str, *, only_wrong: bool = True) -> Rows:
         """The op's judge stops at the first wrong result, so this one is judged here."""
         sides, expected = self.sides(call.inputs), cast(Within, op.expectations(call.inputs)[name])
-        x, weight, eps = sides[name]
+        x, weight, eps, residual = sides[name]
         other = sides[{"q": "k", "k": "q"}.get(name, name)]  # a lone norm is its own other
         parts = call.outputs[name], x, expected.values, expected.bounds
         got, x, right, bounds = (each if each.dim() == 3 else each[:, None] for each in parts)
@@ -130,7 +132,8 @@ class NormStudy(Generic[Inputs]):
             return self.bound(*own, y, precision) + beyond_the_norm.nan_to_num(0)
 
         finish = functools.partial(self.finish, call.inputs, tokens)
-        facts = *own, other.weight.double(), other.eps, judged[tokens], bound, finish
+        added = torch.zeros(()) if residual is None else residual[tokens, None]
+        facts = *own, added, other.weight.double(), other.eps, judged[tokens], bound, finish
         return Rows(got[tokens].double(), *facts, wrong, call.alike)
 
 

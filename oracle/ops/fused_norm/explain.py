@@ -10,13 +10,24 @@ import torch
 
 from oracle.core.explain import Diagnosis, agreed, survivors
 from oracle.core.op import Explanation
-from oracle.ops.explain.norms import Bound, NormStudy, Side
+from oracle.ops.explain.norms import Bound, Guess, NormStudy, Side
 from oracle.ops.fused_norm.case import FusedCase
 from oracle.ops.fused_norm.op import FusedNorm
 from oracle.spec.case import Tensors
 from oracle.spec.explain import nudge, wrong_formula
 
 Change = Callable[[Tensors], Tensors]
+
+_LATE_SUMS: list[Guess] = [
+    (
+        Explanation("misordered-residual", "The mean of squares is that of x, not of the sum."),
+        lambda r: r.norm((r.x - r.residual).square().mean(-1, keepdim=True)),
+    ),
+    (
+        Explanation("misordered-residual", "The residual is added after the norm."),
+        lambda r: r.norm(x=r.x - r.residual) + r.residual,
+    ),
+]
 
 
 def wrong_fused_norm(plain_bound: Bound, diagnosis: Diagnosis) -> Explanation | None:
@@ -31,10 +42,10 @@ def wrong_fused_norm(plain_bound: Bound, diagnosis: Diagnosis) -> Explanation | 
     def sides(inputs: Tensors) -> dict[str, Side]:
         given = inputs.tensors
         x = given["x"].double() + given.get("residual", 0)
-        return {op.normed: Side(x, given["weight"], inputs.case.eps)}
+        return {op.normed: Side(x, given["weight"], inputs.case.eps, given.get("residual"))}
 
-    found = _wrong_step(diagnosis) if case.fused else None
-    return found or NormStudy(plain_bound, sides, nudge)(diagnosis)
+    study = NormStudy(plain_bound, sides, nudge, guesses=_LATE_SUMS if case.fused else ())
+    return (_wrong_step(diagnosis) if case.fused else None) or study(diagnosis)
 
 
 def _wrong_step(diagnosis: Diagnosis) -> Explanation | None:

@@ -90,7 +90,9 @@ class NormRope(Rope[NormRopeCase]):
             own = rope_bound(normed.abs() + error, y.abs() + carried, *turn, precision)
             return Within(y, carried + own, ~y.isnan() if not eps else None)
 
-        return {name: expect(*side) for name, side in _sides(inputs).items()}
+        return {
+            name: expect(side.x, side.weight, side.eps) for name, side in _sides(inputs).items()
+        }
 
     def studies(self) -> Sequence[Step]:
         return [*super().studies(), _wrong_norm]

@@ -56,6 +56,8 @@ GATED.but("residual", dtypes=["float32", "bfloat16"]).honest("gated_norm_with_re
     sigmoid=lambda s: 1 / (1 + (s.g * -1.4426950408889634).exp2()), **_rounded("input"))
 
 ADD.fault("residual_keeps_x_alone", kind.IGNORED, "wrong-residual", 1, stored=lambda s: s.x)
+ADD.fault("squares_before_the_sum", kind.MATHS, "misordered-residual", 1,
+    mean=lambda s: s.x.float().square().mean(1)[:, None, None])
 ADD.fault("residual_taken_as_dense", kind.STRIDE, "strided ignored-stride", 2,
     residual=lambda s: dense(s.residual))
 ADD.fault("residual_stored_to_lane_8192", kind.ODD, "unwritten-output", 1,
