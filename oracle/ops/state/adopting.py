@@ -13,7 +13,7 @@ from oracle.core.case import require
 from oracle.core.expectations import Outputs
 from oracle.core.formats import bits
 from oracle.core.op import Result
-from oracle.core.recorded.arrays import gathered
+from oracle.core.recorded.arrays import Array, gathered
 from oracle.core.violation import Violation
 from oracle.declare import UsageError, dtype_name
 from oracle.ops.state import batch
@@ -31,7 +31,7 @@ _COMPARED_AT_ONCE = 2**26  # elements of the pool
 
 
 def inputs_of(
-    op: StateOp[S], arguments: Arguments, pool: object = None
+    op: StateOp[S], arguments: Arguments, pool: Array | None = None
 ) -> tuple[Tensors[S], Tensor]:
     """The inputs, whose pool has only the slots in use, and the caller's numbers for those.
 
@@ -68,7 +68,7 @@ def inputs_of(
     require(shape[1:] == case.slot_shape, complaint)
     used, own = slots[real].long().unique(), torch.full_like(slots, PADDING)
     own[real] = torch.searchsorted(used, slots[real].long()).int()
-    state = gathered(arguments["state"] if pool is None else pool, 0, used)
+    state = gathered(op.given(arguments, "state") if pool is None else pool, 0, used)
     indices |= {"state_slots": own, "query_start": starts, "has_state": has_state}
     return Tensors(case, {**values, **indices, "state": state}), used
 
@@ -91,7 +91,7 @@ def _values(op: StateOp[S], arguments: Arguments) -> tuple[S, dict[str, Tensor]]
         kind = shapes[name].dtype(dtype) if gate else x.dtype
         blanks[name] = torch.empty((), dtype=kind).expand(x.shape)
     case = adopting.inputs_of(op, {**arguments, **blanks}).case
-    return op.adopted(cast(S, case), values), {name: x.cpu() for name, x in values.items()}
+    return op.case_for(cast(S, case), values), {name: x.cpu() for name, x in values.items()}
 
 
 def _indices(op: StateOp[S], arguments: Arguments) -> dict[str, Tensor]:

@@ -151,7 +151,11 @@ class StateDrawing(Declared[S]):
     def placed(self, rng: Random, case: S) -> S:
         """The case with its slots and strides drawn."""
         shapes = {name: shape.dims for name, shape in self.signature.tensors.items()}
-        views = {x: TOKEN_VIEWS if len(y) > 2 else ROW_VIEWS for x, y in shapes.items() if y[1:]}
+        views: dict[str, Sequence[str]] = {
+            name: TOKEN_VIEWS if dims[2:] else ROW_VIEWS
+            for name, dims in shapes.items()
+            if dims[1:]
+        }
         case = case.but(
             views=self.draw_views(rng, views | {"state": ROW_VIEWS}),
             slot_seed=rng.randrange(2**31) if chance(rng, 0.9) else None,

@@ -31,7 +31,7 @@ def of(op: StateOp[S], case: S) -> Iterator[tuple[Explanation, Expected]]:
     for mistake in op.definition.mistakes:
         yield mistake.explanation, functools.partial(op.expectations, formula=mistake.formula)
     for cause, sentence, change in _wrong_starts(case):
-        yield Explanation(cause, sentence), lambda x, change=change: op.expectations(change(x))
+        yield Explanation(cause, sentence), functools.partial(_changed, op, change)
     for cause, sentence, way in _wrong_ways(case):
         yield Explanation(cause, sentence), functools.partial(_scanned, op, way)
     for name in _features(op, case):
@@ -59,8 +59,16 @@ def _wrong_starts(case: S) -> Iterator[tuple[str, str, Callable[[Tensors], Tenso
         yield "wrong-draft", sentence, changed("num_accepted", torch.ones_like)
         for step, side in ((1, "after"), (-1, "before")):
             sentence = f"A sequence starts from the draft {side} the last one accepted."
-            moved = changed("num_accepted", lambda x, n=step: (x + n).clamp(1, case.drafts))
+            moved = changed("num_accepted", functools.partial(_moved, step, case.drafts))
             yield "wrong-draft", sentence, moved
+
+
+def _changed(op: StateOp[S], change: Callable[[Tensors], Tensors], inputs: Tensors) -> Expectations:
+    return op.expectations(change(inputs))
+
+
+def _moved(step: int, drafts: int, accepted: Tensor) -> Tensor:
+    return (accepted + step).clamp(1, drafts)
 
 
 def _from_own_index(inputs: Tensors) -> Tensors:
@@ -73,11 +81,10 @@ def _from_own_index(inputs: Tensors) -> Tensors:
 
 def _wrong_ways(case: S) -> Iterator[tuple[str, str, Way]]:
     sentence = "The state is stored before the last token has changed it."
-    yield "early-state", sentence, functools.partial(_stored_early, lambda tokens: tokens - 1)
+    yield "early-state", sentence, functools.partial(_stored_early, None)
     for chunk in [n for n in CHUNKS if n < case.max_query_len][::-1]:
         sentence = f"The stored state leaves out the tokens after the last whole chunk of {chunk}."
-        whole = functools.partial(_stored_early, lambda tokens, n=chunk: tokens // n * n or tokens)
-        yield "early-state", sentence, whole
+        yield "early-state", sentence, functools.partial(_stored_early, chunk)
         for start, words in ((torch.zeros_like, "zeros"), (torch.clone, "the incoming state")):
             sentence = (
                 f"The state is lost after each chunk of {chunk}: the next starts from {words}."
@@ -87,8 +94,9 @@ def _wrong_ways(case: S) -> Iterator[tuple[str, str, Way]]:
         yield "transposed-state", "The last two axes of the state are swapped.", _transposed
 
 
-def _stored_early(kept: Callable[[int], int], scan: Scan, tokens: int, state: Tensor) -> Scanned:
-    return Scanned(scan(slice(None), state).out, scan(slice(kept(tokens)), state).state)
+def _stored_early(chunk: int | None, scan: Scan, tokens: int, state: Tensor) -> Scanned:
+    kept = (tokens // chunk * chunk or tokens) if chunk else tokens - 1
+    return Scanned(scan(slice(None), state).out, scan(slice(kept), state).state)
 
 
 def _restarted(

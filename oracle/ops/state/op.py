@@ -80,7 +80,7 @@ class StateOp(StateShrinking[S]):
         state = inputs.tensors["state"][list(slots)].double()
         out_bounds, state_bounds = torch.zeros_like(out), torch.zeros_like(state)
         named, exact_state = self._named(inputs), True
-        rows = {name: named[name] for name in self.definition.rows if name in inputs.tensors}
+        rows = {x: y for x in self.definition.rows if isinstance(y := named[x], Tensor)}
         for run in runs:
             first = run.rows.start
             earlier = {x: y[max(first - LONGEST_CHUNK + 1, 0) : first] for x, y in rows.items()}
@@ -128,7 +128,7 @@ class StateOp(StateShrinking[S]):
     def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
         return explain.explain(self, violation, caller)
 
-    def adopted(self, case: S, tensors: Mapping[str, Tensor]) -> S:
+    def case_for(self, case: S, tensors: Mapping[str, Tensor]) -> S:
         """The case of a caller's own tensors, with any fields that the op adds."""
         return case
 

@@ -89,15 +89,14 @@ def _launch(
     )
     if heads % k_heads:
         raise UsageError(f"the {k_heads} heads of k do not divide the {heads} of v")
-    lanes = lanes_for(K)
-    rows = min(lanes_for(V), max(chip_of(v.device).tile_elements // lanes, 1))
+    lanes = lanes_for(max(K, 128))  # as in models, so that smaller heads need no other compilation
+    rows = max(chip_of(v.device).tile_elements // lanes, 1)
     scan[(seqs, heads, triton.cdiv(V, rows))](
         q, *q.stride()[:2], k, *k.stride()[:2], v, *v.stride()[:2], out, *out.stride()[:2],
         beta, beta.stride(0), decay, *decay.stride()[:2], a_log, dt_bias,
         state, *state.stride()[:3], slots, slots.stride(0), query_start, has_state, num_accepted,
-        scale, float(max_beta), float(min_log_decay or 0), heads // k_heads, K, V,
-        LANES=lanes, ROWS=rows, L2NORM=l2norm,
-        BY_CHANNEL=decay.shape[2] > 1, FLOORED=min_log_decay is not None,
+        scale, float(max_beta), float(min_log_decay or 0), int(l2norm), heads // k_heads, K, V,
+        LANES=lanes, ROWS=rows, BY_CHANNEL=decay.shape[2] > 1,
     )  # fmt: skip
 
 
@@ -114,8 +113,8 @@ def scan(
     slots: tl.tensor, slots_stride: tl.int64,
     query_start: tl.tensor, has_state: tl.tensor, num_accepted: tl.tensor,
     scale: tl.float32, max_beta: tl.float32, min_log_decay: tl.float32,
-    group: tl.int32, K: tl.int32, V: tl.int32, LANES: tl.constexpr, ROWS: tl.constexpr,
-    L2NORM: tl.constexpr, BY_CHANNEL: tl.constexpr, FLOORED: tl.constexpr,
+    l2norm: tl.int32, group: tl.int32, K: tl.int32, V: tl.int32,
+    LANES: tl.constexpr, ROWS: tl.constexpr, BY_CHANNEL: tl.constexpr,
 ) -> None:  # fmt: skip
     seq, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
     first, end = tl.load(query_start + seq), tl.load(query_start + seq + 1)
@@ -138,9 +137,15 @@ def scan(
     v += head * v_head_stride + row
     out += head * out_head_stride + row
     decay += head * decay_head_stride
+    if a_log is not None:
+        speed = tl.exp(tl.load(a_log + head).to(tl.float32))
+        bias = tl.load(dt_bias + head).to(tl.float32)
     for token in range(first.to(tl.int64), end):
-        query = key_row(q + token * q_token_stride, in_k, L2NORM)
-        key = key_row(k + token * k_token_stride, in_k, L2NORM)
+        query = tl.load(q + token * q_token_stride, in_k, other=0.0).to(tl.float32)
+        key = tl.load(k + token * k_token_stride, in_k, other=0.0).to(tl.float32)
+        if l2norm:
+            query *= tl.rsqrt(tl.sum(query * query) + 1e-6)
+            key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
         value = tl.load(v + token * v_token_stride, in_v, other=0.0).to(tl.float32)
         rate = tl.load(beta + token * beta_stride + head).to(tl.float32)
         if BY_CHANNEL:
@@ -149,7 +154,7 @@ def scan(
             g = tl.load(decay + token * decay_token_stride).to(tl.float32)
         if a_log is not None:
             rate = max_beta / (1 + tl.exp(-rate))
-            g = log_decay_of(g, a_log + head, dt_bias + head, min_log_decay, FLOORED)
+            g = log_decay_of(g + bias, speed, min_log_decay)
 
         state *= tl.exp(g)
         state += rate * (value - tl.sum(state * key, 1, keep_dims=True)) * key
@@ -162,18 +167,10 @@ def scan(
 
 
 @triton.jit
-def key_row(lanes: tl.tensor, live: tl.tensor, L2NORM: tl.constexpr) -> tl.tensor:
-    x = tl.load(lanes, live, other=0.0).to(tl.float32)
-    if L2NORM:
-        x *= tl.rsqrt(tl.sum(x * x) + 1e-6)
-    return x
-
-
-@triton.jit
-def log_decay_of(
-    raw: tl.tensor, a_log: tl.tensor, dt_bias: tl.tensor, least: tl.tensor, FLOORED: tl.constexpr
-) -> tl.tensor:
-    rate, x = tl.exp(tl.load(a_log).to(tl.float32)), raw + tl.load(dt_bias).to(tl.float32)
-    if FLOORED:
-        return least / (1 + tl.exp(-rate * x))
-    return -rate * (tl.maximum(x, 0) + tl.log(1 + tl.exp(-tl.abs(x))))
+def log_decay_of(x: tl.tensor, speed: tl.tensor, least: tl.tensor) -> tl.tensor:
+    """`least` is 0 for a layer without a floor."""
+    if least < 0:
+        g = least / (1 + tl.exp(-speed * x))
+    else:
+        g = -speed * (tl.maximum(x, 0) + tl.log(1 + tl.exp(-tl.abs(x))))
+    return g

@@ -66,7 +66,7 @@ def _operands(s: Steps) -> None:
 def _stepwise(s: Steps, out: Tensor) -> None:
     q, k, v = (x[s.rows, :, :, None].float() for x in (s.queries, s.keys, s.v))
     steps = zip(q, k, v, s.rates[s.rows, :, None, None], s.g[s.rows, :, None].exp(), strict=True)
-    state, states, rows = s.carried, [], []
+    state, states, rows = s.carried, list[Tensor](), []
     for query, key, value, rate, decay in steps:
         s.before, s.key = state, key
         s.decayed = state * decay

@@ -99,7 +99,9 @@ _changed("half-l2norm", "Only k is normalised.", l2norm=lambda s: False,
     k=lambda s: _normalised(s, s.k))
 _changed("half-l2norm", "Only q is normalised.", l2norm=lambda s: False,
     q=lambda s: _normalised(s, s.q))
-for _eps in (1e-5, 1e-12):
-    _changed("wrong-eps", f"l2norm adds about {_eps:g} under its root, and not 1e-6.",
-        l2norm=lambda s: False, q=lambda s, eps=_eps: _normalised(s, s.q, eps),
-        k=lambda s, eps=_eps: _normalised(s, s.k, eps))
+_changed("wrong-eps", "l2norm adds about 1e-5 under its root, and not 1e-6.",
+    l2norm=lambda s: False,
+    q=lambda s: _normalised(s, s.q, 1e-5), k=lambda s: _normalised(s, s.k, 1e-5))
+_changed("wrong-eps", "l2norm adds next to nothing under its root, and not 1e-6.",
+    l2norm=lambda s: False,
+    q=lambda s: _normalised(s, s.q, 1e-24), k=lambda s: _normalised(s, s.k, 1e-24))

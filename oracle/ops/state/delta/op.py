@@ -175,7 +175,7 @@ class DeltaRule(StateOp[DeltaCase]):
             exponents=case.exponents if case.scalars["l2norm"] else (0, 0),
         )
 
-    def adopted(self, case: DeltaCase, tensors: Mapping[str, Tensor]) -> DeltaCase:
+    def case_for(self, case: DeltaCase, tensors: Mapping[str, Tensor]) -> DeltaCase:
         return case.but(float32_beta="beta" in tensors and tensors["beta"].dtype == torch.float32)
 
     def scalars(self, case: DeltaCase) -> dict[str, object]:
