@@ -10,6 +10,7 @@ from torch import Tensor
 
 from oracle.core.explain import Call, Diagnosis, complaint, redeclared
 from oracle.core.op import Explanation, Op
+from oracle.declare import dtype_name
 from oracle.ops.selection.scores import from_ranks, ranks_of
 from oracle.spec.case import Tensors
 
@@ -21,6 +22,7 @@ _MALFORMED = {
     "repeated": Explanation("repeated-index", "A candidate is taken twice."),
 }
 _FEWEST_BITS = 6
+_HALVES = {19: torch.float16, 16: torch.bfloat16}  # by the bits of a float32 that they keep
 
 
 def wrong_picks(diagnosis: Diagnosis) -> Explanation | None:
@@ -62,16 +64,19 @@ def _hypotheses(op: Op, inputs: Tensors) -> Iterator[tuple[Explanation, Op, Chan
         ("flushed-scores", "Subnormal scores are taken as 0.", _scores(_flushed)),
     ):
         yield Explanation(cause, sentence), lenient, change
-    dtype = inputs.tensors["scores"].dtype
-    for narrow in {torch.bfloat16, torch.float16} - {dtype}:
-        sentence = f"Scores are compared in {str(narrow).removeprefix('torch.')}."
-        rounded = _scores(partial(_rounded, narrow))
-        yield Explanation("crowded-scores-rounded", sentence), lenient, rounded
-    for kept in range(8 * dtype.itemsize - 1, _FEWEST_BITS, -1):
+    for words, change in _coarser(inputs.tensors["scores"].itemsize):
+        yield words, lenient, _scores(change)
+
+
+def _coarser(itemsize: int) -> Iterator[tuple[Explanation, Callable[[Tensor], Tensor]]]:
+    """From the finest on, since picks that are right for one are mostly right for the later."""
+    for kept in range(8 * itemsize - 1, _FEWEST_BITS, -1):
+        if narrow := _HALVES.get(kept):
+            sentence = f"Scores are compared in {dtype_name(narrow)}."
+            yield Explanation("crowded-scores-rounded", sentence), partial(_rounded, narrow)
         sentence = f"Scores that share their first {kept} bits are not always told apart."
         detail = "A radix select does this if it stops early, or if a bin overflows its buffer."
-        words = Explanation("crowded-scores", sentence, (detail,))
-        yield words, lenient, _scores(partial(_leading, kept))
+        yield Explanation("crowded-scores", sentence, (detail,)), partial(_leading, kept)
 
 
 def _scores(change: Callable[[Tensor], Tensor]) -> Change:

@@ -35,7 +35,8 @@ def wrong_slots(diagnosis: Diagnosis) -> Explanation | None:
     if not diagnosis.first:
         return None
     case = diagnosis.case
-    longer = case.with_batch([(n + 40, first and first + 19) for n, first in case.batch][:2] * 2)
+    later = 2 * case.sizes["page_size"] + 1
+    longer = case.with_batch([(n + 40, first + later) for n, first in case.batch][:2] * 2)
     calls = [x for x in diagnosis.calls([case.but(seed=case.seed + 1)], [longer]) if x.wrong]
     if not any(_wrong_rows(call, _tokens(call.inputs)).any() for call in calls):
         return Explanation("padding-slot", "A row past the last sequence does not get -1.")
