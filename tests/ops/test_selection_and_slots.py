@@ -10,12 +10,14 @@ import torch
 
 import oracle
 from oracle.core import registry
-from oracle.core.caller import Caller
+from oracle.core.caller import Caller, match_results
 from oracle.core.violation import Violation
 from oracle.declare import UsageError, declaration
+from oracle.engine.worker.neighbours import takes
 from oracle.engine.worker.plan import Plan
 from oracle.reference.selection import indexer_logits
 from oracle.tools.zoo import ENTRIES
+from tests.traffic.helping import reopened
 
 OPS = ("top_k", "indexer_logits", "merge_many", "slot_mapping", "key_slots")
 HERE = SimpleNamespace(
@@ -67,6 +69,26 @@ def test_an_honest_kernel_passes_the_first_cases(name):
 def test_a_fault_is_caught_early_and_named(name, cause):
     op = bound(name)
     assert op.explain(first_failure(op, 100), Caller(op, HERE)).cause == cause
+
+
+@pytest.mark.parametrize(
+    "name", ["top_k", "indexer", "merge_many_online", "slot_mapping", "key_slots"]
+)
+def test_a_captured_call_replays_and_so_does_each_part_of_it(name, tmp_path):
+    kernel, plan = ENTRIES[name].declared(), Plan(bound(name), "quick", 0, interpreted=False)
+    cases = (plan.case(index).but(views={}, first_slot=0) for index in range(2, 99))
+    case = next(
+        x for x in cases if min(x.sizes.values()) and vars(x).get("marks", ("-inf",)) == ("-inf",)
+    )
+    with oracle.capture(tmp_path) as capture:
+        returned = kernel(**oracle.strategies.arguments(kernel, case))
+    op, recorded = reopened(capture.paths[0], kernel)
+    assert not op.refusal(recorded)
+    inputs = op.build(recorded)
+    Caller(op, HERE).call(inputs)
+    assert op.judge(inputs, match_results(returned, op.results(inputs), {})).informative
+    for part in [x for _, x in op.smaller(recorded) if takes(op, x)][:6]:
+        Caller(op, HERE).call(op.build(part))
 
 
 def test_a_standard_plan_of_top_k_reaches_the_stated_ranges():

@@ -66,13 +66,15 @@ def draw_batch(rng: Random, k: int, size: Size, shifted: bool) -> Batch:
         more = 4 if size.extreme == "rows" else 1
         rows = utmost(rng, min(most, min(more * scores, 2 * _MOST_SCORES) // (longest + k)) or 1)
     else:
-        rows = edgy(rng, min(most, 40, scores // (longest + k)))
+        rows = edgy(rng, min(most, 40, max(scores // (longest + k), 2 * (longest <= 2**18))))
     kinds = [longest, *(_other(rng, k, longest) for _ in range(rng.choice((0, 1, 3, 12))))]
     lengths = rng.choices(kinds + [0] * chance(rng, 0.2), k=rows)
     lengths[rng.randrange(rows)] = longest
     if chance(rng, 0.15):
         lengths = [max(longest - row, 1) for row in reversed(range(rows))]
     room = max(scores // rows - longest, 40)
+    if size.extreme == "columns" and rows == 1 and longest < MOST_LENGTH:
+        room = max(room, longest)
     return list(zip(lengths, _starts(rng, lengths, room) if shifted else [0] * rows, strict=True))
 
 

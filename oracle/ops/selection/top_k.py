@@ -113,9 +113,8 @@ class TopK(DefinedOp[SpansCase]):
     def draw_shape(self, rng: Random, case: SpansCase, size: Size) -> SpansCase:
         shifted = self.kernel.names("row_starts") and chance(rng, 0.7)
         batch = draw_batch(rng, case.sizes["k"], size, shifted)
-        none = size.edge is None and not size.extreme and chance(rng, 0.01)
         spare = edgy(rng, rng.choice((3, 70))) if chance(rng, 0.5) else 0
-        return case.but(given=("row_starts",) * shifted).with_batch([] if none else batch, spare)
+        return case.but(given=("row_starts",) * shifted).with_batch(batch, spare)
 
     def draw_values(self, rng: Random, case: SpansCase) -> SpansCase:
         drawn = super().draw_values(rng, case).but(given=case.given)

@@ -61,8 +61,13 @@ class SlotsCase(TableCase):
 
 @slot_mapping.prepare
 @key_slots.prepare
-def page_ids(case: SlotsCase, seqs: int, width: int, random: Stream) -> dict[str, Tensor]:
-    """Page 0 and the last one are as real as any other."""
+def page_ids(
+    case: SlotsCase, seqs: int, width: int, page_size: int, random: Stream
+) -> dict[str, Tensor]:
+    """Page 0 and the last one are as real as any other.
+
+    It names `page_size`, so that a recorded call keeps its own.
+    """
     lot, last = random.integers(32 << case.page_bits, seqs, width), 2**case.page_bits - 1
     ids, kind = lot >> 5, lot & 31
     return {"block_table": ids.masked_fill_(kind == 0, 0).masked_fill_(kind == 1, last)}

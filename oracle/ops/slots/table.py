@@ -105,5 +105,6 @@ class TableOp(RaggedOp[T]):
             yield "width", case.having(width=width)
 
     def reconfigure(self, case: T, axis: str, value: Any) -> T:
+        """A recorded call has no segments, and its table fits only its own page size."""
         other = super().reconfigure(case, axis, value)
-        return other.with_batch(case.batch) if case.segments else other
+        return other.with_batch(case.batch) if case.segments else case
