@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from oracle.api import check, check_ranks, check_serving, replay
     from oracle.harness import Harness
     from oracle.spec.definition import op
-    from oracle.spec.keywords import axis, below, pool
+    from oracle.spec.keywords import axis, below, offsets, pool
     from oracle.traffic.capturing import capture
     from oracle.verification import Inconclusive, verify
 
@@ -27,6 +27,7 @@ __all__ = [
     "check_ranks",
     "check_serving",
     "kernel",
+    "offsets",
     "op",
     "pool",
     "reference",
@@ -39,7 +40,7 @@ _HOMES = {
     **dict.fromkeys(("check", "check_ranks", "check_serving", "replay"), "api"),
     "Harness": "harness",
     "op": "spec.definition",
-    **dict.fromkeys(("axis", "below", "pool"), "spec.keywords"),
+    **dict.fromkeys(("axis", "below", "offsets", "pool"), "spec.keywords"),
     "capture": "traffic.capturing",
     **dict.fromkeys(("Inconclusive", "verify"), "verification"),
 }

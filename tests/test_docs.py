@@ -37,6 +37,10 @@ def my_entropy(p):
 def my_largest(scores, k):
     return scores.argsort(descending=True)[:, :k]
 
+@oracle.kernel(sequence_sums)
+def my_sums(x, starts):
+    return sequence_sums(x.float(), starts).to(x.dtype)
+
 @oracle.kernel(moving_average)
 def my_average(x, state, slot, decay):
     state[slot] = new = decay * state[slot] + x

@@ -31,7 +31,7 @@ from oracle.reference.indices import (
     vision_position_ids,
 )
 from oracle.reference.layouts import LAYOUTS, CacheShape, cache_shapes, from_layout, to_layout
-from oracle.reference.merge import merge_states
+from oracle.reference.merge import merge_many, merge_states
 from oracle.reference.norm import (
     NormVariant,
     can_fuse_qk_norm,
@@ -72,6 +72,8 @@ from oracle.reference.rotary import (
     rope_write,
     section_axes,
 )
+from oracle.reference.selection import indexer_logits, top_k
+from oracle.reference.slots import key_slots, slot_mapping
 from oracle.reference.state import Scanned, over_pool
 from oracle.reference.tables import (
     CsrTable,
@@ -154,9 +156,12 @@ __all__ = [
     "from_mla_fp8",
     "from_openvino_metadata",
     "from_openvino_u8",
+    "indexer_logits",
     "inverse_permutation",
+    "key_slots",
     "map_weight_name",
     "map_weights",
+    "merge_many",
     "merge_states",
     "mla_attention",
     "new_token_slots",
@@ -179,6 +184,7 @@ __all__ = [
     "rounded_rms_norm",
     "running_sum",
     "section_axes",
+    "slot_mapping",
     "slots_of",
     "sparse_attention",
     "tgi_cache_write",
@@ -190,6 +196,7 @@ __all__ = [
     "to_mla_fp8",
     "to_openvino_metadata",
     "to_openvino_u8",
+    "top_k",
     "topk_lens",
     "topk_slots",
     "tpu_attention_layer",

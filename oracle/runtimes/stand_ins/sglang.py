@@ -48,6 +48,7 @@ STUBS: Stubs = {
     "sglang.kernels.ops.layernorm.norm": UNUSED,
     "sglang.srt.arg_groups.choices": UNUSED,
     "sglang.srt.distributed.device_communicators.pynccl_allocator": UNUSED,
+    "sglang.srt.distributed.device_communicators.triton_symm_mem_ag": UNUSED,
     "sglang.srt.environ": {"envs": mock.Mock(**{"SGLANG_FUSED_ROPE_KV_TILED.get": _never})},
     "sglang.srt.layers.dp_attention": UNUSED,
     "sglang.srt.mem_cache.memory_pool": UNUSED,

@@ -77,6 +77,15 @@ class CustomOp:
         return lambda layer: layer
 
 
+class Workspace:
+    """Hands out buffers. Those whose size is another module's constant have no part in a call."""
+
+    def get_simultaneous(self, *wanted: tuple[tuple[int, ...], torch.dtype]) -> list[torch.Tensor]:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        shapes = [([n for n in shape if isinstance(n, int)], dtype) for shape, dtype in wanted]
+        return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in shapes]
+
+
 def _is_quantised(cache_dtype: str) -> bool:
     return cache_dtype.startswith("fp8")
 
@@ -100,6 +109,7 @@ STUBS: Stubs = {
     "vllm.utils.gpu_sync_debug": {"gpu_sync_allowed": contextlib.nullcontext},
     "vllm.utils.math_utils": {
         "cdiv": triton.cdiv,
+        "round_up": lambda n, step: n + -n % step,
         "RCP_LN2": 1 / math.log(2),
         "next_power_of_2": triton.next_power_of_2,
         "largest_power_of_2_divisor": lambda n: n & -n,
@@ -113,6 +123,18 @@ STUBS: Stubs = {
         **UNUSED,
     },
     "vllm.v1.attention.backends.utils": {"NULL_BLOCK_ID": 0, "PAD_SLOT_ID": -1, **UNUSED},
+    "vllm.compilation.breakable_cudagraph": UNUSED,
+    "vllm.config": UNUSED,
+    "vllm.distributed": UNUSED,
+    "vllm.distributed.parallel_state": UNUSED,
+    "vllm.forward_context": UNUSED,
+    "vllm.model_executor.layers.indexer_topk": UNUSED,
+    "vllm.v1.attention.backends.mla.indexer": UNUSED,
+    "vllm.v1.attention.ops.common": UNUSED,
+    "vllm.v1.attention.ops.mxfp4_mla.read": UNUSED,
+    "vllm.v1.attention.ops.pcp": UNUSED,
+    "vllm.v1.conf_compute_utils": UNUSED,
+    "vllm.v1.worker.workspace": {"current_workspace_manager": Workspace},
     "vllm.v1.kv_cache_interface": {
         "KVQuantMode": QuantMode,
         "is_quantized_kv_cache": _is_quantised,
