@@ -109,7 +109,8 @@ class InputsPlan(Plan):
         effort: str,
         seed: int,
         interpreted: bool,
-        compiled_only: bool,
+        compiled_only: bool = False,
+        *,
         calls: Sequence[Excerpt],
     ) -> None:
         super().__init__(op, effort, seed, interpreted, compiled_only)
