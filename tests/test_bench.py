@@ -30,7 +30,9 @@ USUAL = (["bfloat16", "float16"], ["auto"], [])
 
 
 def declared(op):
-    return Declared(op, *USUAL, functools.partial(derived.lay_out, registry.unbound(op)))
+    bound = registry.unbound(op)
+    dtypes = bound.axes()["dtype"]
+    return Declared(op, dtypes, *USUAL[1:], functools.partial(derived.lay_out, bound))
 
 
 def oracle(*arguments):
@@ -146,7 +148,7 @@ def test_every_work_of_every_model_is_a_valid_case(model, cache_dtype):
     for task in tasks:
         for op in map(registry.unbound, task.ops):
             for case in task.lay_out().cases + task.lay_out(uneven=True).cases:
-                assert op.parse(case).dtype == "bfloat16"
+                assert op.parse(case).dtype == op.axes()["dtype"][0]
 
 
 @pytest.mark.parametrize(
@@ -165,6 +167,16 @@ def test_the_cost_of_a_shape(shape, flags, megabytes, gigaflops):
     (task,) = Request([shape], **flags).tasks(kernels, on_cpu=False)
     layout = task.lay_out()
     assert (layout.bytes / 1e6, layout.flops / 1e9) == pytest.approx((megabytes, gigaflops), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "megabytes"),
+    [("delta_rule:128x1", 540.04), ("ssm:1x2048", 84.41), ("causal_conv:128x1", 16.777)],
+)
+def test_a_recurrent_step_has_its_own_usual_model_and_counts_its_states(shape, megabytes):
+    (task,) = Request([shape]).tasks([declared(shape.partition(":")[0])], on_cpu=False)
+    assert task.lay_out().bytes / 1e6 == pytest.approx(megabytes, 1e-4)
+    assert not Request([shape], ["llama3"]).tasks([declared(task.ops[0])], on_cpu=False)
 
 
 def test_a_peer_that_refuses_many_shapes_gets_one_line():

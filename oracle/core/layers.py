@@ -17,6 +17,7 @@ class LayerCoverage:
     reasons: list[str] = field(default_factory=list)
     mixes: bool = False  # the part is how the layer mixes tokens: attention or recurrence
     required: bool = False  # the run does not pass without it
+    sizes: str = ""  # what the part needs, where the layer's title does not say it
 
     @property
     def missed(self) -> bool:

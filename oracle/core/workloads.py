@@ -17,14 +17,25 @@ from oracle.core.results import Recipe
 from oracle.declare import QUANTISED
 
 if TYPE_CHECKING:
+    from oracle.core.case import Case
     from oracle.models.model import Attention, Model
+    from oracle.models.steps import Recurrent
+
+
+# Sizes and features of an op's cases. None is off, and True is on with values that are drawn.
+Values = dict[str, bool | int | float | str | tuple[int, ...] | None]
 
 
 class Part(NamedTuple):
-    """The part of a layer that an op does. `forms` are the forms of it that the op can do."""
+    """The part of a layer that an op does, under its name in `oracle.models.needs`.
+
+    `values` takes the model's description of that part, and gives None if the op cannot do it. It
+    uses the names of a defined op's signature, and otherwise those of the case's fields.
+    """
 
     name: str
-    forms: tuple[str, ...] = ("own",)
+    values: Callable[..., Values | None]
+    one_kind: str | None = None  # a subclass of `OneKind` that the op needs, as `module:Class`
 
 
 class Size(NamedTuple):
@@ -99,9 +110,26 @@ class Workload:
     # For a defined op: the model's name for an axis that has another, and values for its cases.
     model_names: Mapping[str, str] = field(default_factory=dict)
     fields: Recipe = field(default_factory=dict)
+    # Given a kernel's op and a case, the same work in the form that the kernel takes.
+    fitted: Callable[..., Case] | None = None
+    # For a recurrent step: the preset that is timed if no model is named.
+    usual_model: str | None = None
 
     def ops_of(self, model: Model) -> tuple[str, ...]:
+        if self.usual_model:
+            return self.ops if self.step_of(model) else ()
+        if not model.attention:
+            return ()
         return self.latent_ops if model.attention[0].cache == "latent" else self.ops
+
+    def step_of(self, model: Model) -> Recurrent | None:
+        """The model's first recurrent step that this work does."""
+        steps = (step for kind in model.recurrences for step in kind.steps if not step.unusual)
+        return next((step for step in steps if step.part == PARTS[self.ops[0]].name), None)
+
+
+def work_of(op: str) -> Workload | None:
+    return next((work for work in WORKS.values() if op in (*work.ops, *work.latent_ops)), None)
 
 
 def by_token(
@@ -179,6 +207,11 @@ class Task:
             "page_seed": 1,
             **(scales if self.cache_dtype in QUANTISED else {}),
         }
+
+
+def head_sizes(layer: Attention) -> Values:
+    """Under the names that a defined op's axes have."""
+    return {"q_heads": layer.heads[0], "kv_heads": layer.heads[1], "head_size": layer.head_size}
 
 
 def usual_values(width: int) -> int:

@@ -1,130 +1,133 @@
-"""What each kind of layer needs of a kernel: an op, and values for its axes and features.
+"""What each kind of layer needs of kernels: its parts, and for each the ops that can do it.
 
-Each op says which part of a layer it does, in the `workloads.py` beside it. No torch.
+An op says which part it does and with which values, in the `workloads.py` beside it. No torch.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
-from oracle.core import workloads
-from oracle.core.workloads import usual_values
-from oracle.models.model import Attention, Model
-from oracle.models.steps import Norm, Rope
-
-# By the field of a case. None is off, and True is on with values that are drawn.
-Values = dict[str, bool | int | float | str | tuple[int, int] | None]
-
-
-def ops_for(part: str, form: str | None = None) -> tuple[str, ...]:
-    """The ops that do this part of a layer, in this form or in any."""
-    doing = {op: each for op, each in workloads.PARTS.items() if each.name == part}
-    return tuple(op for op, each in doing.items() if form in (None, *each.forms))
-
-
-PARTS = {part.name: ops_for(part.name) for part in workloads.PARTS.values()}
-# Ways in which an engine may do a part. No layer lacks anything without them.
-OPTIONAL = ("merge of states", "page copy", "RoPE with cache write")
+from oracle.core.workloads import PARTS, Values
+from oracle.models.model import Attention, Model, Recurrence
+from oracle.models.steps import Indexer, Rope
 
 
 @dataclass(frozen=True)
 class Need:
-    """One part of a kind of layer. Without `ops`, `gap` says what today's ops cannot express."""
+    """One part of a kind of layer. `step` is what the ops of that part are asked about."""
 
     layer: str
     part: str
-    ops: tuple[str, ...] = ()
-    values: Values = field(default_factory=dict)
-    gap: str | None = None
-    mixes: bool = False  # it is how the layer mixes tokens: attention or recurrence
+    step: object = None
+    sizes: str = ""  # in words, where the layer's title does not say them
+    unusual: str | None = None  # why no op can be asked
+    variant: str = ""  # follows the part's name, where a layer needs the part twice
+    mixes: bool = False  # it is how the layer mixes tokens
+    optional: bool = False  # one way in which an engine may work. No layer lacks anything without
+
+    @property
+    def ops(self) -> dict[str, Values]:
+        """The ops that can do it, each with the values that its cases must have."""
+        able = {op: x for op, x in PARTS.items() if x.name == self.part and not self.unusual}
+        found = {op: part.values(self.step) for op, part in able.items()}
+        return {op: values for op, values in found.items() if values is not None}
+
+    @property
+    def label(self) -> str:
+        return f"{self.part} {self.variant}".strip()
+
+    @property
+    def gap(self) -> str | None:
+        """What today's ops cannot express."""
+        return None if self.ops else self.unusual or f"this form of {self.label}"
 
 
 def needs(model: Model) -> list[Need]:
     found: list[Need] = []
     for kind in model.attention:
         layer = _title(kind.count if model.counted else None, str(kind))
-        found += [*attention(layer, kind), *_around_attention(layer, kind)]
+        found += [*attention(layer, kind), *_selection(layer, kind), *_around(layer, kind)]
     for each in model.recurrences:
-        layer = _title(each.count if model.counted else None, str(each))
-        found.append(Need(layer, "recurrence", gap="recurrent state", mixes=True))
+        found += _recurrence(_title(each.count if model.counted else None, str(each)), each)
     for norm in model.norms:
-        if norm == Norm(norm.width):
-            found.append(
-                _need(str(norm), "RMS norm", {"head_size": norm.width} if norm.width else {})
-            )
-        else:
-            found.append(Need(str(norm), "RMS norm", gap="such a norm"))
+        found.append(Need(str(norm), "RMS norm", norm, unusual=_with("a norm", norm.unusual)))
     return found
 
 
 def attention(layer: str, kind: Attention) -> Iterator[Need]:
-    latent, sparse = kind.cache == "latent", kind.topk and not kind.compression
+    """Text needs no spans, so a layer that has them needs attention both without and with."""
     gaps = {
         "cross attention": kind.cache == "cross",
-        "attention in chunks": kind.chunk,
-        "sparse latent attention": latent and sparse,
-        "latent attention without rotary lanes": latent and kind.value_size == kind.head_size,
-        "V heads of another size than K's": not latent and kind.value_size != kind.head_size,
-        "a window or ALiBi on both sides": not kind.causal and (kind.window or kind.alibi),
+        "latent attention without rotary lanes": kind.cache == "latent"
+        and kind.value_size == kind.head_size,
+        "V heads wider than K's": kind.value_size > kind.head_size,
+        "a window, chunks or ALiBi on both sides": not kind.causal
+        and (kind.window or kind.chunk or kind.alibi),
         f"attention with {kind.unusual}": kind.unusual,
     }
-    if gap := next((words for words, found in gaps.items() if found), None):
-        yield Need(layer, "attention", gap=gap, mixes=True)
-        return
-    values: Values = {
-        **_sizes(kind),
-        "scale": kind.scale,
-        "causal": kind.causal,
-        "window": kind.window,
-        "softcap": kind.softcap,
-        "sinks": kind.sinks or None,
-        "alibi_slopes": kind.alibi or None,
-    }
-    if latent:
-        usual = kind.value_size == usual_values(kind.head_size)
-        values["value_size"] = None if usual else kind.value_size
-    form = "sparse" if sparse else kind.cache if kind.cache in ("own", "latent") else "read only"
-    yield Need(layer, "attention", ops_for("attention", form), values, mixes=True)
+    gap = next((words for words, found in gaps.items() if found), None)
+    kind = replace(kind, topk=None) if kind.compression else kind  # it picks among compressed keys
+    text = replace(kind, spans=False, window_cuts_spans=False)
+    yield Need(layer, "attention", text, unusual=gap, mixes=True)
+    if kind.spans:
+        words = "spans that the window cuts" if kind.window_cuts_spans else "spans"
+        yield Need(layer, "attention", kind, words, gap, "in images", mixes=True)
     if kind.compression:
-        yield Need(layer, "compressed keys", gap="attention to compressed keys", mixes=True)
+        yield Need(layer, "compressed keys", unusual="attention to compressed keys", mixes=True)
 
 
-def _around_attention(layer: str, kind: Attention) -> Iterator[Need]:
-    sizes = _sizes(kind)
-    plain = kind.cache == "own" and kind.value_size == kind.head_size
-    yield _need(layer, "merge of states", {**sizes, "head_size": kind.value_size})
-    if plain:
-        yield from (_need(layer, part, sizes) for part in ("cache write", "page copy"))
-    elif kind.writes_cache:
-        yield Need(layer, "cache write", gap="a cache other than K and V of one size")
-    if rope := kind.rope:
-        yield _need(layer, "RoPE", _rotation(kind, rope))
-        if plain and not rope.last:
-            yield _need(layer, "RoPE with cache write", _rotation(kind, rope))
-    if rope and (rope.sections or rope.axis_map or rope.unusual):
-        yield Need(layer, "mRoPE", gap="positions on three axes, as images have")
+def _selection(layer: str, kind: Attention) -> Iterator[Need]:
+    if not (indexer := kind.indexer):
+        return
+    gap, sizes = _with("an indexer", indexer.unusual), str(indexer) * bool(indexer.heads)
+    yield Need(layer, "indexer", indexer, sizes, gap, mixes=True)
+    if indexer.rope:
+        yield from _rotations(layer, "RoPE", _as_a_layer(indexer), "of the indexer")
+    if kind.topk:
+        yield Need(layer, "top-k", kind.topk, f"k of {kind.topk}", mixes=True)
+
+
+def _as_a_layer(indexer: Indexer) -> Attention:
+    """Its heads share one key, and engines hand RoPE just the lanes that turn."""
+    lanes = (indexer.rope and indexer.rope.size) or indexer.head_size
+    return Attention((indexer.heads, 1), lanes, lanes, rope=indexer.rope)
+
+
+def _around(layer: str, kind: Attention) -> Iterator[Need]:
+    yield Need(layer, "merge of states", kind, optional=True)
+    if kind.writes_cache:
+        yield Need(layer, "cache write", kind)
+        yield Need(layer, "page copy", kind, optional=True)
     if kind.qk_norm is not False:
-        yield _need(layer, "QK norm", sizes)
+        yield Need(layer, "QK norm", kind)
+    yield from _rotations(layer, "RoPE", kind)
+    fused = ["RoPE with cache write"] * kind.writes_cache
+    fused += ["QK norm with RoPE"] * (kind.qk_norm is not False and not kind.rope_first)
+    for part in fused:
+        yield from (replace(each, optional=True) for each in _rotations(layer, part, kind))
 
 
-def _rotation(kind: Attention, rope: Rope) -> Values:
-    """Where a head's last lanes turn, engines hand the kernel just those."""
-    if rope.size is None:
-        return _sizes(kind)
-    head_size = rope.size if rope.last else kind.head_size
-    factor = rope.size / head_size
-    if int(head_size * factor) < rope.size:  # the quotient was rounded down
-        factor = (rope.size + 0.5) / head_size
-    return {"heads": kind.heads, "head_size": head_size, "rotary_factor": factor}
+def _rotations(layer: str, part: str, kind: Attention, variant: str = "") -> Iterator[Need]:
+    """Text has one axis, so a layer with three needs RoPE both without them and with."""
+    if not (rope := kind.rope):
+        return
+    text = Rope(rope.size, rope.last, rope.interleaved)
+    yield Need(layer, part, replace(kind, rope=text), str(text), variant=variant)
+    if rope != text:
+        yield Need(layer, part, kind, str(rope), rope.unusual, "on three axes")
 
 
-def _sizes(kind: Attention) -> Values:
-    return {"heads": kind.heads, "head_size": kind.head_size}
+def _recurrence(layer: str, kind: Recurrence) -> Iterator[Need]:
+    for step in dict.fromkeys(kind.steps):
+        gap = _with(f"a {step.part}", step.unusual)
+        yield Need(layer, step.part, step, str(step), gap, mixes=True)
+    if not kind.whole:
+        yield Need(layer, "recurrence", unusual="recurrent state of this kind", mixes=True)
 
 
-def _need(layer: str, part: str, values: Values) -> Need:
-    return Need(layer, part, PARTS[part], values)
+def _with(noun: str, unusual: str | None) -> str | None:
+    return unusual and f"{noun} with {unusual}"
 
 
 def _title(count: int | None, words: str) -> str:

@@ -85,6 +85,8 @@ class Conv:
     dilation: int = 1
     unusual: str | None = None
 
+    part = "convolution"
+
     @property
     def state_elements(self) -> int:
         return self.channels * (self.width - 1) * self.dilation
@@ -105,6 +107,8 @@ class DeltaRule:
     max_beta: int = 1
     min_log_decay: float | None = None
     unusual: str | None = None
+
+    part = "delta rule"
 
     @property
     def state_elements(self) -> int:
@@ -133,6 +137,8 @@ class Scan:
     skip: bool
     gate: bool
     unusual: str | None = None
+
+    part = "scan"
 
     @property
     def state_elements(self) -> int:

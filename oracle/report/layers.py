@@ -20,6 +20,8 @@ def layers_text(report: Report) -> str:
         for each in parts:
             start = f"    {each.part:{width}}  {_verdict(each)} "
             rest = [", ".join(each.kernels)] if each.kernels else each.reasons
+            if each.sizes:
+                rest = [*rest, f"(needs {each.sizes})"]
             lines.append(start + f"\n{'':{len(start)}}".join(rest))
     return printable("\n".join(lines))
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from oracle.core.op import Op
     from oracle.engine.worker.plan import Plan
     from oracle.engine.worker.service import Service
+    from oracle.traffic.on_model import Demands
 
 
 def verify(service: Service, files: list[str]) -> list[str]:
@@ -40,17 +41,13 @@ def inputs_plan(op: Op, *plan: *tuple[str, int, bool, bool], files: dict[str, li
     return worker.plan_for(op, *plan, files=files)
 
 
-def model_plan(
-    op: Op, *plan: *tuple[str, int, bool, bool], kinds: dict[str, object], dtype: str | None
-) -> Plan:
+def model_plan(op: Op, *plan: *tuple[str, int, bool, bool], demands: Demands) -> Plan:
     from oracle.traffic import narrowing
 
-    return narrowing.plan_for(op, *plan, kinds=kinds, dtype=dtype)
+    return narrowing.plan_for(op, *plan, demands=demands)
 
 
-def obstacles(
-    service: Service, name: str, kinds: dict[str, object], dtype: str | None
-) -> list[str | None]:
+def obstacles(service: Service, name: str, demands: Demands) -> dict[str, str | None]:
     from oracle.traffic import narrowing
 
-    return narrowing.obstacles(service, name, kinds, dtype)
+    return narrowing.obstacles(service, name, demands)

@@ -1,8 +1,5 @@
 """Configs as the hub has them, against what is known of their models."""
 
-import json
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -14,32 +11,10 @@ from oracle.models.cache import Flags, cache_sizes
 from oracle.models.read import read_model
 from oracle.tools import zoo
 from oracle.tools.pages.plan import plan_pages
-from oracle.traffic import narrowing, run
-from tests.traffic.helping import idle
+from oracle.traffic import run
+from tests.models.configs import GEMMA_4, MIMO
+from tests.traffic.helping import idle, obstacles
 
-GEMMA_4 = {
-    "model_type": "gemma4",
-    "dtype": "bfloat16",
-    "text_config": {
-        "model_type": "gemma4_text",
-        "num_hidden_layers": 6,
-        "layer_types": ["sliding_attention"] * 5 + ["full_attention"],
-        "num_attention_heads": 16,
-        "num_key_value_heads": 8,
-        "num_global_key_value_heads": 2,
-        "attention_k_eq_v": True,
-        "global_head_dim": 512,
-        "sliding_window": 1024,
-    },
-}
-MIMO = {
-    "model_type": "mimo_v2_flash",
-    "num_hidden_layers": 6,
-    "hybrid_layer_pattern": [0, 1, 1, 1, 1, 0],
-    "swa_num_key_value_heads": 8,
-    "add_swa_attention_sink_bias": True,
-    "sliding_window_size": 128,
-}
 DEEPSEEK_4 = {"model_type": "deepseek_v4", "num_hidden_layers": 3, "compress_ratios": [0, 4, 128]}
 NANO = "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME"
 PLAIN = "q k_cache v_cache block_table seq_lens"
@@ -199,13 +174,10 @@ def test_the_process_that_asks_gets_the_same_model_and_runs_no_code_of_its(saved
         read_model(folder)
 
 
-def arguments_of(folder):
-    return json.loads(json.dumps(run.focus(model=folder).arguments))
-
-
 def cases_of(kernel, folder):
-    arguments = arguments_of(folder)
-    plan = narrowing.plan_for(registry.bind(declaration(kernel)), "quick", 0, False, **arguments)
+    plan = run.focus(model=folder).planner(
+        registry.bind(declaration(kernel)), "quick", 0, False, False
+    )
     cases = [plan.case(index) for index in range(plan.total)]
     assert not any(map(plan.op.refusal, cases))
     return cases
@@ -228,18 +200,18 @@ def test_no_case_mixes_two_kinds_of_layer(saved):
     ],
 )
 def test_rope_gets_the_models_rotary_size(config, sizes, saved):
-    cases = cases_of(idle("rope", "q k positions cos_sin"), saved(config))
+    cases = cases_of(idle("rope", "q k positions cos_sin interleaved"), saved(config))
     assert {(x.heads, x.head_size, x.rotary_size) for x in cases} == sizes
 
 
 def test_norms_get_each_width_of_the_model(saved):
-    assert {x.width for x in cases_of(zoo.rms, saved(shallow("deepseek_v3")))} == {7168, 1536, 512}
+    assert {x.sizes["width"] for x in cases_of(zoo.rms, saved(shallow("deepseek_v3")))} == {
+        7168,
+        1536,
+        512,
+    }
 
 
 def test_deepseek_v4_needs_a_window_and_sinks(saved):
-    service = SimpleNamespace(
-        kernels={"k": declaration(idle("paged_attention", PLAIN))},
-        runner_for=lambda kernel: (registry.bind(kernel), None),
-    )
-    reasons = narrowing.obstacles(service, "k", **arguments_of(saved(DEEPSEEK_4)))
+    reasons = obstacles(idle("paged_attention", PLAIN), saved(DEEPSEEK_4))
     assert reasons == ["the model uses window and sinks, which it does not name"]

@@ -1,15 +1,17 @@
 """Real calls to record, and a way to open what was recorded in this process."""
 
 import inspect
+from types import SimpleNamespace
 
 import torch
 
 import oracle
+from oracle.core import registry
 from oracle.core.caller import Caller
 from oracle.declare import declaration
 from oracle.engine.worker.runner import Runner
 from oracle.runtimes.frameworks import FRAMEWORKS
-from oracle.traffic import recorded, worker
+from oracle.traffic import narrowing, recorded, run, worker
 from oracle.traffic.files import read_capture
 
 
@@ -39,6 +41,14 @@ def idle(op, wants, **options):
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     function.__signature__ = inspect.Signature([inspect.Parameter(n, kind) for n in wants.split()])
     return oracle.kernel(op, device="cpu", **options)(function)
+
+
+def obstacles(kernel, model):
+    """Why the kernel cannot serve each kind of layer of the model in this folder, or None."""
+    service = SimpleNamespace(
+        kernels={"k": declaration(kernel)}, runner_for=lambda each: (registry.bind(each), None)
+    )
+    return list(narrowing.obstacles(service, "k", run.focus(model=model).demands).values())
 
 
 def reopened(path, kernel):

@@ -1,10 +1,10 @@
 """`--model`: what a config says, and the cases that are drawn for it."""
 
 import json
-from types import SimpleNamespace
 
 import pytest
 import torch
+from jaxtyping import Float
 
 import oracle
 from oracle.core import registry
@@ -14,9 +14,9 @@ from oracle.models.read import read_model
 from oracle.report.layers import layers_text
 from oracle.report.text import summary_text
 from oracle.tools import zoo
-from oracle.traffic import narrowing, run
+from oracle.traffic import run
 from tests.traffic import kernels
-from tests.traffic.helping import idle
+from tests.traffic.helping import idle, obstacles
 
 LLAMA = {"num_attention_heads": 6, "num_key_value_heads": 2, "hidden_size": 192}
 GEMMA = LLAMA | {
@@ -36,13 +36,9 @@ def saved(folder, config):
     return folder
 
 
-def arguments_of(folder, config):
-    return json.loads(json.dumps(run.focus(model=saved(folder, config)).arguments))
-
-
 def plan_of(kernel, folder, config):
     op = registry.bind(declaration(kernel))
-    return narrowing.plan_for(op, "quick", 0, False, **arguments_of(folder, config))
+    return run.focus(model=saved(folder, config)).planner(op, "quick", 0, False, False)
 
 
 @pytest.mark.parametrize(
@@ -120,9 +116,9 @@ def test_every_case_is_one_of_the_model_and_some_outgrow_its_window(tmp_path):
     [
         ("write_8_bit", GEMMA, {"kv_heads": 2, "head_size": 48, "dtype": "float16"}),
         ("norm_gemma", GEMMA, {"heads": (6, 2), "head_size": 48}),
-        ("rms", GEMMA, {"width": 192}),
+        ("rms", GEMMA, {"head_size": 192}),
         ("rope_write", GEMMA, {"heads": (6, 2), "head_size": 48}),
-        ("merge", GEMMA, {"q_heads": 6}),
+        ("merge", GEMMA, {"heads": (6, 2), "head_size": 48}),
         ("copy", GEMMA, {"head_size": 48}),
         ("mla", LATENT, {"heads": (6, 1), "head_size": 112, "v_lanes": 96}),
         ("page_size", GEMMA, {}),
@@ -148,11 +144,20 @@ def test_the_other_ops_get_the_sizes_that_concern_them(name, config, sizes, tmp_
     ],
 )
 def test_a_kernel_that_cannot_serve_the_model_is_not_run(kernel, words, tmp_path):
-    service = SimpleNamespace(
-        kernels={"k": declaration(kernel)}, runner_for=lambda each: (registry.bind(each), None)
-    )
-    reasons = narrowing.obstacles(service, "k", **arguments_of(tmp_path, GEMMA))
+    reasons = obstacles(kernel, saved(tmp_path, GEMMA))
     assert len(reasons) == 2 and all(words in reason for reason in reasons)
+
+
+def test_a_users_op_gets_the_sizes_that_its_axes_name(tmp_path):
+    @oracle.op(head_size=[32, 64])
+    def spread(
+        x: Float[torch.Tensor, "tokens head_size"], y: Float[torch.Tensor, " hidden_size"]
+    ) -> Float[torch.Tensor, "tokens head_size"]:
+        return x * y[0]
+
+    cases = list(map(plan_of(idle(spread, "x y"), tmp_path, GEMMA).case, range(30)))
+    assert {(x.sizes["hidden_size"], x.dtype) for x in cases} == {(192, "float16")}
+    assert {x.sizes["head_size"] for x in cases} == {32, 64}  # it cannot have the model's 48
 
 
 def test_a_kernel_gets_the_kinds_that_it_can_serve(tmp_path):

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from oracle.core.workloads import Layout, Part, Size, Task, Workload, usual_values
+from oracle.core.workloads import Layout, Part, Size, Task, Values, Workload, usual_values
 
 if TYPE_CHECKING:
+    from oracle.models.model import Attention
     from oracle.ops.attention.batch import Batch
 
 _TOPK = 2048
@@ -26,7 +27,8 @@ def _lay_out(task: Task, sizes: Sequence[Size], topk: int | None = None) -> Layo
         case["sinks"] = [head % 8 / 2 for head in range(1, q_heads + 1)]
     if layer.alibi:
         case["alibi_slopes"] = [2.0 ** -(8 + head % 8) for head in range(1, q_heads + 1)]
-    if layer.cache == "latent" and layer.value_size != usual_values(layer.head_size):
+    usual = usual_values(layer.head_size) if layer.cache == "latent" else layer.head_size
+    if layer.value_size != usual:
         case["value_size"] = layer.value_size
     if topk:
         case |= {"topk": topk, "unsorted": True}
@@ -64,13 +66,42 @@ def _staged(batch: Batch, moved: Callable[..., dict]) -> Batch:
     return replace(batch, sequences=sequences)
 
 
-_part = functools.partial(Part, "attention")
+def _values(layer: Attention) -> Values:
+    """A custom mask is the engine's choice, so it is drawn if the layer leaves room for one."""
+    local = layer.window or layer.chunk or layer.spans or layer.topk
+    return {
+        "heads": layer.heads,
+        "head_size": layer.head_size,
+        "value_size": layer.value_size,
+        "scale": layer.scale,
+        "causal": layer.causal,
+        "window": layer.window,
+        "chunk_size": layer.chunk,
+        "lookback": 0,
+        "spans": layer.spans or None,
+        "window_cuts_spans": layer.window_cuts_spans,
+        "topk": layer.topk,
+        "softcap": layer.softcap,
+        "sinks": layer.sinks or None,
+        "alibi_slopes": layer.alibi or None,
+        **({"mask": None} if local or layer.alibi or not layer.causal else {}),
+    }
+
+
+def _part(does: Callable[[Attention], object]) -> Part:
+    def values(layer: Attention) -> Values | None:
+        return _values(layer) if does(layer) else None
+
+    return Part("attention", values, "oracle.ops.attention.one_kind:AttentionKind")
+
+
+_DENSE = _part(lambda layer: layer.cache != "latent" and not layer.topk)
 PARTS = {
-    "paged_attention": _part(("own", "read only")),
-    "partitioned_decode": _part(("own", "read only")),
-    "write_attention": _part(("own",)),
-    "mla_attention": _part(("latent",)),
-    "sparse_attention": _part(("sparse",)),
+    "paged_attention": _DENSE,
+    "partitioned_decode": _DENSE,
+    "write_attention": _part(lambda layer: layer.cache == "own" and not layer.topk),
+    "mla_attention": _part(lambda layer: layer.cache == "latent"),
+    "sparse_attention": _part(lambda layer: layer.cache != "latent" and layer.topk),
 }
 
 _DECODE = Workload(

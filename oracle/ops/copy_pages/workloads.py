@@ -1,8 +1,14 @@
 """What models ask of the copy. No torch."""
 
-from collections.abc import Sequence
+from __future__ import annotations
 
-from oracle.core.workloads import Layout, Part, Size, Task, by_token
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from oracle.core.workloads import Layout, Part, Size, Task, Values, by_token
+
+if TYPE_CHECKING:
+    from oracle.models.model import Attention
 
 
 def _copy(task: Task, sizes: Sequence[Size]) -> Layout:
@@ -15,5 +21,10 @@ def _copy(task: Task, sizes: Sequence[Size]) -> Layout:
     return Layout(case | {"pairs": pairs}, [{}], words, 2 * pairs * page)
 
 
-PARTS = {"copy_pages": Part("page copy")}
+def _values(layer: Attention) -> Values | None:
+    plain = layer.cache == "own" and layer.value_size == layer.head_size
+    return {"heads": layer.heads, "head_size": layer.head_size} if plain else None
+
+
+PARTS = {"copy_pages": Part("page copy", _values)}
 WORKLOADS = [by_token("copy_pages", 32768, _copy)]

@@ -20,7 +20,7 @@ from oracle.core.compare import Score
 from oracle.core.formats import bits
 from oracle.core.memory import Memory
 from oracle.core.op import Op, Outputs
-from oracle.core.workloads import WORKS
+from oracle.core.workloads import work_of
 from oracle.spec.case import DefinedCase
 from oracle.spec.op import DefinedOp
 from oracle.tools.bench import repeating
@@ -40,6 +40,8 @@ class Unpoisoned(Memory):
 
 def fitted(op: Op, case: Case) -> Case:
     """The case with the values that the kernel has built in, for what it cannot be told."""
+    if (work := work_of(op.name)) and work.fitted:
+        return work.fitted(op, case)
     if isinstance(op, DefinedOp) and isinstance(case, DefinedCase):
         return case.having(**{name: op.usual(name) for name in case.scalars})
     fixed = {"k_scale": 1.0, "v_scale": 1.0, "eps": op.options.eps}
@@ -48,12 +50,13 @@ def fitted(op: Op, case: Case) -> Case:
 
 
 def inputs(op: Op, case: Case, store: Path, device: torch.device) -> object:
+    """The class of a defined op's case exists only at run time, so its inputs are not stored."""
+    work = work_of(op.name)
     if isinstance(op, DefinedOp) and isinstance(case, DefinedCase):
-        return repeating.build(op, case)
+        return op.build(case) if work and work.lay_out else repeating.build(op, case)
     made = _built(op, case, store)
-    staged = next((x.staged for x in WORKS.values() if op.name in (*x.ops, *x.latent_ops)), None)
-    if staged and device.type == "cuda":
-        return staged(made, functools.partial(_on, device, moved={}))
+    if work and work.staged and device.type == "cuda":
+        return work.staged(made, functools.partial(_on, device, moved={}))
     return made
 
 
@@ -74,9 +77,9 @@ def _built(op: Op, case: Case, store: Path) -> object:
 
 def judge(launch: Launch, outputs: Outputs) -> Score:
     op, device = launch.caller.op, launch.memory.device
-    if isinstance(op, DefinedOp):
+    if isinstance(op, DefinedOp) and isinstance(launch.inputs, repeating.Repeated):
         return repeating.judged(op, launch.inputs, outputs)
-    if device.type != "cuda":
+    if device.type != "cuda" or isinstance(op, DefinedOp):
         return op.judge(launch.inputs, outputs)
     moved = _on(device, [launch.inputs, dict(outputs)], {})
     with device:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from oracle.declare import UsageError, unknown
 from oracle.models.hub import config_of
-from oracle.models.model import Attention, Model
+from oracle.models.model import Attention, Model, Recurrence
 from oracle.models.needs import attention
 from oracle.models.presets import MODELS, preset
 from oracle.models.read import for_kernels, read_model
@@ -16,7 +16,7 @@ from oracle.models.read import for_kernels, read_model
 
 @functools.cache
 def named(name: str) -> tuple[Model, ...]:
-    """A preset, or those kinds of a config's attention that the dense ops express in full."""
+    """A preset, or a config's recurrent steps and its kinds of plain, causal attention."""
     if "/" not in name and not name.lower().endswith(".json"):
         if model := preset(name):
             return (model,)
@@ -24,16 +24,27 @@ def named(name: str) -> tuple[Model, ...]:
             raise UsageError(unknown("model", name, [model.name for model in MODELS]))
     model = for_kernels(read_model(config_of(name), name))
     kinds = dict.fromkeys(map(_as_timed, filter(_can_be_timed, model.attention)))
-    if not kinds:
+    steps = (step for each in model.recurrences for step in each.steps if not step.unusual)
+    recurring = [
+        replace(
+            model, name=f"{name} ({step})", attention=(), recurrences=(Recurrence("", 1, (step,)),)
+        )
+        for step in dict.fromkeys(steps)
+    ]
+    if not kinds and not recurring:
         layers = "; ".join(map(str, (*model.attention, *model.recurrences)))
         raise UsageError(f"no layer of {name} can be timed. It has {layers}")
     if not model.hidden_size:
         raise UsageError(f"{name} has no hidden_size")
-    return tuple(replace(model, name=f"{name} ({kind})", attention=(kind,)) for kind in kinds)
+    attending = (
+        replace(model, name=f"{name} ({x})", attention=(x,), recurrences=()) for x in kinds
+    )
+    return (*attending, *recurring)
 
 
 def _can_be_timed(kind: Attention) -> bool:
-    return kind.causal and not kind.topk and not any(each.gap for each in attention("", kind))
+    plain = kind.causal and not kind.topk and not kind.chunk
+    return plain and not any(each.gap for each in attention("", kind))
 
 
 def _as_timed(kind: Attention) -> Attention:

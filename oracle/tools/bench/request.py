@@ -81,8 +81,11 @@ class Request:
         """Each shape of each model that one of these kernels has the op for."""
         ops = [kernel.op for kernel in kernels]
         works, found = _works(ops), list[Task]()
-        for model in self._models(ops):
-            for work, size in self._sizes(works, model, on_cpu):
+        for usual in self._models(ops):
+            for work, size in self._sizes(works, usual, on_cpu):
+                model = usual
+                if work.usual_model and not self.models:
+                    (model,) = models.named(work.usual_model)
                 if able := [kernel for kernel in kernels if kernel.op in work.ops_of(model)]:
                     task = self._task(work, model, size, able)
                     found += [task] if work.lay_out else self._derived(task, able, on_cpu)
@@ -114,7 +117,7 @@ class Request:
     def _sizes(
         self, works: dict[str, Workload], model: Model, on_cpu: bool
     ) -> Iterator[tuple[Workload, Size]]:
-        latent = model.attention[0].cache == "latent"
+        latent = any(layer.cache == "latent" for layer in model.attention)
         usual = [(name, None) for name, work in works.items() if work.usual_if_latent or not latent]
         for name, given in [*map(_parse, self.shapes)] or usual:
             if work := works.get(name):
@@ -176,7 +179,7 @@ def _usual(value: T, declared: Sequence[Sequence[T]]) -> T:
 
 
 def _changed(model: Model, given: dict, named: bool) -> Model:
-    if not given:
+    if not given or not model.attention:
         return model
     layer = replace(model.attention[0], **{k: v for k, v in given.items() if k != "hidden_size"})
     if layer.cache != "latent":

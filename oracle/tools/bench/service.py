@@ -59,7 +59,8 @@ class BenchService(Service):
 
     def declared(self) -> Declared:
         options = self.op.options
-        return Declared(self.op.name, options.dtypes, options.cache_dtypes, options.page_sizes)
+        dtypes = self.op.axes().get("dtype", options.dtypes)
+        return Declared(self.op.name, dtypes, options.cache_dtypes, options.page_sizes)
 
     def derive(self, wanted: Wanted) -> Derived | None:
         """The work of a defined op, at sizes that this kernel takes."""

@@ -1,0 +1,33 @@
+"""The delta rule for one kind of a model's layers."""
+
+from __future__ import annotations
+
+import math
+
+from oracle.core.workloads import Values
+from oracle.ops.state.delta.op import BY_CHANNEL, RAW, DeltaCase, DeltaRule
+from oracle.spec.one_kind import DefinedKind
+
+
+class DeltaKind(DefinedKind[DeltaCase], DeltaRule):
+    """A kernel that is handed finished gates serves any layer whose gates lie in its ranges."""
+
+    def __init__(self, whole: DeltaRule, values: Values) -> None:
+        if whole.form is not RAW:
+            within = {
+                "max_beta": _at_most(values["max_beta"], whole.usual("max_beta")),
+                "min_log_decay": _at_most(whole.usual("min_log_decay"), values["min_log_decay"]),
+            }
+            values = {name: value for name, value in values.items() if not within.get(name)}
+        super().__init__(whole, values)
+
+    def obstacle(self) -> str | None:
+        if self.form is BY_CHANNEL and not self.layer["channel_log_decay"]:
+            return "it takes a decay for each channel, and the model has one for each head"
+        return super().obstacle()
+
+
+def _at_most(low: object, high: object) -> bool:
+    """None stands for minus infinity."""
+    low, high = (each if isinstance(each, int | float) else -math.inf for each in (low, high))
+    return low <= high
