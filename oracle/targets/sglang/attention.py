@@ -75,6 +75,28 @@ def extend(
     )
 
 
+def masked_extend(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, seq_lens: Tensor,
+    past_lens: Tensor, query_start: Tensor, page_size: int, out: Tensor, lse: Tensor,
+    max_query_len: int, scale: float, softcap: float | None, mask: Tensor | None,
+    mask_start: Tensor, drafts: bool,
+) -> Call:
+    """`extend` under a custom mask. For `drafts` it skips the cached keys' bits, and later keys."""
+    _, new = token_slots(block_table, page_size, seq_lens, past_lens)
+    return functools.partial(
+        extend_attention, q, k_cache[new], v_cache[new], out, k_cache, v_cache, query_start,
+        *token_slots(block_table, page_size, past_lens), mask, drafts or mask is None,
+        mask_start.long(), max_query_len, 1.0, 1.0, scale, softcap or 0.0, drafts,
+        lse_extend=lse, page_size=page_size,
+    )
+
+
+mask_extend = kernel("paged_attention", **EXTEND)(functools.partial(masked_extend, drafts=False))
+tree_extend = kernel("paged_attention", **ATTENTION, assumes=["open_prefix", "causal_mask"])(
+    functools.partial(masked_extend, drafts=True)
+)
+
+
 @kernel("paged_attention", **EXTEND, promises=["batch_invariant"])
 def unified_extend(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, seq_lens: Tensor,

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -57,12 +57,13 @@ def attend(
     max_query_len: int, scale: float, causal: bool, window: int | None, softcap: float | None,
     alibi_slopes: Tensor | None, sinks: Tensor | None, k_scale_tensor: Tensor,
     v_scale_tensor: Tensor, q_scale: float, q_scale_tensor: Tensor | None,
+    masks: Mapping[str, object],
 ) -> None:
     """`unified_attention`. With a workspace, it splits the context of a small decode batch."""
     kv_heads = k_cache.shape[2]
     if not SCALES_Q:  # the same logits, from a model whose q_scale is 1
         scale, q_scale_tensor = scale * q_scale, None
-    extras: dict[str, object] = {}
+    extras = dict(masks)
     if scratch and "seq_threshold_3D" in ACCEPTS:
         extras |= split_buffers(q, kv_heads, max_query_len, scratch)
     if "kv_quant_mode" in ACCEPTS:
@@ -95,9 +96,9 @@ def split_buffers(
 
 
 unified = functools.partial(kernel, "paged_attention", supports=is_served, assumes=TABLE)
-plain_q = functools.partial(attend, q_scale=1.0, q_scale_tensor=None)
+plain_q = functools.partial(attend, q_scale=1.0, q_scale_tensor=None, masks={})
 paged_attention = unified(**CONTRACT, numerics=TF32)(plain_q)
-fp8_attention = unified(**FP8_CONTRACT)(attend)
+fp8_attention = unified(**FP8_CONTRACT)(functools.partial(attend, masks={}))
 if not release.predates("seq_threshold_3D", *ATTENTION):
     unsplit = functools.partial(plain_q, scratch=None)
     unsplit_attention = unified(**CONTRACT, numerics=TF32)(unsplit)
