@@ -43,6 +43,7 @@ class RopeWrite(RotaryOp[RopeWriteCase, RotatedWrite], CacheWrite):
     case_type = RopeWriteCase
     layouts = tuple(LAYOUTS)
     takes_scales = False
+    lacks = dict.fromkeys(["capture"], "record its `rope` and its `cache_write` apart")
     features = ("interleaved", *CacheWrite.features)
     arguments = tuple(
         name
