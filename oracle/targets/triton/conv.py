@@ -14,7 +14,7 @@ from oracle.targets.triton.common import (
 )
 
 PROMISES = (*ROW_PROMISES, "chunk_invariant")
-_ROWS = 16  # of one step. Only the first step reaches back into the state
+_ROWS = 16  # the most in one step. Only the first such step reaches back into the state
 _MOST_SPLITS = 64
 
 
@@ -55,12 +55,14 @@ def _launch(
         wanted = f"[any, {channels}, {width - 1} or more]"
         raise UsageError(f"state must have shape {wanted}, not {list(state.shape)}")
     columns = triton.next_power_of_2(state.shape[2] if drafts else width - 1)
-    lanes = min(chip_of(x.device).tile_elements // _ROWS, triton.next_power_of_2(channels))
+    rows = 1 if tokens <= seqs else 4 if tokens <= 4 * seqs else _ROWS
+    lanes = max(chip_of(x.device).tile_elements // max(rows, columns), 1)
+    lanes = min(lanes, triton.next_power_of_2(channels))
     splits = min(tokens // max(seqs, 1) // (8 * _ROWS) + 1, _MOST_SPLITS)
     convolve[seqs, triton.cdiv(channels, lanes), splits](
         x, x.stride(0), weight, weight.stride(0), bias, state, *state.stride(), state_slots,
         query_start, has_state, num_accepted, out, out.stride(0), channels,
-        WIDTH=width, SILU=silu, ROWS=max(_ROWS, columns), COLUMNS=columns, LANES=lanes,
+        WIDTH=width, SILU=silu, ROWS=rows, COLUMNS=columns, LANES=lanes,
     )  # fmt: skip
 
 
