@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 from oracle.declare import kernel
@@ -12,6 +13,12 @@ from oracle.targets.vllm.common import DTYPES, LAYERS, TF32, launcher
 OPS = f"{LAYERS}.mamba.ops"
 NULL_BLOCK: dict[str, Any] = {"dtypes": DTYPES, "padding_slot": 0}
 CHUNK = 128  # Nemotron-H's
+
+
+def is_affordable(num_seqs: int, q_heads: int, head_size: int, state_size: int) -> bool:
+    """The scan has a program for every 64 elements of a state, and the interpreter is slow."""
+    return not triton.knobs.runtime.interpret or num_seqs * q_heads * head_size * state_size <= 2**18
+
 
 # fmt: off
 if conv_fn := launcher("causal_conv1d_fn", f"{OPS}.causal_conv1d", since="supports widths"):
@@ -50,7 +57,9 @@ if chunk_scan := launcher(
     "mamba_chunk_scan_combined_varlen", f"{OPS}.ssd_combined", since="final_states_out"
 ):
 
-    @kernel("ssm", dtypes=DTYPES, numerics=TF32, assumes=["no_empty_sequences"])
+    @kernel(
+        "ssm", dtypes=DTYPES, numerics=TF32, assumes=["no_empty_sequences"], supports=is_affordable
+    )
     def ssm_prefill(
         x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, dt_bias: Tensor | None,
         skip: Tensor | None, gate: Tensor | None, state: Tensor, state_slots: Tensor,

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from oracle.core.formats import Precision
-from oracle.core.op import Condition
-from oracle.core.sizes import chance, counted
+from oracle.core.op import Condition, Config
+from oracle.core.sizes import Size, chance, counted
 from oracle.ops.state.definition import recurrence
 from oracle.ops.state.op import StateOp
 from oracle.ops.state.ssm import probes
@@ -30,6 +30,7 @@ HEADS = (
 )
 HEAD_SIZES = (16, 16, 16, 24, 32, 32, 48, 64, 64, 64, 80, 96, 128)
 STATE_SIZES = (16, 16, 16, 24, 32, 32, 48, 64, 96, 128, 128, 192, 256)
+_TILE, _MOST_INTERPRETED = 2**11, 2**16  # elements of a state: in one program, and in all
 # Their terms are few or of one sign, so the bound stays well under the sums.
 _SHARP_PROBES = ("positive", "positive", "negative", "spike", "outliers")
 
@@ -81,6 +82,17 @@ def draw_exponents(rng: Random, precision: Precision, eps: float) -> tuple[int, 
 class Ssm(StateOp[SsmCase]):
     case_base = SsmCase
     draw_exponents = staticmethod(draw_exponents)
+
+    def tiles(self, case: SsmCase) -> int:
+        heads, head, cells = case.state_shape
+        return heads * -(-head * cells // _TILE)
+
+    def generate(self, rng: Random, config: Config, size: Size) -> SsmCase:
+        """An interpreter takes minutes over many large heads, so it gets them only if declared."""
+        most = _MOST_INTERPRETED // (config["head_size"] * config["state_size"])
+        if size.interpreted and not self.declared_sizes("heads") and config["heads"][0] > most:
+            config = {**config, "heads": rng.choice([x for x in HEADS if x[0] <= max(most, 2)])}
+        return super().generate(rng, config, size)
 
     def draw_values(self, rng: Random, case: SsmCase) -> SsmCase:
         """`dripping` shows nothing in a few tokens, and has no other use."""
