@@ -124,7 +124,7 @@ class StateDrawing(Declared[S]):
         names, (seqs, tokens) = self.kernel.names, self.allowance(case, size)
         drafts = rng.choice(_DRAFTS) if names("num_accepted") else 0
         drafts = min(drafts, max(tokens // 2, 3))
-        most = Allowance(max(seqs // max(drafts, 1), 3 if seqs else 2), max(tokens, 3))
+        most = Allowance(max(seqs // max(drafts, 1), 3 if seqs > drafts else 2), max(tokens, 3))
         most = Allowance(1, 2) if size.interpreted and not tokens else most
         if self._long:
             lens = _ragged(rng, size, most)

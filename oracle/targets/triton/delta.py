@@ -90,7 +90,7 @@ def _launch(
     if heads % k_heads:
         raise UsageError(f"the {k_heads} heads of k do not divide the {heads} of v")
     lanes = lanes_for(max(K, 128))  # as in models, so that smaller heads need no other compilation
-    rows = max(chip_of(v.device).tile_elements // lanes, 1)
+    rows = max(2 * chip_of(v.device).tile_elements // lanes, 1)
     scan[(seqs, heads, triton.cdiv(V, rows))](
         q, *q.stride()[:2], k, *k.stride()[:2], v, *v.stride()[:2], out, *out.stride()[:2],
         beta, beta.stride(0), decay, *decay.stride()[:2], a_log, dt_bias,

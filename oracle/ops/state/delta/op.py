@@ -194,11 +194,10 @@ class DeltaRule(StateOp[DeltaCase]):
 
     def _within_limits(self, case: DeltaCase) -> Iterator[str]:
         """Unless the gates are raw, these two only limit the values that a kernel gets."""
-        if cast(float, case.scalars["max_beta"]) <= self.options.max_beta:
-            yield "max_beta"
-        least = cast(float | None, case.scalars["min_log_decay"]) or -math.inf
-        if least >= (self.options.min_log_decay or -math.inf):
-            yield "min_log_decay"
+        for name in ("max_beta", "min_log_decay"):
+            limits = cast(list[float | None], [case.scalars[name], self.usual(name)])
+            reached, taken = (abs(limit or math.inf) for limit in limits)
+            yield from [name] * (reached <= taken)
 
     def state_in_words(self, case: DeltaCase) -> list[str]:
         v_heads, k_heads, K, V = map(
