@@ -202,6 +202,8 @@ def _dtypes(config: Config) -> Config:
 def _count(rng: Random, size: Size, most: int) -> int:
     if size.edge is not None:
         return min(EDGES[size.edge], max(most, 9))
+    if size.extreme == "sequences" and chance(rng, 0.3):  # worth more than the allowance
+        return min((1 << most.bit_length()) + 1, MOST_SEQS)
     many = size.extreme in ("sequences", "tokens")
     return utmost(rng, most) if many else edgy(rng, most if chance(rng, 0.4) else min(most, 6))
 

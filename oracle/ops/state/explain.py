@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from oracle.core.caller import Caller
-from oracle.core.expectations import Expectations, judge
+from oracle.core.expectations import Expectation, Expectations, Within, judge
 from oracle.core.explain import (
     Call,
     Diagnosis,
@@ -136,8 +137,9 @@ def _wrong_values(op: StateOp[S], diagnosis: Diagnosis) -> Explanation | None:
     if case.unused in ("nan", "inf") and not any(call.wrong for call in calls):
         headline = "A state that must not be read reaches the result, as if multiplied by 0."
         return Explanation("leaked-slot", headline, remedy='assumes=["finite_unused_slots"]')
+    right = {id(call): op.expectations(call.inputs) for call in calls}
     hypotheses = [
-        Hypothesis(words, functools.partial(_fit, diagnosis, expected))
+        Hypothesis(words, functools.partial(_fit, diagnosis, right, expected))
         for words, expected in mistakes.of(op, case)
     ]
     if found := survivors(hypotheses, calls):
@@ -159,16 +161,27 @@ def _others(op: StateOp[S], case: S) -> Iterator[S]:
         yield from (x.but(probe=probe, seed=case.seed + step) for x in (plain, longer))
 
 
-def _fit(diagnosis: Diagnosis, expected: Callable[[Tensors], Expectations], call: Call) -> Fit:
+def _fit(
+    diagnosis: Diagnosis, right: Mapping[int, Expectations], expected: mistakes.Expected, call: Call
+) -> Fit:
     diagnosis.check_budget()
     deadline = diagnosis.violation.evidence.get("deadline")
     if deadline and time.process_time() > deadline + _LEAST_SECONDS:
         raise Spent
     try:
-        score = judge(expected(call.inputs), call.outputs)
+        mistaken = expected(call.inputs).items()
+        score = judge({x: _widened(y, right[id(call)][x]) for x, y in mistaken}, call.outputs)
     except (Violation, UsageError):
         return Fit.NO
     return Fit.CLOSELY if score.informative else Fit.LOOSELY
+
+
+def _widened(mistaken: Expectation, right: Expectation) -> Expectation:
+    """The bound is for the right values. What a mistake adds to a row is rounded too."""
+    if not isinstance(mistaken, Within) or not isinstance(right, Within):
+        return mistaken
+    added = (mistaken.values - right.values).abs().nan_to_num(0, 0).amax(-1, keepdim=True)
+    return dataclasses.replace(mistaken, bounds=mistaken.bounds + added / 32)
 
 
 def _errors(op: StateOp[S], call: Call) -> Tensor:

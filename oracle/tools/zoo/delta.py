@@ -92,7 +92,7 @@ def _chunked(s: Steps, out: Tensor) -> None:
             x[s.rows][first : first + s.chunk].float().transpose(0, 1) for x in parts
         )
         q, k = narrow(q * s.factor if s.prescaled else q), narrow(k)
-        s.sums = g.cumsum(1)
+        s.chunk_keys, s.chunk_rates, s.sums = k, rate, g.cumsum(1)
         s.incoming = state
         old, grown, total = narrow(s.incoming).mT, s.sums.exp(), s.sums[:, -1:]
         s.mixed = rate * s.products(k, k, s.sums, narrow).tril(-1)

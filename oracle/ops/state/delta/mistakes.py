@@ -69,7 +69,23 @@ def _both(state: Tensor) -> tuple[Tensor, Tensor]:
     return state, state
 
 
+def _undecayed_inverse(s: SimpleNamespace) -> Scanned:
+    """Within one chunk. `fresh` is what its tokens have written, without any decay."""
+    group, rows = s.v.shape[1] // s.k.shape[1], []
+    q, k = (_normalised(s, x).repeat_interleave(group, 1)[..., None] for x in (s.q, s.k))
+    state, incoming, fresh = s.state, s.state, torch.zeros_like(s.state)
+    for t, f in enumerate(torch.atleast_3d(s.g.exp())[:, :, None]):
+        incoming = f * incoming
+        error = s.v[t, ..., None] - (incoming + fresh) @ k[t]
+        written = s.beta[t, :, None, None] * error * k[t].mT
+        state, fresh = f * state + written, fresh + written
+        rows.append(state @ q[t])
+    return Scanned(s.scale * torch.stack(rows)[..., 0] if rows else s.v, state)
+
+
 # fmt: off
+_add("undecayed-inverse", "A chunk's triangular inverse leaves out the decay between its tokens.",
+    _undecayed_inverse)
 _stepped("late-decay", "The state decays after the update, and not before it.",
     lambda S, f, k, v, beta: _both(f * (S + beta * (v - S @ k) * k.mT)))
 _stepped("undecayed-prediction", "v is corrected by the state from before its decay.",

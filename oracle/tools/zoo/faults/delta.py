@@ -22,8 +22,8 @@ with_drafts(with_raw_gates(STEPWISE)).honest("delta_drafts_raw_gates")
 
 CHUNKED.fault("delta_state_lost_after_256", kind.EDGE, "lost-state", 257,
     incoming=lambda s: s.incoming * (s.first % 256 > 0 or not s.first))
-CHUNKED.fault("delta_inverse_without_decay", kind.MATHS, "", 2,
-    mixed=lambda s: (s.mixed / (s.sums - s.sums.mT).clamp(-8, 0).exp()))
+CHUNKED.fault("delta_inverse_without_decay", kind.MATHS, "undecayed-inverse", 2,
+    mixed=lambda s: s.chunk_rates * (s.chunk_keys @ s.chunk_keys.mT).tril(-1))
 STEPWISE.fault("delta_predicts_before_decay", kind.MATHS, "undecayed-prediction", 1,
     predicted=lambda s: s.before @ s.key)
 STEPWISE.fault("delta_fresh_state_times_0", kind.STALE, "leaked-slot stale-slots", 1,
