@@ -17,7 +17,9 @@ CHUNK = 128  # Nemotron-H's
 
 def is_affordable(num_seqs: int, q_heads: int, head_size: int, state_size: int) -> bool:
     """The scan has a program for every 64 elements of a state, and the interpreter is slow."""
-    return not triton.knobs.runtime.interpret or num_seqs * q_heads * head_size * state_size <= 2**18
+    return (
+        not triton.knobs.runtime.interpret or num_seqs * q_heads * head_size * state_size <= 2**18
+    )
 
 
 # fmt: off
