@@ -47,6 +47,7 @@ def test_an_honest_kernel_passes(name):
             {"d": lambda s: s.dt.float().exp().log1p() + s.dt_bias},
             ALL,
         ),
+        ("missing-softplus", CHUNKED, {"d": lambda s: s.raw}, {"probe": "counting"}),
         ("wrong-decay", CHUNKED, {"log_decay": lambda s: s.a.expand_as(s.d)}, {}),
         ("wrong-activation", CHUNKED, {"factor": lambda s: s.gate.float().sigmoid()}, ALL),
         ("ignored-skip", CHUNKED, {"skip": None}, ALL),

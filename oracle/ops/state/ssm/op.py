@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from random import Random
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
+from oracle.core.expectations import Expectations, Within
 from oracle.core.formats import Precision
 from oracle.core.op import Condition, Config
 from oracle.core.sizes import Size, chance, counted
+from oracle.ops.state import batch
 from oracle.ops.state.definition import recurrence
 from oracle.ops.state.op import StateOp
 from oracle.ops.state.ssm import probes
@@ -18,6 +21,8 @@ from oracle.ops.state.ssm.bound import bounds
 from oracle.ops.state.ssm.mistakes import SLIPS
 from oracle.ops.state.ssm.probes import SsmCase
 from oracle.reference import ssm as reference
+from oracle.spec.case import Tensors
+from oracle.spec.definition import Piece
 from oracle.spec.keywords import Axis
 from oracle.spec.probes import PROBES
 
@@ -107,6 +112,21 @@ class Ssm(StateOp[SsmCase]):
             decay=rng.choice(("usual", "usual", "weak", "steep")),
             wide_gate="gate" in case.given and chance(rng, 0.3),
         )
+
+    def expectations(self, inputs: Tensors[SsmCase], formula: Piece | None = None) -> Expectations:
+        """A mistake that makes d negative may overflow. It then foresees nothing of that head."""
+        found = super().expectations(inputs, formula)
+        out, state = found["out"], found["state"]
+        if not (formula and isinstance(out, Within) and isinstance(state, Within)):
+            return found
+        largest = self.precision(inputs.case.dtype).largest
+        fits = (out.values.abs() < largest).all((0, 2)) & (state.values.abs() < largest).all(
+            (0, 2, 3)
+        )
+        return {
+            "out": replace(out, judged=batch.judged_rows(inputs.case)[:, None] & fits),
+            "state": replace(state, judged=fits.expand(len(state.values), -1)),
+        }
 
     def conditions(self, case: SsmCase) -> Iterator[Condition[SsmCase]]:
         yield from super().conditions(case)
