@@ -38,9 +38,10 @@ if paged_mqa_logits := launcher("rocm_fp8_paged_mqa_logits_triton", INDEXER):
         return paged_mqa_logits(q[:, None], cache, weights, seq_lens, block_table, columns)
 
 
-if index_topk := launcher("minimax_m3_index_topk", MINIMAX):
+# Its sorting network takes seconds for each row in the interpreter.
+if torch.cuda.is_available() and (index_topk := launcher("minimax_m3_index_topk", MINIMAX)):
 
-    @kernel("top_k", supports=lambda k: k <= 32)
+    @kernel("top_k", supports=lambda k: k == 16)
     def top_k(scores: Tensor, lengths: Tensor, k: int, out: Tensor) -> None:
         """Each row is a sequence of one query, whose position lies in its last block."""
         live = torch.arange(scores.shape[1], device=out.device) < lengths[:, None]
