@@ -220,10 +220,10 @@ def _rejects(interval: Interval, got: Tensor) -> bool:
 
 
 def _expectation(expectation: Interval, dtype: torch.dtype) -> str:
-    values, bounds = expectation
+    values, bounds = expectation  # either may be expanded, and so have strides of 0
     if bounds is None:
-        return f"Exactly({array(values)})"
-    words = [f"values={array(values)}", f"bounds={array(bounds)}"]
+        return f"Exactly({array(values.contiguous())})"
+    words = [f"values={array(values.contiguous())}", f"bounds={array(bounds.contiguous())}"]
     if ((values.abs() + bounds).nan_to_num(0, 0) > limits(dtype)[1]).any():
         words.append(f"largest={limits(dtype)[1]}")
     return block("Within(", words, ")")
