@@ -33,6 +33,7 @@ class FoundKernel:
     target: Target
     spec: WorkerSpec | None = None
     device: str | None = None
+    arguments: Sequence[str] = ()  # that the kernel names
 
     @property
     def runnable(self) -> WorkerSpec:
@@ -156,13 +157,13 @@ class KernelFinder:
         falls_back = self.settings.require_hardware and on_cpu and not kernel.declares_device
         if reason := kernel.invalid or kernel.missing or (NO_HARDWARE if falls_back else None):
             give(report, "load_error" if kernel.invalid else "not_run", reason)
-            return FoundKernel(report, target, device=kernel.device)
+            return FoundKernel(report, target, None, kernel.device, kernel.arguments)
         report.mode, report.device = "hardware", kernel.device_name
         give(report, "not_run", "the run ended before its turn")
         gpus = self.environment.gpus
         spread = tuple(gpus) if kernel.device == "cuda" and len(gpus) > 1 else ()
         ready = replace(spec, name=kernel.name, on_cpu=on_cpu, gpus=spread)
-        return FoundKernel(report, target, ready, kernel.device)
+        return FoundKernel(report, target, ready, kernel.device, kernel.arguments)
 
 
 def _list_folder(group: list[Target], found: list[FoundKernel]) -> None:

@@ -87,6 +87,7 @@ class Inspected(NamedTuple):
     device: str | None = None
     device_name: str | None = None
     declares_device: bool = False
+    arguments: Sequence[str] = ()  # that it names
 
 
 class Contents(NamedTuple):

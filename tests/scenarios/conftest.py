@@ -8,7 +8,7 @@ import pytest
 
 from oracle.engine import run, settings
 from oracle.engine.fork_server import ForkServer
-from oracle.scenarios.serving import search
+from oracle.scenarios.serving import machine, search
 
 
 @pytest.fixture(scope="package")
@@ -30,3 +30,8 @@ def small_searches(shared_fork_server, monkeypatch):
     while zygote.children() and time.monotonic() < deadline:
         time.sleep(0.02)
     assert not zygote.children(), "a worker was left behind"
+
+
+@pytest.fixture
+def only_the_tour(monkeypatch):
+    monkeypatch.setattr(machine, "lives", lambda *_: [])

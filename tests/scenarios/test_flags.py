@@ -29,11 +29,10 @@ def wrong(x, weight):
 
 
 @pytest.fixture(params=["serving", "ranks", "captures"])
-def kind(request, tmp_path, monkeypatch):
+def kind(request, tmp_path, monkeypatch, only_the_tour):
     """The file of some kernels, and a run of its right one and of its wrong one."""
     monkeypatch.setattr(shrink, "SHRINK_SECONDS", 0)
     monkeypatch.setitem(settings.EFFORTS, "standard", settings.Effort(50, 8, 0))
-    monkeypatch.setattr("oracle.scenarios.serving.search.LIVES", 0)
     if request.param == "serving":
         names = [[f"{SERVING}:write", f"{SERVING}:{x}"] for x in ("attend", "needs_finite")]
         return SERVING, *(functools.partial(oracle.check_serving, each) for each in names)

@@ -10,16 +10,11 @@ from oracle.core.results import Exit
 from oracle.engine import shrink
 from oracle.engine.messages import Stage
 from oracle.report.text import finding_text
-from oracle.scenarios.serving import search
 from oracle.scenarios.serving.scheduler import COPIED, GOALS, REUSED, ROLLBACK
 
+pytestmark = pytest.mark.usefixtures("only_the_tour")
 STATES = Path(__file__).with_name("state_kernels.py")
 PAGED = [f"{STATES.with_name('serving_kernels.py')}:{name}" for name in ("write", "attend")]
-
-
-@pytest.fixture(autouse=True)
-def only_the_tour(monkeypatch):
-    monkeypatch.setattr(search, "LIVES", 0)
 
 
 def serve(*names, **flags):

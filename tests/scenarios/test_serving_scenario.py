@@ -92,6 +92,19 @@ def test_a_planted_fault_is_named(names, words):
     assert all(each in text for each in words), text
 
 
+@pytest.mark.usefixtures("only_the_tour")
+def test_kernels_are_paired_by_their_scales_and_one_without_a_partner_is_not_run():
+    names = ["token_scales_write", "int4_rotated_write", "nvfp4_write"]
+    names += ["token_scales_attention", "rotated_attention"]
+    report = oracle.check_serving([f"oracle.tools.zoo:{name}" for name in names])
+    assert {each.name: each.verdict for each in report.kernels} == {
+        "token_scales_write+token_scales_attention": "pass",
+        "int4_rotated_write+rotated_attention": "pass",
+        "nvfp4_write": "not_run",
+    }
+
+
+@pytest.mark.usefixtures("only_the_tour")
 def test_a_waived_hazard_is_not_drawn():
     assert serve("write", "assumes_finite")[0].passed
 

@@ -281,7 +281,7 @@ class Service(Questions):
 
 def _inspected(name: str, kernel: Kernel) -> Inspected:
     """Where a kernel runs, or why it cannot."""
-    found = Inspected(name, None, kernel.problem)
+    found = Inspected(name, None, kernel.problem, arguments=kernel.wants)
     if kernel.op in COLLECTIVES and not kernel.problem:
         reason = "it runs on several ranks; check it with `oracle ranks`"
         return found._replace(missing=reason, declares_device=True)

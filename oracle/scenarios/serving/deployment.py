@@ -25,6 +25,7 @@ from oracle.ops.copy_pages.case import CopyCase
 
 _SIZES = ("head_size", "page_size", "heads")
 _FUSED = dict.fromkeys(("q", "key", "value", *CACHES, "block_table"), "fused")
+_KEPT = ("seed", "page_seed", "scale", "window", "softcap", "alibi_slopes", "causal", "signs")
 _CANDIDATES = 3
 _TRIES = 400
 Span = tuple[str, int, int]  # a request, how many of its tokens are new, and how many there are
@@ -104,6 +105,7 @@ class Deployment:
             cache_dtype=setup.cache_dtype,
             heads=_heads(self.copy or self.write, setup),
             head_size=setup.head_size,
+            value_size=setup.value_size,
             page_size=setup.page_size,
             views={"target": "fused"} if strided else {},
             pairs=pairs,
@@ -139,12 +141,11 @@ class Deployment:
         """Features as for any case, and values in which every token of a history counts."""
         config = random_config(rng, self.attends, self._axes())
         drawn = self.attends.generate(rng, config, Size(3 * max(config["page_size"], 8), 2**20))
-        kept = ("seed", "page_seed", "scale", "window", "softcap", "alibi_slopes", "causal")
         scales = {"k_scale", "v_scale"} & set(self.writes.named_features())
         gain = 28.0 if drawn.cache_dtype == "int8" else 1.0
         setup = AttentionCase(
             **self.attends.geometry(config),
-            **{name: getattr(drawn, name) for name in (*kept, *scales)},
+            **{name: getattr(drawn, name) for name in (*_KEPT, *scales)},
             query_lens=(1,),
             seq_lens=(2 * config["page_size"],),
             unused="large" if "finite_unused_slots" in self.waived else "nan",
@@ -153,6 +154,9 @@ class Deployment:
             k_gain=gain,
             v_gain=gain,
         )
+        setup = self.attends.with_head_scales(rng, self.attends.fit_scales(setup), (gain, gain))
+        if setup.probe == "normal":  # under the other probe, int4's bound would tell nothing
+            setup = self.attends.with_mixed_sizes(rng, setup)
         if drawn.window:  # it must reach into an earlier page
             setup = setup.but(window=max(drawn.window, setup.page_size + 1))
         if drawn.sinks:

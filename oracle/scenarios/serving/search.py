@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from oracle.core.results import Outcome, Recipe, Trial
@@ -14,6 +15,7 @@ from oracle.engine.finder import FoundKernel, KernelFinder
 from oracle.engine.messages import Cause, NewService
 from oracle.engine.search import Attempts
 from oracle.engine.settings import EFFORTS
+from oracle.engine.verdict import give
 from oracle.scenarios.client import ScenarioSearch, ScenarioWorker, renamed
 from oracle.scenarios.serving.scheduler import (
     ALONE,
@@ -33,20 +35,19 @@ NAME = "serving"
 LIVES = 3  # of the state machine, for each setup
 _WRITE, _ATTENTION, _COPY = "cache_write", "paged_attention", "copy_pages"
 _RECURRENT = ("delta_rule", "causal_conv", "ssm")
+_SCALES = ("_head_scales", "_scale_cache", "_block_scales", "rotation_signs")  # ends of arguments
 
 
 def find(
     finder: KernelFinder, targets: Sequence[object]
 ) -> list[tuple[FoundKernel, Worker | None]]:
-    """Each attention with each write: those of its own target, if that has any.
-
-    The kernel of a recurrent layer joins the first such set that can run.
-    """
+    """The sets of kernels that serve together, and those kernels that cannot join any."""
     found = finder.candidates(targets)
     broken = [x for x in found if x.report.op is None and x.report.verdict == "load_error"]
     writes, attentions, copies = (
         [each for each in found if each.report.op == op] for op in (_WRITE, _ATTENTION, _COPY)
     )
+    writes = [each for each in writes if "value" in each.arguments or not each.spec]  # not MLA's
     if not broken and not (writes and attentions):
         raise UsageError(
             f"serving takes a {_WRITE} and a {_ATTENTION} kernel, and there is no"
@@ -55,18 +56,42 @@ def find(
     sets = [
         [write, attention, *_nearest(attention, copies)[:1]]
         for attention in attentions
-        for write in _nearest(attention, writes)
+        for write in _nearest(attention, _with_its_scales(attention, writes))
     ]
     layers = [each for each in found if each.report.op in _RECURRENT]
-    running = [parts for parts in sets if all(each.spec for each in parts)]
-    for layer in (each for each in layers if each.spec and running):
-        alike = (parts for parts in running if parts[1].target.label == layer.target.label)
-        next(alike, running[0]).append(layer)
-    idle = [renamed(each, each.report.name, NAME) for each in layers if not each.spec]
+    _join(layers, [parts for parts in sets if all(each.spec for each in parts)])
+    playing = {id(each) for parts in sets for each in parts}
+    idle = [_idle(x) for x in (*filter(_scales, writes), *layers) if id(x) not in playing]
     return [*((each, None) for each in (*broken, *idle)), *map(_together, sets)]
 
 
+def _scales(kernel: FoundKernel) -> set[str]:
+    return {name for name in kernel.arguments if name.endswith(_SCALES)}
+
+
+def _with_its_scales(attention: FoundKernel, writes: list[FoundKernel]) -> list[FoundKernel]:
+    """Other writes may still share an unquantised cache with it."""
+    alike = [each for each in writes if _scales(each) == _scales(attention)]
+    return alike or [each for each in writes if not _scales(each)] or writes
+
+
+def _join(layers: list[FoundKernel], sets: list[list[FoundKernel]]) -> None:
+    """Add each recurrent layer that can run to the first set of its target, or else of all."""
+    for layer in (each for each in layers if each.spec and sets):
+        alike = (parts for parts in sets if parts[1].target.label == layer.target.label)
+        next(alike, sets[0]).append(layer)
+
+
+def _idle(kernel: FoundKernel) -> FoundKernel:
+    """A kernel that is in no set must not seem to have passed."""
+    idle = replace(renamed(kernel, kernel.report.name, NAME), spec=None)
+    if kernel.spec:
+        give(idle.report, "not_run", "no write and attention that it could serve with run here")
+    return idle
+
+
 def _nearest(to: FoundKernel, others: list[FoundKernel]) -> list[FoundKernel]:
+    """Those of its own target, if that has any."""
     return [each for each in others if each.target.label == to.target.label] or others
 
 

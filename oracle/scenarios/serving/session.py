@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from oracle.core.compare import Score
-from oracle.core.formats import bits, saturate, torch_dtype
+from oracle.core.formats import bits, torch_dtype
 from oracle.core.memory import Memory
+from oracle.core.paged.op import CACHES
 from oracle.core.paged.placement import Placement, positions
-from oracle.core.paged.pool import Pool, cache_names, garbage
+from oracle.core.paged.pool import Pool, cache_garbage, cache_results, storable
 from oracle.declare import Unsupported
 from oracle.ops.attention.arguments import arguments, joined
 from oracle.ops.attention.batch import Batch, Tokens, build
 from oracle.ops.attention.case import AttentionCase
 from oracle.ops.cache_write.case import Write
 from oracle.ops.cache_write.judge import STORED
-from oracle.ops.copy_pages.case import Copy, Pages, by_page
+from oracle.ops.copy_pages.case import Copy, Pages
 from oracle.ops.copy_pages.op import COPIED
 from oracle.scenarios.serving.deployment import Deployment, Span
 from oracle.scenarios.serving.lasting import LastingMemory
@@ -47,6 +48,10 @@ class Session:
             self.memory.begin(setup.views)
             self.pool = Pool(self.memory, layout, setup, empty)
             self.memory.keep(prefix)
+        one, two = (cache_results(layout, setup, pages) for pages in (1, 2))
+        self._page_axes = {
+            x.name: _differing(x.shape, y.shape) for x, y in zip(one, two, strict=True)
+        }
 
     def take(self, step: Step, rehearsed: bool = False) -> set[str]:
         """Take a step, and say what it reached. A `rehearsed` one is done without any kernel."""
@@ -56,7 +61,7 @@ class Session:
         self.steps.append(step)
         self.score = Score()
         work = self.scheduler.apply(step)
-        for name in cache_names(self.deployment.attends.layout) if work.copies else ():
+        for name in self._page_axes if work.copies else ():
             source, target = (SWAPPED * (verb == way) + name for way in ("swap in", "swap out"))
             work.events |= self._copy(source, target, torch.tensor(work.copies), rehearsed)
         self._poison(work.freed)
@@ -89,14 +94,13 @@ class Session:
         write = self._new_tokens(spans)
         if rehearsed:
             pairs = ((write.key, self.setup.k_scale), (write.value, self.setup.v_scale))
-            k, v = (saturate(x.double() / scale, self.setup.stored) for x, scale in pairs)
-            self.pool.store(write.slots, k, v)
+            self.pool.store(write.slots, *storable(self.setup, *(x.double() / y for x, y in pairs)))
         else:
             with deployment.write.blamed(len(self.steps), spans):
-                stored, _ = self.memory.call(
+                self.memory.call(
                     deployment.write.caller, write, lambda: self._write_arguments(write)
                 )
-            k, v = (stored[name].flatten(2) for name in STORED)
+        k, v = (side.read(write.slots) for side in self.pool.sides)
         counts = [new for _, new, _ in spans]
         for (name, _, _), new_k, new_v in zip(spans, k.split(counts), v.split(counts), strict=True):
             old_k, old_v = self.history.get(name, (k[:0], v[:0]))
@@ -109,7 +113,7 @@ class Session:
         value = (torch.cat([each.v.double() for each in fresh]) * case.v_scale).to(dtype)
         slots = placement.slots(case.past_lens, case.seq_lens)
         sequence, position = positions(case.past_lens, case.seq_lens)
-        none = torch.empty(2, 0, *key.shape[1:], dtype=case.stored)
+        none = torch.empty(2, 0, *key.shape[1:], dtype=case.formats[0].value_dtype)
         return Write(case, key, value, slots, sequence, position, placement, slots[:0], none)
 
     def _write_arguments(self, write: Write) -> Mapping[str, object]:
@@ -138,15 +142,14 @@ class Session:
             )
 
     def _copy(self, source: str, target: str, pairs: Tensor, rehearsed: bool) -> set[str]:
-        """Copy pages of one tensor: with the target's kernel, if it has one that takes the case."""
+        """Copy pages of one tensor: a cache's with the target's kernel, if that takes the case."""
         part, count = self.deployment.copy, self.scheduler.num_pages
         case = self.deployment.copy_case(self.setup, source, target, len(pairs))
         self.memory.begin({})
         old, new = (self.memory.tensors[name] for name in (source, target))
-        old_pages, new_pages = (
-            by_page(case, self.deployment.attends.layout, each, count) for each in (old, new)
-        )
-        if rehearsed or not part or part.caller.op.refusal(case):
+        axis = self._page_axes[name := source.removeprefix(SWAPPED)]
+        old_pages, new_pages = (x.unflatten(axis, (count, -1)).movedim(axis, 0) for x in (old, new))
+        if rehearsed or not part or name not in CACHES or part.caller.op.refusal(case):
             bits(new_pages)[pairs[:, 1]] = bits(old_pages)[pairs[:, 0]]
             return set()
 
@@ -163,9 +166,9 @@ class Session:
         return {OWN_COPY}
 
     def _poison(self, pages: list[int]) -> None:
-        setup = self.setup
-        for view, scale in ((self.pool.k, setup.k_scale), (self.pool.v, setup.v_scale)):
-            bits(view)[pages] = int(bits(garbage(setup.unused, setup.stored, scale)))
+        junk = cache_garbage(self.setup, self.setup.unused)
+        for side, value in zip(self.pool.sides, junk, strict=True) if pages else ():
+            side.fill((torch.tensor(pages)[:, None], torch.arange(self.setup.page_size)), value)
 
     def _case(self, spans: list[Span]) -> AttentionCase:
         return self.setup.with_lengths((new, total) for _, new, total in spans)
@@ -181,3 +184,7 @@ class Session:
         padding = [scheduler.null_page] * scheduler.width
         rows = [(scheduler.tables[name] + padding)[: scheduler.width] for name, _, _ in spans]
         return Placement(torch.tensor(rows), scheduler.page_size, scheduler.num_pages)
+
+
+def _differing(one: Sequence[int], two: Sequence[int]) -> int:
+    return next(axis for axis in range(len(one)) if one[axis] != two[axis])
