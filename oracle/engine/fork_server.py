@@ -130,18 +130,10 @@ class ForkServer:
         self._log = _log_file()
         # Most cases are tiny: threads would only spin, and take the other workers' cores.
         pools = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+        command = [*launcher, interpreter, "-P", "-u", "-c", _BOOTSTRAP, oracle.__file__]
         with theirs:
             self._zygote = subprocess.Popen(
-                [
-                    *launcher,
-                    interpreter,
-                    "-P",
-                    "-u",
-                    "-c",
-                    _BOOTSTRAP,
-                    oracle.__file__,
-                    str(theirs.fileno()),
-                ],
+                [*command, str(theirs.fileno())],
                 env={**pools, **inherited, **(environment or {})},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,

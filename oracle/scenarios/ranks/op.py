@@ -149,8 +149,9 @@ class CpAttention(PagedAttention):
         yield from (("prefix", case.sized(case.tokens, n)) for n in fewer(case.prefix, 0))
         yield from (("tokens", case.sized(n, case.prefix)) for n in fewer(case.tokens))
         yield from ((each.name, each.without) for each in shrink.features(case))
+        sizes: Config = self.axes()
         for axis in ("heads", "head_size"):
-            yield axis, self.reconfigure(case, axis, min(super().axes()[axis]))
+            yield axis, self.reconfigure(case, axis, min(sizes[axis]))
 
     def describe(self, case: AttentionCase) -> str:
         assert isinstance(case, CpCase)

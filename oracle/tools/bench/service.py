@@ -12,7 +12,7 @@ from types import ModuleType
 
 import torch
 
-from oracle.core.caller import Caller, Launch
+from oracle.core.caller import Caller, Launch, flattened
 from oracle.core.case import Case
 from oracle.core.compare import Score
 from oracle.core.memory import Memory
@@ -118,7 +118,7 @@ class BenchService(Service):
             graph, returned = chains.captured([launch.fire])
         launch.memory.harvest()  # undoes what ran at once, on a stream that was not captured
         with launch.guard():
-            judging.poison(launch, returned)
+            judging.poison(launch, flattened(returned))
             graph.replay()
         return judging.judge(launch, launch.collect(returned))
 
