@@ -23,7 +23,8 @@ def find(op: type[Op]) -> type[Recorded]:
     """The op under its recorder. A defined op needs none of its own."""
     recorder = RECORDERS.get(op.name, RecordedDefinition if issubclass(op, DefinedOp) else None)
     if not recorder:
-        raise UsageError(f"calls of {op.name} cannot be captured")
+        why = op.lacks.get("capture", "it has no recorder")
+        raise UsageError(f"calls of {op.name} cannot be captured: {why}")
     bases = recorder.excerpt_type, op.case_type
     case = dataclasses.make_dataclass(bases[1].__name__, [], bases=bases, frozen=True, kw_only=True)
     return type(op.__name__, (recorder, op), {"case_type": case})
