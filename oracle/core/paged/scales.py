@@ -60,11 +60,6 @@ class ScaledOp(PagedOp[P, Inputs]):
         return self.options.layout in ROWS
 
     @property
-    def has_scales(self) -> bool:
-        """Whether the cache has more scales than one for K and one for V."""
-        return self.has_rows or self.kernel.names(*SCALE_ARGUMENTS)
-
-    @property
     def layout(self) -> Layout:
         return ROW_LAYOUT if self.has_rows else super().layout
 

@@ -59,7 +59,7 @@ _ROUNDS_ALL = {
 }
 for _form in ("head", "token"):
     READS[_form].honest(f"{_form}_scales_attention", **_ROUNDS_ALL)
-for _form in ("nvfp4", "rotated", "ds_656", "ds_584"):
+for _form in ("nvfp4", "rotated", "ds_656", "ds_584", "ds_528"):
     READS[_form].honest(f"{_form}_attention", **_ROUNDS_ALL)
 
 WRITES["head"].fault(
