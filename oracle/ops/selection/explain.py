@@ -64,8 +64,8 @@ def _hypotheses(op: Op, inputs: Tensors) -> Iterator[tuple[Explanation, Op, Chan
         ("flushed-scores", "Subnormal scores are taken as 0.", _scores(_flushed)),
     ):
         yield Explanation(cause, sentence), lenient, change
-    for words, change in _coarser(inputs.tensors["scores"].itemsize):
-        yield words, lenient, _scores(change)
+    for words, coarser in _coarser(inputs.tensors["scores"].itemsize):
+        yield words, lenient, _scores(coarser)
 
 
 def _coarser(itemsize: int) -> Iterator[tuple[Explanation, Callable[[Tensor], Tensor]]]:

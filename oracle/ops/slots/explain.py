@@ -19,7 +19,7 @@ class Tokens(NamedTuple):
     table: Tensor
     page_size: int
     seq: Tensor
-    index: Tensor  # within its sequence
+    place: Tensor  # within its sequence
     position: Tensor
 
     def page(self) -> Tensor:
@@ -52,9 +52,9 @@ def _formulas() -> Iterator[tuple[Explanation, Callable[[Tokens], Tensor]]]:
     null = Explanation("padding-slot", "Page 0 is taken to be padding.")
     yield null, lambda x: x.slots().masked_fill(x.page() == 0, -1)
     restarted = Explanation("ignored-position", "Each sequence is taken to begin at position 0.")
-    yield restarted, lambda x: x._replace(position=x.index).slots()
+    yield restarted, lambda x: x._replace(position=x.place).slots()
     counted = Explanation("ignored-position", "Positions are counted on from a sequence's first.")
-    yield counted, lambda x: x._replace(position=_first(x) + x.index).slots()
+    yield counted, lambda x: x._replace(position=_first(x) + x.place).slots()
     aligned = Explanation("unaligned-start", "A sequence is taken to begin at its page's start.")
     yield aligned, lambda x: x._replace(position=x.position - _first(x) % x.page_size).slots()
     masked = Explanation("odd-page-size", "The page size is taken to be a power of two.")
@@ -67,7 +67,7 @@ def _formulas() -> Iterator[tuple[Explanation, Callable[[Tokens], Tensor]]]:
 
 
 def _first(tokens: Tokens) -> Tensor:
-    return tokens.position[torch.arange(len(tokens.index)) - tokens.index]
+    return tokens.position[torch.arange(len(tokens.place)) - tokens.place]
 
 
 def _tokens(inputs: Tensors) -> Tokens:

@@ -61,5 +61,5 @@ INDEXER.fault("indexer_scales_taken_as_dense", kind.STRIDE, "strided ignored-str
     k_scale_cache=lambda s: dense(s.k_scale_cache))
 INDEXER.fault("indexer_offset_int32", kind.OVERFLOW, "big-pool", 1,
     page=lambda s: (wrap(s.page * s.k_cache.stride(0), 32) // s.k_cache.stride(0)).clamp(min=0))
-INDEXER.fault("indexer_position_16_bits", kind.OVERFLOW, "",
-    position=lambda s: wrap(s.position, 16, signed=False))
+INDEXER.fault("indexer_second_split_restarts", kind.EDGE, "",
+    position=lambda s: s.position % 2048)

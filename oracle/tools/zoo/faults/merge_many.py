@@ -1,5 +1,6 @@
 """A plain merge of many parts, with its faults and its honest variants."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -35,7 +36,7 @@ def _online(s: Steps, order: Sequence[int], weights: torch.dtype) -> tuple[Tenso
 
 
 def _running_sum_in_dtype(s: Steps) -> tuple[Tensor, Tensor]:
-    return sum(s.terms.to(s.outs.dtype)), s.merged[1]
+    return functools.reduce(torch.add, s.terms.to(s.outs.dtype)), s.merged[1]
 
 
 def _in_dtype(*steps: str) -> dict[str, object]:
