@@ -67,7 +67,10 @@ def choose_tiling(
     """
     (tokens, q_heads, head_size), chip = q.shape, chip_of(q.device)
     group, lanes = q_heads // kv_heads, lanes_for(head_size - tail)
-    tuned = FEW_ROWS if max_query_len * group <= 32 and not invariant else MANY_ROWS
+    # On an H200 with Triton 3.6, tiles of many rows gave wrong sums for 16-lane values beside
+    # wider keys, and tiles of few rows did not. No model has values so narrow.
+    slim = tail and not latent and lanes < 64
+    tuned = FEW_ROWS if slim or (max_query_len * group <= 32 and not invariant) else MANY_ROWS
     tiling = next((each for most, each in tuned.items() if lanes <= most), PLAIN)
     if not aligned or q.dtype == torch.float32:
         tiling = PLAIN_INTERPRETED if chip is INTERPRETER else PLAIN
