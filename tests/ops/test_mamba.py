@@ -28,6 +28,14 @@ def inputs_of(op, **fields):
     return op.build(op.parse(BATCH | SIZES[op.name] | fields))
 
 
+def _silu_by_exp(s):
+    return s.y * s.y.exp() / (1 + s.y.exp()) if s.silu else s.y
+
+
+def _masked_after_exp(s):
+    return s.gaps.exp() * torch.ones_like(s.gaps).tril()
+
+
 @pytest.mark.parametrize("name", HONEST)
 def test_an_honest_kernel_passes(name):
     assert first_violation(getattr(zoo, name), 24) is None
@@ -40,6 +48,8 @@ def test_an_honest_kernel_passes(name):
         ("dropped-taps", CONV, {"products": lambda s: changed(s.products, (..., slice(2)))}, {}),
         ("short-sequence", CONV, {"kept": lambda s: changed(s.kept, slice(s.first - s.end))}, {}),
         ("ignored-silu", CONV, {"silu": False}, {}),
+        ("overflow", CONV, {"activated": _silu_by_exp}, {"exponents": [8, 8]}),
+        ("overflow", CHUNKED, {"decays": _masked_after_exp}, {"probe": "counting", "seed": 1}),
         ("wrong-group", CHUNKED, {"group": torch.arange(4) % 2}, {}),
         (
             "misordered-dt-bias",
@@ -77,6 +87,15 @@ def test_an_exact_probe_tells_one_wrong_unit_at_the_end_of_16384_tokens(plain, f
     with pytest.raises(Violation) as caught:
         caller.op.judge(inputs, outputs)
     assert "whose first wrong token is 16,383" in caught.value.facts
+
+
+def test_only_the_zeros_of_a_sequence_without_a_state_may_have_either_sign():
+    caller = bench_for(CONV, {"initial": lambda s: s.stored * s.known})
+    inputs = inputs_of(caller.op, fresh=[0])
+    assert caller.call(inputs)["state"][0, :, :3].signbit().any()
+    zeros = inputs.having(x=torch.full_like(inputs.tensors["x"], -0.0))
+    with pytest.raises(Violation, match="expected exactly -0"):
+        bench_for(CONV, {"kept": lambda s: s.kept + 0}).call(zeros)
 
 
 def test_dripping_shows_a_state_that_is_rounded_between_chunks():

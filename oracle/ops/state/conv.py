@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from random import Random
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from oracle.core.caller import Caller
+from oracle.core.compare import Score
+from oracle.core.expectations import Outputs
+from oracle.core.explain import investigate
 from oracle.core.formats import FORMATS, Precision
+from oracle.core.op import Explanation
 from oracle.core.stream import Stream
+from oracle.core.violation import Violation
+from oracle.ops.state import batch
 from oracle.ops.state.definition import recurrence
 from oracle.ops.state.op import StateOp
+from oracle.ops.state.overflow import overflow
 from oracle.reference import conv
+from oracle.spec.case import Tensors
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -174,3 +184,22 @@ class CausalConv(StateOp):
     sliding = True
     limits: ClassVar[Mapping[str, int]] = {"channels": 16384}
     draw_exponents = staticmethod(draw_exponents)
+
+    def judge(self, inputs: Tensors[StateCase], outputs: Outputs) -> Score:
+        """The zeros that a sequence without a state starts from may have either sign."""
+        runs = batch.runs(inputs) if inputs.case.fresh else []
+        state, slots = outputs["state"].clone(), batch.written(runs)
+        for run in runs:
+            first, (slot, *_) = next(iter(run.stores.items()))
+            if not run.start:
+                state[slots[slot], :, : max(inputs.case.state_shape[1] - first, 0)] += 0.0
+        return super().judge(inputs, {**outputs, "state": state})
+
+    def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
+        found = super().explain(violation, caller)
+        return found or investigate(self, violation, caller, partial(overflow, _milder))
+
+
+def _milder(case: StateCase) -> Iterator[tuple[StateCase, str]]:
+    yield case.having(silu=False), "It is in the SiLU, as when exp(y) is formed for a large y."
+    yield case.but(probe="normal", exponents=(0, 0)), "The same case passes with values near 1."

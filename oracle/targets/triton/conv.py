@@ -7,6 +7,7 @@ from torch import Tensor
 from oracle.declare import UsageError, kernel
 from oracle.targets.triton.common import (
     DTYPES,
+    INTERPRETER,
     ROW_PROMISES,
     chip_of,
     require_shapes,
@@ -14,7 +15,7 @@ from oracle.targets.triton.common import (
 )
 
 PROMISES = (*ROW_PROMISES, "chunk_invariant")
-_ROWS = 16  # the most in one step. Only the first such step reaches back into the state
+_ROWS = 8  # of one step of a prefill. Only the first step reaches back into the state
 _MOST_SPLITS = 64
 
 
@@ -54,15 +55,17 @@ def _launch(
     if state.dim() != 3 or state.shape[1] != channels or state.shape[2] < width - 1:
         wanted = f"[any, {channels}, {width - 1} or more]"
         raise UsageError(f"state must have shape {wanted}, not {list(state.shape)}")
+    chip = chip_of(x.device)
     columns = triton.next_power_of_2(state.shape[2] if drafts else width - 1)
-    rows = 1 if tokens <= seqs else 4 if tokens <= 4 * seqs else _ROWS
-    lanes = max(chip_of(x.device).tile_elements // max(rows, columns), 1)
-    lanes = min(lanes, triton.next_power_of_2(channels))
+    lanes = max(chip.tile_elements // max(_ROWS, columns), 1)
+    if chip is INTERPRETER:  # it pays for masked lanes, and a GPU for each further compilation
+        lanes = min(lanes, triton.next_power_of_2(channels))
     splits = min(tokens // max(seqs, 1) // (8 * _ROWS) + 1, _MOST_SPLITS)
     convolve[seqs, triton.cdiv(channels, lanes), splits](
-        x, x.stride(0), weight, weight.stride(0), bias, state, *state.stride(), state_slots,
-        query_start, has_state, num_accepted, out, out.stride(0), channels,
-        WIDTH=width, SILU=silu, ROWS=rows, COLUMNS=columns, LANES=lanes,
+        x, x.stride(0), weight, weight.stride(0), x if bias is None else bias,
+        state, *state.stride(), state_slots, query_start, has_state, num_accepted,
+        out, out.stride(0), channels, int(bias is not None), int(silu),
+        WIDTH=width, ROWS=1 if tokens <= seqs else _ROWS, COLUMNS=columns, LANES=lanes,
     )  # fmt: skip
 
 
@@ -71,9 +74,8 @@ def convolve(
     x: tl.tensor, x_stride: tl.int64, weight: tl.tensor, weight_stride: tl.int64, bias: tl.tensor,
     state: tl.tensor, slot_stride: tl.int64, channel_stride: tl.int64, column_stride: tl.int64,
     state_slots: tl.tensor, query_start: tl.tensor, has_state: tl.tensor, num_accepted: tl.tensor,
-    out: tl.tensor, out_stride: tl.int64, channels: tl.int32,
-    WIDTH: tl.constexpr, SILU: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, LANES: tl.constexpr,
+    out: tl.tensor, out_stride: tl.int64, channels: tl.int32, has_bias: tl.int32, silu: tl.int32,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     """The splits of a sequence take its steps in turn. Split 0 alone reads and writes the slot."""
     seq, split = tl.program_id(0), tl.program_id(2)
@@ -87,18 +89,18 @@ def convolve(
     # Token -1 is the last that the slot holds or, after drafts, the last that was accepted.
     accepted = 1 if num_accepted is None else tl.load(num_accepted + seq)
     past = state + (WIDTH - 2 + accepted) * column_stride
+    shift = tl.load(bias + channel, live & (has_bias != 0), other=0.0).to(tl.float32)
 
     for step in range(split * ROWS, length, tl.num_programs(2) * ROWS):
         token = step + tl.arange(0, ROWS)[:, None]
-        y = tl.zeros((ROWS, LANES), tl.float32)
-        if bias is not None:
-            y += tl.load(bias + channel, live, other=0.0).to(tl.float32)
+        y = tl.broadcast_to(shift, (ROWS, LANES))
         for tap in tl.static_range(WIDTH):
             at = token + (tap + 1 - WIDTH)
             h = inputs(at, token < length, x, x_stride, live, past, column_stride, known)
             factor = tl.load(weight + channel * weight_stride + tap, live, other=0.0)
             y = tl.fma(h.to(tl.float32), factor.to(tl.float32), y)
-        y = y * tl.sigmoid(y) if SILU else y
+        if silu != 0:
+            y *= tl.sigmoid(y)
         tl.store(out + (first + token) * out_stride + channel, y, live & (token < length))
 
     if (split == 0) & (length > 0):

@@ -12,6 +12,7 @@ from oracle.targets.triton.common import (
     DTYPES,
     INTERPRETER,
     ROW_PROMISES,
+    Chip,
     chip_of,
     require_shapes,
     unspecialised_jit,
@@ -60,16 +61,27 @@ def _launch(
     )  # fmt: skip
     if heads % groups:
         raise UsageError(f"the {groups} groups of b do not divide the {heads} heads of x")
-    chip, cells = chip_of(x.device), triton.next_power_of_2(size)
-    rows = max(1, (_INTERPRETED_ELEMENTS if chip is INTERPRETER else chip.tile_elements) // cells)
-    lanes = min(rows, triton.next_power_of_2(head))
-    together = min(rows // lanes, triton.next_power_of_2(heads))
+    together, lanes, cells = _tile(chip_of(x.device), heads, head, size)
+    # What is missing gets a stand-in that is never read, so that one compiled kernel serves all.
+    given = [int(each is not None) for each in (dt_bias, skip, gate)]
+    dt_bias, skip = (a if each is None else each for each in (dt_bias, skip))
+    gate = x if gate is None else gate
     scan[seqs, triton.cdiv(heads, together), triton.cdiv(head, lanes)](
         x, *x.stride()[:2], dt, dt.stride(0), a, b, *b.stride()[:2], c, *c.stride()[:2], dt_bias,
-        skip, gate, *(x if gate is None else gate).stride()[:2], out, *out.stride()[:2],
+        skip, gate, *gate.stride()[:2], *given, out, *out.stride()[:2],
         state, *state.stride()[:3], slots, slots.stride(0), query_start, has_state, num_accepted,
-        heads, heads // groups, HEAD=head, SIZE=size, HEADS=together, LANES=lanes, CELLS=cells,
+        heads, heads // groups, head, size, HEADS=together, LANES=lanes, CELLS=cells,
     )  # fmt: skip
+
+
+def _tile(chip: Chip, heads: int, head: int, size: int) -> tuple[int, int, int]:
+    """The heads, lanes and cells of one program. On a GPU they depend on N alone."""
+    cells = triton.next_power_of_2(size)
+    if chip is not INTERPRETER:
+        return 1, max(1, min(16, chip.tile_elements // cells)), cells
+    rows = max(1, _INTERPRETED_ELEMENTS // cells)
+    lanes = min(rows, triton.next_power_of_2(head))
+    return min(rows // lanes, triton.next_power_of_2(heads)), lanes, cells
 
 
 @unspecialised_jit
@@ -78,12 +90,12 @@ def scan(
     a: tl.tensor, b: tl.tensor, b_stride: tl.int64, b_group_stride: tl.int64,
     c: tl.tensor, c_stride: tl.int64, c_group_stride: tl.int64, dt_bias: tl.tensor, skip: tl.tensor,
     gate: tl.tensor, gate_stride: tl.int64, gate_head_stride: tl.int64,
+    has_bias: tl.int32, has_skip: tl.int32, has_gate: tl.int32,
     out: tl.tensor, out_stride: tl.int64, out_head_stride: tl.int64,
     state: tl.tensor, slot_stride: tl.int64, head_stride: tl.int64, lane_stride: tl.int64,
     slots: tl.tensor, slots_stride: tl.int64, query_start: tl.tensor, has_state: tl.tensor,
-    num_accepted: tl.tensor, heads: tl.int32, group_size: tl.int32,
-    HEAD: tl.constexpr, SIZE: tl.constexpr,
-    HEADS: tl.constexpr, LANES: tl.constexpr, CELLS: tl.constexpr,
+    num_accepted: tl.tensor, heads: tl.int32, group_size: tl.int32, head_size: tl.int32,
+    size: tl.int32, HEADS: tl.constexpr, LANES: tl.constexpr, CELLS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program holds [HEADS, LANES, CELLS] of one sequence's state."""
     seq = tl.program_id(0)
@@ -94,9 +106,9 @@ def scan(
     # Heads and lanes past the end repeat the last one, so only stores need their mask.
     heads_here = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None, None]
     lanes_here = tl.program_id(2) * LANES + tl.arange(0, LANES)[None, :, None]
-    head, lane = tl.minimum(heads_here, heads - 1), tl.minimum(lanes_here, HEAD - 1)
+    head, lane = tl.minimum(heads_here, heads - 1), tl.minimum(lanes_here, head_size - 1)
     cell = tl.arange(0, CELLS)[None, None, :]
-    live, real = (heads_here < heads) & (lanes_here < HEAD), cell < SIZE
+    live, real = (heads_here < heads) & (lanes_here < head_size), cell < size
     x, dt = x + head * x_head_stride + lane, dt + head
     b += head // group_size * b_group_stride + cell
     c += head // group_size * c_group_stride + cell
@@ -108,8 +120,8 @@ def scan(
     s = tl.load(state + slot * slot_stride, known, other=0.0).to(tl.float32)
     tl.debug_barrier()  # every thread has read the slot before any writes it
     rate = tl.load(a + head)
-    shift = 0.0 if dt_bias is None else tl.load(dt_bias + head)
-    direct = 0.0 if skip is None else tl.load(skip + head)
+    shift = tl.load(dt_bias + head, has_bias != 0, other=0.0)
+    direct = tl.load(skip + head, has_skip != 0, other=0.0)
     for row in range(first, end):
         d = softplus(tl.load(dt + row * dt_stride).to(tl.float32) + shift)
         value = tl.load(x + row * x_stride).to(tl.float32)
@@ -117,7 +129,7 @@ def scan(
         query = tl.load(c + row * c_stride, real, other=0.0).to(tl.float32)
         s = tl.fma(s, tl.exp(rate * d), d * value * key)
         y = tl.sum(s * query, 2, keep_dims=True) + direct * value
-        if gate is not None:
+        if has_gate != 0:
             z = tl.load(gate + row * gate_stride + head * gate_head_stride + lane).to(tl.float32)
             y *= z * tl.sigmoid(z)
         tl.store(out + row * out_stride, y, live)

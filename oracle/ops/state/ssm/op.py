@@ -4,18 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from random import Random
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
+from oracle.core.caller import Caller
 from oracle.core.expectations import Expectations, Within
+from oracle.core.explain import investigate
 from oracle.core.formats import Precision
-from oracle.core.op import Condition, Config
+from oracle.core.op import Condition, Config, Explanation
 from oracle.core.sizes import Size, chance, counted
+from oracle.core.violation import Violation
 from oracle.ops.state import batch
 from oracle.ops.state.definition import recurrence
 from oracle.ops.state.op import StateOp
+from oracle.ops.state.overflow import overflow
 from oracle.ops.state.ssm import probes
 from oracle.ops.state.ssm.bound import bounds
 from oracle.ops.state.ssm.mistakes import SLIPS
@@ -128,6 +133,10 @@ class Ssm(StateOp[SsmCase]):
             "state": replace(state, judged=fits.expand(len(state.values), -1)),
         }
 
+    def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
+        found = super().explain(violation, caller)
+        return found or investigate(self, violation, caller, partial(overflow, _milder))
+
     def conditions(self, case: SsmCase) -> Iterator[Condition[SsmCase]]:
         yield from super().conditions(case)
         if case.steps == "wide":
@@ -142,3 +151,10 @@ class Ssm(StateOp[SsmCase]):
         sizes = case.sizes
         heads = f"{counted(sizes['q_heads'], 'head')} of {sizes['head_size']}"
         return [f"{heads} in {counted(sizes['groups'], 'group')}", f"N {sizes['state_size']}"]
+
+
+def _milder(case: SsmCase) -> Iterator[tuple[SsmCase, str]]:
+    yield case.but(wide_gate=False), "It is in the gate's SiLU: the case passes with gates near 1."
+    yield case.but(exponents=(0, 0)), "The same case passes with x and the state near 1."
+    weak = case.but(probe="normal", steps="usual", decay="weak")
+    yield weak, "It passes with small steps and weak decay, as when exp(-a d) is formed."

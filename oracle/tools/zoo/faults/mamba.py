@@ -49,7 +49,8 @@ _OPERANDS = _in_dtype("scores", "incoming", "keys")
 # fmt: off
 CONV.but(dtypes=DTYPES, padding_slot=-1).honest("conv_rounded_products", **_in_dtype("products"),
     activated=lambda s: s.y / (1 + (-LOG2_E * s.y).exp2()) if s.silu else s.y)
-CONV.but(padding_slot=0).honest("conv_rounded_sum", **_in_dtype("y"))
+CONV.but(padding_slot=0, assumes=["finite_unused_slots"]).honest("conv_rounded_sum",
+    initial=lambda s: s.stored * s.known, **_in_dtype("y"))
 CONV_DRAFTS.but(padding_slot=0).honest("conv_drafts", **_in_dtype("products"))
 STEPWISE.but(without="query_start", dtypes=DTYPES, padding_slot=0).honest("ssm_decode", d=_adding_1)
 SSM_DRAFTS.but(padding_slot=-1).honest("ssm_drafts")
@@ -61,7 +62,7 @@ CONV.fault("conv_taps_reversed", kind.MATHS, "misordered-taps", 1,
     weight=lambda s: s.weight.flip(1))
 CONV.fault("conv_restarts_at_256", kind.EDGE, "lost-state", 257,
     windows=lambda s: _restarted(s, 256))
-CONV.fault("conv_short_sequence_drops_state", kind.ODD, "short-sequence", 1,
+CONV.fault("conv_short_sequence_drops_state", kind.ODD, "short-sequence prefix", 1,
     kept=lambda s: changed(s.kept, slice(max(len(s.kept) - (s.end - s.first), 0))))
 CONV.fault("conv_silu_overflows", kind.RANGE, "overflow", 1, when=lambda s: s.silu,
     activated=lambda s: s.y * s.y.exp() / (1 + s.y.exp()))
@@ -75,9 +76,7 @@ CHUNKED.fault("ssm_softplus_stops_at_20", kind.RANGE, "clamped-step", 1,
     d=lambda s: s.d.clamp(max=20))
 CHUNKED.fault("ssm_masks_after_exp", kind.RANGE, "overflow", 2,
     decays=lambda s: s.gaps.exp() * torch.ones_like(s.gaps).tril())
-CHUNKED.fault("ssm_last_row_of_257_not_stored", kind.EDGE, "early-state", 257,
-    final=lambda s: s.incoming if (s.end - s.first) % 256 == 1 < s.end - s.first else s.final)
-CHUNKED.fault("ssm_carries_16_bits", kind.RANGE, "narrow-arithmetic narrow-state", chunk=16,
-    **_in_dtype("carried"))
+CHUNKED.fault("ssm_lone_last_row_not_stored", kind.EDGE, "early-state", 65,
+    final=lambda s: s.incoming if (s.end - s.first) % 64 == 1 < s.end - s.first else s.final)
 SSM_DRAFTS.fault("ssm_starts_one_draft_late", kind.MATHS, "wrong-draft", 1,
     accepted=lambda s: min(s.accepted + 1, len(s.slots)))
