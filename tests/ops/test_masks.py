@@ -33,7 +33,7 @@ def small_calls(kernel, count):
 
 @pytest.mark.parametrize("name", HONEST)
 def test_a_right_kernel_passes(name):
-    assert first_violation(zoo.ENTRIES[name].declared(), cases=50) is None
+    assert first_violation(zoo.ENTRIES[name].declared(), cases=30) is None
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from random import Random
+from typing import cast
 
 from torch import Tensor
 
@@ -279,8 +280,8 @@ class PagedAttention(AttentionJudge[A]):
         )
         v = v if v.numel() else k  # a latent cache's values are the first lanes of its keys
         outline = self.outline(q, k, v, arguments)
-        sides = self.adopt_sides(outline.case.but(page_size=k.shape[1]), len(k), arguments)
-        return adopt.gathered(outline, q, sides)
+        case = cast(A, outline.case.but(page_size=k.shape[1]))
+        return adopt.gathered(outline, q, self.adopt_sides(case, len(k), arguments))
 
     def outline(
         self, q: Tensor, k: Tensor, v: Tensor, arguments: Mapping[str, object]

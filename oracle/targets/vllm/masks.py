@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from oracle.declare import kernel
-from oracle.targets.vllm.attention import ACCEPTS, TABLE, attend, split_buffers
+from oracle.targets.vllm.attention import ACCEPTS, TABLE, plain_q, split_buffers
 from oracle.targets.vllm.common import HALVES, PAGES, homes, launcher
 
 unified = functools.partial(kernel, "paged_attention", dtypes=HALVES, page_sizes=PAGES)
@@ -16,8 +16,8 @@ unified = functools.partial(kernel, "paged_attention", dtypes=HALVES, page_sizes
 def causal(q: Tensor) -> Callable[..., None]:
     """`attend` with nothing quantised, and no ALiBi."""
     one = torch.ones(1, device=q.device)
-    scales = {"k_scale_tensor": one, "v_scale_tensor": one, "q_scale": 1.0, "q_scale_tensor": None}
-    return functools.partial(attend, q, causal=True, alibi_slopes=None, **scales)
+    unscaled = functools.partial(plain_q, k_scale_tensor=one, v_scale_tensor=one)
+    return functools.partial(unscaled, q, causal=True, alibi_slopes=None)
 
 
 def fit_the_window(

@@ -48,7 +48,7 @@ SPANS.fault("window_always_cuts_spans", kind.IGNORED, "misordered-spans missed-k
     opened=lambda s: s.together & s.near)
 SPANS.fault("window_never_cuts_spans", kind.IGNORED, "ignored-window-cuts-spans stale-window", 2,
     opened=lambda s: s.together)
-SPANS.fault("spans_see_each_other", kind.WINDOW, "extra-key", 4,
+SPANS.fault("spans_see_each_other", kind.WINDOW, "extra-key", 3,
     together=lambda s: s.holds_query.any(1, keepdim=True) & s.holds_key.any(0))
 SPANS.fault("span_ends_with_tile", kind.EDGE, "missed-key", 65,
     opened=lambda s: s.opened & (s.j // 64 <= s.p // 64))
