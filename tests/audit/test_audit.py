@@ -10,7 +10,7 @@ import torch
 
 from oracle.cli.audit import exit_code, parse_seeds
 from oracle.core.results import MATCHES, Finding, Trial
-from oracle.declare import UsageError
+from oracle.declare import UsageError, declaration
 from oracle.tools.audit import baselines, grids, table, trials
 from oracle.tools.zoo import ENTRIES, KINDS
 
@@ -124,9 +124,20 @@ def test_the_baselines_catch_gross_faults_and_miss_those_off_their_grid(name, fa
     assert baselines.failed(None, name, "cpu") == failed
 
 
-@pytest.mark.parametrize("name", [name for name, entry in ENTRIES.items() if not entry.kind])
+WITH_GRID = [
+    name
+    for name, entry in ENTRIES.items()
+    if not entry.kind and grids.has_grid(declaration(entry.declared()))
+]
+
+
+@pytest.mark.parametrize("name", WITH_GRID)
 def test_each_grid_begins_with_a_call_on_which_an_honest_kernel_is_within_tolerance(
     name, monkeypatch
 ):
     monkeypatch.setattr(baselines, "grid", lambda kernel: [next(grids.grid(kernel))])
     assert baselines.FIXED not in baselines.failed(None, name, "cpu")
+
+
+def test_a_kernel_without_a_grid_is_in_no_count_of_the_baselines():
+    assert len(WITH_GRID) >= 43 and baselines.failed(None, "delta_stepwise", "cpu") is None

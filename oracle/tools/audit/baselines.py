@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from oracle.declare import declaration
-from oracle.tools.audit.grids import Arguments, grid
+from oracle.tools.audit.grids import Arguments, grid, has_grid
 from oracle.tools.zoo import ENTRIES
 
 FIXED, RELATIVE = BASELINES = ("atol 0.015", "3 x PyTorch")
@@ -28,11 +28,16 @@ _WRITTEN = {
 }
 
 
-def failed(_service: object, name: str, device: str) -> list[str]:
-    """The baselines that this kernel fails. It runs in a worker, since a kernel may crash."""
+def failed(_service: object, name: str, device: str) -> list[str] | None:
+    """The baselines that this kernel fails, or None if it has no grid.
+
+    It runs in a worker, since a kernel may crash.
+    """
     entry = ENTRIES[name]
     kernel = declaration(entry.declared())
     assert kernel
+    if not has_grid(kernel):
+        return None
     exact = entry.plain.function({})
     plain = entry.plain.function({"real": _own_dtype, "partition_size": 2**30})
     written = ("out", "lse", *_WRITTEN.get(kernel.op, ()))

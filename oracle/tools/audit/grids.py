@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from oracle.declare import Kernel
-from oracle.reference.layouts import to_layout
+from oracle.declare import FOUR_BITS, Kernel
+from oracle.reference.layouts import LAYOUTS, to_layout
 
 Arguments = dict[str, Any]
 
@@ -46,6 +46,16 @@ class Point(NamedTuple):
         q = self.normal(tokens, self.q_heads, self.head)
         k, v = self.normal(2, tokens, self.kv_heads, self.head)
         return {"q": q, "k": k, "key": k, "value": v}
+
+
+def has_grid(kernel: Kernel) -> bool:
+    """Whether a grid has the kernel's op, its kind of cache, and every argument that it names."""
+    options = kernel.options
+    usual_cache = options.layout in LAYOUTS and set(FOUR_BITS).isdisjoint(options.cache_dtypes)
+    if kernel.op not in _GRIDS or not usual_cache or options.value_sizes or options.query_lens:
+        return False
+    first = next(_GRIDS[kernel.op](Point(kernel, torch.float32, torch.float32, *HEADS[0])))
+    return first.keys() >= set(kernel.wants)
 
 
 def grid(kernel: Kernel) -> Iterator[Arguments]:

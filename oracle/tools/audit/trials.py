@@ -125,7 +125,7 @@ def _examine(
     )
 
 
-def _baselines(candidate: FoundKernel) -> list[str]:
+def _baselines(candidate: FoundKernel) -> list[str] | None:
     with Worker(replace(candidate.runnable, name=None)) as worker:
         try:
             return worker.call(baselines.failed, candidate.report.name, str(candidate.device))
