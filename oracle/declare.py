@@ -78,6 +78,7 @@ class Options:
     layout: str = "nhd"
     head_sizes: tuple[int, ...] = ()
     value_sizes: tuple[int, ...] = ()
+    state_sizes: tuple[int, ...] = ()
     page_sizes: tuple[int, ...] = ()
     query_lens: tuple[int, ...] = ()
     heads: tuple[tuple[int, int], ...] = ()
@@ -346,6 +347,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "layout": lambda name: str(name).lower(),
     "head_sizes": _each(lambda size: _size(size, MAX_HEAD_SIZE)),
     "value_sizes": _each(lambda size: _size(size, MAX_HEAD_SIZE)),
+    "state_sizes": _each(lambda size: _size(size, MAX_HEAD_SIZE)),
     "page_sizes": _each(lambda size: _size(size, MAX_PAGE_SIZE)),
     "query_lens": _each(lambda count: _size(count, MAX_QUERY_LEN)),
     "heads": _each(_head_pair),

@@ -36,6 +36,7 @@ OPTIONS = {
     "cache_dtype": "cache_dtypes",
     "head_size": "head_sizes",
     "value_size": "value_sizes",
+    "state_size": "state_sizes",
     "page_size": "page_sizes",
     "query_len": "query_lens",
     "heads": "heads",
