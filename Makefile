@@ -4,6 +4,8 @@ VENV ?= .venv
 # The release that CI tests. `make TORCH=torch check` takes the newest instead.
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
+# Every worker would otherwise compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 # The targets of the CPU rows of ci/matrix.toml, and where their reports go.
 CPU_ROWS := triton pallas vllm@0.35.0 sglang@1.0.1 torch cuda openvino@2026.5.1
 kernels.vllm@0.35.0 := paged_attention cache_write merge_states

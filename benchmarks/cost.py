@@ -1,5 +1,7 @@
 """What a check costs: `python benchmarks/cost.py` on a CPU, and with `--gpu` on a GPU.
 
+`--ops` measures a plain kernel of each op besides attention. Any other word picks rows by name.
+
 Each row is one run of the command in a new process, start-up included, with an empty Triton cache.
 Memory is sampled ten times a second over the command and all its workers.
 """
@@ -20,6 +22,11 @@ CPU = {
     "a gross fault, to its finding": ["--target", f"{PLAIN}:unscaled", "--fail-fast"],
     "`pallas` interpreted, standard": ["--target", "pallas"],
 }
+# One plain torch kernel of the zoo for each further op.
+ZOO = """delta_chunks_of_64 delta_stepwise conv_rounded_products ssm_chunks_of_256 top_k indexer
+masks_online_64 sparse_mla narrow_v nvfp4_write token_scales_attention mrope_in_the_dtype
+norm_rope_rounds_once gated_norm_every_rounding merge_many_online slot_mapping key_slots"""
+OPS = {f"`{name}`, standard": ["--target", f"oracle.tools.zoo:{name}"] for name in ZOO.split()}
 GPU = {"`triton` attention, standard": ["--target", "triton:paged_attention", "--require-hardware"]}
 
 
@@ -57,8 +64,9 @@ def measure(flags: list[str], memory: bool) -> str:
 
 if __name__ == "__main__":
     on_gpu = "--gpu" in sys.argv
-    rows = {name: measure(flags, not on_gpu) for name, flags in (GPU if on_gpu else CPU).items()}
+    runs = GPU if on_gpu else OPS if "--ops" in sys.argv else CPU
     print("| Run | Verdict | Cases | Seconds | Peak GB | Peak GB, summing each process's RSS |")
     print("|---|---|---|---|---|---|")
-    for name, row in rows.items():
-        print(f"| {name} | {row} |")
+    for name, flags in runs.items():
+        if all(word in name for word in sys.argv[1:] if not word.startswith("--")):
+            print(f"| {name} | {measure(flags, not on_gpu)} |", flush=True)

@@ -23,11 +23,13 @@ class Harness:
     """`with Harness(kernel) as harness: harness.check(case)`, for the cases of `oracle.strategies`.
 
     The kernel runs as under `oracle check`: guarded, judged, and in an interpreter if need be.
+    Harnesses that are given one `fork_server` import torch only once.
     """
 
-    def __init__(self, target: object) -> None:
+    def __init__(self, target: object, fork_server: ForkServer | None = None) -> None:
         with contextlib.ExitStack() as stack:
-            found = KernelFinder(stack.enter_context(ForkServer()), Settings()).candidates([target])
+            fork_server = fork_server or stack.enter_context(ForkServer())
+            found = KernelFinder(fork_server, Settings()).candidates([target])
             if len(found) != 1 or not found[0].spec:
                 raise UsageError(found[0].report.reason if len(found) == 1 else "name one kernel")
             self._kernel = found[0].report

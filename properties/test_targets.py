@@ -17,6 +17,7 @@ import oracle
 from oracle.core import registry
 from oracle.core.laws import laws_of
 from oracle.declare import declaration
+from oracle.engine.fork_server import ForkServer
 
 ON_GPU = torch.cuda.is_available()
 NEEDS = {"triton": "triton", "pallas": "jax", "cuda": "cuda"}
@@ -51,12 +52,12 @@ def every_law():
 @pytest.fixture(scope="module")
 def harness_of():
     """A kernel's laws come one after another and share its worker, which the next kernel ends."""
-    with ExitStack() as stack:
+    with ForkServer() as fork_server, ExitStack() as stack:
 
         @lru_cache(maxsize=1)
         def harness(kernel):
             stack.close()
-            return stack.enter_context(oracle.Harness(kernel))
+            return stack.enter_context(oracle.Harness(kernel, fork_server))
 
         yield harness
 
