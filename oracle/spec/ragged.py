@@ -13,7 +13,7 @@ from torch import Tensor
 
 from oracle.core.case import require, require_range
 from oracle.core.op import Condition
-from oracle.core.sizes import Size, chance, counted, edgy
+from oracle.core.sizes import Size, chance, counted, edgy, fewer
 from oracle.spec.case import DefinedCase, Tensors
 from oracle.spec.op import DefinedOp
 from oracle.spec.shrinking import Batch, listed_in_words, size_in_words, smaller_batches
@@ -100,7 +100,7 @@ class RaggedOp(DefinedOp[R]):
     def conditions(self, case: R) -> Iterator[Condition[R]]:
         ones = [(1, *each[1:]) for each in case.batch]
         if 0 in case.segments:
-            full = case.with_batch([each for each in case.batch if each[0]] or ones[:1])
+            full = case.with_batch([(length or 1, *others) for length, *others in case.batch])
             yield Condition("empty_sequence", "an empty sequence", full, "no_empty_sequences")
         if case.padding:
             unpadded = case.with_batch(case.batch, 0)
@@ -127,7 +127,7 @@ class RaggedOp(DefinedOp[R]):
     def smaller(self, case: R) -> Iterator[tuple[str, R]]:
         for move, batch in smaller_batches(case.batch, self.members):
             yield move, case.with_batch(batch)
-        for (padding,) in (each[0] for _, each in smaller_batches([(case.padding,)], ["rows"])):
+        for padding in fewer(case.padding):
             yield "padding", case.with_batch(case.batch, padding)
         yield from super().smaller(case)
 

@@ -95,13 +95,16 @@ class Shrinking(Drawing[D]):
 
 
 def smaller_batches(batch: Batch, members: Sequence[str]) -> Iterator[tuple[str, Batch]]:
-    """Fewer entries, and then smaller numbers: in all entries at once, and in each alone."""
+    """Fewer entries, and then smaller numbers: in all entries at once, and in each alone.
+
+    The first member is a length, which stays above 0: an empty entry is a hazard of its own.
+    """
     yield from (("sequences", fewer_entries) for fewer_entries in sublists(batch))
     for m, member in enumerate(members):
-        for most in fewer(max((each[m] for each in batch), default=0), 0):
+        for most in fewer(max((each[m] for each in batch), default=0), int(not m)):
             yield member, [(*x[:m], min(x[m], most), *x[m + 1 :]) for x in batch]
         for s, x in enumerate(batch if 1 < len(batch) <= _SHOWN else ()):
-            for less in fewer(x[m], 0):
+            for less in fewer(x[m], int(not m)):
                 yield f"{member} {s}", [*batch[:s], (*x[:m], less, *x[m + 1 :]), *batch[s + 1 :]]
 
 

@@ -23,7 +23,8 @@ def wrong_merge(diagnosis: Diagnosis) -> Explanation | None:
     case = diagnosis.case
     plain = case.but(tokens=9, gap=3, probe="normal", exponents=(0, 0))
     full = plain.but(level=0, empty=type(case.empty)())
-    calls = diagnosis.calls([case.but(seed=case.seed + 1)], [plain, full])
+    apart = full.but(gap=16, exponents=(-6, 6))  # so that a light part shows
+    calls = diagnosis.calls([case.but(seed=case.seed + 1)], [plain, full, apart])
     return _base(diagnosis, calls) or _overflow(diagnosis, calls) or _weights(diagnosis, calls)
 
 
@@ -61,7 +62,7 @@ def _weights(diagnosis: Diagnosis, calls: list[Call]) -> Explanation | None:
     if not any(call.wrong for call in outs):
         return Explanation("lse-value", "The output is right, and the LSE is not.")
     hypotheses = [diagnosis.changed(*each) for each in _mistakes(calls[0].inputs)]
-    return agreed(survivors(hypotheses, outs)) if outs[0].wrong else None
+    return agreed(survivors(hypotheses, outs))
 
 
 def _mistakes(states: Tensors) -> Iterator[tuple[Explanation, Callable[[Tensors], Tensors]]]:

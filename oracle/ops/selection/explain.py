@@ -29,7 +29,7 @@ def wrong_picks(diagnosis: Diagnosis) -> Explanation | None:
     if not diagnosis.first:
         return None
     case, op = diagnosis.case, diagnosis.op
-    longer = [(n + case.sizes["k"] + 40, start) for n, start in case.batch[:2] * 2]
+    longer = [(2 * n + case.sizes["k"] + 41, start) for n, start in case.batch[:2] * 2]
     wide = case.with_batch(longer, 3).but(exponents=(0, 0))
     others = [wide.but(probe=probe) for probe in ("normal", "crowded", "tied", "subnormal")]
     calls = diagnosis.calls([case.but(seed=case.seed + 1)], others)

@@ -72,6 +72,9 @@ def draw_batch(rng: Random, k: int, size: Size, shifted: bool) -> Batch:
     lengths[rng.randrange(rows)] = longest
     if chance(rng, 0.15):
         lengths = [max(longest - row, 1) for row in reversed(range(rows))]
+    if not size.extreme and longest < 4 * k + 300 and chance(rng, 0.15):
+        lengths += rng.sample([max(k - 1, 1), k, k + 1], 3)
+    rows = len(lengths)
     room = max(scores // rows - longest, 40)
     if size.extreme == "columns" and rows == 1 and longest < MOST_LENGTH:
         room = max(room, longest)

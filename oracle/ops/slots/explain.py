@@ -35,7 +35,7 @@ def wrong_slots(diagnosis: Diagnosis) -> Explanation | None:
     if not diagnosis.first:
         return None
     case = diagnosis.case
-    later = 2 * case.sizes["page_size"] + 1
+    later = 2 * case.sizes["page_size"]
     longer = case.with_batch([(n + 40, first + later) for n, first in case.batch][:2] * 2)
     calls = [x for x in diagnosis.calls([case.but(seed=case.seed + 1)], [longer]) if x.wrong]
     if not any(_wrong_rows(call, _tokens(call.inputs)).any() for call in calls):

@@ -62,6 +62,7 @@ KEYS.fault("empty_sequences_not_counted", kind.EMPTY, "empty-sequence",
     page=lambda s: s.block_table[s.seq.unique(return_inverse=True)[1], s.column].long())
 KEYS.fault("offset_by_mask", kind.ODD, "odd-page-size",
     within=lambda s: s.position & s.page_size - 1)
-KEYS.fault("key_index_16_bits", kind.OVERFLOW, "", index=lambda s: wrap(s.index, 16, signed=False))
+KEYS.fault("key_index_16_bits", kind.OVERFLOW, "wrapped-offset",
+    index=lambda s: wrap(s.index, 16, signed=False))
 MAPPING.fault("slot_table_kept_from_last_call", kind.HISTORY, "previous-call",
     **remembered("block_table"))
