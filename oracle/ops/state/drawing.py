@@ -95,7 +95,7 @@ class StateDrawing(Declared[S]):
             tokens = size.work // (4 * self.tiles(case))
             seqs = tokens // 3
         else:
-            tokens = size.work * 4 // 3 // (elements + _TOKEN_OVERHEAD)
+            tokens = size.work // (elements + _TOKEN_OVERHEAD)
             seqs = size.work * 3 // 2 // (4 * elements + _SEQUENCE_OVERHEAD)
         seqs = min(seqs, size.tokens, MOST_SEQS, _MOST_ELEMENTS // elements)
         return Allowance(seqs, min(tokens, size.tokens, MOST_TOKENS, _MOST_ELEMENTS // row))
@@ -218,7 +218,7 @@ def _ragged(rng: Random, size: Size, most: Allowance) -> list[int]:
         return [edgy(rng, each) for _ in range(_count(rng, size, most.seqs))]
     # The next edge is worth more than the allowance.
     if size.extreme == "length" and chance(rng, 0.25):
-        lens = [min((1 << longest.bit_length()) * rng.choice((1, 1, 2)) + 1, MOST_TOKENS)]
+        lens = [min((1 << longest.bit_length()) * rng.choice((1, 2)) + 1, MOST_TOKENS)]
     elif size.extreme == "length":
         lens = [utmost(rng, longest, CHUNKS)]
     elif not size.extreme and chance(rng, 0.2):

@@ -99,7 +99,9 @@ class RecordedState(
         entries = {
             name: torch.arange(size) + firsts.get(name, 0) for name, size in case.sizes.items()
         }
-        entries["tokens"] = torch.cat([*rows, torch.arange(case.stale_rows)])
+        live = torch.cat(rows)
+        stale = live[:1] if len(live) else torch.zeros(1, dtype=torch.long)  # any row will do
+        entries["tokens"] = torch.cat([live, stale.expand(case.stale_rows)])
         found = {}
         for name in self.holds(case):
             shape, seqs = self.signature.tensors[name], [[number for _, number in starts]]
