@@ -55,7 +55,8 @@ class OneKind(Narrowed[C, Inputs]):
         return found
 
     def _options(self) -> Options:
-        options, sizes = self.whole.options, {OPTIONS[x]: (y,) for x, y in self._listed().items()}
+        options = self.whole.options
+        sizes: dict[str, tuple[object, ...]] = {OPTIONS[x]: (y,) for x, y in self._listed().items()}
         others = set(options.dtypes) - set(sizes.get("dtypes", options.dtypes))
         if others & set(options.cache_dtypes):  # each stands for "not quantised" in its own dtype
             sizes["cache_dtypes"] = tuple(x for x in options.cache_dtypes if x not in others)

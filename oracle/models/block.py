@@ -62,7 +62,7 @@ class Block:
         moved = (head - head[0]).abs().amax(0) > 1e-5 * head.abs().max()
         if not (lanes := moved.nonzero().flatten().tolist()):
             return None
-        return Rope(len(lanes), lanes[0] > 0, called and called.interleaved)
+        return Rope(len(lanes), lanes[0] > 0, called.interleaved if called else None)
 
     def _indexer(self, attention: nn.Module) -> Indexer | None:
         if not (module := next(filter(is_an_indexer, attention.modules()), None)):

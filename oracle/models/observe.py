@@ -114,18 +114,17 @@ class Observer(Weightless):
             contextlib.ExitStack() as stand_ins,
         ):
             for family in set(map(_family, self.model.modules())):
-                stand_ins.enter_context(self._standing_in(family))
+                for name, function in self._stand_ins(family):
+                    stand_ins.enter_context(mock.patch.object(family, name, function))
             yield
 
-    def _standing_in(self, family: ModuleType) -> contextlib.AbstractContextManager:
+    def _stand_ins(self, family: ModuleType) -> Iterator[tuple[str, Callable[..., object]]]:
         """For the functions that a family's classes call for recurrences and for RoPE."""
-        found: dict[str, Callable[..., object]] = {}
-        for name, function in vars(family).items():
+        for name, function in list(vars(family).items()):
             if name in recurrent.READERS:
-                found[name] = functools.partial(self._step, name)
+                yield name, functools.partial(self._step, name)
             elif name.startswith("apply_rotary"):
-                found[name] = functools.partial(self._rotate, function)
-        return mock.patch.multiple(family, **found) if found else contextlib.nullcontext()
+                yield name, functools.partial(self._rotate, function)
 
     def _write(
         self, cache: cache_utils.Cache, k: Tensor, v: Tensor, index: int, *_: object, **__: object

@@ -16,7 +16,10 @@ from transformers import PreTrainedConfig
 from oracle.models.model import Attention
 from oracle.models.steps import Norm, Rope
 
-_ACTIVATIONS = {"silu": nn.functional.silu, "sigmoid": torch.sigmoid}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": nn.functional.silu,
+    "sigmoid": torch.sigmoid,
+}
 _AXES = (0, 1, 2)  # time, height and width
 
 

@@ -7,7 +7,7 @@ arguments have transformers' names, after the module that makes the call.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -107,7 +107,7 @@ def _scan_by_lane(
     return step, (out, torch.ones(1, *a.shape)) if named.get("return_last_state") else out
 
 
-def _first(oddities: dict[str, object]) -> str | None:
+def _first(oddities: Mapping[str, object]) -> str | None:
     return next((words for words, found in oddities.items() if found), None)
 
 

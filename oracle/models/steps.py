@@ -5,10 +5,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 
-def listed(start: str, phrases: dict[str, object]) -> str:
+def listed(start: str, phrases: Mapping[str, object]) -> str:
     """`start`, and those of the phrases that apply."""
     return ", ".join([start, *(phrase for phrase, applies in phrases.items() if applies)])
 

@@ -100,9 +100,8 @@ def _obstacle(kind: OneKind) -> str | None:
             return f"the op cannot have the model's sizes: {error}"
         if not (reason := kind.mismatch(case) or kind.whole.refusal(case)):
             return None
-    return (
-        f"{reason} for {kind.goal}" if "`supports`" in reason else reason.replace("case", "layer")
-    )
+    words = str(reason).replace("case", "layer")
+    return f"{words} for {kind.goal}" if "`supports`" in words else words
 
 
 class ManyKinds(Narrowed):

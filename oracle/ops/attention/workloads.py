@@ -22,7 +22,7 @@ def _lay_out(task: Task, sizes: Sequence[Size], topk: int | None = None) -> Layo
     gain = 28.0 if task.cache_dtype == "int8" else 1.0
     features = {"window": layer.window, "softcap": layer.softcap, "scale": layer.scale}
     # Sequences take turns with three contents, in pages of their own, so the reference is cheap.
-    case = task.paged(sizes) | features | {"variety": 3, "k_gain": gain, "v_gain": gain}
+    case = {**task.paged(sizes), **features, "variety": 3, "k_gain": gain, "v_gain": gain}
     if layer.sinks:
         case["sinks"] = [head % 8 / 2 for head in range(1, q_heads + 1)]
     if layer.alibi:

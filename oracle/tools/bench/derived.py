@@ -75,7 +75,8 @@ def _case(op: DefinedOp, wanted: Wanted, sizes: Mapping[str, int]) -> DefinedCas
     for name, axis in op.signature.axes.items():
         listed = op.declared_sizes(name) or axis.listed
         if members := axis.of.split():
-            named = [dict(zip(members, each, strict=True)) for each in sorted(listed, reverse=True)]
+            tuples = sorted((each for each in listed if isinstance(each, tuple)), reverse=True)
+            named = [dict(zip(members, each, strict=True)) for each in tuples]
             best = max(named, key=lambda each: len(each.items() & sizes.items()))
             values[name] = tuple(sizes.get(member, best[member]) for member in members)
         else:
