@@ -75,6 +75,8 @@ class OneKind(Narrowed[C, Inputs]):
         for axis, value in self._listed().items():
             if getattr(whole.options, OPTIONS[axis]) and value not in whole.axes()[axis]:
                 return f"the model has {axis} {value}, which `{OPTIONS[axis]}` does not list"
+            if value not in self.axes().get(axis, [value]):
+                return f"the model has {axis} {value}, which its layout cannot hold"
         if missing := self.lacking():
             return f"the model uses {' and '.join(missing)}, which it does not name"
         return None

@@ -8,6 +8,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor, nn
@@ -90,7 +91,8 @@ def with_axes(rope: Rope, table: nn.Module) -> Rope:
 def image_masks(config: PreTrainedConfig) -> Callable[[Attention], Attention]:
     """Gives a layer the spans of tokens that see each other, from the masks of the whole model."""
     family = type(config).__module__.replace(".configuration_", ".modeling_")
-    classes = vars(importlib.import_module(family)).values()
+    # A few configs have no classes of their own, and borrow another family's.
+    classes = vars(importlib.import_module(family)).values() if find_spec(family) else ()
     own = [x for x in classes if getattr(x, "config_class", None) is type(config)]
     makers = [x.create_masks_for_generate for x in own if "create_masks_for_generate" in vars(x)]
     if not any("block_sequence_ids" in inspect.getsource(each) for each in makers):

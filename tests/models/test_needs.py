@@ -31,7 +31,7 @@ NEEDS = {
         "indexer_logits: q_heads 64, kv_heads 1, head_size 128",
         "rope: heads (64, 1), head_size 64, rotary_factor 1.0",
         "top_k: k 2048, dtype float32",
-        "cache_write: heads (128, 1), head_size 512, value_size 64",
+        "cache_write: heads (128, 1), head_size 512, value_size 64, row 576",
         "rope: heads (128, 1), head_size 64, rotary_factor 1.0, interleaved",
         *(f"rms_norm: width {width}" for width in (7168, 1536, 512)),
     ],
@@ -127,6 +127,7 @@ def family(name, layers=4, **fields):
 
 GATES = "q k v state state_slots l2norm"
 BY_HEAD, BY_CHANNEL = f"{GATES} beta log_decay", f"{GATES} beta channel_log_decay"
+ROW = "key kv_cache slots"
 ROPE = "q k positions cos_sin"
 DECODE = "q kv_cache block_table seq_lens scale"
 KIMI, OLMO = family("kimi_linear", 5), family("olmo_hybrid")
@@ -146,6 +147,9 @@ ERNIE = family("ernie4_5_vl_moe_text", 1)
         (OLMO, idle("delta_rule", BY_HEAD), ["max_beta=2"]),
         (configs.NEMOTRON_H, idle("causal_conv", "x weight state silu"), ["uses bias"]),
         (configs.NEMOTRON_H, idle("rms_norm", "x weight gate gate_first"), [None, "group_size"]),
+        (configs.DEEPSEEK_3_2, idle("cache_write", ROW, layout="ds_656"), [None]),
+        (configs.DEEPSEEK_3_2, idle("cache_write", ROW, layout="ds_584"), ["head_size 576"]),
+        (configs.GEMMA_4, idle("cache_write", ROW, layout="ds_584"), ["has K and V"] * 2),
         (configs.LLAMA_4, idle("rope", ROPE), ["uses interleaved"]),
         (configs.QWEN_3_VL, idle("rope", f"{ROPE} sections"), [None, "uses section_style"]),
         (configs.QWEN_3_VL, idle("rope", f"{ROPE} axis_map"), [None, None]),
@@ -171,6 +175,10 @@ def test_a_kernel_serves_a_layer_only_with_its_features(config, kernel, reasons,
 )
 def test_what_no_op_computes_is_a_gap(config, gap, saved):
     assert gap in [each.gap for each in needs(read_model(saved(config))) if each.mixes]
+
+
+def test_a_config_that_borrows_another_familys_classes_is_read(saved):
+    assert read_model(saved(family("internlm3", 1))).attention
 
 
 def test_narrowing_hides_no_attribute_of_an_op():

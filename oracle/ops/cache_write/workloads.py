@@ -24,13 +24,13 @@ def _write(task: Task, sizes: Sequence[Size]) -> Layout:
 
 
 def _values(layer: Attention) -> Values | None:
-    """A latent row is written as its two pieces: the compressed lanes, and the rotary ones."""
+    """A latent row has two pieces: the compressed lanes, and the rotary ones."""
     k, v = layer.head_size, layer.value_size
     k, v = (v, k - v) if layer.cache == "latent" else (k, v)
-    if layer.cache == "tied" or not 0 < v <= k:
-        return None
-    return {"heads": layer.heads, "head_size": k, "value_size": v}
+    row = layer.head_size if layer.cache != "own" and layer.heads[1] == 1 else None
+    sizes: Values = {"heads": layer.heads, "head_size": k, "value_size": v, "row": row}
+    return sizes if 0 < v <= k else None
 
 
-PARTS = {"cache_write": Part("cache write", _values)}
+PARTS = {"cache_write": Part("cache write", _values, "oracle.ops.cache_write.one_kind:WriteKind")}
 WORKLOADS = [by_token("cache_write", 16384, _write)]
