@@ -101,6 +101,7 @@ def _run(searches: Iterable[Graded], total: int, settings: Settings, out: Output
     except KeyboardInterrupt:
         return Exit.INTERRUPTED
     finally:
+        results.sort(key=lambda each: (each.seed, each.name))
         _save(out, settings, results)
         done = f"{len(results):,} of {total:,} searches"
         print(f"{done} at {settings.effort} effort.\n\n{table.summary(results)}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import fnmatch
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
 
 from oracle.core.results import Finding, KernelReport, Recipe, Record
@@ -92,7 +92,7 @@ def audit(
                 for each in entries
             ]
             try:
-                yield from (each.result() for each in searches)
+                yield from (each.result() for each in as_completed(searches))
             finally:
                 threads.shutdown(wait=False, cancel_futures=True)
     finally:
