@@ -23,6 +23,7 @@ from oracle.ops.attention.batch import Batch
 from oracle.ops.attention.expected import Expected
 from oracle.ops.attention.op import PagedAttention
 from oracle.runtimes.frameworks import FRAMEWORKS
+from oracle.tools.audit.grids import has_grid
 from oracle.tools.zoo import ENTRIES, Entry
 from oracle.traffic import run, worker
 
@@ -46,6 +47,8 @@ LEFT_OUT = {
 def chosen() -> list[Entry]:
     left_out = " ".join(LEFT_OUT.values()).split()
     entries = [x for x in ENTRIES.values() if x.plain.op in OPS and x.name not in left_out]
+    # Those without a grid have a mask, a narrow V or a cache that the model does not have.
+    entries = [each for each in entries if has_grid(declaration(each.declared()))]
     entries = [each for each in entries if (each.tokens or 0) <= RECORDED_KEYS]
     return sorted(entries, key=lambda each: not each.kind)
 

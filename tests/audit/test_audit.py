@@ -35,10 +35,10 @@ def test_the_command_searches_each_kernel_on_each_seed(tmp_path, few_cases):
     assert done.returncode == 0, done.stderr
     results = json.loads(out.read_text())["results"]
     assert [(each["outcome"], each["seed"], each["baselines"]) for each in results] == [
-        ("passed", 3, []),
         ("caught", 3, []),
-        ("passed", 4, None),
+        ("passed", 3, []),
         ("caught", 4, None),
+        ("passed", 4, None),
     ]
     assert "| padding slot | 2/2 (100%) |" in done.stdout
 

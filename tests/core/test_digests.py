@@ -59,7 +59,7 @@ def test_every_op_and_scenario_has_its_own_code_in_its_digest():
         homes = [each.__module__ for each in classes if each.__module__.startswith("oracle.ops")]
         assert {Path(sys.modules[each].__file__) for each in homes} <= modules, name
     for name in ("serving", *COLLECTIVES):
-        assert digests.PACKAGE / "scenarios/search.py" in digests.op_modules(name)
+        assert digests.PACKAGE / "scenarios/run.py" in digests.op_modules(name)
 
 
 def test_a_new_op_or_explanation_leaves_the_others_fresh_and_no_torch_is_needed(tmp_path):
