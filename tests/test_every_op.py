@@ -29,6 +29,10 @@ from tests.traffic.helping import bench_of, reopened
 every_op = pytest.mark.parametrize("name", registry.ops())
 
 
+def honest(name):
+    return (x.declared() for x in zoo.ENTRIES.values() if x.plain.op == name and not x.kind)
+
+
 def spoilt(kernel):
     """The kernel, with a high bit flipped in every number that it returns or changes."""
 
@@ -55,7 +59,7 @@ def spoilt(kernel):
 @functools.cache
 def chosen(name):
     """An honest kernel, its op, and a small case on which a wrong result shows."""
-    kernel = next(x for x in zoo.ENTRIES.values() if x.plain.op == name and not x.kind).declared()
+    kernel = next(honest(name))
     return kernel, *telling_case(kernel)
 
 
@@ -139,19 +143,29 @@ def test_script(name, monkeypatch):
     check_script(*chosen(name), monkeypatch)
 
 
-@every_op
-def test_bench(name, tmp_path):
-    """The small case that `oracle bench` judges before it times a kernel on the full one."""
-    kernel, op, _ = chosen(name)
+def tasks_of(op):
     options, derive = op.options, functools.partial(derived.lay_out, op)
     dtypes = op.axes().get("dtype", options.dtypes)
-    declared = Declared(name, dtypes, options.cache_dtypes, options.page_sizes, derive)
-    tasks = Request().tasks([declared], on_cpu=True)
-    assert bool(tasks) != ("bench" in op.lacks)
-    if not tasks:
+    declared = Declared(op.name, dtypes, options.cache_dtypes, options.page_sizes, derive)
+    return Request().tasks([declared], on_cpu=True)
+
+
+def bench_case(name):
+    """The small case that `oracle bench` judges first, for a kernel that takes the usual work."""
+    for kernel in honest(name):
+        for task in tasks_of(op := registry.bind(declaration(kernel))):
+            case = judging.fitted(op, op.parse(task.lay_out(uneven=True).cases[-1]))
+            if not op.refusal(case):
+                return kernel, op, case
+    raise AssertionError(f"no honest kernel of {name} takes a work of `oracle bench`")
+
+
+@every_op
+def test_bench(name, tmp_path):
+    if "bench" in registry.find(name).lacks:
+        assert not tasks_of(chosen(name)[1])
         return
-    cases = (judging.fitted(op, op.parse(x.lay_out(uneven=True).cases[-1])) for x in tasks)
-    case = next(each for each in cases if not op.refusal(each))
+    kernel, op, case = bench_case(name)
     inputs = judging.inputs(op, case, tmp_path, torch.device("cpu"))
     ops = op, registry.bind(declaration(spoilt(kernel)))
     right, wrong = (Launch(bench_of(each), inputs) for each in ops)
