@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 import torch
@@ -120,10 +121,16 @@ def hadamard_block(head_size: int) -> int:
 
 
 def _hadamard(x: Tensor) -> Tensor:
-    matrix = x.new_ones(1, 1)
-    while len(matrix) < hadamard_block(x.shape[-1]):
-        matrix = torch.kron(x.new_tensor([[1, 1], [1, -1]]), matrix)
-    return (_blocks(x, len(matrix)) @ matrix).flatten(-2)
+    size = hadamard_block(x.shape[-1])
+    return (_blocks(x, size) @ _matrix(size).to(x)).flatten(-2)
+
+
+@functools.cache
+def _matrix(size: int) -> Tensor:
+    if size == 1:
+        return torch.ones(1, 1, dtype=torch.float64, device="cpu")
+    half = _matrix(size // 2)
+    return torch.cat([torch.cat([half, half], 1), torch.cat([half, -half], 1)])
 
 
 def _blocks(x: Tensor, size: int) -> Tensor:

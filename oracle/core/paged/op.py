@@ -11,7 +11,7 @@ from torch import Tensor
 from oracle.core.case import require
 from oracle.core.formats import as_float32
 from oracle.core.op import Condition, Config, Inputs, Op
-from oracle.core.paged.case import P
+from oracle.core.paged.case import P, PagedCase
 from oracle.core.paged.formats import format_of
 from oracle.core.paged.forms import ALIASES, number
 from oracle.core.paged.placement import shared_prefix
@@ -268,7 +268,7 @@ class PagedOp(Op[P, Inputs]):
             f" of {head_size}; pass layout= to name another"
         )
 
-    def adopt_sides(self, case: P, pages: int, arguments: Mapping[str, object]) -> Sequence[Side]:
+    def adopt_sides(self, case: PagedCase, pages: int, arguments: Mapping[str, object]) -> Sequence[Side]:
         """K and V of a caller's cache, with their scales."""
         tensors = {}
         for name, shape, dtype, *_ in cache_results(self.layout, case, pages):

@@ -66,7 +66,7 @@ def build(case: WriteCase) -> Write:
 
     shape = (case.rows, case.kv_heads, case.head_size)
     key, value = (
-        paint(Stream(case.seed, name), (*shape[:2], lanes), case, stored)
+        paint(case.probe, Stream(case.seed, name), (*shape[:2], lanes), case, stored)
         for name, lanes, stored in zip(
             ("key", "value"), (case.head_size, case.v_lanes), case.formats, strict=True
         )

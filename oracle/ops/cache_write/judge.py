@@ -30,8 +30,8 @@ def judge_stored(name: str, stored: Tensor, given: Tensor, scale: float | Tensor
 
 def expect_written(case: PagedCase, key: Tensor, value: Tensor) -> Expectations:
     """Each part of K, and then of V, once these tokens are written."""
-    k, v = (x.expectations(*y) for x, *y in zip(case.formats, STORED, (key, value), strict=True))
-    return {**k, **v}
+    k, v = case.formats
+    return {**k.expectations(STORED[0], key), **v.expectations(STORED[1], value)}
 
 
 def stored_by_caller(

@@ -68,13 +68,13 @@ PROBES: dict[str, Callable[[Stream, Shape, PagedCase, Scale], Tensor]] = {
 }
 
 
-def paint(stream: Stream, shape: Shape, case: PagedCase, stored: CacheFormat) -> Tensor:
-    """The case's probe, for K or V in this format."""
+def paint(probe: str, stream: Stream, shape: Shape, case: PagedCase, stored: CacheFormat) -> Tensor:
+    """A probe's values, for K or V in this format."""
     if not stored.parts:  # it is not written
         return torch.zeros(*shape[:2], 0, dtype=torch_dtype(case.dtype))
     if isinstance(stored, BlockScaled):
-        values = BLOCK_PROBES[case.probe](stream, shape, stored) * stored.scale
+        values = BLOCK_PROBES[probe](stream, shape, stored) * stored.scale
         # A rotation adds up lanes, and its result must fit the dtype too.
         most = limits(torch_dtype(case.dtype))[1] / (2 * shape[2] if case.signs else 1)
         return saturate(values.clamp(-most, most), torch_dtype(case.dtype))
-    return PROBES[case.probe](stream, shape, case, stored.divisor)
+    return PROBES[probe](stream, shape, case, stored.divisor)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from random import Random
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch import Tensor
 from oracle.core.case import require
 from oracle.core.formats import torch_dtype
 from oracle.core.paged.formats.blocks import BlockScaled
-from oracle.core.paged.forms import table_form
+from oracle.core.paged.forms import number, table_form
 from oracle.core.paged.placement import positions
 from oracle.core.recorded.arrays import Call
 from oracle.core.recorded.excerpt import Tensors, converted, pick
@@ -46,7 +47,7 @@ class RecordedWrite(RecordedPaged[WriteExcerpt, Write], CacheWrite, records=["ca
         cache = Cache(self, call, head_size, {"kv_heads": kv_heads} | told)
         size = cache.page_size
         given = table_form(call.given, size)
-        slots, position = self._slots(given, len(key), size)
+        slots, position = self._slots(cast(Mapping[str, Tensor], given), len(key), size)
         require(len(slots) <= len(value) == len(key), "key, value and slots must match")
         real = torch.nonzero(slots >= 0)[:, 0]
         require(len(real), "it has no tokens")
@@ -62,7 +63,7 @@ class RecordedWrite(RecordedPaged[WriteExcerpt, Write], CacheWrite, records=["ca
             "query_lens": query_lens,
             "seq_lens": seq_lens,
             "padding": tuple(padding),
-            **{name: float(given.get(name, 1)) for name in ("k_scale", "v_scale")},
+            **{name: number(given, name) for name in ("k_scale", "v_scale")},
             **pool_fields(slots[real] // size, cache.k.shape[1:].numel()),
             **self.format_fields(cache.v, given),
         }
@@ -111,7 +112,7 @@ class RecordedWrite(RecordedPaged[WriteExcerpt, Write], CacheWrite, records=["ca
             getattr(write, name)[write.slots >= 0] = tensors[name]
         return replace(write, case=case)
 
-    def mismatch(self, case: WriteExcerpt) -> str | None:
+    def mismatch(self, case: WriteExcerpt) -> str | None:  # type: ignore[override]
         infinite = case.recorded and any(self.summary(case).not_finite.values())
         if infinite and isinstance(case.formats[0], BlockScaled):
             return "the recorded tokens hold NaN or infinity, for which there is no scale"
