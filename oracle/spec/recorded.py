@@ -99,8 +99,8 @@ class RecordedDefinition(Recorded[S, Inputs[S]], DefinedOp[S]):
             case = usual if self.scalars(usual) == self.scalars(case) else case
         masks = values.unused_parts(case, self.scalars(case), inputs.tensors)
         for name, mask in masks.items():  # only whether they were finite is kept
-            finite = unused != "nan" and inputs.tensors[name].float()[mask].isfinite().all()
-            unused = "large" if finite else "nan"
+            hidden = inputs.tensors[name].float()[mask]
+            unused = "large" if unused != "nan" and hidden.isfinite().all() else "nan"
         tensors = values.filled(case.but(unused="zero"), inputs.tensors, masks)
         unwaived = tuple(sorted(self.waivers_needed(inputs)))
         return vars((case.far() if far else case).but(unused=unused, unwaived=unwaived)), tensors

@@ -268,7 +268,9 @@ class PagedOp(Op[P, Inputs]):
             f" of {head_size}; pass layout= to name another"
         )
 
-    def adopt_sides(self, case: PagedCase, pages: int, arguments: Mapping[str, object]) -> Sequence[Side]:
+    def adopt_sides(
+        self, case: PagedCase, pages: int, arguments: Mapping[str, object]
+    ) -> Sequence[Side]:
         """K and V of a caller's cache, with their scales."""
         tensors = {}
         for name, shape, dtype, *_ in cache_results(self.layout, case, pages):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, cycle
 from random import Random
-from typing import ClassVar, NamedTuple, Self, TypeVar
+from typing import ClassVar, NamedTuple, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -148,7 +148,8 @@ class RecordedPaged(Recorded[P, Inputs], ScaledOp[P, Inputs]):
         return case.but(views=views) if lazy else case.but(views=views, min_page=0, min_offset=0)
 
     def forms(self, case: P) -> Iterator[P]:
-        sizes = sorted(set(self.axes()["page_size"]), key=lambda size: abs(size - case.page_size))
+        listed = cast(Sequence[int], self.axes()["page_size"])
+        sizes = sorted(set(listed), key=lambda size: abs(size - case.page_size))
         for typed in super().forms(case):
             for pooled in (typed, typed.but(min_page=0, min_offset=0)):
                 yield from (pooled.but(page_size=size) for size in (case.page_size, *sizes))

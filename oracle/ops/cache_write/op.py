@@ -18,7 +18,7 @@ from oracle.core.paged.forms import FORMS, forms, int32, number, table_form
 from oracle.core.paged.op import CACHES, POOL_GOALS
 from oracle.core.paged.placement import Placement
 from oracle.core.paged.pool import Pool, cache_names, cache_results
-from oracle.core.paged.scales import ScaledOp
+from oracle.core.paged.scales import SCALE_CACHES, ScaledOp
 from oracle.core.sizes import Size, chance, counted, edgy, goals_past, sublists, token_count
 from oracle.core.views import TOKEN_VIEWS
 from oracle.core.violation import Violation
@@ -77,7 +77,10 @@ class CacheWrite(ScaledOp[WriteCase, Write]):
 
     def generate(self, rng: Random, config: Config, size: Size) -> WriteCase:
         page, row = config["page_size"], config["heads"][1] * config["head_size"]
-        tokens = token_count(rng, size, 12 * row, [page])
+        # Scales that are found from the data double the cost of judging, and so does a rotation.
+        found = self.has_rows or self.kernel.names(*SCALE_CACHES)
+        cost = 12 * (1 + found) * (1 + self.kernel.names("rotation_signs"))
+        tokens = token_count(rng, size, cost * row, [page])
         most = max(min(tokens, size.work // (page * row) if not size.interpreted else 8), 1)
         count = min(rng.choice((1, 2, 3, 4, 8, edgy(rng, 300), tokens)), most, 2000)
         cuts = sorted(rng.sample(range(1, tokens), count - 1))

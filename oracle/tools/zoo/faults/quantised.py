@@ -94,7 +94,7 @@ READS["head"].fault(
     "read_v_scale_of_head_0", MATHS, "wrong-scale-index", 1,
     step=lambda s: s.step[:, :1] if s.side == "v" else s.step,
 )  # fmt: skip
-READS["token"].fault(
+READS["token"].but(without="window").fault(
     "read_scale_of_the_pages_first_row", MATHS, "wrong-scale-index", 2,
     scales_at=lambda s: (s.page, 0 * s.row),
 )  # fmt: skip
