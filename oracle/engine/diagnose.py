@@ -25,7 +25,8 @@ def diagnose(shrinker: Shrinker, first: Failure | None = None) -> Finding:
     finding.needs = [each.name for each in needs]
     finding.hazards = [each.name for each in needs if each.waiver]
     finding.cause = slug(finding.symptom, *finding.needs)
-    whole = None if finding.hazards else first or failure
+    # Narrow arithmetic shows with or without a feature, and its waiver would only hide this one.
+    whole = None if needs else first or failure
     if cause := _state(shrinker) or cause_of(shrinker, whole):
         facts = [finding.headline] if cause.headline != finding.headline else []
         finding.explained, finding.cause, finding.remedy = True, cause.id, cause.remedy

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from oracle.core.case import require_range
 from oracle.core.op import Condition
-from oracle.core.sizes import PAGE_SIZES, chance
+from oracle.core.sizes import PAGE_SIZES, Size, chance
 from oracle.core.stream import Stream
 from oracle.ops.slots.explain import wrong_slots
 from oracle.ops.slots.table import TableCase, TableOp
@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from jaxtyping import Int32, Int64
 
 _SMALL_POOL_BITS = 15
-_SEQS, _LONG = Axis(most=1024), Axis(most=2**17)
+_WIDEST = 2**17
+_SEQS, _LONG = Axis(most=1024), Axis(most=_WIDEST)
 _PAGES = Axis((*PAGE_SIZES, 2, 3, 1024))
 
 
@@ -97,6 +98,14 @@ def keys_fit_the_table(keys: int, seqs: int, width: int, page_size: int) -> bool
 
 class Slots(TableOp[SlotsCase]):
     case_base = SlotsCase
+
+    def draw_shape(self, rng: Random, case: SlotsCase, size: Size) -> SlotsCase:
+        """A few long rows cost little, and with large pages their positions pass 2^24."""
+        case = super().draw_shape(rng, case, size)
+        if case.sizes["seqs"] > 4 or not chance(rng, 0.1):
+            return case
+        wide = case.having(width=_WIDEST)
+        return self.draw_firsts(rng, wide, wide.room)
 
     def draw_values(self, rng: Random, case: SlotsCase) -> SlotsCase:
         bits = rng.choice((16, 17, 24, 25, 31, 31, 31) if chance(rng, 0.4) else (4, 15, 15))
