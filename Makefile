@@ -8,21 +8,32 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 # The targets of the CPU rows of ci/matrix.toml, and where their reports go.
 CPU_ROWS := triton pallas vllm@0.35.0 sglang@1.0.1 torch cuda openvino@2026.5.1
+# Of our Triton kernels, one for each op. `make test-long` tries every law on all of them.
+kernels.triton := paged_attention mla_attention cache_write copy_pages qk_norm rms_norm rope \
+	norm_rope rope_write merge_states merge_many delta_rule causal_conv ssm top_k indexer_logits \
+	slot_mapping key_slots cp_split cp_gather cp_query_lens
 kernels.vllm@0.35.0 := paged_attention cache_write merge_states
 kernels.sglang@1.0.1 := extend merge_states cp_split cp_query_lens
 # On a busy machine, torch.compile can take more than the default minute.
 flags.torch := --timeout 300
 flags.cuda := --compile-only
 EVIDENCE := reports/ci
+# The laws on each of our kernels, the manual's commands, and other tests that start many checks.
+LONG_TESTS := properties/test_targets.py tests/test_docs.py tests/engine/test_scale.py \
+	tests/test_bench.py tests/test_examples.py tests/traffic/test_model.py \
+	tests/traffic/test_inputs.py tests/runtimes/test_suites.py
 
-.PHONY: check test test-cuda test-tpu lint audit defects evidence gate $(CPU_ROWS)
+.PHONY: check test test-long test-cuda test-tpu lint audit defects evidence gate $(CPU_ROWS)
 
 check: $(VENV)/.triton
-	$(BIN)/oracle check --target triton --effort quick
+	$(BIN)/oracle check $(addprefix --target triton:,$(kernels.triton)) --effort quick
 
 # A third process fills the time that tests spend waiting for workers.
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 3 --dist loadfile
+	$(BIN)/pytest -q -n 3 --dist loadfile $(addprefix --ignore ,$(LONG_TESTS))
+
+test-long: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 --dist loadfile $(LONG_TESTS)
 
 # The tests of the two optional compilers. Without one, `make test` says that they did not run.
 test-cuda: $(VENV)/.dev

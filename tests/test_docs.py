@@ -79,7 +79,10 @@ REFUSALS = {
     "bench --target triton": (3, "interpreted"),
 }
 # These take minutes, make an environment of gigabytes, or repeat a step of .ci/run.
-SLOW = r"-env\.sh|oracle audit|check --target (jax|vllm|sglang|fla@|pallas|torch|openvino|triton$)"
+SLOW = (
+    r"-env\.sh|oracle audit|--model HuggingFaceTB|--inputs captures"
+    r"|check --target (jax|vllm|sglang|fla@|pallas|torch|openvino|triton$)"
+)
 
 
 def commands(page):

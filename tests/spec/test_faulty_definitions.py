@@ -119,7 +119,7 @@ def test_a_package_ships_an_op_through_an_entry_point(tmp_path, monkeypatch):
     (tmp_path / "shipped_ops.py").write_text(
         "from __future__ import annotations\nimport oracle\n"
         "@oracle.op\n"
-        "def halved(x: Float[Tensor, 'rows width']) -> Float[Tensor, 'rows width']:\n"
+        "def shipped(x: Float[Tensor, 'rows width']) -> Float[Tensor, 'rows width']:\n"
         "    return x / 2\n"
     )
     (record := tmp_path / "shipped-1.dist-info").mkdir()
@@ -127,6 +127,6 @@ def test_a_package_ships_an_op_through_an_entry_point(tmp_path, monkeypatch):
     (record / "entry_points.txt").write_text("[oracle.ops]\nmine = shipped_ops\n")
     monkeypatch.syspath_prepend(tmp_path)
     declare.load_shipped_ops.cache_clear()
-    kernel = oracle.kernel("halved", width=[8])(lambda x: x / 2)
+    kernel = oracle.kernel("shipped", width=[8])(lambda x: x / 2)
     assert registry.bind(declare.declaration(kernel)).axes()["width"] == (8,)
     del sys.modules["shipped_ops"]

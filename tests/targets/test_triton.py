@@ -33,7 +33,7 @@ THREE_HEADS = torch.zeros(5, 16, 3, 32)
         ({"q": Q[0]}, r"q must have shape \[any, any, any\], not \[4, 32\]"),
         ({"q": torch.zeros(3, 4, 64)[..., ::2]}, "the last axis of q must have stride 1, not 2"),
         ({"out": Q[..., :16]}, r"out must have shape \[3, 4, 32\]"),
-        ({"v_cache": CACHE[:, :8]}, r"v_cache must have shape \[any, 16, 2, 32\]"),
+        ({"v_cache": CACHE[:, :8]}, r"v_cache must have shape \[any, 16, 2, any\]"),
         ({"k_cache": THREE_HEADS, "v_cache": THREE_HEADS}, "3 KV heads do not divide 4"),
         ({"lse": LSE.T}, r"lse must have shape \[3, 4\]"),
         ({"sinks": torch.zeros(2)}, r"sinks must have shape \[4\]"),

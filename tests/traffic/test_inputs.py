@@ -14,6 +14,7 @@ from oracle.declare import declaration
 from oracle.models.hub import config_of, library
 from oracle.models.read import read_model
 from oracle.tools import zoo
+from oracle.tools.audit.grids import has_grid
 from oracle.traffic import huggingface, run, worker
 from tests.traffic import kernels
 from tests.traffic.helping import bench_of, reopened
@@ -26,7 +27,12 @@ TINY = {
 }
 WINDOWED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 ATTENTION = ("paged_attention", "write_attention", "partitioned_decode")
-HONEST = [name for name, x in zoo.ENTRIES.items() if not x.kind and x.plain.op in ATTENTION]
+# Those without a grid have a mask, a narrow V or a cache that the model does not have.
+HONEST = [
+    name
+    for name, x in zoo.ENTRIES.items()
+    if not x.kind and x.plain.op in ATTENTION and has_grid(declaration(x.declared()))
+]
 
 
 @pytest.fixture(scope="module")

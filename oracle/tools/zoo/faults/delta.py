@@ -28,10 +28,11 @@ STEPWISE.fault("delta_predicts_before_decay", kind.MATHS, "undecayed-prediction"
     predicted=lambda s: s.before @ s.key)
 STEPWISE.fault("delta_fresh_state_times_0", kind.STALE, "leaked-slot stale-slots", 1,
     carried=lambda s: s.held * s.has_state[s.seq])
-STEPWISE.fault("delta_empty_sequence_clears_slot", kind.EMPTY, "empty-slot", 0,
+STEPWISE.fault("delta_empty_sequence_clears_slot", kind.EMPTY, "empty-slot no-query", 0,
     skipped=lambda s: s.slots[s.seq, 0] < 0)
-_DECODE.fault("delta_padding_writes_slot_0", kind.PADDING, "padding-slot", 1, skipped=False)
-_DECODE.fault("delta_slot_int16", kind.OVERFLOW, "wrapped-offset", 1,
+_DECODE.fault("delta_padding_writes_slot_0", kind.PADDING, "padding-slot padding", 1,
+    skipped=False)
+_DECODE.fault("delta_slot_int16", kind.OVERFLOW, "wrapped-offset big-pool", 1,
     slots=lambda s: s.slots & 0x7FFF)
 with_drafts(STEPWISE).fault("delta_starts_from_first_draft", kind.IGNORED, "wrong-draft", 1,
     last_draft=0)
