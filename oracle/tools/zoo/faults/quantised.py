@@ -98,9 +98,11 @@ READS["token"].but(without="window").fault(
     "read_scale_of_the_pages_first_row", MATHS, "wrong-scale-index", 2,
     scales_at=lambda s: (s.page, 0 * s.row),
 )  # fmt: skip
-READS["token"].fault("read_scales_as_dense", STRIDE, "ignored-stride", 1, scales=_as_if_dense)
 READS["token"].fault(
-    "read_stale_scales", STALE, "leaked-slot", 1, values=_with_the_last_pages_scales
+    "read_scales_as_dense", STRIDE, "strided ignored-stride", 1, scales=_as_if_dense
+)
+READS["token"].fault(
+    "read_stale_scales", STALE, "leaked-slot stale-slots", 1, values=_with_the_last_pages_scales
 )
 READS["nvfp4"].fault("read_nvfp4_odd_lane_low", MATHS, "misordered-nibbles", 1, nibbles=_swapped)
 READS["int4"].fault(
