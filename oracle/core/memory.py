@@ -151,9 +151,9 @@ class Memory:
         )
 
     def _in_other_words(self, tensor: Tensor, offset: int) -> str:
+        address = tensor.data_ptr() + offset * tensor.itemsize
         for name, view, axes in self.labels:
-            shift = (view.data_ptr() - tensor.data_ptr()) // tensor.itemsize
-            if (index := _locate(view, offset - shift)) is not None:
+            if (index := _locate(view, (address - view.data_ptr()) // view.itemsize)) is not None:
                 place = ", ".join(f"{axis} {i}" for axis, i in zip(axes, index, strict=False))
                 return f" ({name}: {place})"
         return ""
