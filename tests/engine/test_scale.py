@@ -36,10 +36,11 @@ socketserver.startserver(socket.socket(fileno=int(sys.argv[1])), loop=False)
 
 
 def essence(report):
-    """All but times, and where the files went."""
+    """All but times, where the files went, and the packages, whose place is a relative path."""
     (kernel,) = report.kernels
     findings = [(f.cause, f.trial, f.headline, f.known) for f in kernel.findings]
-    return replace(kernel, seconds=0, findings=findings, reached=sorted(kernel.reached))
+    sources, reached = digests.files(kernel.sources), sorted(kernel.reached)
+    return replace(kernel, seconds=0, findings=findings, reached=reached, sources=sources)
 
 
 @pytest.mark.parametrize("name", ["needs_dense", "raises_on_seven", "only_compiles"])
