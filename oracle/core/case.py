@@ -14,10 +14,13 @@ from typing import Any, Self
 
 import torch
 
-from oracle.core.buffer import VIEWS
+from oracle.core.buffer import POISON, VIEWS
 from oracle.declare import DTYPES, UsageError, choose
 
 MAX_ELEMENTS = 2**32
+# Each byte of memory that the kernel has yet to write. A maximum drops a NaN, and keeps 0x7B7B,
+# which is 61,280 in float16 and 1.3e36 in bfloat16 and float32.
+LEFTOVERS = {"nan": POISON, "large": 0x7B}
 _hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
@@ -28,6 +31,8 @@ class Case:
     dtype: str
     seed: int = 0
     views: dict[str, str] = field(default_factory=dict)  # by argument; the rest are dense
+    other_dtypes: dict[str, str] = field(default_factory=dict)  # by argument; "auto" is `dtype`
+    leftovers: str = "nan"  # what scratch, outputs and new allocations hold
 
     def but(self, **changes: Any) -> Self:
         """`dataclasses.replace`, which a search would spend a tenth of its time in."""
@@ -47,15 +52,42 @@ class Case:
         return 0
 
     @property
-    def huge(self) -> bool:
+    def sparse_pool(self) -> bool:
         """Whether the pool is mostly unused, and worth mapping lazily."""
         return self.unused_elements >= 2**22
+
+    @property
+    def far_rows(self) -> bool:
+        """Whether the rows of some argument are spread over gigabytes."""
+        return any(view.startswith("far") for view in self.views.values())
+
+    @property
+    def huge(self) -> bool:
+        """Whether any of its memory is mapped lazily, so that a copy of it may not fit."""
+        return self.sparse_pool or self.far_rows
+
+    @property
+    def gigabytes(self) -> bool:
+        """Whether it takes a good part of a GPU, where nothing is lazy."""
+        return self.unused_elements > 2**28 or self.far_rows
+
+    @property
+    def leftover_byte(self) -> int:
+        return LEFTOVERS[self.leftovers]
+
+    def kept_in(self, name: str, usual: str = "auto") -> torch.dtype:
+        """The dtype of an argument that is `usual` unless the case says otherwise."""
+        dtype = self.other_dtypes.get(name, usual)
+        return getattr(torch, self.dtype if dtype == "auto" else dtype)
 
     def validate(self) -> None:
         """Refuse a recipe that is inconsistent or beyond the size limits. Allocates nothing."""
         choose("dtype", self.dtype, DTYPES)
         for view in self.views.values():
             choose("view", view, VIEWS)
+        for name, dtype in self.other_dtypes.items():
+            choose(f"dtype of {name}", dtype, ("auto", *DTYPES))
+        choose("kind of leftovers", self.leftovers, LEFTOVERS)
 
     def to_json(self) -> dict[str, Any]:
         return {each.name: _plain(getattr(self, each.name)) for each in dataclasses.fields(self)}

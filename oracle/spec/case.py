@@ -160,6 +160,7 @@ class Tensors(Generic[D]):
 def case_type(definition: Definition, base: type[D]) -> type[D]:
     """A name that a case file already uses gets an underscore after it."""
     signature, taken = definition.signature, {*dir(DefinedCase), *ENVELOPE, "dtype", "views"}
+    taken |= {"other_dtypes"}
     taken |= {"definition", "field_of", "tensors", "sha256", "checksum", "note", "starts"}
     taken |= {"recorded", "source", "whole"}
     field_of: dict[str, str] = {}

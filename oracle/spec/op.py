@@ -139,7 +139,7 @@ class DefinedOp(Shrinking[D]):
         filled = garbage(case.unused, logical.dtype).expand(logical.shape).clone()
         bits(filled)[used] = bits(logical)[used]
         shape = (case.first_slot + len(logical), *logical.shape[1:])
-        pool = memory.empty(name, shape, logical.dtype, sparse=case.huge)
+        pool = memory.empty(name, shape, logical.dtype, sparse=case.sparse_pool)
         bits(pool)[case.first_slot :] = bits(filled).to(pool.device)
         memory.label(name, pool, ("slot",))
         if name in self.signature.results:

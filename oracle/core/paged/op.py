@@ -191,7 +191,7 @@ class PagedOp(Op[P, Inputs]):
             phrase = f"pages past element 2^{case.min_offset.bit_length() - 1} of the pool"
             yield Condition("big_pool", phrase, case.but(min_offset=0), "small_pool")
         if case.min_page:
-            waiver = "small_pool" if case.huge or case.min_page >= 2**15 else None
+            waiver = "small_pool" if case.sparse_pool or case.min_page >= 2**15 else None
             phrase = f"page ids from {case.min_page:,} on"
             yield Condition("high_pages", phrase, case.but(min_page=0), waiver)
         yield from super().conditions(case)

@@ -57,7 +57,7 @@ def place(case: PagedCase) -> Placement:
     if first > 2 * total:  # leave some pages just below the threshold, and some at the start
         pages = torch.where(order % 8 == 3, first - 1 - order // 8, pages)
         pages = torch.where(order % 8 == 7, order // 8, pages)
-    if first > 2 * total and case.huge:
+    if first > 2 * total and case.sparse_pool:
         touched = [slice(0, total // 8 + 2), slice(first - total // 8 - 2, None)]
 
     width = max(max(counts) + case.spare_columns, 1)

@@ -147,13 +147,13 @@ class Pool:
     ) -> None:
         self.memory, pages = memory, placement.num_pages
         tensors = {
-            name: memory.empty(name, shape, dtype, sparse=case.huge)
+            name: memory.empty(name, shape, dtype, sparse=case.sparse_pool)
             for name, shape, dtype, *_ in cache_results(layout, case, pages)
         }
         caches = [tensors[name] for name in cache_names(layout)]
         self.k, self.v = layout.views(cache_shape(case, pages), *caches)
         self.sides = sides(layout, case, pages, tensors)
-        if not case.huge and sum(map(torch.numel, caches)) > self.k.numel() + self.v.numel():
+        if not case.sparse_pool and sum(map(torch.numel, caches)) > self.k.numel() + self.v.numel():
             bits(caches[0]).zero_()  # the layout's padding
         junk = cache_garbage(case, case.unused)
         for name, side, value in reversed(list(zip("KV", self.sides, junk, strict=True))):

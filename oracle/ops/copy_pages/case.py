@@ -117,4 +117,4 @@ def _pool(case: CopyCase, layout: Layout, name: str, used: int) -> tuple[Pages, 
     page = by_page(case, layout, torch.empty(_shape(case, layout, 1), device="meta"), 1).shape[1:]
     stale = None if case.unused == "large" else garbage(case.unused, case.stored)
     contents = any_bits(Stream(case.seed, name), case.stored, len(ids), *page, rest=stale)
-    return Pages(_shape(case, layout, count), count, case.huge, ids, bits(contents)), dealt
+    return Pages(_shape(case, layout, count), count, case.sparse_pool, ids, bits(contents)), dealt

@@ -52,9 +52,9 @@ class StateOp(StateShrinking[S]):
         case, logical = inputs.case, inputs.tensors["state"]
         inner = logical.shape[1:][:: -1 if case.transposed else 1]
         shape = case.first_slot + len(logical), *inner
-        pool = memory.empty("state", shape, logical.dtype, sparse=case.huge)
+        pool = memory.empty("state", shape, logical.dtype, sparse=case.sparse_pool)
         pool = memory.tensors["state"] = pool.mT if case.transposed else pool
-        if not case.huge:
+        if not case.sparse_pool:
             pool[: case.first_slot] = 0
         bits(pool)[case.first_slot :] = bits(logical).to(pool.device)
         slots = torch.tensor(list(batch.written(batch.runs(inputs))), dtype=torch.long)
