@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from random import Random
 from typing import NamedTuple, TypeVar
 
+from oracle.core.aim import Aim
+
 Item = TypeVar("Item")
 
 # What real models and engines use. A value that is listed twice is drawn twice as often.
@@ -57,6 +59,7 @@ def edgy(rng: Random, most: int, least: int = 1, steps: Iterable[int] = ()) -> i
     if count < 2 or not chance(rng, 0.65):
         return count
     power = 1 << (count.bit_length() - 1)
+    steps = (*steps, *rng.tiles) if isinstance(rng, Aim) else steps
     options = [power, power, *(step for step in (*steps, 16, 32, 64, 128) if step <= count)]
     step = rng.choice(options)
     near = count // step * step + rng.choice((0, 1, -1, 0, 1))
@@ -64,7 +67,9 @@ def edgy(rng: Random, most: int, least: int = 1, steps: Iterable[int] = ()) -> i
 
 
 def utmost(rng: Random, most: int, steps: Iterable[int] = ()) -> int:
-    """A count near `most`, mostly past the last power of two below it."""
+    """A count near `most`, mostly past the last power of two below it, unless it is aimed."""
+    if isinstance(rng, Aim) and (count := rng.take(most)):
+        return count
     power = 1 << (max(most - 1, 1).bit_length() - 1)
     return edgy(rng, most, min(most, power + 1 if chance(rng, 0.6) else most // 4 + 1), steps)
 
