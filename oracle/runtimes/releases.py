@@ -40,6 +40,7 @@ _VLLM = ("0.10.2", "0.13.0", "0.14.0", "0.21.0", "0.22.0", "0.25.0", "0.26.0", "
 ENGINES = {
     "vllm": Engine("vllm", "vllm", _VLLM, libraries=("vllm_flash_attn/_vllm_fa3_C.abi3.so",)),
     "sglang": Engine("sglang", "sglang", ("1.0.1",)),
+    "lmdeploy": Engine("lmdeploy", "lmdeploy", ("0.18.0",)),
     "tpu-inference": Engine("tpu-inference", "tpu_inference", ("0.32.0",)),
     "flashinfer": Engine(
         *("flashinfer-python", "flashinfer", ("0.7.8",)),
