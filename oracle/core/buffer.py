@@ -19,7 +19,15 @@ VIEWS = {
     "spaced": "a view with a gap after each row of its first axis",
     "padded": "a slice along its last axis",
     "permuted": "a transposed view",
+    "shifted": "a tensor that starts one element past an aligned address",
+    "staggered": "a view with one element after each row of its first axis",
+    "far": "a view whose rows are spread over up to 2^31 elements",
+    "farther": "a view whose rows are spread over up to 2^32 elements",
+    "far_blocks": "a view whose first axis is spread over up to 2^32 elements",
 }
+# The element that a far view's last rows lie past, and its longest stride. Offsets within a tile
+# of 128 rows still fit in int32, as they do in an engine. Blocks, such as experts, are not tiled.
+FAR = {"far": (2**31, 2**24), "farther": (2**32, 2**24), "far_blocks": (2**32, 2**28)}
 _BLOCK = mmap.PAGESIZE
 _MAP_NORESERVE = 0x4000
 
@@ -35,8 +43,11 @@ def view_strides(shape: Sequence[int], view: str) -> list[int]:
     strides = [
         math.prod(sizes[a] for a in order[order.index(axis) + 1 :]) for axis in sorted(order)
     ]
-    if view in ("fused", "spaced") and len(sizes) >= 2:
-        strides[0] += strides[0] if view == "fused" else 16
+    if len(sizes) >= 2:
+        strides[0] += {"fused": strides[0], "spaced": 16, "staggered": 1}.get(view, 0)
+    if view in FAR and len(sizes) >= 2:
+        (limit, longest), before = FAR[view], max(sizes[0] - 1 - sizes[0] // 16, 1)
+        strides[0] = max(strides[0], min(-(-limit // (128 * before)) * 128, longest))
     return strides
 
 
@@ -54,8 +65,9 @@ class Buffer:
         self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, view: str = "dense"
     ) -> None:
         strides, itemsize = view_strides(shape, view), dtype.itemsize
-        body = span(shape, strides) * itemsize
-        self.start, size = self._extent(body, max(strides, default=1) * itemsize, itemsize)
+        body, shift = span(shape, strides) * itemsize, itemsize * (view == "shifted")
+        start, size = self._extent(shift + body, max(strides, default=1) * itemsize, itemsize)
+        self.start = start + shift
         self.end = self.start + body
         self.bytes = self._allocate(size, device)
         self.tensor = self.bytes.view(dtype).as_strided(shape, strides, self.start // itemsize)
@@ -158,6 +170,14 @@ class SparseBuffer(Buffer):
 
     def may_have_changed(self) -> Tensor:
         return torch.full((), self.first_change() is not None, device=self.bytes.device)
+
+    def first_trespass(self) -> int | None:
+        firsts = self.written() * _BLOCK
+        outside = firsts[(firsts < self.start) | (firsts >= self.end)][:1].tolist()
+        return self._element(outside[0]) if outside else None
+
+    def may_be_trespassed(self) -> Tensor:
+        return torch.full((), self.first_trespass() is not None, device=self.bytes.device)
 
     def written(self) -> Tensor:
         """The blocks that are not all zero."""

@@ -166,7 +166,7 @@ class Launch:
 
 def packed_arguments(op: Op, inputs: Any, memory: Memory) -> dict[str, Any]:
     """The arguments that the kernel names, with every tensor in `memory`."""
-    memory.begin(inputs.case.views)
+    memory.begin(inputs.case.views, inputs.case.leftover_byte)
     offered = op.pack(inputs, memory)
     results = {result.name: result for result in op.results(inputs)}
     values: dict[str, Any] = {}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from oracle.core.buffer import POISON, Buffer, SparseBuffer, span
+from oracle.core.buffer import FAR, POISON, Buffer, SparseBuffer, span
 from oracle.core.formats import bits
 from oracle.core.violation import Violation
 
@@ -38,10 +38,11 @@ class Memory:
         self._scratch: dict[str, Buffer] = {}
         self.begin({})
 
-    def begin(self, views: Mapping[str, str]) -> None:
+    def begin(self, views: Mapping[str, str], leftover: int = POISON) -> None:
         """Start on a call. An argument keeps its address from the last one, if it fits."""
         self._views = views
-        self.poison = POISON  # each byte of a result before it is written; an op may set another
+        self.leftover = leftover  # each byte of a scratch buffer
+        self.poison = leftover  # each byte of a result before it is written; an op may set another
         self._spare, self.buffers = self.buffers, {}
         self.regions: dict[str, Region] = {}
         self.labels: list[tuple[str, Tensor, Sequence[str]]] = []
@@ -59,17 +60,22 @@ class Memory:
         if buffer and _fits(buffer, shape, dtype):
             buffer.clear()
         else:
-            kind = SparseBuffer if sparse else self._kind
-            buffer = kind(shape, dtype, self.device, self._views.get(name, "dense"))
+            buffer = self._new(shape, dtype, self._views.get(name, "dense"), sparse)
         self.buffers[name] = buffer
         self.tensors[name] = buffer.tensor
         return buffer.tensor
 
+    def _new(
+        self, shape: Sequence[int], dtype: torch.dtype, view: str, sparse: bool = False
+    ) -> Buffer:
+        kind = SparseBuffer if sparse or (view in FAR and len(shape) > 1) else self._kind
+        return kind(shape, dtype, self.device, view)
+
     def result(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """A tensor for the kernel to fill."""
         tensor = self.empty(name, shape, dtype)
-        if self.poison != POISON:
-            bits(tensor).fill_(int.from_bytes(bytes([self.poison] * dtype.itemsize), signed=True))
+        if self.poison != POISON or self._views.get(name) in FAR:
+            _fill(tensor, self.poison)
         return tensor
 
     def put(self, name: str, values: Tensor) -> Tensor:
@@ -82,12 +88,13 @@ class Memory:
         name = f"scratch {name!r}"
         buffer = (self._kept if zeroed else self._scratch).get(name)
         if not buffer or not _fits(buffer, shape, dtype):
-            buffer = self._kind(shape, dtype, self.device)
+            view = "dense" if zeroed else self._views.get("scratch", "dense")
+            buffer = self._new(shape, dtype, view)
             if zeroed:
                 self._kept[name] = buffer
                 bits(buffer.tensor).zero_()
-        elif not zeroed:
-            bits(buffer.tensor).fill_(-1)
+        if not zeroed:
+            _fill(buffer.tensor, self.leftover)
         self._scratch[name] = buffer
         self.tensors[name] = buffer.tensor
         return buffer.tensor
@@ -157,6 +164,10 @@ class Memory:
                 place = ", ".join(f"{axis} {i}" for axis, i in zip(axes, index, strict=False))
                 return f" ({name}: {place})"
         return ""
+
+
+def _fill(tensor: Tensor, byte: int) -> None:
+    bits(tensor).fill_(int.from_bytes(bytes([byte] * tensor.itemsize), signed=True))
 
 
 def _fits(buffer: Buffer, shape: Sequence[int], dtype: torch.dtype) -> bool:

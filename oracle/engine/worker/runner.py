@@ -115,7 +115,7 @@ class Runner:
 
     def exclusive(self, case: Case) -> AbstractContextManager[None]:
         """A pool of gigabytes takes real memory on a GPU, so the workers take turns."""
-        crowded = self.device.type == "cuda" and case.unused_elements > 2**28
+        crowded = self.device.type == "cuda" and case.gigabytes
         return gpu_turn() if crowded else contextlib.nullcontext()
 
     def _blame(self, error: BaseException) -> Violation:
