@@ -36,6 +36,16 @@ import importlib.util, sys
 missing = [name for name in ("torch", "numpy") if not importlib.util.find_spec(name)]
 print("it has no " + " and no ".join(missing) if missing else "ready")
 """
+_TUNING = {
+    # Most cases are tiny: threads would only spin, and take the other workers' cores.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # A case frees all that it allocates. Huge pages, and a heap that stays, spare the page faults.
+    "GLIBC_TUNABLES": ":".join(
+        f"glibc.malloc.{each}"
+        for each in ("hugetlb=1", f"mmap_threshold={2**25}", f"trim_threshold={2**26}")
+    ),
+}
 _LOG_TAIL = 4000
 _PRINTED_TAIL = 2**18
 PLAIN, WITH_ML_DTYPES = b"w", b"m"  # the requests for a worker
@@ -128,13 +138,11 @@ class ForkServer:
         self._lock = threading.Lock()
         self.ml_dtypes = False  # it takes a second to import, so only once a target has used it
         self._log = _log_file()
-        # Most cases are tiny: threads would only spin, and take the other workers' cores.
-        pools = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
         command = [*launcher, interpreter, "-P", "-u", "-c", _BOOTSTRAP, oracle.__file__]
         with theirs:
             self._zygote = subprocess.Popen(
                 [*command, str(theirs.fileno())],
-                env={**pools, **inherited, **(environment or {})},
+                env={**_TUNING, **inherited, **(environment or {})},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
