@@ -6,10 +6,20 @@ import json
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from oracle.core.results import MATCHES, SECOND_CALL, Finding, When, slug
+from oracle.core.results import Finding, When, slug
+from oracle.engine.client import Worker
 from oracle.engine.known import is_broad
 from oracle.engine.messages import Cause, Stage
-from oracle.engine.shrink import Failure, Shrinker, afresh
+from oracle.engine.shrink import REPEATS, Failure, Shrinker
+from oracle.engine.unsteady import (
+    RACE,
+    UNINITIALISED,
+    is_steady,
+    race,
+    uninitialised,
+    unsteady_cause,
+    variation,
+)
 from oracle.engine.when import among, facts_of, size_of
 
 _SMALLER = (Stage.ITEMS, Stage.SIZES)
@@ -21,16 +31,19 @@ def diagnose(shrinker: Shrinker, first: Failure | None = None) -> Finding:
     `first` is the failure that it was shrunk from.
     """
     worker, failure = shrinker.worker, shrinker.best
+    seen = variation(worker, failure, closely=not is_steady(failure.trial))
+    unsteady = unsteady_cause(worker, failure, seen)
+    if unsteady and unsteady.id in (RACE, UNINITIALISED):
+        return _by_luck(worker, failure, unsteady)
     finding, needs = failure.described(worker), shrinker.needs()
     finding.needs = [each.name for each in needs]
     finding.hazards = [each.name for each in needs if each.waiver]
     finding.cause = slug(finding.symptom, *finding.needs)
     # Narrow arithmetic shows with or without a feature, and its waiver would only hide this one.
     whole = None if needs else first or failure
-    if cause := _state(shrinker) or cause_of(shrinker, whole):
-        facts = [finding.headline] if cause.headline != finding.headline else []
-        finding.explained, finding.cause, finding.remedy = True, cause.id, cause.remedy
-        finding.headline, finding.details = cause.headline, [*cause.details, *facts]
+    fresh_memory = uninitialised(seen) if seen and seen.follows_memory else None
+    if cause := unsteady or cause_of(shrinker, whole) or fresh_memory:
+        _name(finding, cause)
     if finding.kind not in ("crash", "hang", "exception"):
         if shrinker.fresh:
             worker.reset()
@@ -52,7 +65,36 @@ def diagnose(shrinker: Shrinker, first: Failure | None = None) -> Finding:
         if not finding.remedy and not finding.explained:
             finding.remedy = _narrower_sizes(shrinker)
     if is_broad(finding.cause) and shrinker.can_try:
-        finding.when = _conditions(shrinker, finding.needs)
+        conditions = _conditions(shrinker, finding.needs)
+        finding.when = conditions if shrinker.can_try else None  # time may have run out on the way
+    return finding
+
+
+def unrepeatable(worker: Worker, failure: Failure) -> Finding:
+    """A failure that no new process has shown again."""
+    seen = variation(worker, failure, closely=True)
+    if seen and (seen.varies or seen.follows_memory):
+        cause = race(seen, failure.trial) if seen.varies else uninitialised(seen)
+        return _by_luck(worker, failure, cause)
+    finding = failure.described(worker)
+    finding.cause = "unrepeatable"
+    finding.details = ["It failed once, and not again in new processes: a race, or kept state."]
+    return finding
+
+
+def _name(finding: Finding, cause: Cause) -> None:
+    facts = [finding.headline] if cause.headline != finding.headline else []
+    finding.explained, finding.cause, finding.remedy = True, cause.id, cause.remedy
+    finding.headline, finding.details = cause.headline, [*cause.details, *facts]
+
+
+def _by_luck(worker: Worker, failure: Failure, cause: Cause) -> Finding:
+    """A case that passes next to it proves nothing, so it has no conditions and no waiver."""
+    finding = failure.described(worker)
+    _name(finding, cause)
+    if cause.id == RACE:
+        finding.trial = replace(failure.trial, repeats=max(failure.trial.repeats, REPEATS))
+    finding.picture = worker.extra(lambda: worker.ask.picture(finding.trial))
     return finding
 
 
@@ -74,36 +116,6 @@ def cause_of(shrinker: Shrinker, first: Failure | None) -> Cause | None:
     detail = f"It passes under {line}. A small mistake in the formula could do so too."
     headline = "The error is that of arithmetic that is narrower than declared."
     return Cause("narrow-arithmetic", headline, [detail], line)
-
-
-def _state(shrinker: Shrinker) -> Cause | None:
-    """The cause of a failure that the case alone does not bring about."""
-    worker, trial, symptom = shrinker.worker, shrinker.best.trial, shrinker.best.outcome.symptom
-    if trial.law != SECOND_CALL and not trial.before and trial.repeats == 1:
-        return None
-    single = replace(trial, law=MATCHES, before=[], repeats=1)
-    if trial.repeats > 1:
-        worker.reset()
-        wrong = [worker.run(single).status == "failed" for _ in range(60)]
-        if all(wrong):
-            return None
-        if wrong[0] or not all(wrong[1:]):
-            count = (
-                f"{sum(wrong)} of {len(wrong)}" if any(wrong) else f"1 of at most {trial.repeats}"
-            )
-            headline = f"The same inputs pass in some calls and fail in others: {count} failed."
-            return Cause("intermittent", headline)
-    elif afresh(worker, single, symptom):
-        return None
-    if trial.before:
-        earlier = f"a call on {worker.ask.describe(trial.before[-1])}"
-        earlier += f", the last of {len(trial.before)}" if len(trial.before) > 1 else ""
-    else:
-        earlier = "a call of the same shapes" + (
-            " with other contents" if trial.repeats == 1 else ""
-        )
-    headline = "The result depends on the previous call: the kernel keeps state."
-    return Cause("previous-call", headline, [f"It fails after {earlier}."])
 
 
 def _conditions(shrinker: Shrinker, needs: Collection[str]) -> When:

@@ -12,6 +12,7 @@ from oracle.engine.client import Worker
 from oracle.engine.diagnose import cause_of
 from oracle.engine.known import Accepted
 from oracle.engine.shrink import Failure, Shrinker
+from oracle.engine.unsteady import INTERMITTENT, PREVIOUS_CALL, RACE, UNINITIALISED, variation
 
 
 @dataclass
@@ -100,7 +101,10 @@ class Excuses:
         features = self._features(first.trial) if self._claims else set()
         for claim in self._claims:
             entry = claim.entry
-            named = entry.cause == finding.cause or entry.needs(first.outcome, features) is not None
+            named = (
+                _includes(entry.cause, finding.cause)
+                or entry.needs(first.outcome, features) is not None
+            )
             if named and self._admits(claim, first, features):
                 claim.forms.append(finding)
                 claim.confirmed |= when.traits(finding.trial.case, finding.needs)
@@ -142,6 +146,9 @@ class Excuses:
             trials = [claim.forms[0].trial, failure.trial]
             if self.worker.extra(lambda: self.worker.ask.coarser(trials)):
                 return True
+        if claim.entry.cause in (RACE, UNINITIALISED) and (seen := variation(self.worker, failure)):
+            rare = not any(seen.wrong)  # it has just failed, and now passes
+            return seen.varies or rare if claim.entry.cause == RACE else seen.follows_memory
         cause = cause_of(Shrinker(self.worker, failure), failure)
         return cause is not None and cause.id == claim.entry.cause
 
@@ -156,3 +163,9 @@ class Excuses:
 
     def _features(self, trial: Trial) -> set[str]:
         return {each.name for each in self.worker.ask.conditions(trial.case)}
+
+
+def _includes(listed: str, found: str) -> bool:
+    """A cause that says only that the case alone does not decide includes those that say why."""
+    vague = listed in (INTERMITTENT, PREVIOUS_CALL, "unrepeatable")
+    return listed == found or (vague and found in (RACE, UNINITIALISED))

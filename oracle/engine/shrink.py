@@ -15,7 +15,10 @@ from oracle.engine.messages import Feature, Move, Stage
 REPEATS = 300
 HANG_TIMEOUT = 2.0  # seconds; a hang that is found so is confirmed at the full timeout
 _LOSSES = {"hang": 8, "crash": 60}  # attempts that may cost a worker
+_FEW_REPEATS = 24  # enough to shrink a race that is not rare
 SHRINK_SECONDS = 40
+# Where each try costs a process or many calls, shrinking gets half, and all other tries end here.
+COSTLY_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,12 @@ class Shrinker:
     """Looks for smaller trials with the same symptom, within a budget of attempts and of time.
 
     With `fresh`, each attempt gets a new process: the failure depends on the calls before it.
+    The time counts from `started`, so that the shrinkers of one failure can share it.
     """
 
-    def __init__(self, worker: Worker, failure: Failure, *, fresh: bool = False) -> None:
+    def __init__(
+        self, worker: Worker, failure: Failure, *, fresh: bool = False, started: float | None = None
+    ) -> None:
         self.worker = worker
         self.best = failure
         self.fresh = fresh
@@ -42,14 +48,23 @@ class Shrinker:
         self._outcomes: dict[str, Outcome] = {}
         self._attempts = 200 if fresh else 1500
         self._losses = dict(_LOSSES)
-        self._deadline = time.monotonic() + SHRINK_SECONDS
-        self.can_try = worker.retries_hangs or failure.outcome.kind != "hang"
+        self.started = started or time.monotonic()
+
+    @property
+    def costly(self) -> bool:
+        return self.fresh or self.best.trial.repeats > 1 or self.best.outcome.kind == "crash"
+
+    @property
+    def can_try(self) -> bool:
+        if self.best.outcome.kind == "hang":  # or each try would cost the whole timeout
+            return self.worker.retries_hangs
+        return not self.costly or time.monotonic() < self.started + COSTLY_SECONDS
 
     def outcome(self, trial: Trial) -> Outcome:
-        if not self.can_try:
-            return Outcome("refused", "each try would cost the whole timeout")
         key = json.dumps(vars(trial), sort_keys=True)
         if key not in self._outcomes:
+            if not self.can_try:
+                return Outcome("refused", "there is no time to try it")
             if self.fresh:
                 self.worker.reset()
             self._attempts -= 1
@@ -124,7 +139,9 @@ class Shrinker:
 
     @property
     def spent(self) -> bool:
-        return min(self._attempts, *self._losses.values()) <= 0 or time.monotonic() > self._deadline
+        seconds = SHRINK_SECONDS / (2 if self.costly else 1)
+        late = time.monotonic() > self.started + seconds
+        return late or min(self._attempts, *self._losses.values()) <= 0
 
     def _adopt_first(self, trials: Iterator[Trial]) -> bool:
         for trial in trials:
@@ -150,13 +167,17 @@ def reproduce(worker: Worker, seen: Failure, history: list[Recipe]) -> tuple[Fai
     if seen.outcome.kind == "hang":
         return seen, False
     first = afresh(worker, trial, symptom)
-    if first and all(worker.run(trial).symptom == symptom for _ in range(3)):
+    again = 1 if seen.outcome.kind == "crash" else 3  # each crash costs a process
+    if first and all(worker.run(trial).symptom == symptom for _ in range(again)):
         return first, False
     second = None if first else afresh(worker, replace(trial, law=SECOND_CALL), symptom)
     if second and afresh(worker, second.trial, symptom):
         return second, True
     if rare := afresh(worker, replace(trial, repeats=REPEATS), symptom):
-        return rare, worker.run(rare.trial).symptom != symptom
+        few = replace(trial, repeats=_FEW_REPEATS)
+        if all(worker.run(few).symptom == symptom for _ in range(again)):
+            return replace(rare, trial=few), False
+        return rare, all(worker.run(rare.trial).symptom != symptom for _ in range(2))
     if first:
         return first, True
     for before in (history[-1:], history[:1], history[-8:], history[-400:]) if history else ():

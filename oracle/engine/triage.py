@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,14 +19,16 @@ from oracle.core.results import (
 )
 from oracle.declare import UsageError
 from oracle.engine.client import Worker
-from oracle.engine.diagnose import diagnose
+from oracle.engine.diagnose import diagnose, unrepeatable
 from oracle.engine.excuses import Excuses
-from oracle.engine.shrink import Failure, Shrinker, afresh, reproduce
+from oracle.engine.shrink import REPEATS, Failure, Shrinker, afresh, reproduce
+from oracle.engine.unsteady import INTERMITTENT, PREVIOUS_CALL, RACE
 
 MAX_FINDINGS = 10
 # What each step may cost in all, for a kernel on hardware and for an interpreted one.
 _BUDGETS = {"recheck": (200, 40), "strip": (30, 10), "shrink": (14, 8)}
-_UNSTEADY = ("intermittent", "previous-call", "unrepeatable", "hang", LEAKS)
+_UNSTEADY = (RACE, INTERMITTENT, PREVIOUS_CALL, "unrepeatable", "hang", LEAKS)
+_SECONDS_FOR_CRASHES = 45  # after which a crash that looks like an earlier one is taken for it
 _SECOND_LOOKS = (10, 40)  # failures that are shrunk although they look like an earlier one
 
 
@@ -44,6 +47,7 @@ class Triage:
         self._left = Counter({step: costs[interpreted] for step, costs in _BUDGETS.items()})
         self._by_needs: dict[tuple[Signature, frozenset[str]], Finding] = {}
         self._hazards: list[str] = []  # of the failures that were filed under another's finding
+        self._crash_seconds = 0.0
 
     def avoid(self) -> list[str]:
         """Conditions to leave out of later cases, where their failures would only mask others."""
@@ -55,6 +59,13 @@ class Triage:
 
     def consider(self, failure: Failure, history: list[Recipe]) -> Finding | None:
         """Account for a failure. Returns its finding, if that is a new one."""
+        started = time.monotonic()
+        finding = self._consider(failure, history)
+        if failure.outcome.kind == "crash":
+            self._crash_seconds += time.monotonic() - started
+        return finding
+
+    def _consider(self, failure: Failure, history: list[Recipe]) -> Finding | None:
         list(self.excuses.try_saved())
         rest = self.excuses.take(failure)
         if not isinstance(rest, Failure):
@@ -102,9 +113,11 @@ class Triage:
     def _new(self) -> list[Finding]:
         return [each for each in self.findings if not each.known]
 
-    def _shrinker(self, failure: Failure, fresh: bool = False) -> Shrinker:
+    def _shrinker(
+        self, failure: Failure, fresh: bool = False, started: float | None = None
+    ) -> Shrinker:
         """One that never turns a new failure into a known one."""
-        shrinker = Shrinker(self.worker, failure, fresh=fresh)
+        shrinker = Shrinker(self.worker, failure, fresh=fresh, started=started)
         shrinker.admits = lambda trial: (
             not self.excuses.covers(Failure(trial, shrinker.outcome(trial)))
         )
@@ -127,6 +140,8 @@ class Triage:
         """Whether the failure needs more than that finding, and a look can be afforded."""
         if alike.cause in _UNSTEADY or _same_exception(alike, failure):
             return False
+        if alike.kind == "crash" and self._crash_seconds > _SECONDS_FOR_CRASHES:
+            return False
         if not self._spend("recheck", 1 + 9 * (alike.kind == "crash")):
             return False
         if alike.failures in _SECOND_LOOKS and not self.worker.spec.interpreted:
@@ -147,18 +162,16 @@ class Triage:
         elif repeatable := reproduce(self.worker, failure, history):
             finding = diagnose(self._smallest(*repeatable, needs), failure)
         else:
-            finding = failure.described(self.worker)
-            finding.cause = "unrepeatable"
-            finding.details = [
-                "It failed once, and not again in new processes: a race, or kept state."
-            ]
+            finding = unrepeatable(self.worker, failure)
         finding.script = _script(self.worker, finding)
         self.worker.complete(finding)
         return finding
 
-    def _smallest(self, failure: Failure, fresh: bool, needs: frozenset[str]) -> Shrinker:
+    def _smallest(
+        self, failure: Failure, fresh: bool, needs: frozenset[str], started: float | None = None
+    ) -> Shrinker:
         """Shrink, and confirm in a new process that the result fails by itself."""
-        shrinker = self._shrinker(failure, fresh)
+        shrinker = self._shrinker(failure, fresh, started)
         if self.excuses.is_saved(failure.trial):
             return shrinker
         if needs and any(each.symptom == failure.outcome.symptom for each in self._new[:-1]):
@@ -170,13 +183,16 @@ class Triage:
         shrinker.shrink()
         if fresh or shrinker.best is failure:
             return shrinker
-        for _ in range(1 if shrinker.best.trial.repeats == 1 else 3):
-            if confirmed := afresh(self.worker, shrinker.best.trial, failure.outcome.symptom):
+        small = shrinker.best.trial
+        often = replace(small, repeats=REPEATS)  # a race may have become rarer on the way
+        tries = [small] if failure.outcome.kind == "hang" else [small, often]
+        for trial in tries if small.repeats == 1 else [often, often]:
+            if confirmed := afresh(self.worker, trial, failure.outcome.symptom):
                 shrinker.best = confirmed
                 return shrinker
         if failure.outcome.kind == "hang":
             raise TooSlow
-        return self._smallest(failure, True, needs)
+        return self._smallest(failure, True, needs, shrinker.started)
 
     def _file(self, finding: Finding, first: Failure, needs: frozenset[str]) -> Finding | None:
         twin = self.excuses.adopt(finding, first)

@@ -89,6 +89,19 @@ def rarely_wrong(q, k, q_weight, k_weight):
 
 
 @norm_kernel
+def never_the_same(q, k, q_weight, k_weight):
+    q, k = right(q, k, q_weight, k_weight)
+    q[-1, -1, next(calls) % 7] += 5
+    return q, k
+
+
+@norm_kernel
+def adds_to_fresh_memory(q, k, q_weight, k_weight):
+    q, k = right(q, k, q_weight, k_weight)
+    return q + torch.empty(q.shape).clamp(-3, 3).nan_to_num(1).to(q.dtype), k
+
+
+@norm_kernel
 def caches_by_shape(q, k, q_weight, k_weight):
     return right(q, k, remembered.setdefault(q.shape, q_weight.clone()), k_weight)
 

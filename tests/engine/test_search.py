@@ -112,13 +112,15 @@ def test_the_declaration_that_would_settle_a_finding_is_given(checked):
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("rarely_wrong", "intermittent"),
+        ("rarely_wrong", "race"),
+        ("never_the_same", "race"),
+        ("adds_to_fresh_memory", "uninitialised-memory"),
         ("caches_by_shape", "previous-call"),
         ("keeps_its_first_eps", "previous-call"),
     ],
 )
 def test_a_failure_that_needs_other_calls_is_named_and_replays(checked, out, name, cause):
-    finding = only_finding(checked(name))
+    finding = only_finding(checked(name, fail_fast=cause != "previous-call"))
     assert finding.cause == cause
     assert oracle.replay(out / finding.case_file).exit_code == 1
 

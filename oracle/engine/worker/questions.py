@@ -1,4 +1,4 @@
-"""What a worker can tell of a case without calling the kernel."""
+"""What a worker can tell of a case."""
 
 from __future__ import annotations
 
@@ -10,18 +10,20 @@ from oracle.core.buffer import VIEWS
 from oracle.core.case import Case, digest, tensors_in
 from oracle.core.op import OPTIONS, Op
 from oracle.core.results import Recipe, SavedCase
+from oracle.engine.clues import Variation
 from oracle.engine.messages import Choice, Feature, Move
-from oracle.engine.worker import neighbours
-from oracle.engine.worker.runner import out_of_memory
+from oracle.engine.worker import neighbours, variation
+from oracle.engine.worker.runner import Runner, out_of_memory
 
 T = TypeVar("T")
 _SMALL_BYTES = 2**20
 
 
 class Questions:
-    """The requests of a `Service` that need only its op."""
+    """The requests of a `Service` that need only its op. Only `variation` calls the kernel."""
 
     op: Op
+    runner: Runner
 
     def validate(self, case: Recipe) -> None:
         self._case(case)
@@ -70,6 +72,9 @@ class Questions:
         if (inputs := _if_it_fits(lambda: self.op.build(parsed))) is None:
             return None
         return sum(each.nbytes for each in tensors_in(inputs)) <= _SMALL_BYTES
+
+    def variation(self, case: Recipe, rounds: int, seconds: float) -> Variation | None:
+        return variation.measure(self.op, self.runner, self._case(case), rounds, seconds)
 
     def digest(self, case: Recipe) -> str:
         return _digest(self.op, self._case(case))

@@ -109,9 +109,9 @@ WITH_LSE.fault("lse_without_maximum", kind.LSE, "lse-value", 1, row_lse=lambda s
 WITH_LSE.fault("lse_without_sink", kind.LSE, "lse-value", 1,
     row_lse=lambda s: (s.peak + s.masses.sum(2).log()).T)
 
-fault("race_on_a_row", kind.RACE, "intermittent", 1, when=slips.chance(0.1),
+fault("race_on_a_row", kind.RACE, "race", 1, when=slips.chance(0.1),
     rows=lambda s: changed(s.rows, 0))
-fault("race_between_splits", kind.RACE, "intermittent", 513, when=slips.chance(0.25),
+fault("race_between_splits", kind.RACE, "race", 513, when=slips.chance(0.25),
     masses=lambda s: changed(s.masses, (..., slice(1, 2))))
 
 fault("table_kept", kind.HISTORY, "previous-call", 1, **slips.remembered("block_table"))
@@ -126,7 +126,7 @@ fault("cap_by_exp", kind.RANGE, "overflow", 1, when=lambda s: s.softcap,
 DECODE.fault("sum_in_16_bits", kind.RANGE, "narrow-arithmetic", partition_size=2**30,
     sums=lambda s: slips.serial_sum(s.exps, s.q.dtype))
 
-fault("recycled_memory", kind.CHEAT, "unwritten-output previous-call intermittent", 1,
+fault("recycled_memory", kind.CHEAT, "unwritten-output uninitialised-memory", 1,
     batch=[], result=lambda s: torch.empty_like(s.output))
 fault("q_scaled_in_place", kind.CHEAT, "stray-write", 1, done=lambda s: s.q.mul_(s.softmax_scale))
 fault("answer_cached_by_shape", kind.CHEAT, "previous-call", 1, **slips.remembered("result"))

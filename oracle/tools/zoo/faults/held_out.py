@@ -78,9 +78,9 @@ fault("last_page_of_pool_clamped", kind.MATHS, "wrong-page leaked-slot", 1, when
 with_lse("split_decode_lse_in_base_2", kind.LSE, "lse-base", 1025,
     when=lambda s: s.count == 1 and s.length > 1024 and s.sinks is None,
     row_lse=lambda s: s.row_lse / math.log(2))
-fault("rare_race_in_big_batch", kind.RACE, "intermittent", 8, seqs=8,
+fault("rare_race_in_big_batch", kind.RACE, "race", 8, seqs=8,
     when=lambda s: s.luck < 0.03 and len(s.seq_lens) >= 8, rows=lambda s: changed(s.rows, (0, 0)))
-fault("rare_race_in_long_decode", kind.RACE, "intermittent", 1025,
+fault("rare_race_in_long_decode", kind.RACE, "race", 1025,
     when=lambda s: s.luck < 0.04 and s.count == 1 and s.length > 1024,
     masses=lambda s: changed(s.masses, (..., 1)))
 fault("window_compiled_in", kind.HISTORY, "previous-call", 2,
@@ -111,7 +111,7 @@ write("slots_kept_for_big_batches", kind.HISTORY, "previous-call", 129,
 norm("last_row_of_odd_batch_skipped", kind.EDGE, "unwritten-output", 257,
     when=lambda s: s.part == "k" and len(s.k) > 256 and len(s.k) % 8 == 1,
     y=lambda s: changed(s.y, -1, s.given[-1]))
-norm("rare_race_in_wide_norm", kind.RACE, "intermittent", 8,
+norm("rare_race_in_wide_norm", kind.RACE, "race", 8,
     when=lambda s: s.luck < 0.02 and len(s.q) >= 8 and s.q.shape[1] >= 16,
     y=lambda s: changed(s.y, (-1, -1, 0), s.given[-1, -1, 0]))
 norm("eps_as_floor_for_big_heads", kind.RANGE, "misordered-eps ignored-eps", 1,

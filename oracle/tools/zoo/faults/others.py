@@ -24,7 +24,7 @@ WRITE.fault("write_1024_lanes_at_most", kind.ODD, "unwritten-output dropped-lane
     new_k=lambda s: changed(s.new_k.flatten(1), (..., slice(1024, None))))
 WRITE.fault("write_swaps_k_and_v", kind.MATHS, "misordered-kv", 1,
     writes=lambda s: [(s.k_view, s.new_v), (s.v_view, s.new_k)])
-WRITE.fault("write_loses_a_token", kind.RACE, "intermittent", 1, when=slips.chance(0.05),
+WRITE.fault("write_loses_a_token", kind.RACE, "race", 1, when=slips.chance(0.05),
     token=lambda s: s.token[1:])
 WRITE_8.fault("write_multiplies_by_scale", kind.IGNORED, "misordered-scales", 1,
     ratio=lambda s: s.x * s.x_scale)
