@@ -13,6 +13,9 @@ from oracle.core.layers import LayerCoverage
 FORMAT = 1
 MATCHES = "matches the reference"
 SECOND_CALL = "second call"
+OTHER_LAYOUT = "another layout"
+OTHER_DTYPE = "another dtype"
+AFTER_A_CALL = (SECOND_CALL, OTHER_LAYOUT, OTHER_DTYPE)  # the laws that look for kept state
 SANITIZED = "under compute-sanitizer"
 REPEATED = "repeated calls"
 COMPILES = "compiles"
@@ -112,6 +115,7 @@ class Outcome(Record):
     compiled_for: list[str] = field(default_factory=list)
     sources: dict[str, str] = field(default_factory=dict)  # those that were new to the worker
     held: int = 0  # bytes that the worker has gained since the kernel's first call
+    path: dict[str, bool] = field(default_factory=dict)  # whether it took each branch that it met
 
     @property
     def signature(self) -> Signature:
@@ -245,6 +249,9 @@ class KernelReport(Record):
     untested: list[str] = field(default_factory=list)
     reached: list[str] = field(default_factory=list)
     not_reached: list[str] = field(default_factory=list)
+    constants: list[int] = field(default_factory=list)  # of its code, that cases were aimed at
+    branches: dict[str, bool] = field(default_factory=dict)  # by line: whether any case took it
+    rare_paths: list[str] = field(default_factory=list)  # that got further cases
     seconds: float = 0.0
     tolerates: dict[str, bool] = field(default_factory=dict)  # each waived hazard, as measured
     compiled_for: list[str] = field(default_factory=list)  # chips that were not there to run it
