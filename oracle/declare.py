@@ -40,8 +40,15 @@ HAZARDS = (
     "open_prefix",
     "causal_mask",
     "scratch_null_slot",
+    "small_tensors",
+    "moderate_values",
+    "aligned_rows",
 )
-PROMISES = ("deterministic", "batch_invariant", "chunk_invariant", "page_invariant", "graph_safe")
+PROMISES = (
+    *("deterministic", "batch_invariant", "chunk_invariant", "page_invariant", "graph_safe"),
+    "alignment_safe",
+)
+SCALES = ("q_scale", "k_scale", "v_scale")
 COLLECTIVES = ("cp_attention", "cp_all_gather")  # the ops that need several processes
 MAX_HEAD_SIZE = 4096
 MAX_PAGE_SIZE = 65536
@@ -75,6 +82,8 @@ class Options:
     framework: str = "torch"
     dtypes: tuple[str, ...] = ("bfloat16", "float16")
     cache_dtypes: tuple[str, ...] = ("auto",)
+    weight_dtypes: tuple[str, ...] | Mapping[str, tuple[str, ...]] = ()
+    ignored_scales: tuple[str, ...] = ()
     layout: str = "nhd"
     head_sizes: tuple[int, ...] = ()
     value_sizes: tuple[int, ...] = ()
@@ -306,6 +315,13 @@ def _numerics(given: Any) -> dict[str, str]:
     }
 
 
+def _weight_dtypes(given: Any) -> tuple[str, ...] | dict[str, tuple[str, ...]]:
+    listed = _each(lambda dtype: choose("weight dtype", dtype_name(dtype), ("auto", *DTYPES)))
+    if isinstance(given, Mapping):
+        return {name: listed(dtypes) for name, dtypes in given.items()}
+    return listed(given)
+
+
 def _lse_base(base: Any) -> float:
     if base not in ("e", math.e, 2, "2"):
         raise ValueError('give "e" or 2')
@@ -344,6 +360,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
             "cache dtype", dtype_name(dtype or "auto"), ("auto", *DTYPES, *QUANTISED, *FOUR_BITS)
         )
     ),
+    "weight_dtypes": _weight_dtypes,
+    "ignored_scales": _each(lambda name: choose("scale", name, SCALES), empty=True),
     "layout": lambda name: str(name).lower(),
     "head_sizes": _each(lambda size: _size(size, MAX_HEAD_SIZE)),
     "value_sizes": _each(lambda size: _size(size, MAX_HEAD_SIZE)),

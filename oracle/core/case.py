@@ -33,6 +33,7 @@ class Case:
     views: dict[str, str] = field(default_factory=dict)  # by argument; the rest are dense
     other_dtypes: dict[str, str] = field(default_factory=dict)  # by argument; "auto" is `dtype`
     leftovers: str = "nan"  # what scratch, outputs and new allocations hold
+    repeated_past: int = 0  # its rows are repeated until a tensor has more elements than this
 
     def but(self, **changes: Any) -> Self:
         """`dataclasses.replace`, which a search would spend a tenth of its time in."""
@@ -64,12 +65,12 @@ class Case:
     @property
     def huge(self) -> bool:
         """Whether any of its memory is mapped lazily, so that a copy of it may not fit."""
-        return self.sparse_pool or self.far_rows
+        return self.sparse_pool or self.gigabytes
 
     @property
     def gigabytes(self) -> bool:
         """Whether it takes a good part of a GPU, where nothing is lazy."""
-        return self.unused_elements > 2**28 or self.far_rows
+        return self.unused_elements > 2**28 or self.far_rows or self.repeated_past > 2**28
 
     @property
     def leftover_byte(self) -> int:
@@ -88,6 +89,7 @@ class Case:
         for name, dtype in self.other_dtypes.items():
             choose(f"dtype of {name}", dtype, ("auto", *DTYPES))
         choose("kind of leftovers", self.leftovers, LEFTOVERS)
+        require_range("repeated_past", self.repeated_past, 0, MAX_ELEMENTS)
 
     def to_json(self) -> dict[str, Any]:
         return {each.name: _plain(getattr(self, each.name)) for each in dataclasses.fields(self)}

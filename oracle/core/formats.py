@@ -58,6 +58,12 @@ class Precision:
         return self.operands.unit > self.result.unit
 
     @property
+    def has_less_range(self) -> bool:
+        """Whether operands hold less than the dtype does, or sums less than float32."""
+        narrow_sums = self.sums.largest < FORMATS["float32"].largest
+        return narrow_sums or self.operands.largest < self.result.largest
+
+    @property
     def tiny(self) -> float:
         return max(self.result.tiny, self.operands.tiny)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,15 +13,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from oracle.core import views
+from oracle.core import alignment, views
 from oracle.core.case import Case, require
 from oracle.core.compare import Score
 from oracle.core.expectations import Expectations, Outputs, judge
 from oracle.core.figures import Keys
-from oracle.core.formats import Precision
+from oracle.core.formats import FORMATS, Precision
 from oracle.core.memory import Memory
-from oracle.core.sizes import Size
+from oracle.core.sizes import Size, chance
+from oracle.core.views import Activation
 from oracle.core.violation import Violation
+from oracle.core.weight_dtypes import WeightDtypes
 from oracle.declare import Kernel, UsageError, choose, dtype_name, parameters
 from oracle.reference.layouts import LAYOUTS
 
@@ -42,6 +46,7 @@ OPTIONS = {
     "heads": "heads",
 }
 SWITCH = (False, False, False, True, True)  # the axis of a feature that can be off
+_MOST_REPEATED_ROWS = 2**20  # no engine's batch is longer
 
 
 class Law(NamedTuple):
@@ -106,6 +111,12 @@ class Op(ABC, Generic[C, Inputs]):
     judge_name = "derived bound"  # for the report
     stretches = False  # whether smaller cases may have an extreme too
     heads_seen: int | None = None  # 0 if it has only the query heads of a pair, 1 only the KV heads
+    # The arguments that `weight_dtypes` may name, each with its usual dtype.
+    retypable: Mapping[str, str] = {}
+    weight_names: Sequence[str] = ()  # those of them that a plain list is about
+    written: Sequence[str] = ()  # those of them that are results too
+    many_rows: Sequence[str | None] = ()  # the extremes that give its `activations` many rows
+    repeatable = False  # whether it has `row_axes`
 
     def __init__(self, kernel: Kernel, device: str = "cpu") -> None:
         self.kernel = kernel
@@ -113,7 +124,13 @@ class Op(ABC, Generic[C, Inputs]):
         self.device = device
         self.waived = set(self.options.assumes)
         if self.options.framework == "jax":  # its arrays have no strides, and are never lazy
-            self.waived |= {"dense_inputs", "small_pool"}
+            self.waived |= {"dense_inputs", "small_pool", "small_tensors"}
+        if "alignment_safe" not in self.options.promises or self.options.framework == "jax":
+            self.waived.add("aligned_rows")
+
+    @functools.cached_property
+    def weight_dtypes(self) -> WeightDtypes:
+        return WeightDtypes(self)
 
     # What the kernel takes.
 
@@ -122,8 +139,20 @@ class Op(ABC, Generic[C, Inputs]):
         choose("layout", self.options.layout, self.layouts)
         for name in self.kernel.wants:
             choose(f"{self.name} parameter", name, (*self.arguments, "scratch"))
+        self.weight_dtypes.validate()
+        for name in self.options.ignored_scales:
+            named = name in self.ignorable_scales()
+            require(named, f"`ignored_scales` lists {name}, which the kernel does not take")
         for name in parameters(self.options.supports) if self.options.supports else ():
-            choose("parameter of `supports`", name, self.facts())
+            choose("parameter of `supports`", name, (*self.facts(), *self.weight_dtypes.groups))
+
+    def ignorable_scales(self) -> Sequence[str]:
+        """The scales that the kernel names, of tensors that are not always quantised."""
+        return ()
+
+    def has(self, case: C, name: str) -> bool:
+        """Whether the case gives this tensor, which may be optional."""
+        return True
 
     def facts(self) -> tuple[str, ...]:
         """What `supports` may ask about: attributes of a case."""
@@ -137,7 +166,8 @@ class Op(ABC, Generic[C, Inputs]):
         return [feature for feature in self.features if self.kernel.names(feature)]
 
     def untested(self) -> list[str]:
-        return [feature for feature in self.features if feature not in self.named_features()]
+        features = [feature for feature in self.features if feature not in self.named_features()]
+        return features + ["weight_dtypes"] * self.weight_dtypes.untested
 
     def not_applicable(self) -> list[str]:
         jax = self.options.framework == "jax"
@@ -145,6 +175,11 @@ class Op(ABC, Generic[C, Inputs]):
 
     def precision(self, dtype: str) -> Precision:
         return Precision.of(dtype, self.options.numerics)
+
+    def drawn_precision(self, dtype: str) -> Precision:
+        """What values are drawn to fit. `numerics` narrows them only under its waiver."""
+        waived = "moderate_values" in self.waived
+        return Precision.of(dtype, self.options.numerics if waived else {})
 
     def parse(self, recipe: Mapping[str, Any]) -> C:
         """A case from its JSON, or a `UsageError` that names what is wrong with it."""
@@ -155,7 +190,8 @@ class Op(ABC, Generic[C, Inputs]):
         if reason := self.mismatch(case):
             return reason
         if supports := self.options.supports:
-            asked = {name: self.fact(case, name) for name in parameters(supports)}
+            dtypes = {x: _DtypeName(y) for x, y in self.weight_dtypes.facts(case).items()}
+            asked = {x: dtypes.get(x) or self.fact(case, x) for x in parameters(supports)}
             try:
                 return None if supports(**asked) else "`supports` is false"
             except Exception as error:
@@ -173,7 +209,17 @@ class Op(ABC, Generic[C, Inputs]):
                 return f"the case has {condition.phrase}, and the kernel assumes {condition.waiver}"
             if condition.name in self.features and condition.name not in self.named_features():
                 return f"the case uses {condition.name}, which the kernel does not name"
-        return None
+        if case.repeated_past > _MOST_REPEATED_ROWS * self._row_elements(case):
+            return "the case's rows are too narrow for any batch to hold so many elements"
+        return self.weight_dtypes.mismatch(case)
+
+    def _row_elements(self, case: C) -> int:
+        """Of the widest activation, in a case whose rows can be repeated. Otherwise 0."""
+        axes = self.row_axes(case) if case.repeated_past and self.repeatable else {}
+        rows = {x: y.shape for x, y in self.named_activations(case).items()} if axes else {}
+        return max(
+            (math.prod(y) // (y[axes[x]] or 1) for x, y in rows.items() if x in axes), default=0
+        )
 
     # Drawing cases.
 
@@ -217,14 +263,39 @@ class Op(ABC, Generic[C, Inputs]):
     def generate(self, rng: Random, config: Config, size: Size) -> C:
         """A valid case, with any hazard: `drop_waived` takes out those that are waived."""
 
+    def draw(self, rng: Random, config: Config, size: Size) -> C:
+        """A case for the kernel: what the op generates, and what is drawn alike for every op."""
+        case = self.weight_dtypes.drawn(rng, self.generate(rng, config, size))
+        if chance(rng, 0.3):
+            case = case.but(leftovers="large")
+        if "aligned_rows" not in self.waived and chance(rng, 0.06):
+            case = rng.choice(alignment.variants(self, case) or [case])
+        return self.drop_waived(case)
+
     def drop_waived(self, case: C) -> C:
-        """The case without the hazards that the kernel waives."""
+        """The case without the hazards that the kernel waives, and in dtypes that it takes."""
+        case = self.weight_dtypes.fitted(case)
         while found := next((c for c in self.conditions(case) if c.waiver in self.waived), None):
             case = found.without
         return case
 
     def draw_views(self, rng: Random, choices: Mapping[str, Sequence[str]]) -> dict[str, str]:
         return views.draw(rng, self.kernel, choices)
+
+    def activations(self, case: C) -> Mapping[str, Activation]:
+        """The arguments that an engine may let pass 2^31 elements, apart from pools."""
+        return {}
+
+    def named_activations(self, case: C) -> dict[str, Activation]:
+        return {name: x for name, x in self.activations(case).items() if self.kernel.names(name)}
+
+    def row_axes(self, case: C) -> Mapping[str, int]:
+        """If rows do not affect each other: the axis that counts them, in each tensor with one."""
+        return {}
+
+    def moderated(self, case: C, precision: Precision) -> C:
+        """The case with values that a narrow `numerics` holds at every stage."""
+        return case
 
     def twin(self, case: C) -> C:
         """A case with the same shapes and scalars, and other contents."""
@@ -243,8 +314,21 @@ class Op(ABC, Generic[C, Inputs]):
 
     def conditions(self, case: C) -> Iterator[Condition[C]]:
         """The hazards and features that the case has. A feature's is named after it."""
-        for name, phrase, rest, waiver in views.hazards(case.views, self.kernel):
+        activations = self.activations(case) if case.far_rows else {}
+        for name, phrase, rest, waiver in views.hazards(case.views, self.kernel, activations):
             yield Condition(name, phrase, case.but(views=rest), waiver)
+        if case.repeated_past:
+            phrase = f"rows repeated past element 2^{case.repeated_past.bit_length() - 1}"
+            yield Condition("many_rows", phrase, case.but(repeated_past=0), "small_tensors")
+        if self.options.numerics and case.dtype in FORMATS:
+            precision = self.precision(case.dtype)
+            if precision.has_less_range and (milder := self.moderated(case, precision)) != case:
+                phrase = "values that a format in its `numerics` may not hold"
+                yield Condition("extreme_values", phrase, milder, "moderate_values")
+        yield from (Condition(*each) for each in self.weight_dtypes.unusual(case))
+        if case.leftovers != "nan":
+            phrase = "large finite values left in scratch, outputs and new allocations"
+            yield Condition("large_leftovers", phrase, case.but(leftovers="nan"))
 
     def plainer(self, case: C) -> Iterator[C]:
         """The same shapes with values that are easier to read, from the plainest on."""

@@ -4,18 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from random import Random
+from typing import NamedTuple
 
-from oracle.core.buffer import VIEWS
+from oracle.core.buffer import FAR, VIEWS, view_strides
 from oracle.core.sizes import chance
 from oracle.declare import Kernel
 
 Views = dict[str, str]
 TOKEN_VIEWS = ("fused", "fused", "spaced", "padded", "permuted")
 ROW_VIEWS = ("fused", "spaced")  # the only ones of a matrix
+UNALIGNED = ("shifted", "staggered")
 _PAIRS = (
     *(("k_cache", "v_cache"), ("key", "value"), ("k", "v")),
     *(("k_scale_cache", "v_scale_cache"), ("k_block_scales", "v_block_scales")),
 )
+
+
+class Activation(NamedTuple):
+    """A tensor that grows with the batch, and that an engine may let pass 2^31 elements."""
+
+    shape: tuple[int, ...]
+    contiguous: bool = False  # the kernel is promised that, as for an output
+    blocks: bool = False  # its first axis counts a few large blocks, such as experts
+
+    def last_row(self, view: str) -> int:
+        """The element at which that begins."""
+        return (self.shape[0] - 1) * view_strides(self.shape, view)[0]
+
+
+def in_pairs(names: Sequence[str]) -> list[list[str]]:
+    """K and V together, since a kernel may assume that they lie alike, and the others alone."""
+    pairs = [[k, v] for k, v in _PAIRS if k in names and v in names]
+    return [[name] for name in names if not any(name in pair for pair in pairs)] + pairs
 
 
 def draw(rng: Random, kernel: Kernel, choices: Mapping[str, Sequence[str]]) -> Views:
@@ -30,7 +50,9 @@ def draw(rng: Random, kernel: Kernel, choices: Mapping[str, Sequence[str]]) -> V
     return views
 
 
-def hazards(views: Views, kernel: Kernel) -> Iterator[tuple[str, str, Views, str]]:
+def hazards(
+    views: Views, kernel: Kernel, activations: Mapping[str, Activation]
+) -> Iterator[tuple[str, str, Views, str]]:
     """Each hazard's name and phrase, the views without it, and its waiver."""
     if "packed_heads" in kernel.options.assumes:  # for other kernels it is one more kind of stride
         for name, view in views.items():
@@ -45,8 +67,20 @@ def hazards(views: Views, kernel: Kernel) -> Iterator[tuple[str, str, Views, str
         elif k in views and v in views:
             groups = [[k, v], *(group for group in groups if group not in ([k], [v]))]
     for group in groups:
-        phrase = f"{' and '.join(group)} given as {VIEWS[views[group[0]]]}"
-        yield f"strided_{group[0]}", phrase, _with_view(views, group, None), "dense_inputs"
+        name, both, dense = group[0], " and ".join(group), _with_view(views, group, None)
+        view, rows = views[name], activations.get(name)
+        if view in UNALIGNED:
+            phrase = f"rows of {both} that start off a 16-byte boundary"
+            yield f"unaligned_{name}", phrase, dense, "aligned_rows"
+        if view in FAR:
+            last = rows.last_row(view) if rows else 0
+            where = f"past element 2^{last.bit_length() - 1}" if last >= 2**31 else "far apart"
+            gaps = _with_view(views, group, "spaced") if rows and not rows.contiguous else dense
+            yield f"far_{name}", f"rows of {both} that lie {where}", gaps, "small_tensors"
+        # Other kernels get one hazard for one view, so that a finding names the right one.
+        special = view in (*FAR, *UNALIGNED)
+        if not special or (view != "shifted" and "dense_inputs" in kernel.options.assumes):
+            yield f"strided_{name}", f"{both} given as {VIEWS[view]}", dense, "dense_inputs"
 
 
 def _with_view(views: Views, names: Sequence[str], view: str | None) -> Views:

@@ -51,6 +51,10 @@ def inputs_of(op: DefinedOp, arguments: Mapping[str, object]) -> Tensors:
         values[name] = _number(arguments[name]) if name in arguments else usual
     given = tuple(name for name in tensors if signature.tensors[name].optional)
     case = op.case_type.of(dtype, values).but(given=given)
+    others = {x: y.dtype for x, y in tensors.items() if x in op.retypable}
+    case = case.but(
+        other_dtypes={x: dtype_name(y) for x, y in others.items() if y != case.dtype_of(x)}
+    )
     op.case_type.from_json(case.to_json())  # which also checks the type of each scalar
     for name, below in signature.indices.items():
         if name in tensors:
@@ -114,9 +118,11 @@ def _dtype(op: DefinedOp, tensors: Outputs, arguments: Mapping[str, object]) -> 
     require(dtype in DTYPES, f"{first} is {dtype}; {op.name} is checked in {', '.join(DTYPES)}")
     for name, tensor in tensors.items():
         has, wanted = dtype_name(tensor.dtype), shapes[name].dtype_name or dtype
-        # Weights and scales are often kept in float32, and JAX has no int64 by default.
-        weights = has == "float32" and tensor.dim() < 2 and not shapes[name].dtype_name
-        fits = has == wanted or weights or {has, wanted} == {"int32", "int64"}
+        # Weights and residuals are often kept in another dtype, and JAX has no int64 by default.
+        weights = has in DTYPES and name in op.weight_names
+        wide = has == "float32" and not shapes[name].dtype_name
+        wide &= tensor.dim() < 2 or name == "residual"
+        fits = has == wanted or weights or wide or {has, wanted} == {"int32", "int64"}
         like = "" if shapes[name].dtype_name else f", as {first} is"
         require(fits, f"{name} is {has}, and should be {wanted}{like}")
     return dtype

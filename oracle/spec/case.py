@@ -83,6 +83,9 @@ class DefinedCase(Case):
     def unused_elements(self) -> int:
         return self.first_slot and self.first_slot * self.slot_elements
 
+    def dtype_of(self, name: str) -> torch.dtype:
+        return self.kept_in(name, self.definition.signature.tensors[name].dtype_name or "auto")
+
     def rows_of(self, stream: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """The probe's values, at the case's magnitudes as far as the dtype holds them."""
         dtype, (low, high) = dtype or torch_dtype(self.dtype), self.exponents
@@ -104,7 +107,7 @@ class DefinedCase(Case):
         definition, signature, sizes = self.definition, self.definition.signature, self.sizes
         choose("probe", self.probe, [*probes.PROBES, *definition.probes])
         choose("fill of unused slots", self.unused, ("zero", "large", "nan", "inf"))
-        for name in (*self.plain, *self.given):
+        for name in (*self.plain, *self.given, *self.other_dtypes):
             choose("tensor", name, signature.tensors)
         for name in self.hazards:
             choose("hazard", name, definition.hazards)

@@ -9,14 +9,16 @@ from collections.abc import Mapping, Sequence
 from random import Random
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from oracle.core.formats import Precision
 from oracle.core.op import OPTIONS, Config, Op
 from oracle.core.sizes import EDGES, Size, chance, edgy, utmost
-from oracle.core.views import ROW_VIEWS, TOKEN_VIEWS
+from oracle.core.views import ROW_VIEWS, TOKEN_VIEWS, Activation
 from oracle.declare import Kernel, UsageError
+from oracle.spec import roles
 from oracle.spec import signature as signatures
 from oracle.spec.case import D, DefinedCase, Tensors
 from oracle.spec.cost import Cost, Steps, largest
-from oracle.spec.magnitudes import draw_sizes
+from oracle.spec.magnitudes import draw_sizes, moderate
 from oracle.spec.probes import PROBES
 from oracle.spec.signature import Signature, Value
 from oracle.spec.values import build
@@ -43,6 +45,10 @@ class Drawing(Op[D, Tensors[D]]):
         super().__init__(kernel, device)
         self.field_of = self.case_type.field_of
         self.extremes = (*self.signature.free_axes * 3, ELEMENTS)
+        self._large = roles.large(self.signature)
+        firsts = [shape.axes[0] for shape in self._large.values() if shape.axes]
+        free = [axis for axis in dict.fromkeys(firsts) if axis in self.signature.free_axes]
+        self.many_rows = free or [None] * bool(firsts)
 
     @abstractmethod
     def steps(self, case: D) -> Steps | None:
@@ -132,6 +138,24 @@ class Drawing(Op[D, Tensors[D]]):
     @functools.cached_property
     def free(self) -> list[str]:
         return [name for name in self.signature.free_axes if not self.declared_sizes(name)]
+
+    def has(self, case: D, name: str) -> bool:
+        return name in case.given or not self._is_optional(name)
+
+    def activations(self, case: D) -> Mapping[str, Activation]:
+        return {
+            name: roles.activation(self.signature, name, shape, case.sizes)
+            for name, shape in self._large.items()
+            if self.has(case, name)
+        }
+
+    def row_axes(self, case: D) -> Mapping[str, int]:
+        axis, shapes = roles.batch_axis(self.signature), self.signature.tensors
+        shapes = shapes | self.signature.results
+        return {name: x.dims.index(axis) for name, x in shapes.items() if axis in x.dims}
+
+    def moderated(self, case: D, precision: Precision) -> D:
+        return case.but(exponents=moderate(case.exponents, precision))
 
     # Drawing.
 
@@ -280,7 +304,7 @@ class Drawing(Op[D, Tensors[D]]):
             views=self.draw_views(rng, views),
             probe=rng.choice(own if own and chance(rng, 0.4) else ["normal", "normal", *PROBES]),
             exponents=self.draw_exponents(
-                rng, self.precision(case.dtype), rng.choice(small or [1.0])
+                rng, self.drawn_precision(case.dtype), rng.choice(small or [1.0])
             ),
             plain=tuple(name for name in floats if name != probed and chance(rng, 0.6)),
             given=tuple(name for name in optional if chance(rng, 0.7)),

@@ -62,7 +62,7 @@ def _own(op: DefinedOp, law: Piece, caller: Caller, case: DefinedCase) -> None:
         for name in changes:
             choose("argument", name, [*signature.tensors, *case.scalars])
         tensors = {
-            name: values.stored(value, signature.tensors[name].dtype(case.dtype))
+            name: values.stored(value, case.dtype_of(name))
             for name, value in changes.items()
             if isinstance(value, Tensor)
         }

@@ -42,3 +42,10 @@ def narrower(exponents: tuple[int, int]) -> list[tuple[int, int]]:
 def sizes_in_words(exponents: tuple[int, int]) -> list[str]:
     powers = " to ".join(f"2^{exponent}" for exponent in dict.fromkeys(exponents))
     return [] if exponents == (0, 0) else [f"values near {powers}"]
+
+
+def moderate(exponents: tuple[int, int], precision: Precision) -> tuple[int, int]:
+    """The nearest sizes whose squares and sums fit the formats of a narrow `numerics`."""
+    most = 0 if precision.sums.largest < 2**16 else 4
+    low, high = (min(max(exponent, -3), most) for exponent in exponents)
+    return low, high

@@ -19,7 +19,7 @@ from oracle.core.op import Explanation, Law, Result
 from oracle.core.paged.pool import garbage
 from oracle.core.violation import Violation
 from oracle.declare import Kernel, UsageError
-from oracle.spec import adopting, explain, laws, values
+from oracle.spec import adopting, explain, laws, roles, values
 from oracle.spec.case import D, DefinedCase, Tensors, case_type
 from oracle.spec.cost import Steps
 from oracle.spec.following import Following, StayingInTorch, Watching
@@ -83,6 +83,10 @@ class DefinedOp(Shrinking[D]):
             "arguments": tuple(dict.fromkeys([*signature.parameters, *signature.results])),
             "hints": ("dtype", *signature.size_names),
             "features": tuple(signature.features),
+            "retypable": roles.retypable(signature),
+            "weight_names": cls.weight_names or roles.weights(signature),
+            "written": (*cls.written, *signature.results),
+            "repeatable": roles.batch_axis(signature) is not None,
         }
         return type(cls.__name__, (cls,), fields)
 
@@ -154,7 +158,8 @@ class DefinedOp(Shrinking[D]):
         for name, shape in self.signature.results.items():
             dims = shape.at(case.sizes)
             dims = (dims[0] + case.first_slot, *dims[1:]) if name in self.signature.pools else dims
-            found.append(Result(name, dims, shape.dtype(case.dtype), shape.optional, shape.dims))
+            dtype = case.kept_in(name, shape.dtype_name or "auto")
+            found.append(Result(name, dims, dtype, shape.optional, shape.dims))
         return found
 
     # Judging.
@@ -175,7 +180,7 @@ class DefinedOp(Shrinking[D]):
             return self._last[1]
         named, case = self.named(inputs), inputs.case
         judged = "spread" in self.judge_name
-        largest_sum = self.precision(case.dtype).sums.largest
+        largest_sum = self.drawn_precision(case.dtype).sums.largest
         watch = Watching(named, largest_sum, judged)
         try:
             with StayingInTorch() if judged else contextlib.nullcontext():
@@ -228,7 +233,7 @@ class DefinedOp(Shrinking[D]):
             elif bounds and isinstance(bounds[name], Expectation):
                 found[name] = bounds[name]
             elif bounds is None or bounds[name] is None or not shape.floating:
-                found[name] = Exact(exact[name].to(shape.dtype(case.dtype)))
+                found[name] = Exact(exact[name].to(case.kept_in(name, shape.dtype_name or "auto")))
             else:
                 bound = torch.as_tensor(bounds[name]).double().expand(exact[name].shape)
                 judged = None if not exact[name].isnan().any() else ~exact[name].isnan()

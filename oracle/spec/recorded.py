@@ -139,7 +139,7 @@ class RecordedDefinition(Recorded[S, Inputs[S]], DefinedOp[S]):
         found = {}
         for name in self.holds(case):
             part = indices[name] if name in indices else case.part_of(name, tensors, chosen)
-            found[name] = converted(part, self.signature.tensors[name].dtype(case.dtype))
+            found[name] = converted(part, case.dtype_of(name))
         return self._prepared(case, found)
 
     def _indices(self, case: S, tensors: Tensors) -> tuple[Tensors, Tensors]:
@@ -164,7 +164,6 @@ class RecordedDefinition(Recorded[S, Inputs[S]], DefinedOp[S]):
 
     def _prepared(self, case: S, tensors: Tensors) -> Tensors:
         """A slice may be invalid, as half of a row of probabilities is, until it is prepared."""
-        shapes = self.signature.tensors
         for piece in self.definition.preparations:
             if self._depends_on(piece) & case.cuts.keys():
                 named = self.named(Inputs(case, tensors))
@@ -172,7 +171,7 @@ class RecordedDefinition(Recorded[S, Inputs[S]], DefinedOp[S]):
                 with reference.blamed_on_author(f"{piece.__name__}, of the op {self.name}"):
                     for name, x in reference.call(piece, named).items():
                         if name in tensors:
-                            tensors[name] = values.stored(x, shapes[name].dtype(case.dtype))
+                            tensors[name] = values.stored(x, case.dtype_of(name))
         return tensors
 
     def _depends_on(self, piece: Piece) -> set[str]:

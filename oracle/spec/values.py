@@ -44,7 +44,7 @@ def build(case: DefinedCase, scalars: Named, drawn: list[str] | None = None) -> 
         with blamed_on_author(f"{piece.__name__}, of the op {definition.name}"):
             given = call(piece, {**extras, **case.sizes, **scalars, **named})
             tensors |= _replacements(case, piece, given)
-    built = {name: found for name in present if (found := tensor(name)) is not None}
+    built = {x: stored(y, case.dtype_of(x)) for x in present if (y := tensor(x)) is not None}
     return filled(case, built, unused_parts(case, scalars, built))
 
 
@@ -104,7 +104,9 @@ def _replacements(
         wanted = shape.at(case.sizes)
         fits = isinstance(value, Tensor) and value.shape == wanted
         require(fits, f"its {name} should be a tensor of the shape {list(wanted)}{where}")
-        found[name] = stored(value, shape.dtype(case.dtype))
+        # Only a piece that says so gives a tensor more digits than its usual dtype has.
+        own = value.dtype == case.dtype_of(name)
+        found[name] = stored(value, value.dtype if own else shape.dtype(case.dtype))
     return found
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self, TypeVar
 
 import torch
@@ -19,6 +19,7 @@ from oracle.declare import (
     MAX_HEADS,
     MAX_PAGE_SIZE,
     QUANTISED,
+    SCALES,
     choose,
 )
 
@@ -46,6 +47,7 @@ class PagedCase(Case):
     cache_dtype: str = "auto"
     k_scale: float = 1.0
     v_scale: float = 1.0
+    idle_scales: dict[str, float] = field(default_factory=dict)  # given, and to be ignored
     k_head_scales: tuple[float, ...] | None = None
     v_head_scales: tuple[float, ...] | None = None
     token_scales: bool = False  # an 8-bit cache has a scale for each token and head
@@ -103,6 +105,15 @@ class PagedCase(Case):
     @property
     def quantised(self) -> bool:
         return self.cache_dtype not in ("auto", *DTYPES)
+
+    def is_idle(self, scale: str) -> bool:
+        """Whether the tensor that has this scale is not quantised."""
+        return not self.quantised
+
+    def given_scale(self, scale: str) -> float:
+        """What a kernel gets."""
+        own = getattr(self, scale) or 1.0
+        return self.idle_scales.get(scale, own) if self.is_idle(scale) else own
 
     @property
     def key_size(self) -> float:
@@ -180,11 +191,13 @@ class PagedCase(Case):
         name, by_head = self.stored_as, self.k_head_scales or self.v_head_scales
         for scale in ("k_scale", "v_scale"):
             require_range(scale, getattr(self, scale), 2.0**-100, 2.0**100)
-        for field in HEAD_SCALES if by_head else ():
-            scales = getattr(self, field) or ()
-            require(len(scales) == self.kv_heads, f"{field} needs one scale for each KV head")
+        for scale, value in self.idle_scales.items():
+            require_range(choose("scale", scale, SCALES), value, 2.0**-100, 2.0**100)
+        for side in HEAD_SCALES if by_head else ():
+            scales = getattr(self, side) or ()
+            require(len(scales) == self.kv_heads, f"{side} needs one scale for each KV head")
             for each in scales:
-                require_range(field, each, 2.0**-100, 2.0**100)
+                require_range(side, each, 2.0**-100, 2.0**100)
         if by_head or self.token_scales:
             require(name in QUANTISED, f"a cache of {name} cannot have {self.scaling}")
         alone = (self.k_scale, self.v_scale) == (1, 1) and not (by_head and self.token_scales)

@@ -16,8 +16,8 @@ from oracle.core.paged.formats import format_of
 from oracle.core.paged.forms import ALIASES, number
 from oracle.core.paged.placement import shared_prefix
 from oracle.core.paged.pool import Side, cache_names, cache_results, sides
-from oracle.core.sizes import HEAD_SIZES, HEADS, PAGE_SIZES, chance, counted
-from oracle.declare import FOUR_BITS, MAX_HEADS, QUANTISED, UsageError, choose, dtype_name
+from oracle.core.sizes import HEAD_SIZES, HEADS, PAGE_SIZES, Size, chance, counted
+from oracle.declare import FOUR_BITS, MAX_HEADS, QUANTISED, SCALES, UsageError, choose, dtype_name
 from oracle.reference.layouts import LAYOUTS, CacheShape, Layout
 
 CACHES = ("k_cache", "v_cache", "kv_cache")
@@ -79,7 +79,13 @@ class PagedOp(Op[P, Inputs]):
         return [feature for feature in self.features if feature in named]
 
     def untested(self) -> list[str]:
-        return super().untested() + [n for n in self._idle_scales() if n in self.named_features()]
+        named, ignored = self.named_features(), self.options.ignored_scales
+        unscaled = [name for name in self._idle_scales() if name in named and name not in ignored]
+        mixed = "q_scale" in named and "q_scale" not in (*ignored, *unscaled)
+        return super().untested() + unscaled + ["ignored_scales"] * mixed
+
+    def ignorable_scales(self) -> Sequence[str]:
+        return [name for name in SCALES if name in self.named_features()]
 
     def axes(self) -> Mapping[str, Sequence[object]]:
         options, values = self.options, self.value_sizes()
@@ -126,6 +132,8 @@ class PagedOp(Op[P, Inputs]):
             return "the case uses value_size, which the kernel does not name"
         if not self.allows(self.config(case)):
             return f"the layout {self.options.layout!r} cannot hold the case's heads and dtype"
+        for name in filter(case.is_idle, case.idle_scales.keys() - self.options.ignored_scales):
+            return f"the case has a {name} to ignore, which `ignored_scales` does not list"
         return super().mismatch(case)
 
     def cost(self, config: Config) -> float:
@@ -134,6 +142,12 @@ class PagedOp(Op[P, Inputs]):
     def geometry(self, config: Config) -> Config:
         """The fields of a case that a configuration fixes."""
         return {axis: config[axis] for axis in PagedOp.axes(self)}
+
+    def draw(self, rng: Random, config: Config, size: Size) -> P:
+        case = super().draw(rng, config, size)
+        idle = [x for x in self.options.ignored_scales if case.is_idle(x) and chance(rng, 0.8)]
+        sizes = {name: rng.uniform(1, 2) * 2.0 ** rng.choice((-7, -5, -3, 2)) for name in idle}
+        return case.but(idle_scales={name: as_float32(x) for name, x in sizes.items()})
 
     def draw_pool(self, rng: Random, case: P, views: Mapping[str, Sequence[str]]) -> P:
         """The case with its pages, scales and strides drawn. `views` are those of its tokens."""
@@ -208,6 +222,10 @@ class PagedOp(Op[P, Inputs]):
         for name in ("k_scale", "v_scale"):
             if getattr(case, name) != 1:
                 yield Condition(name, f"a {name} other than 1", case.but(**{name: 1.0}))
+        for name in filter(case.is_idle, case.idle_scales):
+            phrase = f"a {name} other than 1 beside a {name[0]} that is not quantised"
+            rest = {other: x for other, x in case.idle_scales.items() if other != name}
+            yield Condition(f"idle_{name}", phrase, case.but(idle_scales=rest))
 
     def smaller_pool(self, case: P) -> Iterator[tuple[str, P]]:
         if case.min_offset > 2**31:
@@ -228,7 +246,7 @@ class PagedOp(Op[P, Inputs]):
         offset = case.unused_elements
         met = (case.first_page >= 2**16, offset >= 2**31, offset >= 2**32)
         goals = {goal for goal, reached in zip(POOL_GOALS, met, strict=True) if reached}
-        return goals | set(self._idle_scales())
+        return {*goals, *self._idle_scales(), *filter(case.is_idle, case.idle_scales)}
 
     def takes_scale(self, cache_dtype: str) -> bool:
         """Whether `k_scale` and `v_scale` apply to such a cache."""

@@ -102,6 +102,7 @@ class Recorded(Op[E, Inputs]):
         """The case without what only the kernel that was recorded had a name for."""
         if self.heads_seen is not None:
             case = case.but(heads=self.declared_heads(vars(case)["heads"]))
+        case = self.weight_dtypes.fitted(case)
         return case.but(views={x: view for x, view in case.views.items() if self.kernel.names(x)})
 
     def forms(self, case: E) -> Iterator[E]:

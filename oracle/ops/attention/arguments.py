@@ -13,6 +13,7 @@ from oracle.core.formats import bits
 from oracle.core.paged.forms import forms, int32, scalar, starts
 from oracle.core.paged.pool import Pool, cache_garbage, garbage
 from oracle.ops.attention.batch import Batch
+from oracle.ops.attention.case import PER_HEAD, AttentionCase
 from oracle.ops.attention.masks.mask import Packing
 
 _TABLE_TOKENS = 128  # a padded table covers a multiple of this
@@ -55,10 +56,9 @@ def arguments(batch: Batch, waived: Collection[str] = ()) -> dict[str, object]:
         **{name: x for mask in case.masks for name, x in mask.arguments(case, packing).items()},
         "value_size": case.v_lanes,
         "softcap": case.softcap,
-        "alibi_slopes": _per_head(case.alibi_slopes),
-        "sinks": _per_head(case.sinks),
-        "q_scale": case.q_scale or 1.0,
-        "q_scale_tensor": lambda: scalar(case.q_scale or 1.0),
+        **{name: _per_head(case, name) for name in PER_HEAD},
+        "q_scale": case.given_scale("q_scale"),
+        "q_scale_tensor": lambda: scalar(case.given_scale("q_scale")),
         "num_seqs": case.num_seqs,
         "num_seqs_tensor": lambda: int32([case.num_seqs]),
         "num_decodes": case.query_lens.count(1),
@@ -94,5 +94,6 @@ def _padded_forms(batch: Batch) -> dict[str, object]:
     return offered | {"query_start": query_start, "subsequence_begins": query_start}
 
 
-def _per_head(values: tuple[float, ...] | None) -> Tensor | None:
-    return None if values is None else torch.tensor(values, dtype=torch.float32)
+def _per_head(case: AttentionCase, name: str) -> Tensor | None:
+    values = getattr(case, name)
+    return None if values is None else torch.tensor(values, dtype=case.kept_in(name, "float32"))

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar, Self, TypeVar
 
+import torch
+
 from oracle.core.case import MAX_ELEMENTS, require, require_range
 from oracle.core.paged.case import FILLS, MAX_SEQUENCES, Lengths, PagedCase
 from oracle.declare import choose
@@ -59,6 +61,13 @@ class AttentionCase(PagedCase):
             object.__setattr__(self, "window_cuts_spans", False)
         if self.lookback and self.chunk_size is None:
             object.__setattr__(self, "lookback", 0)
+        for name in PER_HEAD:  # the reference takes them as the kernel does
+            if name in self.other_dtypes and (values := getattr(self, name)):
+                kept = torch.tensor(values).to(self.kept_in(name))
+                object.__setattr__(self, name, tuple(kept.tolist()))
+
+    def is_idle(self, scale: str) -> bool:
+        return self.q_scale is None if scale == "q_scale" else super().is_idle(scale)
 
     @property
     def masks(self) -> list[Mask]:

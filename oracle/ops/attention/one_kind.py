@@ -51,7 +51,7 @@ class AttentionKind(OneKind[A, Batch], PagedAttention[A]):
     def _stretched(self, rng: Random, case: A, reach: int, size: Size) -> A:
         """A real reach is longer than most cases, so some get a sequence that outgrows it."""
         whole = self.ragged and "no_prefix" in self.waived  # then its cost is the reach squared
-        narrow = self.precision(case.dtype).sums.largest < 2**16  # a sum of ones must fit
+        narrow = self.drawn_precision(case.dtype).sums.largest < 2**16  # a sum of ones must fit
         most = min(size.tokens, 4000) if whole or narrow else _LONGEST_STRETCH
         if not case.max_seq_len <= reach < most:
             return case

@@ -11,16 +11,17 @@ from torch import Tensor
 from oracle.core.caller import Caller, match_results
 from oracle.core.case import require
 from oracle.core.figures import Keys
+from oracle.core.formats import Precision
 from oracle.core.memory import Memory
 from oracle.core.op import SWITCH, Condition, Config, Explanation, Law, Outputs
 from oracle.core.paged.forms import FORMS, number, table_form
 from oracle.core.paged.op import CACHES, POOL_GOALS, heads_in_words
 from oracle.core.paged.pool import Pool, cache_names
 from oracle.core.sizes import Size, chance, counted
-from oracle.core.views import TOKEN_VIEWS
+from oracle.core.views import TOKEN_VIEWS, Activation
 from oracle.core.violation import Violation
 from oracle.declare import QUANTISED, choose
-from oracle.ops.attention import adopt, generate, laws, shrink
+from oracle.ops.attention import adopt, generate, laws, ranges, shrink
 from oracle.ops.attention.arguments import arguments, fill
 from oracle.ops.attention.batch import Batch, build
 from oracle.ops.attention.case import MASKS, PER_HEAD, A, AttentionCase
@@ -67,8 +68,14 @@ class PagedAttention(AttentionJudge[A]):
     token_views: Mapping[str, Sequence[str]] = dict.fromkeys(
         ("q", "k", "v", "key", "value"), TOKEN_VIEWS
     )
+    retypable = dict.fromkeys(PER_HEAD, "float32")
+    weight_names = ("sinks",)
     stretches = True
     extremes: tuple[str, ...] = ("reach", "queries", "sequences", "context", "queries", "context")
+
+    @property
+    def many_rows(self) -> Sequence[str]:  # type: ignore[override]
+        return ("queries", "sequences") if self.ragged else ("sequences",)
 
     @property
     def goals(self) -> Sequence[str]:
@@ -114,9 +121,30 @@ class PagedAttention(AttentionJudge[A]):
             return "the case has a cached prefix, and the kernel assumes no_prefix"
         if (1, 0) in case.lengths and not self.takes_keyless_rows(case.lengths):
             return "the case has a query without keys, which this batch cannot express"
-        if case.quantised and not case.q_scale and "q_scale" in self.named_features():
+        if case.quantised and not case.q_scale and self._always_quantises_q:
             return "the kernel names q_scale, and the case's q is not quantised"
         return super().mismatch(case)
+
+    @property
+    def _always_quantises_q(self) -> bool:
+        """Beside a quantised cache."""
+        return "q_scale" in self.named_features() and "q_scale" not in self.options.ignored_scales
+
+    def has(self, case: A, name: str) -> bool:
+        return getattr(case, name, True) is not None
+
+    def activations(self, case: A) -> Mapping[str, Activation]:
+        rows, keys, heads = case.rows, sum(case.seq_lens), case.kv_heads
+        k, v = (heads, case.head_size), (heads, case.v_lanes)
+        return {
+            "q": Activation((rows, case.q_heads, case.head_size)),
+            **{"key": Activation((rows, *k)), "value": Activation((rows, *v))},
+            **{"k": Activation((keys, *k)), "v": Activation((keys, *v))},
+            "out": Activation((rows, case.q_heads, case.v_lanes), contiguous=True),
+        }
+
+    def moderated(self, case: A, precision: Precision) -> A:
+        return ranges.moderated(case, precision)
 
     def takes_keyless_rows(self, lengths: Sequence[tuple[int, int]]) -> bool:
         """Engines pad batches of decodes with rows that have no keys."""
@@ -124,8 +152,6 @@ class PagedAttention(AttentionJudge[A]):
 
     def blank(self, rng: Random, config: Config, size: Size) -> A:
         """A case with its sizes and its sequences, and nothing else."""
-        if self.precision(config["dtype"]).sums.largest < 2**16:  # a sum of ones must fit
-            size = size._replace(tokens=min(size.tokens, 4096))
         batcher = Batcher(rng, config, size, self.ragged)
         lengths = batcher.alike(config["query_len"]) if config.get("query_len") else batcher.draw()
         if self.ragged and "no_prefix" in self.waived:
@@ -153,12 +179,12 @@ class PagedAttention(AttentionJudge[A]):
         if "num_seqs" in named and chance(rng, 0.6):
             case = generate.with_padding(rng, case, ragged=self.ragged)
         case = generate.with_features(rng, case, config, "scale" in named)
-        case = generate.with_values(rng, case, self.precision(case.dtype), size)
+        case = generate.with_values(rng, case, self.drawn_precision(case.dtype), size)
         case = self.with_head_scales(rng, case, (case.k_gain, case.v_gain))
         case = self.with_mixed_sizes(rng, case)
         if config.get("sinks"):
             case = generate.with_sinks(rng, case)
-        if case.quantised and "q_scale" in named:
+        if case.quantised and "q_scale" in named and (self._always_quantises_q or chance(rng, 0.5)):
             case = generate.with_quantised_q(rng, case)
         for mask in case.masks:
             case = mask.draw_last(rng, case, size)

@@ -15,6 +15,7 @@ from oracle.core.op import Config
 from oracle.core.paged.case import MAX_SEQ_LEN
 from oracle.core.paged.forms import number
 from oracle.core.sizes import PAGE_SIZES, Size, chance, fewer
+from oracle.core.views import Activation
 from oracle.ops.attention.batch import Batch
 from oracle.ops.attention.case import AttentionCase
 from oracle.ops.attention.op import PagedAttention, without
@@ -93,6 +94,10 @@ class PartitionedDecode(PagedAttention[PartitionedCase]):
             case = case.but(partition_size=2 * case.partition_size)
         return case
 
+    def activations(self, case: PartitionedCase) -> Mapping[str, Activation]:
+        partial = Activation((*case.scratch_shape, case.v_lanes), contiguous=True)
+        return {**super().activations(case), "tmp_output": partial}
+
     def smaller(self, case: PartitionedCase) -> Iterator[tuple[str, PartitionedCase]]:
         for pages in fewer(case.partition_size // case.page_size):
             size = pages * case.page_size
@@ -112,7 +117,7 @@ class PartitionedDecode(PagedAttention[PartitionedCase]):
             "tmp_output": ((*case.scratch_shape, case.v_lanes), torch_dtype(case.dtype)),
         }
         for name in filter(self.kernel.names, buffers):
-            memory.writable(name, memory.empty(name, *buffers[name]))
+            memory.writable(name, memory.result(name, *buffers[name]))
         return {**super().pack(inputs, memory), "partition_size": case.partition_size}
 
     def own_fields(self, arguments: Mapping[str, object]) -> dict[str, object]:

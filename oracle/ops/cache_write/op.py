@@ -20,7 +20,7 @@ from oracle.core.paged.placement import Placement
 from oracle.core.paged.pool import Pool, cache_names, cache_results
 from oracle.core.paged.scales import SCALE_CACHES, ScaledOp
 from oracle.core.sizes import Size, chance, counted, edgy, goals_past, sublists, token_count
-from oracle.core.views import TOKEN_VIEWS
+from oracle.core.views import TOKEN_VIEWS, Activation
 from oracle.core.violation import Violation
 from oracle.declare import dtype_name
 from oracle.ops.cache_write.case import Write, WriteCase, build, padded_slices, slices
@@ -37,6 +37,7 @@ _PER_ROW = ("key", "value", "slots", "sequence", "position")
 class CacheWrite(ScaledOp[WriteCase, Write]):
     judge_name = "exact"
     name = "cache_write"
+    many_rows = ("tokens",)
     case_type = WriteCase
     layouts = (*ScaledOp.layouts, *ROWS)
     features: tuple[str, ...] = ("k_scale", "v_scale")
@@ -107,6 +108,10 @@ class CacheWrite(ScaledOp[WriteCase, Write]):
         if self.by_slot and chance(rng, 0.6):
             return tuple(sorted(rng.choice((0, rng.randint(0, tokens))) for _ in range(count)))
         return (tokens,) * count if self.by_slot or self.kernel.names("slices") else ()
+
+    def activations(self, case: WriteCase) -> Mapping[str, Activation]:
+        lanes = {"key": case.head_size, "value": case.v_lanes}
+        return {name: Activation((case.rows, case.kv_heads, n)) for name, n in lanes.items()}
 
     def reached(self, case: WriteCase) -> set[str]:
         return super().reached(case) | set(goals_past("tokens", case.rows))

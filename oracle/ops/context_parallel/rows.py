@@ -22,7 +22,7 @@ from oracle.core.memory import Memory
 from oracle.core.op import Config, Explanation, Result
 from oracle.core.sizes import Size, chance, counted, draw_count, edgy, fewer, goals_past
 from oracle.core.stream import Stream
-from oracle.core.views import TOKEN_VIEWS
+from oracle.core.views import TOKEN_VIEWS, Activation
 from oracle.core.violation import Violation
 from oracle.declare import choose
 from oracle.ops.context_parallel.explain import WrongFormula, other_mode, reproduced
@@ -64,6 +64,7 @@ class Whole:
 
 class ShardOp(RankOp[ShardCase, Whole]):
     case_type = ShardCase
+    many_rows = ("tokens",)
 
     @property
     def mode(self) -> CpMode:
@@ -102,6 +103,12 @@ class ShardOp(RankOp[ShardCase, Whole]):
             rank=self.draw_rank(rng, ranks) if self.kernel.names("rank") else 0,
             probe=rng.choice((*_PROBES, "bits", "bits")),
         )
+
+    def activations(self, case: ShardCase) -> Mapping[str, Activation]:
+        whole, shard = ((n, *case.row_shape) for n in (case.tokens, -(-case.tokens // case.ranks)))
+        out = Activation(shard if "x" in self.arguments else whole, contiguous=True)
+        found = {"x": Activation(whole), "shards": Activation(shard), "out": out}
+        return found if case.row_shape else {}
 
     def with_more(self, case: ShardCase, tokens: int) -> ShardCase:
         return case.but(tokens=case.tokens + tokens)

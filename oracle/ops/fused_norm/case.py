@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from oracle.core.case import require
+from oracle.core.formats import torch_dtype
 from oracle.core.stream import Stream
 from oracle.declare import choose
 from oracle.reference.norm import ACTIVATIONS
@@ -56,7 +57,11 @@ def fused_values(case: FusedCase, rows: int, width: int, random: Stream) -> dict
     lanes = case.group_size or width
 
     def groups(name: str) -> Tensor:
-        return case.rows_of(name, rows * width // lanes, lanes).view(rows, width).float()
+        """A float32 residual has digits that the dtype would lose, and is as large as x."""
+        x = case.rows_of(name, rows * width // lanes, lanes).view(rows, width).float()
+        if name == "residual" and case.dtype_of(name) != case.dtype_of("x"):
+            x *= 1 - Stream(case.seed, "digits").uniform(rows, width) / 64
+        return x
 
     found = {"x": groups("x")}
     if "residual" in case.given:
@@ -69,4 +74,4 @@ def fused_values(case: FusedCase, rows: int, width: int, random: Stream) -> dict
     gate = random.normal(rows, width) * size
     if case.gate_first and case.activation == "silu":  # |silu(g)| is at most max(g, 1)
         found = {name: x / gate.clamp(min=1) for name, x in found.items()}
-    return found | {"gate": gate}
+    return found | {"gate": gate.to(torch_dtype(case.dtype))}

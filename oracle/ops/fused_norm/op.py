@@ -16,6 +16,7 @@ from oracle.core.expectations import Expectations, Outputs, Within
 from oracle.core.op import Condition, Config, Result
 from oracle.core.sizes import Size, chance, fewer
 from oracle.core.views import ROW_VIEWS
+from oracle.declare import dtype_name
 from oracle.ops.fused_norm.bound import sum_bound
 from oracle.ops.fused_norm.case import SCALARS, FusedCase
 from oracle.spec.case import Tensors
@@ -35,6 +36,7 @@ _PHRASES = {
 
 class FusedNorm(DefinedOp[FusedCase]):
     case_base = FusedCase
+    written = ("x", "residual")
 
     def validate(self) -> None:
         for name in filter(self.kernel.names, ("activation", "gate_first")):
@@ -72,7 +74,7 @@ class FusedNorm(DefinedOp[FusedCase]):
         if "gate" not in case.given:
             return case.but(activation="silu", gate_first=False)
         # A closed gate makes squares that underflow, and only eps hides that.
-        hidden = case.eps > self.precision(case.dtype).sums.tiny * 2**26
+        hidden = case.eps > self.drawn_precision(case.dtype).sums.tiny * 2**26
         return case.but(large_gates=chance(rng, 0.5) and (hidden or not case.gate_first))
 
     def generate(self, rng: Random, config: Config, size: Size) -> FusedCase:
@@ -111,9 +113,9 @@ class FusedNorm(DefinedOp[FusedCase]):
 
     def results(self, inputs: Tensors[FusedCase]) -> Sequence[Result]:
         (out,) = super().results(inputs)
-        found = [out._replace(name=self.normed)]
+        found = [out._replace(name=self.normed, dtype=inputs.case.kept_in(self.normed))]
         if "residual" in inputs.case.given:
-            found.append(out._replace(name="residual"))
+            found.append(out._replace(name="residual", dtype=inputs.case.dtype_of("residual")))
         elif self.kernel.names("residual"):  # given None, it may still return a second value
             found.append(out._replace(name="unjudged", optional=True))
         return found
@@ -126,7 +128,8 @@ class FusedNorm(DefinedOp[FusedCase]):
         found = {self.normed: of_the_norm["out"]}
         if "residual" in inputs.tensors:
             x, residual = (inputs.tensors[name].double() for name in ("x", "residual"))
-            bound = sum_bound(x, residual, self.precision(inputs.case.dtype))
+            kept = dtype_name(inputs.case.dtype_of("residual"))
+            bound = sum_bound(x, residual, self.precision(kept))
             found["residual"] = Within(x + residual, bound, secondary=True)
         return found
 

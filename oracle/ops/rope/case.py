@@ -197,4 +197,4 @@ def draw_table(case: Rotary, positions: Tensor) -> Table:
         signs[..., 1:] = 1
     t[known == 0], signs[known == 0] = 0, 1
     rows = torch.stack([1 - t * t, 2 * t], 1) * signs / (1 + t * t)[:, None]
-    return Table(length, known, rows.flatten(1).float())
+    return Table(length, known, rows.flatten(1).float().to(case.kept_in("cos_sin", "float32")))

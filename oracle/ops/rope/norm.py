@@ -44,6 +44,8 @@ class NormRope(Rope[NormRopeCase]):
     name = "norm_rope"
     case_type = NormRopeCase
     weights = ("q_weight", "k_weight")
+    weight_names = weights
+    retypable = {**Rope.retypable, **dict.fromkeys(weights, "auto")}  # noqa: RUF012
     features = (*Rope.features, "eps", "k_eps")
     arguments = (*Rope.arguments, *weights, "eps", "k_eps", "weight_offset")
 
@@ -54,7 +56,7 @@ class NormRope(Rope[NormRopeCase]):
         eps = rng.choice(EPS) if self.kernel.names("eps") else self.options.eps
         k_eps = rng.choice([None, None, None, *EPS]) if self.kernel.names("k_eps") else None
         small = rng.choice([eps, eps if k_eps is None else k_eps])
-        exponents = draw_exponents(rng, self.precision(case.dtype), small)
+        exponents = draw_exponents(rng, self.drawn_precision(case.dtype), small)
         return case.but(eps=eps, k_eps=k_eps, exponents=exponents)
 
     def conditions(self, case: NormRopeCase) -> Iterator[Condition[NormRopeCase]]:
@@ -72,7 +74,7 @@ class NormRope(Rope[NormRopeCase]):
     def build(self, case: NormRopeCase) -> Rotation:
         plain, stream = super().build(case), Stream(case.seed, "weights")
         weights = {x: probes.weight(stream, plain.q.dtype, case.head_size) for x in self.weights}
-        return replace(plain, weights=weights)
+        return replace(plain, weights={x: y.to(case.kept_in(x)) for x, y in weights.items()})
 
     def pack(self, inputs: Rotation, memory: Memory) -> Mapping[str, object]:
         q, k = _sides(inputs).values()

@@ -24,7 +24,7 @@ from oracle.core.sizes import (
     fewer,
     goals_past,
 )
-from oracle.core.views import ROW_VIEWS, TOKEN_VIEWS
+from oracle.core.views import ROW_VIEWS, TOKEN_VIEWS, Activation
 from oracle.core.violation import Violation
 from oracle.ops.rope.arguments import Arguments, pack, read_results, read_rotation, results
 from oracle.ops.rope.bound import expect_rope
@@ -50,6 +50,8 @@ class Rope(RotaryOp[C, Rotation]):
     features: tuple[str, ...] = ("interleaved", *_THREE_AXES)
     arguments: tuple[str, ...] = (*ARGUMENTS, *_THREE_AXES)
     weights: tuple[str, ...] = ()  # the arguments of a norm that comes first
+    many_rows = ("tokens",)
+    repeatable = True
 
     # What the kernel takes.
 
@@ -121,13 +123,19 @@ class Rope(RotaryOp[C, Rotation]):
         return case.but(sections=sections, shuffled=self.any_map and chance(rng, 0.5))
 
     def draw_magnitudes(self, rng: Random, case: C) -> C:
-        return case.but(exponents=draw_sizes(rng, self.precision(case.dtype), 1.0))
+        return case.but(exponents=draw_sizes(rng, self.drawn_precision(case.dtype), 1.0))
 
     def _heavy(self, rng: Random, config: Config) -> Config:
         """Large cases are given light configurations, but a model's rows are many and wide."""
         axes = self.axes()
         others = [{axis: rng.choice(values) for axis, values in axes.items()} for _ in range(5)]
         return max([config, *filter(self.allows, others)], key=self.cost)
+
+    def activations(self, case: C) -> Mapping[str, Activation]:
+        return heads_of(case)
+
+    def row_axes(self, case: C) -> Mapping[str, int]:
+        return {"q": 0, "k": 0, "positions": int(self.three_axes)}
 
     @property
     def goals(self) -> Sequence[str]:
@@ -221,6 +229,11 @@ class Rope(RotaryOp[C, Rotation]):
     def from_arguments(self, arguments: Arguments, returned: object) -> tuple[Rotation, Outputs]:
         rotation = self.rotation_of(arguments)
         return rotation, read_results(rotation, arguments, returned)
+
+
+def heads_of(case: RopeCase) -> dict[str, Activation]:
+    heads = {"q": case.q_heads, "k": case.kv_heads}
+    return {name: Activation((case.tokens, n, case.head_size)) for name, n in heads.items()}
 
 
 def _on_three_axes(case: C) -> C:

@@ -7,9 +7,11 @@ from random import Random
 from typing import TypeVar
 
 from oracle.core.case import require
+from oracle.core.formats import Precision
 from oracle.core.op import Condition, Config, Inputs, Op
 from oracle.core.sizes import Size, chance, edgy, fewer
 from oracle.ops.rope.case import ORDERS, Rotary
+from oracle.spec.magnitudes import moderate
 
 R = TypeVar("R", bound=Rotary)
 
@@ -25,6 +27,8 @@ class RotaryOp(Op[R, Inputs]):
     """It comes first among an op's bases, and adds to what the others draw and shrink."""
 
     extremes: tuple[str, ...] = ("tokens", "positions", "tokens", "elements")
+    retypable: Mapping[str, str] = {"cos_sin": "float32"}
+    weight_names: Sequence[str] = ("cos_sin",)
 
     @property
     def goals(self) -> Sequence[str]:
@@ -78,6 +82,9 @@ class RotaryOp(Op[R, Inputs]):
         if case.order not in ("rising", "from_zero"):
             phrase = "positions that are not consecutive"
             yield Condition("scattered_positions", phrase, case.but(order="rising"))
+
+    def moderated(self, case: R, precision: Precision) -> R:
+        return case.but(exponents=moderate(vars(case)["exponents"], precision))
 
     def smaller_rotary(self, case: R) -> Iterator[tuple[str, R]]:
         for position in fewer(case.max_position):

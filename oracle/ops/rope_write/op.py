@@ -20,13 +20,14 @@ from oracle.core.memory import Memory
 from oracle.core.op import Config, Explanation, Law, Outputs, Result
 from oracle.core.paged.op import heads_in_words
 from oracle.core.sizes import HEADS, Size, chance, counted
-from oracle.core.views import TOKEN_VIEWS
+from oracle.core.views import TOKEN_VIEWS, Activation
 from oracle.core.violation import Violation
 from oracle.ops.cache_write.judge import STORED, judge_stored
 from oracle.ops.cache_write.op import CacheWrite
 from oracle.ops.rope.arguments import pack, read_results, read_rotation, results
 from oracle.ops.rope.bound import expect_rope
 from oracle.ops.rope.explain import wrong_rotation
+from oracle.ops.rope.op import heads_of
 from oracle.ops.rope.rotary import ARGUMENTS, RotaryOp, rotary_in_words
 from oracle.ops.rope_write.case import RopeWriteCase, RotatedWrite, build
 from oracle.reference.layouts import LAYOUTS
@@ -79,13 +80,16 @@ class RopeWrite(RotaryOp[RopeWriteCase, RotatedWrite], CacheWrite):
         case = cast(RopeWriteCase, CacheWrite.generate(self, rng, config, size._replace(work=work)))
         case = case.but(
             views=case.views | self.draw_views(rng, dict.fromkeys("qk", TOKEN_VIEWS)),
-            exponents=draw_sizes(rng, self.precision(case.dtype), case.k_scale**2),
+            exponents=draw_sizes(rng, self.drawn_precision(case.dtype), case.k_scale**2),
         )
         if not self.by_position and not chance(rng, 0.15):
             return self.draw_rotary(rng, case, size)
         if size.extreme == "positions" and kv_heads * case.head_size <= 256:
             case = case.but(seq_lens=(case.seq_lens[0] + 2**16, *case.seq_lens[1:]))
         return case.but(cached_positions=True)
+
+    def activations(self, case: RopeWriteCase) -> Mapping[str, Activation]:
+        return {**super().activations(case), **heads_of(case.q_and_k)}
 
     def plainer(self, case: RopeWriteCase) -> Iterator[RopeWriteCase]:
         yield from super().plainer(case)

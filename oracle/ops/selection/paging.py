@@ -66,6 +66,7 @@ class Indexer(TableOp[IndexerCase]):
         super().__init__(kernel, device)
         self.arguments = (*self.arguments, *_LONGEST)
         self.extremes = ("keys", "seqs", "tokens", "keys", "keys", "tokens")
+        self.many_rows = ("tokens", "seqs")
 
     def facts(self) -> tuple[str, ...]:
         return (*super().facts(), *_LONGEST)

@@ -34,7 +34,8 @@ def values_of(case: StateCase, scalars: Named) -> dict[str, Tensor]:
             random = Stream(case.seed, piece.__name__)
             more = {"case": case, "seqs": case.num_seqs, "random": random}
             found = call(piece, {**scalars, **more}) | found
-    return {name: stored(found[name], case.dtype_of(name)) for name in present}
+    usual = case.but(other_dtypes={})  # so that either dtype holds the values
+    return {x: stored(stored(found[x], usual.dtype_of(x)), case.dtype_of(x)) for x in present}
 
 
 def assemble(case: S, values: Mapping[str, Tensor]) -> Tensors[S]:

@@ -68,7 +68,7 @@ class StateCase(DefinedCase):
     def dtype_of(self, name: str) -> torch.dtype:
         if name == "state" and self.state_dtype != "auto":
             return torch_dtype(self.state_dtype)
-        return self.definition.signature.tensors[name].dtype(self.dtype)
+        return super().dtype_of(name)
 
     # The pool.
 

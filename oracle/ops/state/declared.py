@@ -32,7 +32,8 @@ class Declared(DefinedOp[S]):
         made = super().of(definition)
         made.arguments += ("state_slots", "draft_slots", "padding_slot", *BATCH_FEATURES)
         made.features += BATCH_FEATURES
-        made.hints = ("assumes",)
+        made.hints, made.repeatable = ("assumes",), False
+        made.retypable = {name: x for name, x in made.retypable.items() if name != "state"}
         return made
 
     def validate(self) -> None:

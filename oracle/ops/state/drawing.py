@@ -50,6 +50,9 @@ class StateDrawing(Declared[S]):
         first = "length" if long else "sequences"
         self.extremes = (first, "sequences", first, *self.free, first, "tokens")
         self._long = long
+        self.many_rows = ("tokens", "sequences") if long else ("sequences",)
+        rows = (*self.definition.rows, "out")
+        self._large = {name: shape for name, shape in self._large.items() if name in rows}
 
     @functools.cached_property
     def free(self) -> list[str]:
@@ -186,7 +189,7 @@ class StateDrawing(Declared[S]):
         return case.but(
             seed=rng.randrange(2**31),
             probe=rng.choice(exact if exact and chance(rng, share) else others),
-            exponents=self.draw_exponents(rng, self.precision(case.dtype), 1e-6),
+            exponents=self.draw_exponents(rng, self.drawn_precision(case.dtype), 1e-6),
             given=tuple(name for name in optional if chance(rng, 0.7)),
         )
 

@@ -91,6 +91,7 @@ def draw_exponents(rng: Random, precision: Precision, eps: float) -> tuple[int, 
 @ssm.extend
 class Ssm(StateOp[SsmCase]):
     case_base = SsmCase
+    weight_names = ("dt_bias", "skip")
     draw_exponents = staticmethod(draw_exponents)
 
     def tiles(self, case: SsmCase) -> int:
