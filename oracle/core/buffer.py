@@ -30,6 +30,7 @@ VIEWS = {
 FAR = {"far": (2**31, 2**24), "farther": (2**32, 2**24), "far_blocks": (2**32, 2**28)}
 _BLOCK = mmap.PAGESIZE
 _MAP_NORESERVE = 0x4000
+_libc = ctypes.CDLL(None)
 
 
 def view_strides(shape: Sequence[int], view: str) -> list[int]:
@@ -62,8 +63,14 @@ class Buffer:
     """Guard zone, tensor, guard zone, all poisoned."""
 
     def __init__(
-        self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, view: str = "dense"
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        view: str = "dense",
+        poison: int = POISON,
     ) -> None:
+        self.poison = poison
         strides, itemsize = view_strides(shape, view), dtype.itemsize
         body, shift = span(shape, strides) * itemsize, itemsize * (view == "shifted")
         start, size = self._extent(shift + body, max(strides, default=1) * itemsize, itemsize)
@@ -77,39 +84,33 @@ class Buffer:
         guard = _whole_blocks(min(row, 2**21))
         return guard, guard + _whole_blocks(body) + guard
 
-    @property
-    def _blocks(self) -> Tensor:
-        return self.bytes.view(torch.int64).view(-1, _BLOCK // 8)
-
     def _allocate(self, size: int, device: torch.device) -> Tensor:
-        return torch.full((size,), POISON, dtype=torch.uint8, device=device)
+        return torch.full((size,), self.poison, dtype=torch.uint8, device=device)
 
-    def clear(self) -> None:
-        """Back to the state in which it was allocated."""
-        self.bytes.fill_(POISON)
+    def clear(self, poison: int = POISON) -> None:
+        """As if it had just been allocated."""
+        self.poison = poison
+        self.bytes.fill_(poison)
 
     def remember(self) -> None:
-        self._saved = self._blocks.clone()
+        self._saved = self.bytes.clone()
 
     def first_change(self) -> int | None:
         """The first element that changed since `remember`, counted from the tensor's start."""
-        if torch.equal(self._blocks, self._saved):
+        if _same(self.bytes, self._saved):
             return None
-        return self._element(_first_difference(self._blocks, self._saved))
+        return self._element(_first_difference(self.bytes, self._saved))
 
     def may_have_changed(self) -> Tensor:
         """A flag on the device, which can be had without waiting for it."""
-        return (self._blocks != self._saved).any()
-
-    def may_be_trespassed(self) -> Tensor:
-        """The same, for the guard zones."""
-        return (torch.cat([self.bytes[: self.start], self.bytes[self.end :]]) != POISON).any()
+        return (self.bytes.view(torch.int64) != self._saved.view(torch.int64)).any()
 
     def first_trespass(self) -> int | None:
         """The first element of a guard zone that is no longer poison."""
-        for start, zone in ((0, self.bytes[: self.start]), (self.end, self.bytes[self.end :])):
-            if (zone != POISON).any():
-                return self._element(start + _first_difference(zone, torch.full_like(zone, POISON)))
+        for start, end in ((0, self.start), (self.end, len(self.bytes))):
+            zone = self.bytes[start:end].cpu()
+            if not _same(zone, untouched := torch.full_like(zone, self.poison)):
+                return self._element(start + _first_difference(zone, untouched))
         return None
 
     def _element(self, byte: int) -> int:
@@ -122,9 +123,8 @@ class BareBuffer(Buffer):
     def _extent(self, body: int, row: int, itemsize: int) -> tuple[int, int]:
         return 0, body or 8
 
-    @property
-    def _blocks(self) -> Tensor:
-        return self.bytes
+    def may_have_changed(self) -> Tensor:
+        return (self.bytes != self._saved).any()
 
 
 class SparseBuffer(Buffer):
@@ -133,6 +133,10 @@ class SparseBuffer(Buffer):
     2^31 spare elements come first, so that an offset which wraps in int32 lands in the buffer and
     gives a repeatable wrong answer instead of whatever the address space holds.
     """
+
+    @property
+    def _blocks(self) -> Tensor:
+        return self.bytes.view(torch.int64).view(-1, _BLOCK // 8)
 
     def _extent(self, body: int, row: int, itemsize: int) -> tuple[int, int]:
         start, size = super()._extent(body, row, itemsize)
@@ -150,8 +154,11 @@ class SparseBuffer(Buffer):
             memory.madvise(mmap.MADV_NOHUGEPAGE)
         return torch.frombuffer(memory, dtype=torch.uint8)
 
-    def clear(self) -> None:
-        self._blocks[self.written()] = 0
+    def clear(self, poison: int = POISON) -> None:
+        if self.bytes.is_cpu:
+            self._blocks[self.written()] = 0
+        else:
+            self.bytes.zero_()
 
     def remember(self) -> None:
         self._used = self.written()
@@ -163,40 +170,49 @@ class SparseBuffer(Buffer):
             now = self._blocks[block]
             return self._element(block * _BLOCK + _first_difference(now, torch.zeros_like(now)))
         now = self._blocks[self._used]
-        if torch.equal(now, self._saved):
+        if _same(now, self._saved):
             return None
         row, byte = divmod(_first_difference(now, self._saved), _BLOCK)
         return self._element(int(self._used[row]) * _BLOCK + byte)
 
     def may_have_changed(self) -> Tensor:
-        return torch.full((), self.first_change() is not None, device=self.bytes.device)
+        changed = (self._blocks[self._used] != self._saved).any()
+        return changed | (self._nonzero().sum() != len(self._used))
 
     def first_trespass(self) -> int | None:
         firsts = self.written() * _BLOCK
         outside = firsts[(firsts < self.start) | (firsts >= self.end)][:1].tolist()
         return self._element(outside[0]) if outside else None
 
-    def may_be_trespassed(self) -> Tensor:
-        return torch.full((), self.first_trespass() is not None, device=self.bytes.device)
-
     def written(self) -> Tensor:
         """The blocks that are not all zero."""
         if self.bytes.device.type != "cpu":
-            return torch.cat([part.any(1) for part in self._blocks.split(2**18)]).nonzero()[:, 0]
+            return self._nonzero().nonzero()[:, 0]
         parts = self._resident().split(2**12)
         return torch.cat([part[self._blocks[part].any(1)] for part in parts])
+
+    def _nonzero(self) -> Tensor:
+        return torch.cat([part.any(1) for part in self._blocks.split(2**18)])
 
     def _resident(self) -> Tensor:
         """The blocks that were ever touched: asking takes milliseconds, and a scan seconds."""
         flags = np.empty(len(self._blocks), np.uint8)
         address, size = ctypes.c_void_p(self.bytes.data_ptr()), ctypes.c_size_t(len(self.bytes))
-        if ctypes.CDLL(None).mincore(address, size, ctypes.c_void_p(flags.ctypes.data)):
+        if _libc.mincore(address, size, ctypes.c_void_p(flags.ctypes.data)):
             return torch.arange(len(flags))
         return torch.from_numpy(np.flatnonzero((flags & 1).view(bool)))
 
 
 def _whole_blocks(size: int) -> int:
     return -(-size // _BLOCK) * _BLOCK
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    """Of dense tensors of one size. On a CPU, `torch.equal` takes an element at a time."""
+    if not a.is_cpu:
+        return torch.equal(a, b)
+    addresses = (ctypes.c_void_p(each.data_ptr()) for each in (a, b))
+    return not _libc.memcmp(*addresses, ctypes.c_size_t(a.nbytes))
 
 
 def _first_difference(a: Tensor, b: Tensor) -> int:

@@ -181,7 +181,7 @@ def packed_arguments(op: Op, inputs: Any, memory: Memory) -> dict[str, Any]:
             if name in results:
                 memory.writable(name, values[name])
     memory.seal()
-    return values
+    return {name: _handed(value, memory) for name, value in values.items()}
 
 
 def hand_over(
@@ -214,6 +214,12 @@ def _placed(name: str, offered: Any, memory: Memory) -> Any:
     if isinstance(value, list):
         return [_placed(f"{name}[{index}]", each, memory) for index, each in enumerate(value)]
     return memory.put(name, value) if isinstance(value, Tensor) else value
+
+
+def _handed(value: Any, memory: Memory) -> Any:
+    if isinstance(value, list):
+        return [_handed(each, memory) for each in value]
+    return memory.handed(value) if isinstance(value, Tensor) else value
 
 
 def flattened(returned: Any) -> list[Any]:

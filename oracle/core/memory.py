@@ -53,28 +53,32 @@ class Memory:
         self._spare |= buffers
 
     def empty(
-        self, name: str, shape: Sequence[int], dtype: torch.dtype, *, sparse: bool = False
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        *,
+        sparse: bool = False,
+        poison: int = POISON,
     ) -> Tensor:
         """A poisoned tensor, strided as the case says. A sparse one is zero instead."""
-        buffer = self._spare.pop(name, None)
+        buffer, view = self._spare.pop(name, None), self._views.get(name, "dense")
         if buffer and _fits(buffer, shape, dtype):
-            buffer.clear()
+            buffer.clear(poison)
         else:
-            buffer = self._new(shape, dtype, self._views.get(name, "dense"), sparse)
+            kind = SparseBuffer if sparse or _is_far(shape, view) else self._kind_for(shape, dtype)
+            buffer = kind(shape, dtype, self.device, view, poison)
         self.buffers[name] = buffer
         self.tensors[name] = buffer.tensor
         return buffer.tensor
 
-    def _new(
-        self, shape: Sequence[int], dtype: torch.dtype, view: str, sparse: bool = False
-    ) -> Buffer:
-        kind = SparseBuffer if sparse or (view in FAR and len(shape) > 1) else self._kind
-        return kind(shape, dtype, self.device, view)
+    def _kind_for(self, shape: Sequence[int], dtype: torch.dtype) -> type[Buffer]:
+        return self._kind
 
     def result(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """A tensor for the kernel to fill."""
-        tensor = self.empty(name, shape, dtype)
-        if self.poison != POISON or self._views.get(name) in FAR:
+        tensor = self.empty(name, shape, dtype, poison=self.poison)
+        if isinstance(self.buffers[name], SparseBuffer):
             _fill(tensor, self.poison)
         return tensor
 
@@ -89,7 +93,8 @@ class Memory:
         buffer = (self._kept if zeroed else self._scratch).get(name)
         if not buffer or not _fits(buffer, shape, dtype):
             view = "dense" if zeroed else self._views.get("scratch", "dense")
-            buffer = self._new(shape, dtype, view)
+            kind = SparseBuffer if _is_far(shape, view) else self._kind
+            buffer = kind(shape, dtype, self.device, view)
             if zeroed:
                 self._kept[name] = buffer
                 bits(buffer.tensor).zero_()
@@ -113,6 +118,10 @@ class Memory:
         for buffer in self.buffers.values():
             buffer.remember()
 
+    def handed(self, tensor: Tensor) -> Tensor:
+        """What the kernel gets for a tensor that was laid out here, once all is sealed."""
+        return tensor
+
     def changed(self, name: str) -> bool:
         return self.buffers[name].first_change() is not None
 
@@ -124,9 +133,7 @@ class Memory:
         }
         for view, index, before in self.regions.values():
             bits(view)[index] = before
-        if self.device.type == "cuda" and not self._suspect():
-            return written
-        for name, buffer in self.buffers.items():
+        for name, buffer in _suspects(self.buffers).items():
             if (offset := buffer.first_change()) is not None:
                 raise self._stray(name, buffer, offset)
         for name, buffer in self._scratch.items():
@@ -134,12 +141,6 @@ class Memory:
                 self._kept.pop(name, None)
                 raise self._stray(name, buffer, offset)
         return written
-
-    def _suspect(self) -> bool:
-        """Whether any buffer needs a look. Workers take turns on a GPU, so this waits only once."""
-        flags = [each.may_have_changed() for each in self.buffers.values()]
-        flags += [each.may_be_trespassed() for each in self._scratch.values()]
-        return bool(flags and torch.stack(flags).any())
 
     def _stray(self, name: str, buffer: Buffer, offset: int) -> Violation:
         tensor = buffer.tensor
@@ -164,6 +165,18 @@ class Memory:
                 place = ", ".join(f"{axis} {i}" for axis, i in zip(axes, index, strict=False))
                 return f" ({name}: {place})"
         return ""
+
+
+def _suspects(buffers: Mapping[str, Buffer]) -> Mapping[str, Buffer]:
+    """The buffers that need a look. Workers take turns on a GPU, so this waits there only once."""
+    flags = [each.may_have_changed() for each in buffers.values() if each.bytes.is_cuda]
+    if flags and torch.stack(flags).any():
+        return buffers
+    return {name: each for name, each in buffers.items() if not each.bytes.is_cuda}
+
+
+def _is_far(shape: Sequence[int], view: str) -> bool:
+    return view in FAR and len(shape) > 1
 
 
 def _fill(tensor: Tensor, byte: int) -> None:

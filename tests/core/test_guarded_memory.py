@@ -5,6 +5,7 @@ import torch
 
 from oracle.core.buffer import VIEWS, span
 from oracle.core.memory import Memory
+from oracle.core.mirror import MirroredMemory
 from oracle.core.violation import Violation
 
 
@@ -72,3 +73,31 @@ def test_a_second_call_gets_the_same_addresses():
     memory.begin({})
     second = memory.empty("x", first.shape, first.dtype)
     assert second.data_ptr() == first.data_ptr() and second.isnan().all()
+
+
+def test_a_mirror_hands_the_kernel_a_copy_and_checks_that():
+    memory = MirroredMemory(torch.device("cpu"), {})
+    memory.begin({"x": "padded"})
+    draft = memory.put("x", torch.ones(3, 8))
+    memory.writable("row", draft, 1)
+    memory.seal()
+    tensor = memory.handed(draft)
+    assert tensor is memory.tensors["x"] and tensor.data_ptr() != draft.data_ptr()
+    assert tensor.stride() == draft.stride() and (tensor == 1).all()
+    tensor[1] = 2
+    assert memory.changed("x") and (memory.harvest()["row"] == 2).all() and (tensor == 1).all()
+    poke(tensor, -1)
+    with pytest.raises(Violation, match="1 elements before the start of x"):
+        memory.harvest()
+    memory.seal()
+    assert (memory.harvest()["row"] == 1).all()
+
+
+def test_a_result_with_its_own_poison_shows_a_stray_minus_one():
+    memory = Memory(torch.device("cpu"), {})
+    memory.poison = 0x80
+    indices = memory.result("indices", [4], torch.int32)
+    memory.seal()
+    indices.as_strided((), (), indices.storage_offset() + 4).fill_(-1)
+    with pytest.raises(Violation, match="past the end of indices"):
+        memory.harvest()

@@ -131,9 +131,9 @@ class Runner:
 
     def _settle(self) -> None:
         """Wait for the device. A launch that failed leaves an error for the next one to raise."""
-        self.framework.synchronize()
         if self.device.type == "cuda":
             torch.zeros(1, device=self.device)
+        self.framework.synchronize()
 
     def _healthy(self) -> bool:
         """False after a sticky error, or a graph capture that was left open."""
