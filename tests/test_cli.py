@@ -192,8 +192,9 @@ def test_a_script_can_check_its_own_kernel(tmp_path):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_run_leaves_a_report_and_no_worker(tmp_path, stop):
     stall = "if len(q) == 9: open('stalled', 'w'); __import__('time').sleep(1000)"
-    (tmp_path / "slow.py").write_text(source(first=stall) + source("never_reached"))
-    arguments = [*COMMAND, "check", "--target", "slow.py"]
+    beside = source("beside", first=stall)
+    (tmp_path / "slow.py").write_text(source(first=stall) + beside + source("never_reached"))
+    arguments = [*COMMAND, "check", "--target", "slow.py", "--jobs", "2"]
     with subprocess.Popen(
         arguments, cwd=tmp_path, env=ENVIRONMENT, stdout=subprocess.DEVNULL
     ) as process:
@@ -206,7 +207,8 @@ def test_an_interrupted_run_leaves_a_report_and_no_worker(tmp_path, stop):
     if stop == signal.SIGINT:
         report = report_in(tmp_path)
         assert process.returncode == 130 and report["interrupted"]
-        assert [kernel["verdict"] for kernel in report["kernels"]] == ["incomplete", "not_run"]
+        verdicts = [kernel["verdict"] for kernel in report["kernels"]]
+        assert verdicts == ["incomplete", "incomplete", "not_run"] and not report["errors"]
 
 
 def test_a_terminal_gets_a_progress_bar(found):

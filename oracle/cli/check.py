@@ -8,6 +8,7 @@ import typer
 from oracle.cli.flags import LATEST, Out, Targets, with_settings
 from oracle.cli.terminal import Terminal
 from oracle.engine import run
+from oracle.engine.fork_server import ForkServer
 from oracle.engine.settings import OUT, Settings
 from oracle.traffic import run as traffic
 
@@ -19,8 +20,12 @@ from oracle.traffic import run as traffic
 def check(settings: Settings, target: Targets = None, out: Out = LATEST) -> None:
     """Search kernels for a wrong answer."""
     focus = traffic.focus(settings.model, settings.inputs)
-    with Terminal(out) as terminal, terminal.recording(target or [], settings, focus.scope):
-        report = run.check(target or [], settings, terminal, focus)
+    with (
+        ForkServer(python=settings.python) as fork_server,  # first, since it takes the longest
+        Terminal(out) as terminal,
+        terminal.recording(target or [], settings, focus.scope),
+    ):
+        report = run.check(target or [], settings, terminal, focus, fork_server)
     raise typer.Exit(terminal.conclude(report))
 
 

@@ -31,6 +31,7 @@ _COLOURS = {
     "FAIL|ERROR|WRONG": "red",
     "HAZARD|KNOWN|GONE|NOT RUN|NOT TIMED|REFUSED|INCOMPLETE": "yellow",
 }
+_LOADING = 0  # the key of that bar. A kernel's is the id of its report
 _console = Console(soft_wrap=True)
 
 
@@ -46,7 +47,7 @@ class Terminal(Recorder):
             transient=True,
             disable=not (bar and sys.stdout.isatty()),
         )
-        self._task = self._progress.add_task("loading", total=None)
+        self._bars = {_LOADING: self._progress.add_task("loading", total=None)}
 
     def __enter__(self) -> Self:
         self._progress.start()
@@ -57,10 +58,12 @@ class Terminal(Recorder):
             self._progress.stop()
 
     def planned(self, kernel: KernelReport, cases: int) -> None:
-        self._progress.reset(self._task, total=cases, description=printable(kernel.name))
+        self._remove_bars(_LOADING, id(kernel))
+        self._bars[id(kernel)] = self._progress.add_task(printable(kernel.name), total=cases)
 
     def advanced(self, kernel: KernelReport) -> None:
-        self._progress.update(self._task, advance=1, description=printable(kernel.name))
+        if id(kernel) in self._bars:
+            self._progress.advance(self._bars[id(kernel)])
 
     def printed(self, kernel: KernelReport, text: str) -> None:
         say(printed_text(kernel, text) + "\n")
@@ -75,7 +78,12 @@ class Terminal(Recorder):
 
     def finished(self, kernel: KernelReport, report: Report) -> None:
         super().finished(kernel, report)
+        self._remove_bars(id(kernel))
         say(verdict_text(kernel) + "\n")
+
+    def _remove_bars(self, *keys: int) -> None:
+        for key in self._bars.keys() & keys:
+            self._progress.remove_task(self._bars.pop(key))
 
     def conclude(self, report: Report) -> Exit:
         """Write the report, which a second Ctrl-C must not tear, and say where it is."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 
 from oracle.core.results import MATCHES, Trial
 from oracle.engine.client import Worker
+from oracle.engine.messages import Outline
 from oracle.engine.search import Attempt, Attempts, Search
 from oracle.engine.shrink import HANG_TIMEOUT
 from oracle.engine.worker_pool import Block, WorkerPool
@@ -19,33 +21,48 @@ _TOP_UP = 40  # cases for each size or feature that has had none
 class Check(Search):
     def attempts(self) -> Attempts:
         with WorkerPool(self.worker.spec) as pool:
-            (outline,) = pool.in_order(iter([lambda worker: [worker.ask.outline()]]), 1)
-            self.listener.planned(
-                self.report, sum(map(len, self.share(outline.total, outline.block)))
-            )
+            # On an accelerator every worker is asked, so that all get ready at once.
+            asked = 1 if self.worker.spec.on_cpu else pool.size
+            outline = next(pool.in_order(iter([_outline] * asked), asked))
+            share = self.share(outline.total, outline.block)
+            self.listener.planned(self.report, sum(map(len, share)))
             yield from self.begin(outline)
-            for blocks in self._rounds(outline.total, outline.block):
-                for attempt in pool.in_order(
-                    iter(blocks), max(_BLOCKS_AHEAD, self.settings.workers)
-                ):
-                    yield attempt
-                    if not attempt.extra:
-                        self.listener.advanced(self.report)
+            for attempt in self._rounds(pool, share):
+                yield attempt
+                if not attempt.extra:
+                    self.listener.advanced(self.report)
             self._measure_waivers(pool)
 
-    def _rounds(self, total: int, block: int) -> Iterator[Iterable[Block[Attempt]]]:
+    def _rounds(self, pool: WorkerPool, share: list[range]) -> Attempts:
         """Each round begins when the one before it has been recorded."""
-        share = self.share(total, block)
+        run = functools.partial(pool.in_order, ahead=max(_BLOCKS_AHEAD, self.settings.workers))
         if not share:  # then one case shows the mode, in which the plan may have more blocks
-            yield [self._block(range(1), extra=True)]
+            yield from run(iter([self._block(range(1), extra=True)]))
         elif self.worker.spec.on_cpu:
             # The first case goes alone: it is the quickest to show a gross fault or an interpreter.
-            yield [self._block(share[0][:1])]
-            share[0] = share[0][1:]
-        yield map(self._block, share)
+            yield from run(iter([self._block(share[0][:1])]))
+            share = _after(share[0][0], share)
+        while share:
+            share = yield from self._until_a_hazard(pool, share)
         if not self.report.unexpected:
-            yield (self._block(range(_TOP_UP), goal, extra=True) for goal in self.unmet())
-        yield map(self._block, self.overtime(total, block))
+            yield from run(self._block(range(_TOP_UP), goal, extra=True) for goal in self.unmet())
+        yield from run(map(self._block, self.overtime(self.outline.total, self.outline.block)))
+
+    def _until_a_hazard(
+        self, pool: WorkerPool, share: list[range]
+    ) -> Generator[Attempt, None, list[range]]:
+        """Workers run far ahead, so that one long compilation or shrinking holds up no other.
+
+        What they did is dropped when a finding names a new condition to leave out, and the indices
+        that are left are returned. So no case depends on how far ahead they were.
+        """
+        avoid, ahead = self.triage.avoid(), _BLOCKS_AHEAD * self.settings.workers
+        with contextlib.closing(pool.in_order(map(self._block, share), ahead)) as attempts:
+            for attempt in attempts:
+                yield attempt
+                if self.triage.avoid() != avoid:
+                    return _after(attempt.at, share)
+        return []
 
     def _block(
         self, indices: Iterable[int], goal: str | None = None, extra: bool = False
@@ -91,6 +108,14 @@ def planned_attempt(
         if outcome.status != "refused" or len(refusals) == _DRAWS - 1:
             return Attempt(trial, outcome, history, index, refusals, goal=goal)
         refusals.append(outcome.message)
+
+
+def _outline(worker: Worker) -> list[Outline]:
+    return [worker.ask.outline()]
+
+
+def _after(index: int, share: list[range]) -> list[range]:
+    return [rest for each in share if (rest := range(max(each.start, index + 1), each.stop))]
 
 
 def _tolerance(waiver: str, avoid: list[str], worker: Worker) -> Iterator[tuple[str, bool]]:

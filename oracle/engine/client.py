@@ -33,7 +33,7 @@ _PLUMBING = ("/oracle/engine/", "/oracle/core/", "/oracle/scenarios/", "/oracle/
 
 @dataclass(frozen=True)
 class WorkerSpec:
-    """All that a worker needs to get a kernel ready. Its functions are called in the worker."""
+    """All that a worker needs to get a kernel ready. Its last three are called in the worker."""
 
     fork_server: ForkServer
     settings: Settings
@@ -43,6 +43,7 @@ class WorkerSpec:
     interpreted: bool = False
     compiled_only: bool = False
     gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them, if there are several
+    share: Callable[[], int] | None = None  # of the jobs, while other kernels have the rest
     known: Known = field(default_factory=Known)
     planner: Planner | None = None  # in place of `Plan`
     keeper: Keeper | None = None  # for the case of each finding

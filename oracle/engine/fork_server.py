@@ -11,7 +11,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Self
 
@@ -49,6 +50,9 @@ _TUNING = {
 _LOG_TAIL = 4000
 _PRINTED_TAIL = 2**18
 PLAIN, WITH_ML_DTYPES = b"w", b"m"  # the requests for a worker
+_channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+_channels_lock = threading.Lock()
+_interruptions: list[bool] = []
 
 
 class OurError(Exception):
@@ -66,6 +70,19 @@ class Lost(Exception):
         self.log = log
 
 
+@contextlib.contextmanager
+def interrupting() -> Iterator[None]:
+    """Ctrl-C for every thread: all workers end, and waiting for one raises `KeyboardInterrupt`."""
+    with _channels_lock:
+        _interruptions.append(True)
+        for channel in _channels:
+            channel.hang_up()
+    try:
+        yield
+    finally:
+        _interruptions.pop()
+
+
 class Channel:
     """One worker process. Hanging up kills it."""
 
@@ -74,6 +91,10 @@ class Channel:
         self._lines = link.makefile("rb")
         self._log = log
         self._zygote_log = zygote_log
+        with _channels_lock:
+            _channels.add(self)
+            if _interruptions:
+                self.hang_up()
 
     def send(self, request: object) -> None:
         with contextlib.suppress(OSError):  # `receive` tells why
@@ -93,6 +114,8 @@ class Channel:
             raise Lost(None, _tail(self._log)) from None
         except OSError:
             pass
+        if _interruptions:
+            raise KeyboardInterrupt
         raise OurError(f"the worker processes could not run:\n{_tail(self._zygote_log)}")
 
     def printed(self) -> str:

@@ -19,24 +19,55 @@ from oracle.engine.fork_server import ForkServer, OurError
 from oracle.engine.listener import Listener
 from oracle.engine.sanitize import sanitize
 from oracle.engine.settings import Settings
+from oracle.engine.side_by_side import InTurn, side_by_side
 from oracle.engine.verdict import CannotRun, give
 
 A_REPLAY = "a replay"
 
 
 def check(
-    targets: Iterable[object], settings: Settings, listener: Listener, focus: Focus | None = None
+    targets: Iterable[object],
+    settings: Settings,
+    listener: Listener,
+    focus: Focus | None = None,
+    fork_server: ForkServer | None = None,
 ) -> Report:
     """Search every kernel of these targets. Ctrl-C gives a report of what was done by then."""
     if settings.debug:
         raise UsageError("debug is for a replay: check first, and replay the case that fails")
     deadline, focus = time.monotonic() + settings.seconds, focus or Focus()
-    with session(settings, ONE_LAW if settings.law else focus.scope, focus) as (report, finder):
-        kernels = finder.candidates(targets)
-        left = deadline - time.monotonic()
-        each_kernel(kernels, report, listener, lambda x, time: search(x, listener, time), left)
+    scope = ONE_LAW if settings.law else focus.scope
+    with session(settings, scope, focus, fork_server) as (report, finder):
+        search_all(finder.candidates(targets), report, settings, listener, deadline)
     focus.conclude(report)
     return report
+
+
+def search_all(
+    kernels: list[FoundKernel],
+    report: Report,
+    settings: Settings,
+    listener: Listener,
+    deadline: float,
+) -> None:
+    """At once, unless the first finding or the time that is left depends on their order."""
+    if settings.fail_fast or settings.seconds or settings.workers == 1:
+        left = deadline - time.monotonic()
+        each_kernel(kernels, report, listener, lambda x, time: search(x, listener, time), left)
+        return
+    _list(kernels, report, listener)
+    in_turn = InTurn(listener)
+
+    def examine(kernel: FoundKernel) -> None:
+        if not report.interrupted:
+            with _recorded(report), _unjudged(kernel.report):
+                search(kernel, in_turn)
+
+    def finish(kernel: FoundKernel) -> None:
+        _finish(kernel.report, report, in_turn)
+
+    side_by_side(kernels, report, examine, finish, settings.workers)
+    report.settle_known()
 
 
 def search(kernel: FoundKernel, listener: Listener, seconds: float = 0) -> None:
@@ -63,14 +94,20 @@ def new_report(settings: Settings, scope: str | None = None) -> Report:
 
 @contextlib.contextmanager
 def session(
-    settings: Settings, scope: str | None = "not a check", focus: Focus | None = None
+    settings: Settings,
+    scope: str | None = "not a check",
+    focus: Focus | None = None,
+    fork_server: ForkServer | None = None,
 ) -> Iterator[tuple[Report, KernelFinder]]:
     """A report to fill, and workers to fill it with. The report records how the run ended."""
-    started, report = time.monotonic(), new_report(settings, scope)
-    with ForkServer(python=settings.python) as fork_server, _recorded(report):
-        finder = KernelFinder(fork_server, settings, focus)
-        yield report, finder
-        report.environment = finder.environment.versions
+    started = time.monotonic()
+    with contextlib.ExitStack() as stack:
+        fork_server = fork_server or stack.enter_context(ForkServer(python=settings.python))
+        report = new_report(settings, scope)
+        with _recorded(report):
+            finder = KernelFinder(fork_server, settings, focus)
+            yield report, finder
+            report.environment = finder.environment.versions
     report.seconds = round(time.monotonic() - started, 2)
 
 
@@ -83,11 +120,7 @@ def each_kernel(
 ) -> None:
     """Whatever happens to one kernel, the next gets its turn, and its share of the `seconds`."""
     deadline, waiting = time.monotonic() + seconds, sum(bool(each.spec) for each in kernels)
-    report.kernels += [each.report for each in kernels]
-    for own in report.kernels:
-        if own.op:
-            own.sources[digests.OP + own.op] = digests.of_op(own.op)
-    listener.listed(report)
+    _list(kernels, report, listener)
     for kernel in kernels:
         own = kernel.report
         if kernel.spec and not report.interrupted:
@@ -97,10 +130,22 @@ def each_kernel(
                 with _recorded(report), _unjudged(own):
                     examine(kernel, (deadline - time.monotonic()) / waiting)
                 waiting -= 1
-        if own.verdict in ("not_run", "load_error") and own.mode == "hardware":
-            own.mode = None
-        listener.finished(own, report)
+        _finish(own, report, listener)
     report.settle_known()
+
+
+def _list(kernels: list[FoundKernel], report: Report, listener: Listener) -> None:
+    report.kernels += [each.report for each in kernels]
+    for own in report.kernels:
+        if own.op:
+            own.sources[digests.OP + own.op] = digests.of_op(own.op)
+    listener.listed(report)
+
+
+def _finish(own: KernelReport, report: Report, listener: Listener) -> None:
+    if own.verdict in ("not_run", "load_error") and own.mode == "hardware":
+        own.mode = None
+    listener.finished(own, report)
 
 
 @contextlib.contextmanager
