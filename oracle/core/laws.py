@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from oracle.core import placed_calls
 from oracle.core.buffer import BareBuffer
 from oracle.core.caller import Caller, Launch, flattened
 from oracle.core.case import Case
@@ -19,7 +20,7 @@ _DELAY_CYCLES = 20_000_000  # about 10 ms: longer than a host needs to queue a k
 
 
 def matches_the_reference(caller: Caller, case: Case) -> None:
-    caller.call(caller.op.build(case))
+    placed_calls.call(caller, case)
 
 
 def second_call(caller: Caller, case: Case) -> None:
