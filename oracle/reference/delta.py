@@ -60,22 +60,26 @@ def unit_length(x: Float[Tensor, "*rows K"], eps: float = 1e-6) -> Float64[Tenso
 
 def delta_gates(
     a_log: Float[Tensor, " v_heads"],
-    dt_bias: Float[Tensor, " v_heads"],
-    raw_decay: Float[Tensor, "tokens v_heads"],
+    dt_bias: Float[Tensor, " v_heads *K"],
+    raw_decay: Float[Tensor, "tokens v_heads *K"],
     raw_beta: Float[Tensor, "tokens v_heads"],
     *,
     max_beta: float = 1.0,
     min_log_decay: float | None = None,
-) -> tuple[Float64[Tensor, "tokens v_heads"], Float64[Tensor, "tokens v_heads"]]:
+) -> tuple[Float64[Tensor, "tokens v_heads"], Float64[Tensor, "tokens v_heads *K"]]:
     """(beta, log_decay) from a layer's projections. With x = raw_decay + dt_bias:
 
     log_decay = -exp(a_log) softplus(x),  or  min_log_decay sigmoid(exp(a_log) x)
     beta = max_beta sigmoid(raw_beta)
+
+    x is for a whole head, or for each of its K channels.
     """
-    has_shape((None, None), raw_decay=raw_decay)
-    has_shape(raw_decay.shape, raw_beta=raw_beta)
-    has_shape(raw_decay.shape[1:], a_log=a_log, dt_bias=dt_bias)
-    rate, x = a_log.double().exp(), raw_decay.double() + dt_bias.double()
+    has_shape((None, None), raw_beta=raw_beta)
+    has_shape((*raw_beta.shape, None)[: max(raw_decay.dim(), 2)], raw_decay=raw_decay)
+    has_shape(raw_beta.shape[1:], a_log=a_log)
+    has_shape(raw_decay.shape[1:], dt_bias=dt_bias)
+    x = raw_decay.double() + dt_bias.double()
+    rate = a_log.double().exp()[:, None] if x.dim() == 3 else a_log.double().exp()
     beta = max_beta * raw_beta.double().sigmoid()
     if min_log_decay is None:
         return beta, -rate * torch.logaddexp(x, torch.zeros_like(x))

@@ -75,6 +75,14 @@ def test_raw_gates_keep_within_their_limits_and_fall_as_the_raw_decay_rises(rng,
     assert (log_decay.diff(dim=0) <= 0).all()
 
 
+@given(rngs, st.sampled_from([None, -5.0]))
+def test_each_channel_gets_the_decay_that_a_head_would(rng, least):
+    a_log, dt_bias, raw = normal(rng, 4), normal(rng, 4, 3), 8 * normal(rng, 6, 4, 3)
+    _, by_channel = delta_gates(a_log, dt_bias, raw, raw[..., 0], min_log_decay=least)
+    _, by_head = delta_gates(a_log, dt_bias[:, 2], raw[..., 2], raw[..., 0], min_log_decay=least)
+    assert_close(by_channel[..., 2], by_head)
+
+
 @given(rngs, lengths)
 def test_a_batch_gives_what_each_sequence_gives_alone_and_changes_no_other_slot(rng, lens):
     starts, seqs = list(accumulate(lens, initial=0)), len(lens)

@@ -101,12 +101,13 @@ def _as_it_is(op: StateOp, case: StateCase) -> StateCase:
 
 
 def _in_its_gates(op: delta.DeltaRule, case: StateCase) -> StateCase:
-    """Raw gates give a decay for each head. Finished ones need not be told their limits."""
+    """Raw gates stand for finished ones of their shape. Those need not be told their limits."""
     if "a_log" not in op.form:
         return case.having(
             min_log_decay=case.scalars["min_log_decay"] and op.usual("min_log_decay")
         )
-    return case.but(given=op.form) if "log_decay" in case.given else case
+    alike = ("log_decay" in case.given) == ("raw_decay" in op.form)
+    return case.but(given=op.form) if alike else case
 
 
 def _work(op: str, model: str, costs: Callable[..., Costs], exact: str) -> Workload:

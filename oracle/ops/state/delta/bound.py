@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from oracle.core.formats import FORMATS, Precision
-from oracle.ops.state.delta.op import delta_rule, gates
+from oracle.ops.state.delta.op import delta_rule, gates, given
 from oracle.ops.state.delta.probes import ERASE, MOST_UNITS, RAW_ERASE
 from oracle.ops.state.running import decay_error, decayed_sums, window_sums
 from oracle.reference.delta import unit_length
@@ -33,6 +33,8 @@ def bounds(
     dt_bias: Tensor | None,
     raw_decay: Tensor | None,
     raw_beta: Tensor | None,
+    channel_dt_bias: Tensor | None,
+    channel_raw_decay: Tensor | None,
     scale: float,
     l2norm: bool,
     max_beta: float,
@@ -40,19 +42,20 @@ def bounds(
     precision: Precision,
     earlier: Mapping[str, Tensor],
 ) -> tuple[Tensor, Tensor]:
-    raw = a_log, dt_bias, raw_decay, raw_beta
+    raw = a_log, dt_bias, raw_decay, raw_beta, channel_dt_bias, channel_raw_decay
     beta, decays = gates(beta, log_decay, channel_log_decay, *raw, max_beta, min_log_decay)
     decays, (q, k) = torch.atleast_3d(decays), (unit_length(x) if l2norm else x for x in (q, k))
     if _is_dictionary(q, k, v, state, beta, decays, precision):
         return _of_dictionary(v, state, scale, precision)
     before = earlier.get("log_decay", earlier.get("channel_log_decay", decays[:0]))
     drift = decay_error(decays.amin(2), torch.atleast_3d(before).nan_to_num(0, 0, 0).amin(2))
-    if a_log is not None and dt_bias is not None and raw_decay is not None:
-        drift = drift + _of_raw_decay(a_log, raw_decay + dt_bias, decays[..., 0], min_log_decay)
+    if a_log is not None:
+        x = torch.atleast_3d(given(raw_decay, channel_raw_decay) + given(dt_bias, channel_dt_bias))
+        drift = drift + _of_raw_decay(a_log[:, None], x, decays, min_log_decay).amax(2)
     q, k = (x.norm(dim=2).repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
     lost = torch.zeros_like(drift)
-    if channel_log_decay is not None and min_log_decay is not None:
-        lost = _of_factors(channel_log_decay)
+    if decays.shape[2] > 1 and min_log_decay is not None:
+        lost = _of_factors(decays)
     return _running(q, k, v, state, beta, decays.amax(2), drift + 2 * lost, lost, scale, precision)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from oracle.core.workloads import Values
-from oracle.ops.state.delta.op import BY_CHANNEL, RAW, DeltaCase, DeltaRule
+from oracle.ops.state.delta.op import BY_CHANNEL, RAW_BY_CHANNEL, DeltaCase, DeltaRule
 from oracle.spec.one_kind import DefinedKind
 
 
@@ -13,16 +13,19 @@ class DeltaKind(DefinedKind[DeltaCase], DeltaRule):
     """A kernel that is handed finished gates serves any layer whose gates lie in its ranges."""
 
     def __init__(self, whole: DeltaRule, values: Values) -> None:
-        if whole.form is not RAW:
+        if "a_log" not in whole.form:
             within = {
                 "max_beta": _at_most(values["max_beta"], whole.usual("max_beta")),
                 "min_log_decay": _at_most(whole.usual("min_log_decay"), values["min_log_decay"]),
             }
             values = {name: value for name, value in values.items() if not within.get(name)}
+        if whole.form is RAW_BY_CHANNEL:
+            values = {x.replace("channel_log", "channel_raw"): y for x, y in values.items()}
         super().__init__(whole, values)
 
     def obstacle(self) -> str | None:
-        if self.form is BY_CHANNEL and not self.layer["channel_log_decay"]:
+        by_channel = self.layer.get("channel_log_decay") or self.layer.get("channel_raw_decay")
+        if self.form in (BY_CHANNEL, RAW_BY_CHANNEL) and not by_channel:
             return "it takes a decay for each channel, and the model has one for each head"
         return super().obstacle()
 

@@ -1,4 +1,4 @@
-"""The signature of `delta_rule`, and the three forms in which a kernel can take its gates."""
+"""The signature of `delta_rule`, and the four forms in which a kernel can take its gates."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 BY_HEAD = ("beta", "log_decay")
 BY_CHANNEL = ("beta", "channel_log_decay")
 RAW = ("a_log", "dt_bias", "raw_decay", "raw_beta")
-_FORMS = (BY_HEAD, BY_CHANNEL, RAW)
+RAW_BY_CHANNEL = ("a_log", "channel_dt_bias", "channel_raw_decay", "raw_beta")
+_FORMS = (BY_HEAD, BY_CHANNEL, RAW, RAW_BY_CHANNEL)
 _GATES = tuple(dict.fromkeys(name for form in _FORMS for name in form))
 _SIZES = (16, 16, 16, 24, 32, 32, 32, 48, 64, 64, 80, 96, 128, 128, 128, 192, 256)
 _FEW_HEADS = (1, 1), (1, 1), (1, 1), (2, 1), (2, 1), (2, 2), (3, 1), (4, 1), (4, 2), (4, 2)
@@ -62,12 +63,14 @@ def delta_rule(
     dt_bias: Float32[Tensor, " v_heads"] | None = None,
     raw_decay: Float[Tensor, "tokens v_heads"] | None = None,
     raw_beta: Float[Tensor, "tokens v_heads"] | None = None,
+    channel_dt_bias: Float32[Tensor, "v_heads head_size"] | None = None,
+    channel_raw_decay: Float[Tensor, "tokens v_heads head_size"] | None = None,
     scale: float | None = None,
     l2norm: bool = False,
     max_beta: float = 1.0,
     min_log_decay: float | None = None,
 ) -> Updated:
-    raw = a_log, dt_bias, raw_decay, raw_beta
+    raw = a_log, dt_bias, raw_decay, raw_beta, channel_dt_bias, channel_raw_decay
     plain = gates(beta, log_decay, channel_log_decay, *raw, max_beta, min_log_decay)
     return Updated(*delta.delta_rule(q, k, v, *plain, state, scale=scale, l2norm=l2norm))
 
@@ -80,17 +83,21 @@ def gates(
     dt_bias: Tensor | None,
     raw_decay: Tensor | None,
     raw_beta: Tensor | None,
+    channel_dt_bias: Tensor | None,
+    channel_raw_decay: Tensor | None,
     max_beta: float,
     min_log_decay: float | None,
 ) -> tuple[Tensor, Tensor]:
     """beta and the log decays, from whichever form is given."""
-    if a_log is None or dt_bias is None or raw_decay is None or raw_beta is None:
-        decays = channel_log_decay if log_decay is None else log_decay
-        assert beta is not None
-        assert decays is not None
-        return beta, decays
-    limits = {"max_beta": max_beta, "min_log_decay": min_log_decay}
-    return delta.delta_gates(a_log, dt_bias, raw_decay, raw_beta, **limits)  # type: ignore[arg-type]
+    if a_log is None:
+        return given(beta), given(log_decay, channel_log_decay)
+    raw = given(dt_bias, channel_dt_bias), given(raw_decay, channel_raw_decay), given(raw_beta)
+    return delta.delta_gates(a_log, *raw, max_beta=max_beta, min_log_decay=min_log_decay)
+
+
+def given(*forms: Tensor | None) -> Tensor:
+    """The one that is there."""
+    return next(each for each in forms if each is not None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,6 +106,14 @@ class DeltaCase(StateCase):
 
     given: tuple[str, ...] = BY_HEAD
     float32_beta: bool = False
+
+    @property
+    def raw(self) -> bool:
+        return self.given in (RAW, RAW_BY_CHANNEL)
+
+    @property
+    def by_channel(self) -> bool:
+        return self.given in (BY_CHANNEL, RAW_BY_CHANNEL)
 
     def dtype_of(self, name: str) -> torch.dtype:
         return torch.float32 if name == "beta" and self.float32_beta else super().dtype_of(name)
@@ -140,7 +155,9 @@ class DeltaRule(StateOp[DeltaCase]):
 
     def untested(self) -> list[str]:
         told = [*_GATES, *(x for x in ("max_beta", "min_log_decay") if self.options.declares(x))]
-        others = [form[-2 if form is RAW else -1] for form in _FORMS[1:] if form is not self.form]
+        others = [
+            x for x in ("channel_log_decay", "raw_decay", "channel_raw_decay") if x not in self.form
+        ]
         return [name for name in super().untested() if name not in told] + others
 
     def declared_sizes(self, name: str) -> Sequence[object]:
@@ -186,7 +203,7 @@ class DeltaRule(StateOp[DeltaCase]):
         return super().reached(case) | set(case.given)
 
     def conditions(self, case: DeltaCase) -> Iterator[Condition[DeltaCase]]:
-        covered = [*_GATES, *(() if case.given == RAW else self._within_limits(case))]
+        covered = [*_GATES, *(() if case.raw else self._within_limits(case))]
         yield from (each for each in super().conditions(case) if each.name not in covered)
         if case.float32_beta:
             yield Condition("float32_beta", "beta in float32", case.but(float32_beta=False))

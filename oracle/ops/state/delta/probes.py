@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from oracle.core.stream import Stream
-from oracle.ops.state.delta.op import BY_CHANNEL, RAW, DeltaCase, delta_rule
+from oracle.ops.state.delta.op import DeltaCase, delta_rule
 from oracle.ops.state.running import LONGEST_CHUNK
 
 Values = dict[str, Tensor]
@@ -80,7 +80,7 @@ def dictionary(
 def _erasures(case: DeltaCase, random: Stream) -> Tensor:
     """bool [tokens, v_heads, lanes]. A lane has one at most in each block of 256 rows."""
     tokens, (heads, _, K) = case.sizes["tokens"], case.state_shape
-    shape = -(-tokens // LONGEST_CHUNK), 1, heads, K if case.given == BY_CHANNEL else 1
+    shape = -(-tokens // LONGEST_CHUNK), 1, heads, K if case.by_channel else 1
     rows = random.integers(min(tokens, LONGEST_CHUNK), *shape)
     share = _pick(random, 0, 0.1, 0.5, 0.5) if case.scalars["min_log_decay"] is None else 0
     chosen = torch.arange(min(tokens, LONGEST_CHUNK))[:, None, None] == rows
@@ -88,14 +88,18 @@ def _erasures(case: DeltaCase, random: Stream) -> Tensor:
 
 
 def _exact_gates(case: DeltaCase, written: Tensor, erased: Tensor) -> Values:
-    if case.given != RAW:
+    if not case.raw:
         decays = erased.float() * ERASE
         return {"beta": written.float(), "log_decay": decays[..., 0], "channel_log_decay": decays}
-    bias = torch.arange(written.shape[1]) % 7 - 3.0
+    _, heads, lanes = erased.shape
+    bias = (torch.arange(heads)[:, None] + torch.arange(lanes)) % 7 - 3.0
+    decays = torch.where(erased, -RAW_ERASE, RAW_ERASE) - bias
     return {
-        "a_log": torch.zeros_like(bias),
-        "dt_bias": bias,
-        "raw_decay": torch.where(erased[..., 0], -RAW_ERASE, RAW_ERASE) - bias,
+        "a_log": torch.zeros(heads),
+        "dt_bias": bias[:, 0],
+        "raw_decay": decays[..., 0],
+        "channel_dt_bias": bias,
+        "channel_raw_decay": decays,
         "raw_beta": torch.where(written, 32.0 if case.scalars["max_beta"] == 1 else 0.0, -32.0),
     }
 
@@ -111,7 +115,7 @@ def _around(case: DeltaCase, keys: Tensor, random: Stream) -> Values:
     state = random.normal(case.num_seqs, v_heads, V, K).mul_(size * _pick(random, 1, 1, 4) / K**0.5)
     state += random.normal(case.num_seqs, v_heads, V, 1) * size * first
     values = case.but(exponents=(0, 0)).rows_of("v", tokens, v_heads, V, dtype=torch.float32)
-    gates = _raw_gates(case, random) if case.given == RAW else _gates(case, random)
+    gates = _raw_gates(case, random) if case.raw else _gates(case, random)
     q, k = queries * _lengths(case, random, 4), keys * _lengths(case, random, 1)
     return {"q": q, "k": k, "v": values * size, "state": state, **gates}
 
@@ -136,7 +140,7 @@ def _gates(case: DeltaCase, random: Stream) -> Values:
     decays = -_rates(case, random) * (random.uniform(tokens, heads) * 2.125 - 0.125).clamp(min=0)
     sudden = random.uniform(tokens, heads) < _pick(random, 0, 0, 0.05)
     decays = torch.where(sudden, -300 * random.uniform(tokens, heads), decays)
-    if case.given == BY_CHANNEL:  # some lanes forget much sooner than the slowest
+    if case.by_channel:  # some lanes forget much sooner than the slowest
         lanes = 1 + random.uniform(heads, K).square() * 4
         decays = (decays[..., None] - 0.0625) * lanes * (0.5 + random.uniform(tokens, heads, K))
     least = cast(float | None, case.scalars["min_log_decay"]) or -400
@@ -146,13 +150,16 @@ def _gates(case: DeltaCase, random: Stream) -> Values:
 
 def _raw_gates(case: DeltaCase, random: Stream) -> Values:
     """raw_decay + dt_bias runs from -40 to 40, and exp(a_log) from 0.05 to 16."""
-    tokens, heads = case.sizes["tokens"], case.sizes["v_heads"]
+    tokens, (heads, _, K) = case.sizes["tokens"], case.state_shape
     slow = _rates(case, random) < _FAST[0]
     a_log = torch.where(slow, -3.0, -0.5) + random.uniform(heads).square() * 3.25
     dt_bias = random.normal(heads) - torch.where(slow, 3.0, -0.5)
     spreads = torch.tensor([1, 1, 1, 2, 4, 16])[random.integers(6, 2, 1, heads)]
     raw_decay, raw_beta = (random.normal(2, tokens, heads) * spreads).clamp(-32, 32)
-    return {"a_log": a_log, "dt_bias": dt_bias, "raw_decay": raw_decay, "raw_beta": raw_beta}
+    if case.by_channel:  # a head's slowest lane is still about as quick as the head
+        dt_bias = dt_bias[:, None] + 2 * random.uniform(heads, K)
+        raw_decay = (raw_decay[..., None] + 2 * random.uniform(tokens, heads, K)).clamp(max=32)
+    return dict(zip(case.given, (a_log, dt_bias, raw_decay, raw_beta), strict=True))
 
 
 def _rates(case: DeltaCase, random: Stream) -> Tensor:
