@@ -51,7 +51,7 @@ def needs(model: Model) -> list[Need]:
     for each in model.recurrences:
         found += _recurrence(_title(each.count if model.counted else None, str(each)), each)
     for norm in model.norms:
-        found.append(Need(str(norm), "RMS norm", norm, unusual=_with("a norm", norm.unusual)))
+        found.append(Need(str(norm), norm.part, norm, unusual=_with("a norm", norm.unusual)))
     return found
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,7 +22,7 @@ from oracle.declare import UsageError
 from oracle.models import formula, probes, recurrent
 from oracle.models.block import TOKENS, Block, Normed, is_an_indexer
 from oracle.models.model import Attention, Cache
-from oracle.models.steps import Conv, Norm, Rope, Rows
+from oracle.models.steps import Conv, LayerNorm, Norm, Rope, Rows
 from oracle.models.weightless import Weightless
 
 ENCODER_TOKENS = 7
@@ -244,6 +245,9 @@ class Observer(Weightless):
             layer = formula.of_logits(self._running[-1], args[0], heads, self._head_size)
             k = self._block.written[0] if self._block.written else None
             self._note(layer, k, tied=False, cross=args[0].shape[-1] == ENCODER_TOKENS)
+        elif func is nn.functional.layer_norm:
+            norm = LayerNorm(math.prod(args[1]), bias=(kwargs or {}).get("bias") is not None)
+            self.norms.append(norm)
         elif func in _RELUS and self._indexing:
             self._block.rectified = True
         elif func in _ROTATIONS:  # so that even the slowest pair of lanes visibly turns

@@ -45,12 +45,26 @@ class Norm:
     group_size: int | None = None
     unusual: str | None = None
 
+    part = "RMS norm"
+
     def __str__(self) -> str:
         phrases = {
             f"groups of {self.group_size}": self.group_size,
             f"a {self.activation} gate {'before' if self.gate_first else 'after'}": self.activation,
         }
         return listed(f"RMS norms of width {self.width}" if self.width else "RMS norms", phrases)
+
+
+@dataclass(frozen=True)
+class LayerNorm(Norm):
+    """One that takes each row's mean off first."""
+
+    bias: bool = False
+
+    part = "layer norm"
+
+    def __str__(self) -> str:
+        return listed(f"layer norms of width {self.width}", {"a bias": self.bias})
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from oracle.core.workloads import Part, Size, Values, Workload, by_token, head_s
 
 if TYPE_CHECKING:
     from oracle.models.model import Attention
-    from oracle.models.steps import Norm
+    from oracle.models.steps import LayerNorm, Norm
 
 _SMALL_ROWS = {"exponents": [-11, 3]}  # some rows are so small that eps matters
 
@@ -25,7 +25,12 @@ def _norm(norm: Norm) -> Values:
     return {"width": norm.width, **values} if norm.width else values
 
 
+def _layer_norm(norm: LayerNorm) -> Values:
+    return {"width": norm.width, "bias": norm.bias}
+
+
 PARTS = {
+    "layer_norm": Part("layer norm", _layer_norm),
     "merge_states": Part("merge of states", _merged),
     "merge_many": Part("merge of states", _merged),
     "qk_norm": Part("QK norm", head_sizes),

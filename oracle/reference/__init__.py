@@ -35,6 +35,7 @@ from oracle.reference.merge import merge_many, merge_states
 from oracle.reference.norm import (
     NormVariant,
     can_fuse_qk_norm,
+    layer_norm,
     qk_norm,
     rms_norm,
     rounded_qk_norm,
@@ -159,6 +160,7 @@ __all__ = [
     "indexer_logits",
     "inverse_permutation",
     "key_slots",
+    "layer_norm",
     "map_weight_name",
     "map_weights",
     "merge_many",

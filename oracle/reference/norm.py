@@ -1,4 +1,4 @@
-"""RMS norm, exact and as engines round it, and its use on each head of q and k."""
+"""RMS norm, exact and as engines round it, its use on each head of q and k, and layer norm."""
 
 from __future__ import annotations
 
@@ -47,6 +47,19 @@ def rms_norm(
         unit = _unit_rms(x.unflatten(-1, (len(weight) // group_size, group_size)), eps).flatten(-2)
     y = unit * (weight_offset + weight.double())
     return y if factor is None else y * factor
+
+
+def layer_norm(
+    x: Float[Tensor, "*rows width"],
+    weight: Float[Tensor, " width"],
+    bias: Float[Tensor, " width"] | None = None,
+    *,
+    eps: float,
+) -> Float64[Tensor, "*rows width"]:
+    """The RMS norm of x less its mean, plus the bias."""
+    has_shape(x.shape[-1:], bias=bias)
+    y = rms_norm(x.double() - x.double().mean(-1, keepdim=True), weight, eps=eps)
+    return y if bias is None else y + bias
 
 
 def activated(gate: Float[Tensor, "*shape"], activation: str) -> Float64[Tensor, "*shape"]:

@@ -32,6 +32,13 @@ def test_rows_are_normalised_alone(inputs, eps):
     assert_close(ref.rms_norm(x, weight, eps=eps), alone.reshape(x.shape))
 
 
+@given(norm_inputs(), epsilons, st.floats(-100, 100))
+def test_a_layer_norm_is_torchs_whatever_is_added_to_a_row(inputs, eps, shift):
+    x, weight = inputs
+    expected = torch.nn.functional.layer_norm(x, weight.shape, weight, -weight, eps)
+    assert_close(ref.layer_norm(x + shift, weight, -weight, eps=eps), expected)
+
+
 @given(norm_inputs(), epsilons)
 def test_a_zero_row_stays_zero(inputs, eps):
     x, weight = inputs

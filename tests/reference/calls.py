@@ -78,6 +78,7 @@ def valid_calls():
             "page_size": 3,
         },
         "top_k": {"scores": lse.T, "lengths": int32([1, 2]), "k": 2, "row_starts": int32([2, 0])},
+        "layer_norm": {"x": q, "weight": weight, "bias": weight, "eps": 0},
         "merge_many": {"outs": k_cache, "lses": floats(5, 3, 2)},
         "merge_states": {"out_a": key, "lse_a": lse, "out_b": value, "lse_b": -lse},
         "mla_attention": {"q": q, "kv_cache": k_cache[:, :, 0], **batch, "value_size": 8},
