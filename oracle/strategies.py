@@ -32,7 +32,7 @@ def cases(kernel: Callable[..., object], *, interpreted: bool = False) -> st.Sea
 
     def generate(rng: Random, grade: int) -> Case:
         size = Size(*grades[grade], interpreted=interpreted)
-        return op.drop_waived(op.generate(rng, random_config(rng, op), size))
+        return op.draw(rng, random_config(rng, op), size)
 
     drawn = st.builds(generate, st.randoms(use_true_random=False), st.sampled_from([TINY, SMALL]))
     return drawn.filter(lambda case: not op.refusal(case))

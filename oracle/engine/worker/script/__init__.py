@@ -40,6 +40,8 @@ def standalone(
 
     There is no script for a case that is too large to write down.
     """
+    if trial.case.get("repeated_past") or "scratch" in trial.case.get("views", ()):
+        return None
     try:
         calls = Calls(op, trial, violation)
     except Exception as error:

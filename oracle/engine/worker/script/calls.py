@@ -108,6 +108,7 @@ class Calls:
         fields = {**_arguments(self.op, values, memory), "results": results}
         fields["writes"] = {name: _region(each, memory) for name, each in memory.regions.items()}
         fields["heap"] = {} if memory.poison == POISON else {"poison": hex(memory.poison)}
+        fields["heap"] |= {} if memory.leftover == POISON else {"scratch": hex(memory.leftover)}
         if judged:
             fields["expected"] = self._expected(inputs, memory)
             fields["watch"] = self._watch(memory)

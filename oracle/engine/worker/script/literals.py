@@ -29,6 +29,8 @@ def array(tensor: Tensor, used: Ranges | None = None) -> str:
     words = [repr(dtype_name(tensor.dtype)), repr(tuple(tensor.shape))]
     if list(tensor.stride()) != view_strides(tensor.shape, "dense"):
         words.append(f"strides={tensor.stride()}")
+    if shift := tensor.data_ptr() % 16 // tensor.itemsize * (tensor.storage_offset() > 0):
+        words.append(f"shift={shift}")
     if used is None:
         pieces: list[tuple[Index, Tensor]] = [((), tensor.cpu())]
         fill = _commonest(pieces[0][1])

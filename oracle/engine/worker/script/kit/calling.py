@@ -10,7 +10,7 @@ import torch
 from .data import Array, Bits, Buffer, Failure
 from .with_torch import address, bits, copy, from_numbers, receive, send, synchronize, where
 
-BUFFERS, SCRATCH = {}, {}
+BUFFERS, SCRATCH, HEAP = {}, {}, {}
 
 
 def place(name, spec):
@@ -20,7 +20,8 @@ def place(name, spec):
     if not isinstance(spec, Array):
         return spec
     old = BUFFERS[name].spec if name in BUFFERS else None
-    if not old or (old.dtype, old.shape, old.strides) != (spec.dtype, spec.shape, spec.strides):
+    layout = "dtype", "shape", "strides", "shift"
+    if not old or any(getattr(old, each) != getattr(spec, each) for each in layout):
         BUFFERS[name] = Buffer(spec)
     elif old.lazy:
         for index, _ in old.rows:
@@ -30,7 +31,7 @@ def place(name, spec):
 
 
 def scratch(name, shape, dtype, zeroed=False):
-    """A workspace: NaN at each call or, if `zeroed`, cleared once and kept."""
+    """A workspace: poisoned at each call or, if `zeroed`, cleared once and kept."""
     shape = tuple(map(int, shape)) if hasattr(shape, "__len__") else (int(shape),)
     dtype = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
     spec, old = Array(dtype, shape, Bits(0 if zeroed else -1)), SCRATCH.get(name)
@@ -38,6 +39,9 @@ def scratch(name, shape, dtype, zeroed=False):
         SCRATCH[name] = Buffer(spec)
     if not zeroed or SCRATCH[name] is not old:
         spec.write(SCRATCH[name].array)
+    if not zeroed and "scratch" in HEAP:
+        array = SCRATCH[name].array
+        bits(array)[...] = int.from_bytes(bytes([HEAP["scratch"]] * array.itemsize), "little")
     return send(SCRATCH[name].array)
 
 
@@ -136,6 +140,8 @@ class Caller:
     def with_the_same_plan(self, call, fire=None):
         with contextlib.suppress(AttributeError, OSError):  # glibc fills new memory: with NaN
             ctypes.CDLL(None).mallopt(-6, 0x1FF ^ call.get("heap", {}).get("poison", 0xFF))
+        HEAP.clear()
+        HEAP.update(call.get("heap", {}))
         self.arguments = {name: place(name, spec) for name, spec in call["arguments"].items()}
         self.arguments |= {new: self.arguments[old] for new, old in call.get("aliases", {}).items()}
         results = observe(call, lambda: self._waited(fire or self.fire))

@@ -29,11 +29,12 @@ def unpack(text):
 
 
 class Array:
-    """`fill` everywhere, and then each of `rows`. Strides count elements."""
+    """`fill` everywhere, and then each of `rows`. Strides and the shift count elements."""
 
-    def __init__(self, dtype, shape, fill=0, rows=(), strides=None, lazy=False):
+    def __init__(self, dtype, shape, fill=0, rows=(), strides=None, lazy=False, shift=0):
         dense = [math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape))]
         self.dtype, self.shape, self.strides, self.lazy = dtype, shape, strides or dense, lazy
+        self.shift = shift  # of its start, past an aligned address
         self.rows = list(rows) if lazy else [(..., fill), *rows]
 
     def write(self, array):
@@ -57,6 +58,7 @@ class Buffer:
         self.span = 1 + sum((n - 1) * step for n, step in steps) if all(spec.shape) else 0
         guard = 8256 + min(max(spec.strides, default=1), 2**21) // 64 * 64
         self.spec, self.start = spec, guard + (2**31 if spec.lazy and self.span >= 2**29 else 0)
+        self.start += spec.shift
         self.memory = allocate(self.start + self.span + guard, spec.dtype, spec.lazy)
         self.array = self.view(spec.shape, spec.strides, 0)
 
