@@ -51,16 +51,20 @@ def _operands(s: Steps) -> None:
         q, k = (x * (x.square().sum(-1, keepdim=True) + s.epsilon).rsqrt() for x in (q, k))
     s.queries, s.keys = q, k
     s.factor = s.q.shape[2] ** -0.5 if s.scale is None else s.scale
-    if s.raw_decay is None:
+    if s.a_log is None:
         s.rates = s.beta.float()
         s.g = s.channel_log_decay if s.log_decay is None else s.log_decay[..., None]
         return
-    s.biased = s.raw_decay.float() + s.dt_bias
+    if s.raw_decay is None:
+        s.biased = s.channel_raw_decay.float() + s.channel_dt_bias
+    else:
+        s.biased = (s.raw_decay.float() + s.dt_bias)[..., None]
+    s.speed = s.a_log.exp()[:, None]
     s.rates = s.max_beta * s.raw_beta.float().sigmoid()
     if s.min_log_decay is None:
-        s.g = (-s.a_log.exp() * softplus(s.biased))[..., None]
+        s.g = -s.speed * softplus(s.biased)
     else:
-        s.g = s.min_log_decay * (s.a_log.exp() * s.biased).sigmoid()[..., None]
+        s.g = s.min_log_decay * (s.speed * s.biased).sigmoid()
 
 
 def _stepwise(s: Steps, out: Tensor) -> None:
@@ -127,7 +131,7 @@ def _factored_products(a: Tensor, b: Tensor, sums: Tensor, narrow: Rounding) -> 
 
 _DEFAULTS = {
     **dict.fromkeys(("query_start", "has_state", "draft_slots", "num_accepted", "padding_slot")),
-    **dict.fromkeys(("log_decay", "raw_decay", "scale", "min_log_decay")),
+    **dict.fromkeys(("log_decay", "a_log", "raw_decay", "scale", "min_log_decay")),
     "l2norm": False,
     "max_beta": 1,
 }
@@ -151,6 +155,10 @@ def by_channel(plain: Plain) -> Plain:
 
 def with_raw_gates(plain: Plain) -> Plain:
     return plain.but("a_log dt_bias raw_decay raw_beta", without="beta log_decay")
+
+
+def with_raw_gates_by_channel(plain: Plain) -> Plain:
+    return plain.but("a_log channel_dt_bias channel_raw_decay raw_beta", without="beta log_decay")
 
 
 def with_drafts(plain: Plain) -> Plain:

@@ -35,7 +35,7 @@ def _changed(cause: str, sentence: str, **changes: Callable[[SimpleNamespace], o
 
     def formula(given: SimpleNamespace) -> Scanned:
         s = SimpleNamespace(**vars(given) | {name: x(given) for name, x in changes.items()})
-        if "dt_bias" in changes and s.raw_decay is not None:
+        if "dt_bias" in changes and s.a_log is not None:
             s.beta, s.g = call(gates, vars(s))
         return delta.delta_rule(s.q, s.k, s.v, s.beta, s.g, s.state, scale=s.scale, l2norm=s.l2norm)
 
@@ -106,7 +106,8 @@ _changed("shifted-decay", "Each token gets the decay of the one before it.",
 _changed("one-decay", "Every channel gets the decay of the first.",
     g=lambda s: torch.atleast_3d(s.g)[..., 0])
 _changed("ignored-dt_bias", "dt_bias is ignored.",
-    dt_bias=lambda s: None if s.dt_bias is None else s.dt_bias * 0)
+    dt_bias=lambda s: None if s.dt_bias is None else s.dt_bias * 0,
+    channel_dt_bias=lambda s: None if s.channel_dt_bias is None else s.channel_dt_bias * 0)
 _changed("wrong-head", "Head h reads head h % k_heads of q and k, and not h // group.",
     q=lambda s: _in_turn(s, s.q), k=lambda s: _in_turn(s, s.k))
 _changed("wrong-scale", "The scale is V^-1/2.", scale=lambda s: s.v.shape[2] ** -0.5)

@@ -8,6 +8,7 @@ from oracle.tools.zoo.delta import (
     by_channel,
     with_drafts,
     with_raw_gates,
+    with_raw_gates_by_channel,
 )
 
 _DECODE = STEPWISE.but(without="query_start has_state", padding_slot=0)
@@ -19,6 +20,7 @@ CHUNKED.but(max_beta=2).honest("delta_chunks_of_128", chunk=128, prescaled=True,
 by_channel(CHUNKED).but(head_sizes=[16, 32, 64]).honest("delta_by_channel_chunked", chunk=16)
 by_channel(FACTORED).but(dtypes=["bfloat16"], min_log_decay=-5).honest("delta_by_channel_factored")
 with_drafts(with_raw_gates(STEPWISE)).honest("delta_drafts_raw_gates")
+with_raw_gates_by_channel(_DECODE).but("min_log_decay").honest("delta_raw_gates_by_channel")
 
 CHUNKED.fault("delta_state_lost_after_256", kind.EDGE, "lost-state", 257,
     incoming=lambda s: s.incoming * (s.first % 256 > 0 or not s.first))
@@ -36,3 +38,5 @@ _DECODE.fault("delta_slot_int16", kind.OVERFLOW, "wrapped-offset big-pool", 1,
     slots=lambda s: s.slots & 0x7FFF)
 with_drafts(STEPWISE).fault("delta_starts_from_first_draft", kind.IGNORED, "wrong-draft", 1,
     last_draft=0)
+with_raw_gates_by_channel(_DECODE).fault("delta_channel_bias_left_out", kind.IGNORED,
+    "ignored-dt-bias", 1, biased=lambda s: s.channel_raw_decay.float())
