@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from oracle.core import alignment
 from oracle.core.case import Case
 from oracle.core.formats import FORMATS, Precision
 from oracle.core.op import Op
@@ -20,7 +21,8 @@ _IN_EVERY_CASE = ("scratch_page_tail", "padded_table")  # they change no case, o
 def lifted(kernel: Kernel, waiver: str) -> Kernel:
     """The kernel as if it did not assume this."""
     rest = tuple(each for each in kernel.options.assumes if each != waiver)
-    return replace(kernel, options=replace(kernel.options, assumes=rest))
+    promises = (*kernel.options.promises, *["alignment_safe"] * (waiver == "aligned_rows"))
+    return replace(kernel, options=replace(kernel.options, assumes=rest, promises=promises))
 
 
 def exposing(
@@ -30,6 +32,9 @@ def exposing(
 
     Each comes with a control, if there is one: the same case without the hazard.
     """
+    if waiver == "aligned_rows":
+        early = (neighbours.stripped(plan.op, plan.case(n), avoid) for n in range(plan.total // 8))
+        return list(alignment.measuring(plan.op, early))
 
     def pairs() -> Iterator[tuple[Case, Case | None]]:
         for index in range(_DRAWS):
