@@ -200,7 +200,7 @@ class SparseBuffer(Buffer):
         address, size = ctypes.c_void_p(self.bytes.data_ptr()), ctypes.c_size_t(len(self.bytes))
         if _libc.mincore(address, size, ctypes.c_void_p(flags.ctypes.data)):
             return torch.arange(len(flags))
-        return torch.from_numpy(np.flatnonzero((flags & 1).view(bool)))
+        return torch.from_numpy(np.flatnonzero(np.bitwise_and(flags, 1, out=flags).view(bool)))
 
 
 def _whole_blocks(size: int) -> int:

@@ -54,7 +54,7 @@ def within(
 ) -> Score:
     """Every element must be within its bound. `judged` selects along the leading axes."""
     share = shares(got, expected, bound)
-    if judged is not None:
+    if judged is not None and not judged.all():
         share[~judged] = 0
         expected_part, bound_part = expected[judged], bound[judged]
     else:

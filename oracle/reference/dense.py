@@ -105,9 +105,20 @@ def attention_logits(
     alibi_slopes: Float[Tensor, " q_heads"] | None = None,
 ) -> Float64[Tensor, "q_heads queries keys"]:
     """z = softcap tanh(scale q.k / softcap) - slope (p - j). The bias is not scaled or capped."""
+    z = scale * grouped_matmul(q.double().transpose(0, 1), k.double().permute(1, 2, 0))
+    return capped_and_biased(z, distance, softcap=softcap, alibi_slopes=alibi_slopes)
+
+
+def capped_and_biased(
+    z: Float64[Tensor, "q_heads queries keys"],
+    distance: Int[Tensor, "queries keys"],
+    *,
+    softcap: float | None = None,
+    alibi_slopes: Float[Tensor, " q_heads"] | None = None,
+) -> Float64[Tensor, "q_heads queries keys"]:
+    """The logits for the scaled products z."""
     if softcap is not None and not softcap > 0:
         raise ValueError(f"softcap must be positive, or None for off; got {softcap}")
-    z = scale * grouped_matmul(q.double().transpose(0, 1), k.double().permute(1, 2, 0))
     if softcap is not None:
         z = softcap * torch.tanh(z / softcap)
     if alibi_slopes is not None:
@@ -126,16 +137,30 @@ def softmax_average(
 
     A sink is a logit without a value. A key that a query does not see may hold anything, even NaN.
     """
-    lse = z.where(visible, -math.inf).logsumexp(-1)
+    weights, peak = shifted_exp(z.where(visible, -math.inf))
+    lse = peak + weights.sum(-1, keepdim=True).log()
     if sinks is not None:
-        lse = torch.logaddexp(lse, sinks.double()[:, None])
-    weights = (z - lse[..., None]).exp().where(visible, 0)
-    v = v.double().where(visible.any(0)[:, None, None], 0).transpose(0, 1)
+        lse = torch.logaddexp(lse, sinks.double()[:, None, None])
+    v = v.double().transpose(0, 1)
     out = grouped_matmul(weights, v)
-    if out.isnan().any():  # as 0 x NaN, a value that one query sees has reached the others
+    if out.sum().isnan():  # as 0 x NaN, a value may have reached queries that do not see it
         seen = grouped_matmul(visible.double().expand_as(z), (~v.isfinite()).double())
         out = out.where(seen > 0, grouped_matmul(weights, v.where(v.isfinite(), 0)))
-    return Attended(out.transpose(0, 1), lse.T)
+    out = out * (peak - lse).exp().where(visible.any(-1, keepdim=True), 0)
+    return Attended(out.transpose(0, 1), lse[..., 0].T)
+
+
+def shifted_exp(
+    z: Float64[Tensor, "*rows keys"],
+) -> tuple[Float64[Tensor, "*rows keys"], Float64[Tensor, "*rows 1"]]:
+    """exp(z - peak), and the peak: each row's largest z, or 0 if that is not finite."""
+    peak = z.amax(-1, keepdim=True).nan_to_num(0, 0, 0) if z.shape[-1] else z.sum(-1, keepdim=True)
+    return exp_(z - peak), peak
+
+
+def exp_(x: Tensor) -> Tensor:
+    """exp in place. On a CPU, torch's own takes five times as long where it underflows."""
+    return x.mul_(math.log2(math.e)).exp2_()
 
 
 def grouped_matmul(

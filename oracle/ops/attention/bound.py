@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from oracle.core.formats import FORMATS, Precision
-from oracle.reference.dense import Attended, grouped_matmul
+from oracle.reference.dense import Attended, exp_, grouped_matmul, shifted_exp
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float64
@@ -88,30 +88,32 @@ def bound(exact: ExactPiece, rounding: Rounding) -> Attended:
     u, w = precision.result.unit, precision.sums.unit
     u_weight, u_value = precision.weights.unit, rounding.value_unit
     out, lse = exact.result.out.transpose(0, 1), exact.result.lse.T[..., None]
-    summing, shifting, joining, underflow = row_errors(exact, rounding)
-    logit_error = _product_error(exact, rounding) + shifting + 4 * w * exact.logits.abs()
+    size, (summing, shifting, joining, underflow) = out.abs(), row_errors(exact, rounding)
+    logit_error = _product_error(exact, rounding).add_(shifting)
+    logit_error.add_(exact.logits.abs(), alpha=4 * w)
 
     # A weight is largest when its own logit errs upward and all the others downward.
-    logits = exact.logits.masked_fill(~exact.visible, -math.inf)
+    logits = exact.logits.where(exact.visible, -math.inf)
     raised = logits + logit_error
-    most = (raised - _lse(logits - logit_error, exact.sinks)).clamp_(max=300).exp_()
-    flushed = 2 * most.clamp(max=precision.weights.tiny)
-    weight_error = flushed - most * logit_error.neg_().expm1_()
+    raised_lse, lowered_lse = _lse(raised, exact.sinks), _lse(logits.sub_(logit_error), exact.sinks)
+    most = exp_(raised.sub_(lowered_lse).clamp_(max=300))
+    flushed = most.clamp(max=precision.weights.tiny).mul_(2)
+    all_flushed = flushed.sum(-1, keepdim=True)
+    weight_error = flushed.addcmul_(most, exp_(logit_error.neg_()).sub_(1), value=-1)
 
     v = exact.v.transpose(0, 1)
-    numerator = grouped_matmul((u_weight + u + u_value + summing) * most + weight_error, v.abs())
     denominator = u_weight + u + summing + weight_error.sum(-1, keepdim=True)
+    of_values = weight_error.addcmul_(most, u_weight + u + u_value + summing)
     second_order = 1 + 4 * max(u, u_weight, u_value)
-    by_weights = second_order * (numerator + denominator * out.abs())
+    by_weights = grouped_matmul(of_values, v.abs()).addcmul_(denominator, size).mul_(second_order)
 
     # However wrong its weights, an average stays among its values.
     slack = 2 * (u_weight + u) + u_value + 3 * summing + (2 * shifting).expm1()
     by_values = _spread(v, out, slack, has_sink=exact.sinks is not None)
 
-    lse_error = _lse(raised, exact.sinks) - lse + u_weight + 2 * summing + shifting
-    lse_error += flushed.sum(-1, keepdim=True) + joining
+    lse_error = raised_lse - lse + u_weight + 2 * summing + shifting + all_flushed + joining
     out_error = torch.fmin(by_weights, by_values)
-    out_error += joining.expm1() * (out.abs() + out_error) + underflow
+    out_error.addcmul_(joining.expm1(), size.add_(out_error)).add_(underflow)
     return Attended(out_error.transpose(0, 1), lse_error[..., 0].T)
 
 
@@ -127,20 +129,21 @@ def _product_error(exact: ExactPiece, rounding: Rounding) -> Tensor:
     error += precision.tiny * scale * q.sum(-1, keepdim=True)
     if cap is None:
         return error
-    size = exact.products.abs()
-    capped = cap * torch.tanh(size / cap)
-    return (1 + TANH) * capped - cap * torch.tanh((size - error) / cap) + 8 * w * cap
+    size = exact.products.abs().div_(cap)
+    lowered = torch.sub(size, error, alpha=1 / cap).tanh_()
+    return size.tanh_().mul_(1 + TANH).sub_(lowered).add_(8 * w).mul_(cap)
 
 
 def _spread(v: Tensor, out: Tensor, slack: Tensor, *, has_sink: bool) -> Tensor:
     """The distance from the output to the farthest value, plus `slack` of the largest one."""
     group = len(out) // len(v)
-    low, high = (x.repeat_interleave(group, 0) for x in v.aminmax(dim=1, keepdim=True))
+    low, high = (x.repeat_interleave(group, 0) for x in (v.amin(1, True), v.amax(1, True)))
     if has_sink:  # whose value is 0
         low, high = low.clamp(max=0), high.clamp(min=0)
-    return torch.maximum(high - out, out - low) + slack * torch.maximum(high, -low)
+    return torch.maximum(high - out, out - low).addcmul_(slack, torch.maximum(high, -low))
 
 
 def _lse(logits: Tensor, sinks: Tensor | None) -> Tensor:
-    total = logits.logsumexp(-1, keepdim=True)
+    weights, peak = shifted_exp(logits)
+    total = weights.sum(-1, keepdim=True).log_().add_(peak)
     return total if sinks is None else torch.logaddexp(total, sinks[:, None, None])

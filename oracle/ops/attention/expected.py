@@ -22,7 +22,7 @@ from oracle.ops.attention.masks.mask import visible
 from oracle.ops.attention.masks.spans import Row
 from oracle.ops.attention.quantised import bound_in, largest_folded_code
 from oracle.ops.attention.spread import Spread, Trend, WithinTrend, spread, trends
-from oracle.reference.dense import attention_logits, softmax_average
+from oracle.reference.dense import attention_logits, capped_and_biased, softmax_average
 
 _PIECE = {"cpu": 2**17, "cuda": 2**24}  # logits, or elements of K
 _WORTH_A_GPU = 2**17
@@ -157,18 +157,20 @@ def _exact(case: AttentionCase, real: Tokens, first: int, heads: slice, spans: R
     key = torch.arange(within.start, within.stop, device=device)
     distance, shown = own - key, visible(case.masks_with(spans), own, key, table)
     slopes, sinks = (
-        None if each is None else torch.tensor(each[heads], dtype=torch.float64, device=device)
+        None if each is None else _real(torch.tensor(each[heads], dtype=torch.float64), 1, device.type)
         for each in (case.alibi_slopes, case.sinks)
     )
     scale, cap = case.softmax_scale, case.softcap
-    products = logits = attention_logits(q, k, distance, scale=scale)
-    if cap is not None or slopes is not None:
-        logits = attention_logits(q, k, distance, scale=scale, softcap=cap, alibi_slopes=slopes)
+    products = attention_logits(q, k, distance, scale=scale)
+    logits = capped_and_biased(products, distance, softcap=cap, alibi_slopes=slopes)
     reach = 0.0 if slopes is None else keys * slopes.abs()[:, None, None]
     result = softmax_average(logits, v, shown, sinks=sinks)
     return ExactPiece(q, k, v, shown, scale, cap, sinks, reach, products, logits, result)
 
 
 def _real(stored: Tensor, scale: float, device: str) -> Tensor:
-    real = stored.to(device).to(torch.float64, copy=True)
+    stored = stored.to(device, non_blocking=stored.is_cpu)
+    if stored.is_cpu and stored.dtype == torch.float16:  # in two steps, a CPU does it faster
+        stored = stored.float()
+    real = stored.to(torch.float64, copy=True)
     return real if scale == 1 else real.mul_(scale)
