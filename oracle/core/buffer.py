@@ -134,6 +134,8 @@ class SparseBuffer(Buffer):
     gives a repeatable wrong answer instead of whatever the address space holds.
     """
 
+    _sharing = mmap.MAP_PRIVATE
+
     @property
     def _blocks(self) -> Tensor:
         return self.bytes.view(torch.int64).view(-1, _BLOCK // 8)
@@ -147,7 +149,7 @@ class SparseBuffer(Buffer):
         if device.type != "cpu":
             return torch.zeros(size, dtype=torch.uint8, device=device)
         try:
-            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+            memory = mmap.mmap(-1, size, self._sharing | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
         except OSError as error:
             raise MemoryError(f"cannot map {size:,} bytes: {error}") from None
         with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
@@ -201,6 +203,12 @@ class SparseBuffer(Buffer):
         if _libc.mincore(address, size, ctypes.c_void_p(flags.ctypes.data)):
             return torch.arange(len(flags))
         return torch.from_numpy(np.flatnonzero(np.bitwise_and(flags, 1, out=flags).view(bool)))
+
+
+class SparseScratch(SparseBuffer):
+    """It is mapped while the kernel runs, whose allowance of memory counts no shared mapping."""
+
+    _sharing = mmap.MAP_SHARED
 
 
 def _whole_blocks(size: int) -> int:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from oracle.core.buffer import FAR, POISON, Buffer, SparseBuffer, span
+from oracle.core.buffer import FAR, POISON, Buffer, SparseBuffer, SparseScratch, span
 from oracle.core.formats import bits
 from oracle.core.violation import Violation
 
@@ -93,7 +93,7 @@ class Memory:
         buffer = (self._kept if zeroed else self._scratch).get(name)
         if not buffer or not _fits(buffer, shape, dtype):
             view = "dense" if zeroed else self._views.get("scratch", "dense")
-            kind = SparseBuffer if _is_far(shape, view) else self._kind
+            kind = SparseScratch if _is_far(shape, view) else self._kind
             buffer = kind(shape, dtype, self.device, view)
             if zeroed:
                 self._kept[name] = buffer
