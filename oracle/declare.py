@@ -259,11 +259,16 @@ def dtype_name(dtype: object) -> str:
 def parse_options(given: Mapping[str, Any], definition: Defined | None = None) -> Options:
     """Validate and normalise the decorator's keywords. None stands for the default."""
     keywords, hazards = (definition.keywords, definition.hazards) if definition else ((), ())
-    known = list(dict.fromkeys([*_PARSERS, *keywords]))
+    known = list(dict.fromkeys([*_PARSERS, "sizes", *keywords]))
     assumes = _each(lambda name: choose("hazard", name, (*HAZARDS, *hazards)), empty=True)
     parsed: dict[str, Any] = {"own": {name: given[name] for name in given if name in keywords}}
     for name, value in given.items():
         if choose("option", name, known) in keywords:
+            continue
+        if name == "sizes":  # our own ops are not imported yet, so their axes are checked later
+            if not isinstance(value, Mapping | None):
+                raise UsageError(f'sizes={value!r}: give a dict, such as {{"width": [7168]}}')
+            parsed["own"] |= value or {}
             continue
         parser = assumes if name == "assumes" else _PARSERS[name]
         try:

@@ -70,7 +70,7 @@ class Case:
     @property
     def gigabytes(self) -> bool:
         """Whether it takes a good part of a GPU, where nothing is lazy."""
-        return self.unused_elements > 2**28 or self.far_rows or self.repeated_past > 2**28
+        return self.unused_elements > 2**28 or self.far_rows or self.repeated_past > 0
 
     @property
     def leftover_byte(self) -> int:

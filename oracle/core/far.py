@@ -24,7 +24,7 @@ _GOALS = {"activations past 2^31": 2**31, "activations past 2^32": 2**32}
 _CONTIGUOUS = "contiguous activations past 2^32"
 _REPEATED_EVERY = 4  # far cases, on a GPU
 _SHARES = (1 / 8, 1 / 8, 1 / 8, 1 / 4, 1 / 4, 1 / 2, 1 / 2, 1, 1, 2, 3)  # of a large case's work
-_TRIES = 60
+_TRIES = 24
 
 
 def applies(op: Op) -> bool:
@@ -48,16 +48,16 @@ def reached(op: Op, case: Case) -> set[str]:
 def draw(op: Op[C, Inputs], rng: Random, configs: Sequence[Config], size: Size, turn: int) -> C:
     """Far case number `turn` of a search, in one of `configs`. `size` is that of a large case."""
     if op.device == "cuda" and op.repeatable:
-        repeated = turn % _REPEATED_EVERY == 0 and _repeated(op, rng, configs, size)
-        if repeated:
-            return op.drop_waived(repeated)
-        turn -= turn // _REPEATED_EVERY
+        earlier, rest = divmod(turn, _REPEATED_EVERY)
+        if not rest and (repeated := _repeated(op, rng, configs, size, earlier)):
+            return repeated
+        turn -= earlier + bool(rest)
     light = sorted(configs, key=op.cost)
     if op.waived & {"dense_inputs", "small_tensors"}:
         return op.draw(rng, light[0], Size(64, size.work // 32, None, size.interpreted))
     # An interpreter gets as few rows as will do, and every other time half of those.
     view = "far" if size.interpreted and turn % 2 else "farther"
-    case = _with_many_rows(op, rng, light, size, view, turn)
+    case = op.telling(rng, _with_many_rows(op, rng, light, size, view, turn))
     return op.drop_waived(_spread(op, _in_a_small_pool(op, case), view, turn))
 
 
@@ -118,17 +118,27 @@ def _spread(op: Op[C, Inputs], case: C, view: str, turn: int) -> C:
     return case.but(views=case.views | spread)
 
 
-def _repeated(op: Op[C, Inputs], rng: Random, configs: Sequence[Config], size: Size) -> C | None:
-    """A few wide rows, whose size does not divide 2^31: an offset that wraps then shows."""
-    extremes, heavy = (None, *op.extremes), sorted(configs, key=op.cost, reverse=True)
+def _repeated(
+    op: Op[C, Inputs], rng: Random, configs: Sequence[Config], size: Size, turn: int
+) -> C | None:
+    """A few wide rows, whose size does not divide 2^31: an offset that wraps then shows.
+
+    A batch that cannot get there is still made as long as it can be, since its scratch may.
+    """
+    extremes, heavy = [None, *dict.fromkeys(op.extremes)], sorted(configs, key=op.cost)[-2:]
+    found: dict[int, C] = {}
     for attempt in range(_TRIES):
-        extreme = extremes[attempt % len(extremes)]
-        small = Size(2**14 if extreme not in (None, *op.many_rows) else 64, 2**21, extreme)
-        case = op.draw(rng, heavy[attempt // len(extremes) % 2 % len(heavy)], small)
-        shapes = [each.shape for each in op.named_activations(case).values()]
-        elements = max(map(math.prod, shapes), default=0)
-        for limit in (2**32, 2**31)[case.dtype == "float32" :] if elements else ():
-            other = case.but(repeated_past=limit, views={})
-            if 2**31 % elements and not op.refusal(other):
-                return other
-    return None
+        extreme = extremes[attempt % len(extremes)] if turn % 2 == 0 or not found else None
+        tokens = 512 if extreme in (None, *op.many_rows) else size.tokens
+        work = size.work // (16, 4, 1)[3 * attempt // _TRIES]
+        case = op.draw(rng, rng.choice(heavy), Size(tokens, work, extreme))
+        elements = max([1, *(math.prod(x.shape) for x in op.named_activations(case).values())])
+        wanted = 2**31 if case.dtype == "float32" else 2**32
+        limit = min(wanted, (op.most_copies(case) - 2) * elements)
+        case = op.telling(rng, _in_a_small_pool(op, case))
+        case = case.but(repeated_past=max(limit, 0), views={})
+        if limit > 0 and 2**31 % elements and not op.refusal(case):
+            found[limit] = case
+            if limit == wanted:
+                break
+    return found[max(found)] if found else None

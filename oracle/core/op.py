@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -46,7 +46,7 @@ OPTIONS = {
     "heads": "heads",
 }
 SWITCH = (False, False, False, True, True)  # the axis of a feature that can be off
-_MOST_REPEATED_ROWS = 2**20  # no engine's batch is longer
+_MOST_REPEATED_ROWS = 2**20 + 2**17  # the longest batches of engines are about 2^20 tokens
 
 
 class Law(NamedTuple):
@@ -139,12 +139,19 @@ class Op(ABC, Generic[C, Inputs]):
         choose("layout", self.options.layout, self.layouts)
         for name in self.kernel.wants:
             choose(f"{self.name} parameter", name, (*self.arguments, "scratch"))
+        for name in self.options.own:
+            require(self.keywords(), f"{self.name} has no option `sizes`")
+            choose(f"axis of {self.name}", name, self.keywords())
         self.weight_dtypes.validate()
         for name in self.options.ignored_scales:
             named = name in self.ignorable_scales()
             require(named, f"`ignored_scales` lists {name}, which the kernel does not take")
         for name in parameters(self.options.supports) if self.options.supports else ():
             choose("parameter of `supports`", name, (*self.facts(), *self.weight_dtypes.groups))
+
+    def keywords(self) -> Collection[str]:
+        """The axes and scalars whose values a kernel can list under their own names."""
+        return ()
 
     def ignorable_scales(self) -> Sequence[str]:
         """The scales that the kernel names, of tensors that are not always quantised."""
@@ -209,17 +216,9 @@ class Op(ABC, Generic[C, Inputs]):
                 return f"the case has {condition.phrase}, and the kernel assumes {condition.waiver}"
             if condition.name in self.features and condition.name not in self.named_features():
                 return f"the case uses {condition.name}, which the kernel does not name"
-        if case.repeated_past > _MOST_REPEATED_ROWS * self._row_elements(case):
-            return "the case's rows are too narrow for any batch to hold so many elements"
+        if case.repeated_past and self.copies(case) > self.most_copies(case):
+            return "no engine's batch has so many copies of the case's rows"
         return self.weight_dtypes.mismatch(case)
-
-    def _row_elements(self, case: C) -> int:
-        """Of the widest activation, in a case whose rows can be repeated. Otherwise 0."""
-        axes = self.row_axes(case) if case.repeated_past and self.repeatable else {}
-        rows = {x: y.shape for x, y in self.named_activations(case).items()} if axes else {}
-        return max(
-            (math.prod(y) // (y[axes[x]] or 1) for x, y in rows.items() if x in axes), default=0
-        )
 
     # Drawing cases.
 
@@ -289,8 +288,26 @@ class Op(ABC, Generic[C, Inputs]):
     def named_activations(self, case: C) -> dict[str, Activation]:
         return {name: x for name, x in self.activations(case).items() if self.kernel.names(name)}
 
+    def telling(self, rng: Random, case: C) -> C:
+        """The case with values for which a misread row of any activation changes the result."""
+        return case
+
     def row_axes(self, case: C) -> Mapping[str, int]:
         """If rows do not affect each other: the axis that counts them, in each tensor with one."""
+        return {}
+
+    def copies(self, case: C) -> int:
+        """How many copies of its rows take the largest activation past `repeated_past`."""
+        sizes = [math.prod(each.shape) for each in self.named_activations(case).values()]
+        return case.repeated_past // max([1, *sizes]) + 2
+
+    def most_copies(self, case: C) -> int:
+        axes = self.row_axes(case) if self.repeatable else {}
+        rows = [y.shape[axes[x]] for x, y in self.named_activations(case).items() if x in axes]
+        return _MOST_REPEATED_ROWS // max(rows) if any(rows) else 0
+
+    def repeated_metadata(self, values: Mapping[str, object], copies: int) -> Mapping[str, object]:
+        """The arguments that change with the number of copies, and are not repeated themselves."""
         return {}
 
     def moderated(self, case: C, precision: Precision) -> C:

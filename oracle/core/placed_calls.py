@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -52,12 +51,11 @@ def _as_far_as_taken(caller: Caller, case: Case) -> Case:
 
 def _call_repeated(caller: Caller, inputs: Any) -> None:
     """Judge the first copy of the rows, the last, and the first whose results have other bits."""
-    case, launch = inputs.case, Launch(caller, inputs)
-    axes, shapes = caller.op.row_axes(case), caller.op.named_activations(case).values()
-    copies = case.repeated_past // max(math.prod(each.shape) for each in shapes) + 2
+    op, launch = caller.op, Launch(caller, inputs)
+    axes, copies = op.row_axes(inputs.case), op.copies(inputs.case)
     tensors = {name: x for name, x in launch.values.items() if isinstance(x, Tensor)}
     whole = {name: _repeat(x, axes[name], copies) for name, x in tensors.items() if name in axes}
-    launch.values |= whole
+    launch.values |= {**whole, **op.repeated_metadata(launch.values, copies)}
     with launch.guard():
         returned = launch.fire()
     results = [

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from random import Random
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -59,6 +59,9 @@ class Drawing(Op[D, Tensors[D]]):
         """The sizes, and every scalar: drawn, declared or at its default."""
 
     # What the kernel declares.
+
+    def keywords(self) -> Collection[str]:
+        return self.definition.keywords
 
     def declared_sizes(self, name: str) -> Sequence[Any]:
         axis = self.signature.axes[name]

@@ -114,6 +114,7 @@ def stored(values: Tensor, dtype: torch.dtype) -> Tensor:
     """The nearest values of a dtype. Infinities stay, since a mask may need them."""
     if values.dtype == dtype or not (dtype.is_floating_point and values.is_floating_point()):
         return values.to(dtype).contiguous()
+    values = values.float() if values.itemsize == 2 else values  # which cannot hold every limit
     if dtype.itemsize == 1:
         return saturate(values, dtype).contiguous()
     return torch.where(values.isinf(), values.to(dtype), saturate(values, dtype)).contiguous()

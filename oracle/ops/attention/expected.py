@@ -157,7 +157,9 @@ def _exact(case: AttentionCase, real: Tokens, first: int, heads: slice, spans: R
     key = torch.arange(within.start, within.stop, device=device)
     distance, shown = own - key, visible(case.masks_with(spans), own, key, table)
     slopes, sinks = (
-        None if each is None else _real(torch.tensor(each[heads], dtype=torch.float64), 1, device.type)
+        None
+        if each is None
+        else _real(torch.tensor(each[heads], dtype=torch.float64), 1, device.type)
         for each in (case.alibi_slopes, case.sinks)
     )
     scale, cap = case.softmax_scale, case.softcap

@@ -21,7 +21,7 @@ from oracle.core.sizes import Size, chance, counted
 from oracle.core.views import TOKEN_VIEWS, Activation
 from oracle.core.violation import Violation
 from oracle.declare import QUANTISED, choose
-from oracle.ops.attention import adopt, generate, laws, ranges, shrink
+from oracle.ops.attention import adopt, generate, laws, ranges, repeating, shrink
 from oracle.ops.attention.arguments import arguments, fill
 from oracle.ops.attention.batch import Batch, build
 from oracle.ops.attention.case import MASKS, PER_HEAD, A, AttentionCase
@@ -142,6 +142,24 @@ class PagedAttention(AttentionJudge[A]):
             **{"k": Activation((keys, *k)), "v": Activation((keys, *v))},
             "out": Activation((rows, case.q_heads, case.v_lanes), contiguous=True),
         }
+
+    @property
+    def repeatable(self) -> bool:  # type: ignore[override]
+        return "no_prefix" not in self.waived and repeating.KNOWN.issuperset(self.kernel.wants)
+
+    def row_axes(self, case: A) -> Mapping[str, int]:
+        return dict.fromkeys(repeating.BY_ROW, 0)
+
+    def most_copies(self, case: A) -> int:
+        most = 0 if case.padding_seqs else repeating.MOST_SEQUENCES // case.num_seqs
+        return min(super().most_copies(case), most)
+
+    def repeated_metadata(self, values: Mapping[str, object], copies: int) -> Mapping[str, object]:
+        return repeating.metadata(values, copies)
+
+    def telling(self, rng: Random, case: A) -> A:
+        case = case.but(probe="weights", peak=3.0)
+        return generate.with_quantised_q(rng, case) if case.q_scale else case
 
     def moderated(self, case: A, precision: Precision) -> A:
         return ranges.moderated(case, precision)

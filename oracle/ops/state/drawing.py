@@ -19,7 +19,7 @@ from oracle.spec.cost import largest
 from oracle.spec.probes import PROBES
 
 CHUNKS = (16, 32, 64, 128, 256)
-MOST_SEQS, MOST_TOKENS = 512, 16_384
+MOST_SEQS, MOST_TOKENS = 1024, 16_384
 _DRAFTS = (1, 2, 2, 3, 4, 4, 5, 6, 8, 9, 17)
 SMALL_POOL = 2**24  # elements: the most that lie before the slots in use, under `small_pool`
 _HIGH_SLOTS = (2**7, 2**8, 2**10, 2**12, 2**15, 2**16, 2**24)

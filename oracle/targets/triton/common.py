@@ -13,6 +13,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from oracle.declare import UsageError
 
 DTYPES = ("bfloat16", "float16", "float32")
+WEIGHT_DTYPES = ("auto", "float32")
 CACHE_DTYPES = ("auto", "float8_e4m3fn", "float8_e5m2", "int8")
 PROMISES = ("deterministic", "graph_safe")
 ROW_PROMISES = (*PROMISES, "batch_invariant")  # of kernels that take each row alone

@@ -9,6 +9,7 @@ from oracle.targets.triton.common import (
     DTYPES,
     INTERPRETER,
     ROW_PROMISES,
+    WEIGHT_DTYPES,
     chip_of,
     require_shapes,
     unspecialised_jit,
@@ -19,7 +20,9 @@ _ROWS = 8  # of one step of a prefill. Only the first step reaches back into the
 _MOST_SPLITS = 64
 
 
-@kernel("causal_conv", dtypes=DTYPES, padding_slot=-1, promises=PROMISES)
+@kernel(
+    "causal_conv", dtypes=DTYPES, weight_dtypes=WEIGHT_DTYPES, padding_slot=-1, promises=PROMISES
+)
 def causal_conv(
     x: Tensor, weight: Tensor, state: Tensor, state_slots: Tensor, query_start: Tensor,
     has_state: Tensor | None = None, bias: Tensor | None = None, silu: bool = False, *, out: Tensor,

@@ -8,6 +8,7 @@ from oracle.declare import kernel
 from oracle.targets.triton.common import (
     DTYPES,
     ROW_PROMISES,
+    WEIGHT_DTYPES,
     load_rows,
     overlapping,
     require_shapes,
@@ -28,7 +29,9 @@ def qk_norm(
     launch(q, k, q_weight, k_weight, eps, k_eps, weight_offset=0)
 
 
-@kernel("qk_norm", dtypes=DTYPES, promises=ROW_PROMISES, weight_offset=1)
+@kernel(
+    "qk_norm", dtypes=DTYPES, weight_dtypes=WEIGHT_DTYPES, promises=ROW_PROMISES, weight_offset=1
+)
 def gemma_qk_norm(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, *, eps: float) -> None:
     """The same with 1 + weight, as in Gemma 3 and Qwen3.5."""
     launch(q, k, q_weight, k_weight, eps, eps, weight_offset=1)

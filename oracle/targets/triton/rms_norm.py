@@ -8,6 +8,7 @@ from oracle.declare import UsageError, choose, kernel
 from oracle.targets.triton.common import (
     DTYPES,
     ROW_PROMISES,
+    WEIGHT_DTYPES,
     chip_of,
     is_aligned,
     lanes_for,
@@ -18,7 +19,7 @@ from oracle.targets.triton.common import (
 _MOST_LANES = 8192  # a longer group is read in pieces, twice
 
 
-@kernel("rms_norm", dtypes=DTYPES, promises=ROW_PROMISES)
+@kernel("rms_norm", dtypes=DTYPES, weight_dtypes=WEIGHT_DTYPES, promises=ROW_PROMISES)
 def rms_norm(
     x: Tensor, weight: Tensor, out: Tensor,
     *,
@@ -29,7 +30,13 @@ def rms_norm(
     launch(x, weight, out, eps, 0, residual, gate, activation, gate_first, group_size)
 
 
-@kernel("rms_norm", dtypes=DTYPES, promises=ROW_PROMISES, weight_offset=1)
+@kernel(
+    "rms_norm",
+    dtypes=DTYPES,
+    weight_dtypes=dict.fromkeys(("weight", "residual"), WEIGHT_DTYPES),
+    promises=ROW_PROMISES,
+    weight_offset=1,
+)
 def gemma_rms_norm(
     x: Tensor, weight: Tensor, out: Tensor, *, eps: float, residual: Tensor | None = None
 ) -> None:

@@ -10,6 +10,7 @@ from oracle.targets.triton.common import (
     CACHE_DTYPES,
     DTYPES,
     ROW_PROMISES,
+    WEIGHT_DTYPES,
     load_rows,
     require_shapes,
     row_sizes,
@@ -20,7 +21,7 @@ from oracle.targets.triton.common import (
 )
 
 
-@kernel("rope", dtypes=DTYPES, promises=ROW_PROMISES)
+@kernel("rope", dtypes=DTYPES, weight_dtypes=WEIGHT_DTYPES, promises=ROW_PROMISES)
 def rope(
     q: Tensor, k: Tensor, positions: Tensor, cos_sin: Tensor, *, interleaved: bool = False
 ) -> None:
