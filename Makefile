@@ -7,12 +7,12 @@ BIN := $(VENV)/bin
 # Every worker would otherwise compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 # The targets of the CPU rows of ci/matrix.toml, and where their reports go.
-CPU_ROWS := triton pallas vllm@0.35.0 sglang@1.0.1 torch cuda openvino@2026.5.1
+CPU_ROWS := triton pallas vllm@0.36.0 sglang@1.0.1 torch cuda openvino@2026.5.1
 # Of our Triton kernels, one for each op. `make test-long` tries every law on all of them.
 kernels.triton := paged_attention mla_attention cache_write copy_pages qk_norm rms_norm rope \
 	norm_rope rope_write merge_states merge_many delta_rule causal_conv ssm top_k indexer_logits \
 	slot_mapping key_slots cp_split cp_gather cp_query_lens
-kernels.vllm@0.35.0 := paged_attention cache_write merge_states
+kernels.vllm@0.36.0 := paged_attention cache_write merge_states
 kernels.sglang@1.0.1 := extend merge_states cp_split cp_query_lens
 # On a busy machine, torch.compile can take more than the default minute.
 flags.torch := --timeout 300

@@ -125,7 +125,7 @@ jobs:
         env:
           SHARD: ${{ matrix.shard }}
         run: |
-          oracle check --target vllm@0.35.0:paged_attention --target vllm@0.35.0:cache_write --target vllm@0.35.0:merge_states --effort quick --known ci/known.toml --out oracle-reports --shard "$SHARD/2"
+          oracle check --target vllm@0.36.0:paged_attention --target vllm@0.36.0:cache_write --target vllm@0.36.0:merge_states --effort quick --known ci/known.toml --out oracle-reports --shard "$SHARD/2"
       - uses: actions/upload-artifact@v7
         if: always()
         with:

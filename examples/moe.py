@@ -10,7 +10,7 @@ from oracle.runtimes.stand_ins.loading import launcher
 
 MOE = "model_executor.layers.fused_moe.fused_moe"
 route = launcher("sglang@1.0.1", "kernels.ops.moe.gemma4_routing:gemma4_fused_routing")
-apply = launcher("vllm@0.35.0", f"{MOE}:invoke_fused_moe_triton_kernel")
+apply = launcher("vllm@0.36.0", f"{MOE}:invoke_fused_moe_triton_kernel")
 TILES = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 1}
 
 

@@ -7,7 +7,7 @@ import oracle
 from oracle.runtimes.stand_ins.loading import launcher
 
 MODULE = "model_executor.layers.quantization.compressed_tensors.triton_scaled_mm"
-multiply = launcher("vllm@0.35.0", f"{MODULE}:triton_scaled_mm")
+multiply = launcher("vllm@0.36.0", f"{MODULE}:triton_scaled_mm")
 
 
 @oracle.op

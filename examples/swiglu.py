@@ -7,7 +7,7 @@ from torch.nn.functional import silu
 import oracle
 from oracle.runtimes.stand_ins.loading import launcher
 
-activate = launcher("vllm@0.35.0", "model_executor.layers.activation:swiglustep_and_mul_triton")
+activate = launcher("vllm@0.36.0", "model_executor.layers.activation:swiglustep_and_mul_triton")
 
 
 @oracle.op(limit=[7.0, 1.5])

@@ -49,7 +49,7 @@ def faulty(probs, p):  # stops a hundredth short of p
 
 
 def test_the_engines_kernels_pass_the_ops_of_ones_own(release):
-    release("vllm", "0.35.0")
+    release("vllm", "0.36.0")
     release("sglang", "1.0.1")
     examples = [ROOT / f"examples/{op}.py" for op in FAULTS]
     assert all(len(each.read_text().splitlines()) < 40 for each in examples)

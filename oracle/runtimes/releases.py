@@ -31,15 +31,15 @@ class Engine:
     package: str
     tested: tuple[str, ...]  # oldest first
     whole: bool = False  # its kernel files cannot be loaded alone
-    libraries: tuple[str, ...] = ()  # in the package: kept with the kernel files
+    libraries: tuple[str, ...] = ()  # how the names end of other files that are kept
     companions: tuple[str, ...] = ()  # installed beside a whole wheel
     fixed: str = ""  # why no release can be named
 
 
-_VLLM = ("0.10.2", "0.13.0", "0.14.0", "0.21.0", "0.22.0", "0.25.0", "0.26.0", "0.35.0")
+_VLLM = ("0.10.2", "0.13.0", "0.14.0", "0.21.0", "0.22.0", "0.25.0", "0.26.0", "0.35.0", "0.36.0")
 ENGINES = {
     "vllm": Engine("vllm", "vllm", _VLLM, libraries=("vllm_flash_attn/_vllm_fa3_C.abi3.so",)),
-    "sglang": Engine("sglang", "sglang", ("1.0.1",)),
+    "sglang": Engine("sglang", "sglang", ("1.0.1",), libraries=(".cuh", ".h", ".hpp")),
     "lmdeploy": Engine("lmdeploy", "lmdeploy", ("0.18.0",)),
     "tpu-inference": Engine("tpu-inference", "tpu_inference", ("0.32.0",)),
     "flashinfer": Engine(

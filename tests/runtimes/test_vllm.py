@@ -30,7 +30,7 @@ SCRIPT = """
 
 @pytest.mark.parametrize(
     ("version", "expected"),
-    [("0.10.2", "False 1.0 1.0 nan nan"), ("0.35.0", "True 1.0 1.0 1.0 1.0")],
+    [("0.10.2", "False 1.0 1.0 nan nan"), ("0.36.0", "True 1.0 1.0 1.0 1.0")],
 )
 def test_a_stale_tail_and_a_large_capped_logit_fail_only_the_old_release(
     python, release, version, expected

@@ -25,9 +25,10 @@ from tests.support import first_violation, paged, plan_of, write
 
 FIRST_CASES = """
 import importlib, json, sys
-from oracle.runtimes import interpreters, releases
+from oracle.runtimes import compiled, interpreters, releases
 
 interpreters.prepare(True, lambda: None)
+compiled.depth.set("front end")
 from oracle.core.caller import Caller
 from oracle.declare import Unsupported, declaration
 from oracle.engine.worker.runner import Runner

@@ -11,7 +11,7 @@ from oracle.runtimes import releases
 
 
 def launcher(release: str, path: str) -> Callable[..., object]:
-    """`launcher("vllm@0.35.0", "v1.sample.ops.topk_topp_triton:apply_top_k_top_p_triton")`.
+    """`launcher("vllm@0.36.0", "v1.sample.ops.topk_topp_triton:apply_top_k_top_p_triton")`.
 
     Without a version, it comes from the engine that is installed.
     """
@@ -29,7 +29,7 @@ def _loaded(engine: str) -> releases.Release:
 
 
 class _Cuda(Tensor):
-    is_cuda = True
+    is_cuda, is_cpu = True, False
 
 
 def as_if_cuda(tensor: Tensor) -> Tensor:

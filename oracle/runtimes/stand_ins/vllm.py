@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import importlib.util
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from unittest import mock
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from oracle.runtimes.releases import Stubs
 from oracle.runtimes.stand_ins import UNUSED, gpu
@@ -38,13 +40,13 @@ class Platform:
     def get_device_name(self, device: int = 0) -> str:
         return torch.cuda.get_device_name(device) if torch.cuda.is_available() else "NVIDIA H100"
 
-    def has_device_capability(self, capability: int) -> bool:
+    def has_device_capability(self, capability: int, device_id: int = 0) -> bool:
         return gpu().capability >= divmod(capability, 10)
 
-    def is_device_capability_family(self, capability: int) -> bool:
+    def is_device_capability_family(self, capability: int, device_id: int = 0) -> bool:
         return gpu().capability[0] == capability // 10
 
-    def is_device_capability(self, capability: int) -> bool:
+    def is_device_capability(self, capability: int, device_id: int = 0) -> bool:
         return gpu().capability == divmod(capability, 10)
 
     def is_arch_support_pdl(self) -> bool:
@@ -63,6 +65,15 @@ class Platform:
         return torch.version.hip is not None
 
     def is_xpu(self) -> bool:
+        return False
+
+    def num_compute_units(self, device_id: int = 0) -> int:
+        return gpu().multiprocessors
+
+    def supports_fp8(self) -> bool:
+        return self.has_device_capability(89)
+
+    def is_fp8_fnuz(self) -> bool:
         return False
 
     def fp8_dtype(self) -> torch.dtype:
@@ -94,18 +105,32 @@ def _never(*args: object) -> bool:
     return False
 
 
+_UNUSED_MODULES = """
+    _custom_ops compilation.breakable_cudagraph config distributed
+    distributed.device_communicators.cuda_wrapper distributed.parallel_state forward_context ir
+    model_executor.determinism.batch_invariant_configs model_executor.layers.fused_moe.config
+    model_executor.layers.fused_moe.modular_kernel
+    model_executor.layers.fused_moe.moe_align_block_size model_executor.layers.indexer_topk
+    model_executor.layers.rotary_embedding.base
+    model_executor.layers.rotary_embedding.yarn_scaling_rope triton_utils.allocation
+    utils.flashinfer utils.import_utils utils.nccl v1.attention.backend
+    v1.attention.backends.mla.indexer v1.attention.ops.common v1.attention.ops.cp_common
+    v1.attention.ops.mxfp4_mla.read v1.attention.ops.pcp v1.conf_compute_utils
+    v1.kv_offload.cpu.engines.base v1.kv_offload.cpu.engines.factory
+    v1.kv_offload.cpu.engines.torch v1.kv_offload.cpu.platforms.base v1.worker.ubatching
+"""
 STUBS: Stubs = {
-    "vllm._custom_ops": UNUSED,
+    **{f"vllm.{name}": UNUSED for name in _UNUSED_MODULES.split()},
+    **({} if importlib.util.find_spec("einops") else {"einops": UNUSED}),
     "vllm.envs": {"VLLM_BATCH_INVARIANT": False, "VLLM_TUNED_CONFIG_FOLDER": None},
-    "vllm.ir": UNUSED,
     "vllm.logger": {"init_logger": lambda name: mock.Mock()},
     "vllm.platforms": {"current_platform": Platform(), "CpuArchEnum": None},
     "vllm.platforms.rocm": {"on_rdna": _never, "use_rocm_custom_paged_attention": _never},
     "vllm.triton_utils": {
-        **{"tl": tl, "triton": triton, "HAS_TRITON": True, **UNUSED},
+        **{"tl": tl, "triton": triton, "tldevice": libdevice, "HAS_TRITON": True, **UNUSED},
+        **{"LOG2E": 1 / math.log(2), "LOGE2": math.log(2)},
         "use_tensor_descriptor": bool,  # on NVIDIA's GPUs, only if the caller asks for them
     },
-    "vllm.triton_utils.allocation": UNUSED,
     "vllm.utils.gpu_sync_debug": {"gpu_sync_allowed": contextlib.nullcontext},
     "vllm.utils.math_utils": {
         "cdiv": triton.cdiv,
@@ -115,7 +140,6 @@ STUBS: Stubs = {
         "largest_power_of_2_divisor": lambda n: n & -n,
     },
     "vllm.utils.mem_utils": {"get_max_shared_memory_bytes": lambda: gpu().shared_memory},
-    "vllm.utils.nccl": UNUSED,
     "vllm.utils.platform_utils": {"num_compute_units": lambda *_: gpu().multiprocessors, **UNUSED},
     "vllm.utils.torch_utils": {
         "async_tensor_h2d": torch.as_tensor,
@@ -123,34 +147,18 @@ STUBS: Stubs = {
         **UNUSED,
     },
     "vllm.v1.attention.backends.utils": {"NULL_BLOCK_ID": 0, "PAD_SLOT_ID": -1, **UNUSED},
-    "vllm.compilation.breakable_cudagraph": UNUSED,
-    "vllm.config": UNUSED,
-    "vllm.distributed": UNUSED,
-    "vllm.distributed.parallel_state": UNUSED,
-    "vllm.forward_context": UNUSED,
-    "vllm.model_executor.layers.indexer_topk": UNUSED,
-    "vllm.v1.attention.backends.mla.indexer": UNUSED,
-    "vllm.v1.attention.ops.common": UNUSED,
-    "vllm.v1.attention.ops.mxfp4_mla.read": UNUSED,
-    "vllm.v1.attention.ops.pcp": UNUSED,
-    "vllm.v1.conf_compute_utils": UNUSED,
     "vllm.v1.worker.workspace": {"current_workspace_manager": Workspace},
     "vllm.v1.kv_cache_interface": {
         "KVQuantMode": QuantMode,
         "is_quantized_kv_cache": _is_quantised,
+        **UNUSED,
     },
     "vllm.model_executor.custom_op": {"CustomOp": CustomOp},
-    "vllm.model_executor.determinism.batch_invariant_configs": UNUSED,
     "vllm.model_executor.layers.fused_moe.activation": {
         "MoEActivation": mock.Mock(),
         **UNUSED,
     },
-    "vllm.model_executor.layers.fused_moe.config": UNUSED,
-    "vllm.model_executor.layers.fused_moe.modular_kernel": UNUSED,
-    "vllm.model_executor.layers.fused_moe.moe_align_block_size": UNUSED,
     "vllm.model_executor.layers.fused_moe.utils": {"resolve_moe_use_td": _never, **UNUSED},
-    "vllm.model_executor.layers.rotary_embedding.base": UNUSED,
-    "vllm.model_executor.layers.rotary_embedding.yarn_scaling_rope": UNUSED,
     "vllm.model_executor.layers.quantization.utils.quant_utils": {
         "FP8_DTYPE": FP8,
         "get_fp8_min_max": lambda: (torch.finfo(FP8).min, torch.finfo(FP8).max),

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from oracle.declare import kernel
-from oracle.targets.vllm.common import CONTRACT, homes, kind, launcher
+from oracle.targets.vllm.common import CONTRACT, homes, kind, launcher, release
 
 WRITE = homes("triton_reshape_and_cache_flash")
+SWAP = "vllm.v1.kv_offload.cpu.swap_blocks_triton", "vllm.v1.kv_offload.cpu.platforms.cuda"
 
 # The launchers take dozens of arguments, so they are not set one to a line.
 # fmt: off
@@ -22,7 +23,7 @@ if reshape_and_cache := launcher("triton_reshape_and_cache_flash", *WRITE):
         )
 
 
-if swap_blocks := launcher("_swap_blocks_kernel", "vllm.v1.kv_offload.cpu.swap_blocks_triton"):
+if not release.predates("_swap_blocks_kernel", *SWAP):
 
     @kernel("copy_pages", **CONTRACT, assumes=["dense_inputs"])
     def copy_pages(source: Tensor, target: Tensor, pairs: Tensor) -> None:
@@ -32,4 +33,5 @@ if swap_blocks := launcher("_swap_blocks_kernel", "vllm.v1.kv_offload.cpu.swap_b
             for pool, ids in zip((source, target), pairs.T, strict=True)
         )
         sizes = torch.full_like(sources, source[0].nbytes)
+        swap_blocks = release.function("_swap_blocks_kernel", *SWAP)
         swap_blocks[(min(len(pairs), 12),)](sources, targets, sizes, len(pairs), 8192)

@@ -1,5 +1,7 @@
 """The release of vLLM that is checked, and what its kernels' declarations share."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -14,13 +16,21 @@ def homes(file: str) -> list[str]:
     return [f"vllm.v1.attention.ops.{file}", f"vllm.attention.ops.{file}"]
 
 
-def launcher(name: str, *modules: str, since: str = "") -> Any:
+def launcher(name: str, *modules: str, since: str = "") -> Callable[..., Any] | None:
     """None in an old release that lacks the function, or lacks the argument `since`."""
-    return None if release.predates(since or name, *modules) else release.entry(name, *modules)
+    return None if release.predates(since or name, *modules) else lazy(name, *modules)
+
+
+def lazy(name: str, *modules: str) -> Callable[..., Any]:
+    """The function. Its file is imported at the first call, since a check needs few of them."""
+    entry = functools.cache(lambda: release.entry(name, *modules))
+    return lambda *args, **kwargs: entry()(*args, **kwargs)
 
 
 ATTENTION = homes("triton_unified_attention")
 LAYERS = "vllm.model_executor.layers"
+MODELS = "vllm.models"
+FLA = "vllm.third_party.flash_linear_attention.ops"
 PAGE_IS_TILE = not release.mentions("TILE_SIZE", *ATTENTION)
 
 HALVES = ["bfloat16", "float16"]

@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from oracle.declare import kernel
-from oracle.targets.vllm.common import DTYPES, LAYERS, TF32, launcher
+from oracle.targets.vllm.common import DTYPES, LAYERS, MODELS, TF32, launcher
 
 OPS = f"{LAYERS}.mamba.ops"
 NULL_BLOCK: dict[str, Any] = {"dtypes": DTYPES, "padding_slot": 0}
@@ -114,3 +114,32 @@ if state_update := launcher("selective_state_update", f"{OPS}.mamba_ssm", since=
         skip: Tensor | None, gate: Tensor | None, state: Tensor, state_slots: Tensor, out: Tensor,
     ) -> None:
         update(x, dt, a, b, c, dt_bias, skip, gate, state, state_slots, None, None, out)
+
+
+if planar := launcher("causal_conv1d_planar", f"{MODELS}.glm5next.nvidia.ops.kda_prefill_conv"):
+
+    @kernel("causal_conv", padding_slot=0, supports=lambda width: width == 4)
+    def glm_conv(
+        x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor,
+        state_slots: Tensor, query_start: Tensor, has_state: Tensor, out: Tensor,
+    ) -> None:
+        """`causal_conv1d_planar`, with all channels in one plane."""
+        activation = "silu" if silu else None
+        planar(
+            x, weight, bias, state, query_start, state_slots, has_state, 1, activation, out[None],
+        )
+
+
+if packed_conv := launcher("packed_causal_conv1d_fn", f"{MODELS}.kimi_k3.nvidia.ops.kda_conv"):
+
+    @kernel(
+        "causal_conv", dtypes=["float32"], padding_slot=0,
+        supports=lambda width, channels: width == 4 and channels % 64 == 0,
+    )
+    def kimi_conv(
+        x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor,
+        state_slots: Tensor, query_start: Tensor, has_state: Tensor,
+    ) -> Tensor:
+        """`packed_causal_conv1d_fn`, whose weights and states are float32."""
+        batch = query_start, state_slots, has_state
+        return packed_conv(x, weight, bias, state, *batch, x.shape[1], "silu" if silu else None)[0]
