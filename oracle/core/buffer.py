@@ -164,14 +164,14 @@ class SparseBuffer(Buffer):
 
     def remember(self) -> None:
         self._used = self.written()
-        self._saved = self._blocks[self._used]
+        self._saved = self._blocks.index_select(0, self._used)
 
     def first_change(self) -> int | None:
         written = self.written()
         for block in written[~torch.isin(written, self._used)][:1].tolist():
             now = self._blocks[block]
             return self._element(block * _BLOCK + _first_difference(now, torch.zeros_like(now)))
-        now = self._blocks[self._used]
+        now = self._blocks.index_select(0, self._used)
         if _same(now, self._saved):
             return None
         row, byte = divmod(_first_difference(now, self._saved), _BLOCK)
@@ -190,8 +190,8 @@ class SparseBuffer(Buffer):
         """The blocks that are not all zero."""
         if self.bytes.device.type != "cpu":
             return self._nonzero().nonzero()[:, 0]
-        parts = self._resident().split(2**12)
-        return torch.cat([part[self._blocks[part].any(1)] for part in parts])
+        blocks, parts = self.bytes.view(-1, _BLOCK), self._resident().split(2**12)
+        return torch.cat([part[blocks.index_select(0, part).amax(1) > 0] for part in parts])
 
     def _nonzero(self) -> Tensor:
         return torch.cat([part.any(1) for part in self._blocks.split(2**18)])
