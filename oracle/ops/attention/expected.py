@@ -156,18 +156,19 @@ def _exact(case: AttentionCase, real: Tokens, first: int, heads: slice, spans: R
     own = torch.arange(first, first + len(q), device=device)[:, None]
     key = torch.arange(within.start, within.stop, device=device)
     distance, shown = own - key, visible(case.masks_with(spans), own, key, table)
-    slopes, sinks = (
-        None
-        if each is None
-        else _real(torch.tensor(each[heads], dtype=torch.float64), 1, device.type)
-        for each in (case.alibi_slopes, case.sinks)
-    )
+    slopes, sinks = (_per_head(each, heads, device) for each in (case.alibi_slopes, case.sinks))
     scale, cap = case.softmax_scale, case.softcap
     products = attention_logits(q, k, distance, scale=scale)
     logits = capped_and_biased(products, distance, softcap=cap, alibi_slopes=slopes)
     reach = 0.0 if slopes is None else keys * slopes.abs()[:, None, None]
     result = softmax_average(logits, v, shown, sinks=sinks)
     return ExactPiece(q, k, v, shown, scale, cap, sinks, reach, products, logits, result)
+
+
+def _per_head(values: Sequence[float] | None, heads: slice, device: torch.device) -> Tensor | None:
+    if values is None:
+        return None
+    return torch.tensor(values[heads], dtype=torch.float64).to(device, non_blocking=True)
 
 
 def _real(stored: Tensor, scale: float, device: str) -> Tensor:
