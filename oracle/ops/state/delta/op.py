@@ -135,7 +135,7 @@ def _no_form(names: Sequence[str]) -> str:
 @delta_rule.extend
 class DeltaRule(StateOp[DeltaCase]):
     case_base = DeltaCase
-    weight_names = ("a_log", "dt_bias")
+    weight_names = ("a_log", "dt_bias", "channel_dt_bias")
     draw_exponents = staticmethod(draw_sizes)
 
     def __init__(self, kernel: Kernel, device: str = "cpu") -> None:
