@@ -63,7 +63,7 @@ class PageMaths(Op[Numbers, Question]):
     mistakes: ClassVar[Mapping[Explanation, Callable[..., int]]] = {}  # common wrong formulas
 
     @abstractmethod
-    def draw(self, rng: Random, config: Config) -> Mapping[str, int]:
+    def draw_arguments(self, rng: Random, config: Config) -> Mapping[str, int]:
         """The arguments, mostly on or beside a threshold. `config` has the declared sizes."""
 
     def facts(self) -> tuple[str, ...]:
@@ -77,7 +77,7 @@ class PageMaths(Op[Numbers, Question]):
         return {axis: sizes for axis, sizes in declared.items() if sizes and axis in self.arguments}
 
     def generate(self, rng: Random, config: Config, size: Size) -> Numbers:
-        drawn = {**self.draw(rng, config), **config}
+        drawn = {**self.draw_arguments(rng, config), **config}
         numbers: dict[str, Any] = {name: min(max(n, 1), LIMITS[name]) for name, n in drawn.items()}
         return Numbers(**numbers)
 

@@ -66,7 +66,7 @@ class TpuPageSize(PageMaths):
     formula = page_maths.tpu_page_size
     mistakes = MappingProxyType({_NO_THRESHOLD: _without_threshold})
 
-    def draw(self, rng: Random, config: Config) -> Mapping[str, int]:
+    def draw_arguments(self, rng: Random, config: Config) -> Mapping[str, int]:
         return {"max_model_len": edgy(rng, 2**14, 128) if chance(rng, 0.4) else _length(rng)}
 
 
@@ -77,7 +77,7 @@ class TpuMinPageSize(PageMaths):
     formula = page_maths.tpu_min_page_size
     mistakes = MappingProxyType({_ROUNDED_DOWN: _floored_page_size})
 
-    def draw(self, rng: Random, config: Config) -> Mapping[str, int]:
+    def draw_arguments(self, rng: Random, config: Config) -> Mapping[str, int]:
         seqs = _count(rng, rng.choice((2**11, TPU_TABLE_ENTRIES)))
         full = _beside(rng, TPU_TABLE_ENTRIES // seqs << rng.randrange(13))  # just fills a row
         fits = full <= LIMITS["max_model_len"] and chance(rng, 0.6)
@@ -91,7 +91,7 @@ class TpuMaxSeqs(PageMaths):
     formula = page_maths.tpu_max_seqs
     mistakes = MappingProxyType({_ROUNDED_DOWN: _floored_seqs})
 
-    def draw(self, rng: Random, config: Config) -> Mapping[str, int]:
+    def draw_arguments(self, rng: Random, config: Config) -> Mapping[str, int]:
         page_size = config.get("page_size") or _page_size(rng, 4096)
         pages = _count(rng, TPU_TABLE_ENTRIES)
         full = _beside(rng, rng.choice((pages, TPU_TABLE_ENTRIES // pages)) * page_size)
@@ -106,7 +106,7 @@ class TpuPageBytes(PageMaths):
     formula = page_maths.tpu_page_bytes
     mistakes = MappingProxyType({_BARE_HEADS: _bare_heads, _BARE_LANES: _bare_lanes})
 
-    def draw(self, rng: Random, config: Config) -> Mapping[str, int]:
+    def draw_arguments(self, rng: Random, config: Config) -> Mapping[str, int]:
         lanes = _beside(rng, TPU_LANES * rng.randint(1, 8))
         heads = [kv_heads for _, kv_heads in self.options.heads]
         return {
