@@ -27,6 +27,7 @@ FORMATS = {
     "float8_e4m3fn": Format(2.0**-4, 2.0**-10, 448.0),
     "float8_e5m2": Format(2.0**-3, 2.0**-17, 57344.0),
 }
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def saturate(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory as integers: they compare bit for bit, and index in any dtype."""
-    return tensor.view(torch_dtype(f"int{8 * tensor.itemsize}"))
+    return tensor.view(_INTEGERS[tensor.itemsize])
 
 
 def as_float32(x: float) -> float:

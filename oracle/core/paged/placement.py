@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,9 +31,10 @@ class Placement:
 
 def positions(starts: Sequence[int], stops: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The sequence and the position of each token in these ranges, end to end."""
-    start, stop = torch.tensor(starts), torch.tensor(stops)
-    sequence = torch.repeat_interleave(stop - start)
-    return sequence, torch.arange(len(sequence)) + (stop - (stop - start).cumsum(0))[sequence]
+    counts = np.subtract(stops, starts)  # on short vectors, NumPy is several times as fast
+    sequence = np.arange(len(counts)).repeat(counts)
+    position = np.arange(len(sequence)) + (stops - counts.cumsum())[sequence]
+    return torch.from_numpy(sequence), torch.from_numpy(position)
 
 
 def shared_prefix(case: PagedCase) -> tuple[int, list[int]]:

@@ -98,7 +98,7 @@ class Side(NamedTuple):
         step = _PIECE // max(values.shape[1:].numel(), 1) + 1
         for some, rows in zip(slots.split(step), values.split(step), strict=True):
             for view, part in zip(self.parts, self.format.encode(rows), strict=True):
-                bits(view)[slot_index(view, some)] = _as_in(view, part)
+                _put(bits(view), some, _as_in(view, part))
 
     def fill(self, index: slice | tuple[Tensor, Tensor], value: Tensor) -> None:
         """What is not finite goes to every part that can hold it."""
@@ -119,6 +119,13 @@ class Side(NamedTuple):
     def read(self, slots: Tensor) -> Tensor:
         """The values in these slots: [slots, kv_heads, lanes]."""
         return self.format.decode(self.raw(slots))
+
+
+def _put(view: Tensor, slots: Tensor, rows: Tensor) -> None:
+    if view.is_cpu:  # NumPy copies a row at a time, and torch an element
+        view.numpy()[divmod(slots.cpu().numpy(), view.shape[1])] = rows.numpy()
+    else:
+        view[slot_index(view, slots)] = rows
 
 
 def _as_in(view: Tensor, rows: Tensor) -> Tensor:

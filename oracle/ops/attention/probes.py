@@ -78,7 +78,8 @@ def ladder_keys(canvas: Canvas) -> Tensor:
     late = (position >= int(stream.integers(keys + 1, 1))).float()
     courses = [2 * random - 1, 2 * random - 1, rise, -rise, steps, -steps, 1 - ripple, ripple - 1]
     courses += [late - ripple / 2, -late + ripple / 2]
-    return torch.stack(courses, 1)[:, stream.integers(len(courses), heads, lanes)]
+    chosen = stream.integers(len(courses), heads * lanes)
+    return torch.stack(courses, 1).index_select(1, chosen).view(keys, heads, lanes)
 
 
 def leading_keys(canvas: Canvas) -> Tensor:
