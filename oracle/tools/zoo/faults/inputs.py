@@ -17,6 +17,7 @@ from oracle.tools.zoo.faults.top_k import TOP_K
 from oracle.tools.zoo.rows import MERGE, NORM, RMS, ROPE
 from oracle.tools.zoo.slips import memory, rounded, wrap
 
+_LEFTOVERS = "large-leftovers uninitialised-memory leaked-slot"
 _ANY = ["auto", "float32", "bfloat16", "float16"]
 _WIDE = ["auto", "float32"]
 
@@ -116,7 +117,7 @@ ATTENTION.but(weight_dtypes=_WIDE).fault("sinks_read_as_float32", kind.IGNORED, 
 mamba.CONV.but(weight_dtypes=_WIDE).fault("conv_bias_read_in_the_dtype", kind.IGNORED,
     "weight-dtype", 1, bias=lambda s: _read_as(s.bias, s.x.dtype))
 
-RMS.fault("x_offset_int32", kind.OVERFLOW, "far", x=lambda s: _wrapped(s.arguments["x"]))
+RMS.fault("x_offset_int32", kind.OVERFLOW, "far", x=lambda s: _wrapped(s.x))
 RMS.but("out").fault("out_offset_uint32", kind.OVERFLOW, "far",
     result=lambda s: _store_wrapped(s.out, s.y))
 RMS.but("scratch").fault("scratch_offset_int32", kind.OVERFLOW, "far", squares=_through_scratch)
@@ -142,13 +143,13 @@ IDLE.fault("idle_q_scale_applied", kind.IGNORED, "idle-q-scale", q_scale=lambda 
 IDLE_WRITE.fault("idle_v_scale_applied", kind.IGNORED, "idle-v-scale", 1,
     value=lambda s: s.value / s.v_scale if s.v_cache.itemsize > 1 else s.value)
 
-PARTITIONED.fault("maximum_over_stale_partitions", kind.STALE, "large-leftovers", seqs=2,
+PARTITIONED.fault("maximum_over_stale_partitions", kind.STALE, _LEFTOVERS, seqs=2,
     peak=_stale_peak)
-MERGE.but("scratch").fault("maximum_starts_from_scratch", kind.STALE, "large-leftovers", 1,
+MERGE.but("scratch").fault("maximum_starts_from_scratch", kind.STALE, _LEFTOVERS, 1,
     peak=_peak_in_scratch)
 
 RMS.but(**ALIGNMENT).honest("rms_norm_at_any_address")
 RMS.but(**ALIGNMENT).fault("vectors_by_width_alone", kind.STRIDE, "unaligned", 1,
-    x=lambda s: _in_whole_vectors(s.arguments["x"]))
+    x=lambda s: _in_whole_vectors(s.x))
 WRITE.but(**ALIGNMENT).fault("key_in_whole_vectors", kind.STRIDE, "unaligned", 1,
     key=lambda s: _in_whole_vectors(s.key))
