@@ -54,6 +54,14 @@ class Merging(DefinedOp[L]):
         level = rng.choice(_LEVELS) * rng.choice((1, -1)) if chance(rng, 0.6) else 0
         return super().draw_values(rng, case).but(level=level, gap=rng.choice((1, 3, 3, *_GAPS)))
 
+    def telling(self, rng: Random, case: L) -> L:
+        """Every part has a share of the result."""
+        while empty := next(
+            (x for x in self.conditions(case) if x.waiver == "no_empty_sequences"), None
+        ):
+            case = empty.without
+        return case.but(gap=1)
+
     def conditions(self, case: L) -> Iterator[Condition[L]]:
         yield from super().conditions(case)
         if abs(case.level) > 8:

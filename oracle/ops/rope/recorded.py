@@ -66,7 +66,8 @@ class RecordedRope(
             "positions": pick(tensors["positions"], rows).int(),
             "cos_sin": pick(tensors["cos_sin"], rows, 2, pairs),
         }
-        found |= {x: converted(pick(tensors[x], case.head_size), dtype) for x in self.weights}
+        for name in self.weights:
+            found[name] = converted(pick(tensors[name], case.head_size), case.kept_in(name))
         return found | ({"axis_map": pick(tensors["axis_map"], pairs)} if case.sections else {})
 
     def assemble(self, case: RopeExcerpt, tensors: Tensors) -> Rotation:
@@ -75,7 +76,8 @@ class RecordedRope(
         known, kind = positions.unique(return_inverse=True)
         rows = torch.arange(len(positions))
         first = known.scatter_reduce(0, kind, rows, "amin", include_self=False)
-        table = Table(case.max_position + 1, known, tensors["cos_sin"][first].flatten(1))
+        cos_sin = tensors["cos_sin"][first].flatten(1).to(case.kept_in("cos_sin", "float32"))
+        table = Table(case.max_position + 1, known, cos_sin)
         positions = positions.view(-1, 3).T.contiguous() if case.sections else positions
         axis_map = tensors["axis_map"] if case.shuffled else case.axis_map()
         weights = {name: tensors[name] for name in self.weights}
