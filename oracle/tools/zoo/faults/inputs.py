@@ -87,12 +87,12 @@ def _only_if_quantised(s: Steps) -> float:
     return s.q_scale if s.q.itemsize == 1 else 1.0
 
 
-_FP8 = {"cache_dtypes": ["auto", "float8_e4m3fn"]}
-_SCALES = ["q_scale", "k_scale", "v_scale"]
-IDLE = PREFILL.but("q_scale k_scale v_scale out", **_FP8, ignored_scales=["q_scale"])
-IDLE_WRITE = WRITE.but("k_scale v_scale", **_FP8, ignored_scales=_SCALES[1:])
-HALF_SUMS = {"dtypes": ["float16"], "numerics": {"sums": "float16"}}
-ALIGNMENT = {"promises": ["alignment_safe"]}
+_FP8 = ["auto", "float8_e4m3fn"]
+IDLE = PREFILL.but("q_scale k_scale v_scale out", cache_dtypes=_FP8, ignored_scales=["q_scale"])
+IDLE_WRITE = WRITE.but("k_scale v_scale", cache_dtypes=_FP8, ignored_scales=["k_scale", "v_scale"])
+HALF_ATTENTION = PREFILL.but(dtypes=["float16"], numerics={"sums": "float16"})
+HALF_NORM = NORM.but(dtypes=["float16"], numerics={"sums": "float16"})
+ANYWHERE = RMS.but(promises=["alignment_safe"])
 
 # fmt: off
 ATTENTION.but(weight_dtypes={"sinks": _ANY, "alibi_slopes": _WIDE}).honest("sinks_in_any_dtype")
@@ -130,13 +130,12 @@ TOP_K.fault("scores_offset_int32", kind.OVERFLOW, "far", scores=lambda s: _wrapp
 mamba.CONV.fault("conv_x_offset_int32", kind.OVERFLOW, "far", x=lambda s: _wrapped(s.x))
 indices.SPLIT.fault("split_offset_int32", kind.OVERFLOW, "far", x=lambda s: _wrapped(s.x))
 
-_HALF_TOTALS = {"totals": lambda s: rounded(s.totals, torch.float16)}
-_HALF_TOTAL = {"total": lambda s: rounded(s.total, torch.float16)}
-PREFILL.but(**HALF_SUMS, assumes=["moderate_values"]).honest("moderate_half_sums", **_HALF_TOTALS)
-PREFILL.but(**HALF_SUMS).fault("declared_half_sums_overflow", kind.RANGE, "extreme-values overflow",
-    **_HALF_TOTALS)
-NORM.but(**HALF_SUMS).fault("declared_half_squares_overflow", kind.RANGE, "extreme-values overflow",
-    1, **_HALF_TOTAL)
+HALF_ATTENTION.but(assumes=["moderate_values"]).honest("moderate_half_sums",
+    totals=lambda s: rounded(s.totals, torch.float16))
+HALF_ATTENTION.fault("declared_half_sums_overflow", kind.RANGE, "extreme-values overflow",
+    totals=lambda s: rounded(s.totals, torch.float16))
+HALF_NORM.fault("declared_half_squares_overflow", kind.RANGE, "extreme-values overflow", 1,
+    total=lambda s: rounded(s.total, torch.float16))
 
 IDLE.honest("idle_q_scale_ignored", q_scale=_only_if_quantised)
 IDLE.fault("idle_q_scale_applied", kind.IGNORED, "idle-q-scale", q_scale=lambda s: s.q_scale)
@@ -148,8 +147,8 @@ PARTITIONED.fault("maximum_over_stale_partitions", kind.STALE, _LEFTOVERS, seqs=
 MERGE.but("scratch").fault("maximum_starts_from_scratch", kind.STALE, _LEFTOVERS, 1,
     peak=_peak_in_scratch)
 
-RMS.but(**ALIGNMENT).honest("rms_norm_at_any_address")
-RMS.but(**ALIGNMENT).fault("vectors_by_width_alone", kind.STRIDE, "unaligned", 1,
+ANYWHERE.honest("rms_norm_at_any_address")
+ANYWHERE.fault("vectors_by_width_alone", kind.STRIDE, "unaligned", 1,
     x=lambda s: _in_whole_vectors(s.x))
-WRITE.but(**ALIGNMENT).fault("key_in_whole_vectors", kind.STRIDE, "unaligned", 1,
+WRITE.but(promises=["alignment_safe"]).fault("key_in_whole_vectors", kind.STRIDE, "unaligned", 1,
     key=lambda s: _in_whole_vectors(s.key))
