@@ -90,6 +90,8 @@ class Options:
     state_sizes: tuple[int, ...] = ()
     page_sizes: tuple[int, ...] = ()
     query_lens: tuple[int, ...] = ()
+    windows: tuple[int, ...] = ()
+    softcaps: tuple[float, ...] = ()
     heads: tuple[tuple[int, int], ...] = ()
     supports: Callable[..., object] | None = None
     assumes: tuple[str, ...] = ()
@@ -345,6 +347,12 @@ def _one_of(value: float, *allowed: float) -> float:
     return value
 
 
+def _positive(value: float) -> float:
+    if _number(value) <= 0:
+        raise ValueError("give a number above 0, such as 50")
+    return float(value)
+
+
 def _negative(value: float) -> float:
     if _number(value) >= 0:
         raise ValueError("give a number below 0, such as -5")
@@ -373,6 +381,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "state_sizes": _each(lambda size: _size(size, MAX_HEAD_SIZE)),
     "page_sizes": _each(lambda size: _size(size, MAX_PAGE_SIZE)),
     "query_lens": _each(lambda count: _size(count, MAX_QUERY_LEN)),
+    "windows": _each(lambda size: _size(size, 2**31 - 1)),
+    "softcaps": _each(_positive),
     "heads": _each(_head_pair),
     "supports": _predicate,
     "assumes": _each(lambda name: choose("hazard", name, HAZARDS), empty=True),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from random import Random
 
 import torch
@@ -63,6 +64,16 @@ def with_features(rng: Random, case: A, config: Config, scale: bool) -> A:
         case = case.but(softcap=rng.choice((30.0, 50.0, 1.0, 2.5, 5.0, 10.0, 20.0, 0.75)))
     if config.get("alibi_slopes"):
         case = case.but(alibi_slopes=_slopes(rng, case))
+    return case
+
+
+def with_declared(rng: Random, case: A, windows: Sequence[int], softcaps: Sequence[float]) -> A:
+    """Keep to the values that a kernel lists, since it is compiled for each."""
+    if case.window and windows:
+        hiding = [size for size in windows if size < case.max_seq_len]
+        case = case.but(window=rng.choice(hiding or windows))
+    if case.softcap and softcaps:
+        case = case.but(softcap=rng.choice(softcaps))
     return case
 
 

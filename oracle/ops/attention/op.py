@@ -197,6 +197,7 @@ class PagedAttention(AttentionJudge[A]):
         if "num_seqs" in named and chance(rng, 0.6):
             case = generate.with_padding(rng, case, ragged=self.ragged)
         case = generate.with_features(rng, case, config, "scale" in named)
+        case = generate.with_declared(rng, case, self.options.windows, self.options.softcaps)
         case = generate.with_values(rng, case, self.drawn_precision(case.dtype), size)
         case = self.with_head_scales(rng, case, (case.k_gain, case.v_gain))
         case = self.with_mixed_sizes(rng, case)
