@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from random import Random
 
+FIRST_VARIATION = 100  # the attempts at an index vary its case from this number on
+
 
 class OutOfReach(Exception):
     """The case cannot have the count that it is aimed at."""

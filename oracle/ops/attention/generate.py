@@ -8,6 +8,7 @@ from random import Random
 
 import torch
 
+from oracle.core.aim import Aim
 from oracle.core.formats import Precision, as_float32, limits
 from oracle.core.op import Config
 from oracle.core.paged.case import Lengths
@@ -60,6 +61,8 @@ def with_features(rng: Random, case: A, config: Config, scale: bool) -> A:
         case = case.but(scale=as_float32(rng.choice(scales)))
     for index in range(len(case.masks)):  # a mask may be drawn to suit those before it
         case = case.masks[index].draw(rng, case, config)
+    if case.window and isinstance(rng, Aim) and rng.beside:  # each of its lengths must show
+        case = case.but(window=max(case.window, case.max_seq_len))
     if config.get("softcap"):
         case = case.but(softcap=rng.choice((30.0, 50.0, 1.0, 2.5, 5.0, 10.0, 20.0, 0.75)))
     if config.get("alibi_slopes"):
@@ -82,6 +85,8 @@ def with_values(rng: Random, case: A, precision: Precision, size: Size) -> A:
     probe = rng.choices(list(PEAKS), [weight for weight, _ in PEAKS.values()])[0]
     if size.edge is not None:
         probe = ("weights", "census", "needle")[size.edge % 3]
+    elif isinstance(rng, Aim) and rng.beside:  # it may be the only case with these lengths
+        probe = "weights"
     elif size.extreme and chance(rng, 0.25):  # large cases are few, and a census sees the most
         probe = "census"
     peak = rng.choice(PEAKS[probe][1])

@@ -5,14 +5,18 @@ from __future__ import annotations
 from bisect import bisect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from random import Random
 
+from oracle.core.aim import Aim
 from oracle.core.op import Config
 from oracle.core.paged.case import Lengths
 from oracle.core.sizes import Size, chance, edgy, utmost
 
 PALETTE = 8  # a large batch has this many distinct lengths, which makes it cheap to judge
 _SEQUENCE_COST = 8_000
+_AIMED = 3  # times the allowance, for a short length that is aimed at
+_PACKED = {False: 4, True: 10}  # the same for a batch of many, and for an interpreted one
 _KINDS = ("decode", "prefill", "chunk", "few")
 
 
@@ -42,6 +46,8 @@ class Batcher:
             return self._boundary(self.size.edge)
         if self.size.extreme == "sequences":
             return self._many()
+        if isinstance(self.rng, Aim) and self.rng.count:
+            return self._aimed(self.rng)
         if self.size.extreme:
             return self._long(prefill=self.size.extreme == "queries" and self.ragged)
         crowd = edgy(self.rng, max(self.size.tokens // 32, 20))
@@ -60,6 +66,27 @@ class Batcher:
         totals = [2 + index] if index < 2 else [edge, edge + 1, max(edge - 1, 1)]
         news = (1, 2, 17) if self.ragged and index % 2 else (1, 1, 1)
         return [(min(new, total), total) for new, total in zip(news[::-1], totals, strict=False)]
+
+    def _aimed(self, aim: Aim) -> list[Lengths]:
+        """The count is that of the longest sequence's queries, or of its keys."""
+        rng, prefill = self.rng, self.size.extreme == "queries" and self.ragged
+        prefix = rng.choice((0, 0, rng.randint(1, 8)))
+
+        def sequence(count: int) -> Lengths:
+            return (count, count + prefix) if prefill else (1, count)
+
+        if aim.beside and (prefill or self.size.extreme == "context"):
+            lengths = list(map(sequence, dict.fromkeys(aim.beside)))
+            costs = accumulate(self.cost(*each) for each in lengths)
+            work = _PACKED[self.size.interpreted] * self.size.work
+            return lengths[: max(sum(cost <= work for cost in costs), 4)]
+        work = self.size.work * (_AIMED if self.size.tokens < 1000 else 1)
+        count = utmost(rng, self._most(lambda n: self.cost(*sequence(n)), work))
+        new, total = sequence(count)
+        if self.ragged and not prefill:
+            new = min(rng.choice((1, 1, 1, 2, 5)), total)
+        shorter = [sequence(edgy(rng, min(count, 40))) for _ in range(rng.choice((0, 0, 1, 2)))]
+        return rng.sample([(new, total), *shorter], len(shorter) + 1)
 
     def _batch(self, count: int, tokens: int, share: float = 1.0) -> list[Lengths]:
         rng, work = self.rng, share * self.size.work / count

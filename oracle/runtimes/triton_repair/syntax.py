@@ -18,6 +18,7 @@ from types import FunctionType
 import triton.language as tl
 from triton.runtime.interpreter import interpreter_semantic as semantic
 
+from oracle.runtimes import paths
 from oracle.runtimes.triton_repair.arithmetic import Patches
 
 MARK = "__oracle_syntax__"  # the name under which a rewritten function finds this module
@@ -39,7 +40,8 @@ def rewrite(function: FunctionType, swaps: Mapping[int, object]) -> Callable[...
     signature.defaults, signature.kw_defaults = [], [None] * len(signature.kwonlyargs)
     for parameter in (*signature.args, *signature.kwonlyargs):
         parameter.annotation = None
-    ast.increment_lineno(ast.fix_missing_locations(_Compiled().visit(tree)), first - 1)
+    ast.increment_lineno(tree, first - 1)
+    ast.fix_missing_locations(_Compiled(function.__code__.co_filename).visit(tree))
 
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     visible = function.__globals__ | {name: cell.cell_contents for name, cell in cells}
@@ -75,6 +77,21 @@ def _deferred(value: ast.expr) -> ast.expr:
 
 
 class _Compiled(ast.NodeTransformer):
+    def __init__(self, file: str) -> None:
+        self.file = file
+
+    def visit_If(self, node: ast.If) -> list[ast.stmt]:
+        """The search wants to know which branches are taken."""
+        test = self._noting(node.test)
+        notes = [[self._noting(first) for first in body[:1]] for body in (node.body, node.orelse)]
+        self.generic_visit(node)
+        node.body, node.orelse = [*notes[0], *node.body], [*notes[1], *node.orelse]
+        return [test, node]
+
+    def _noting(self, node: ast.expr | ast.stmt) -> ast.stmt:
+        file, line = (ast.copy_location(ast.Constant(x), node) for x in (self.file, node.lineno))
+        return ast.copy_location(ast.Expr(_call("visit", file, line)), node)
+
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         self.generic_visit(node)
         unpacks = isinstance(node.targets[0], ast.Tuple)
@@ -119,6 +136,9 @@ class _Compiled(ast.NodeTransformer):
         pairs = zip(node.ops, itertools.pairwise([node.left, *node.comparators]), strict=True)
         links = (ast.copy_location(ast.Compare(a, [op], [b]), node) for op, (a, b) in pairs)
         return _call("conjunction", *map(_deferred, links))
+
+
+visit = paths.visit
 
 
 def variable(value: object) -> tl.tensor:
