@@ -15,6 +15,8 @@ from oracle.declare import UsageError
 
 # For a dtype, one of the same width whose range is no narrower.
 _TWINS = {"float16": "bfloat16", "int8": "float8_e4m3fn", "float8_e4m3fn": "float8_e5m2"}
+# An argument that can be one of these views can be the other.
+_OTHER_VIEW = {"fused": "spaced", "spaced": "fused", "padded": "fused", "permuted": "spaced"}
 
 
 def layout_laws(op: Op) -> Iterator[Law]:
@@ -29,8 +31,7 @@ def another_layout(caller: Caller, case: Case) -> None:
     op, steps = caller.op, [case]
     while fewer := _with_a_view_less(op, steps[0]):
         steps.insert(0, fewer[case.seed % len(fewer)])
-    # Any argument that can be a view can be either of these two.
-    others = {name: "spaced" if view == "fused" else "fused" for name, view in case.views.items()}
+    others = {name: _OTHER_VIEW[x] for name, x in case.views.items() if x in _OTHER_VIEW}
     last = case.but(views=others)
     for each in steps + [last] * (bool(others) and not case.huge and _takes(op, last)):
         caller.call(op.build(each))

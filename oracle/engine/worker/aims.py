@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from random import Random
 from typing import NamedTuple
 
-from oracle.core.op import Config
+from oracle.core.op import Config, Op
+from oracle.spec.op import DefinedOp
 
 TILE = 64  # the commonest
 _GOLDEN = (5**0.5 - 1) / 2
@@ -48,6 +49,15 @@ def lanes(extremes: Sequence[str]) -> list[str]:
     return [axis for axis, _ in Counter(extremes).most_common()]
 
 
+def open_axes(op: Op) -> dict[str, int]:
+    """The choices that may have other sizes than their usual ones, and the largest of those."""
+    if not isinstance(op, DefinedOp):
+        return {}
+    free = [x for x, axis in op.signature.axes.items() if axis.usual and not axis.of]
+    keys = [x if x in op.axes() else op.field_of[x] for x in free if not op.declared_sizes(x)]
+    return {key: max(op.axes()[key]) for key in keys}
+
+
 def marks(constants: Sequence[int], most: int) -> list[int]:
     """The constants that need cases of their own. Small powers of two get many in any search."""
     odd = [each for each in constants if each.bit_count() > 1 and 8 < each < most]
@@ -81,10 +91,16 @@ def _comb(phase: int) -> list[int]:
     return sorted(counts, key=lambda n: 3 * (n > TILE) + (2, 1, 2, 0)[(n - 1) // _STRIDE % 4])
 
 
-def thresholds(axes: Sequence[str], near: Sequence[int]) -> Iterator[Target]:
-    """Just above, at and just below each mark; then past twice it; then as a scaled threshold."""
-    for side, mark, axis in itertools.product((1, 0, -1), near, axes):
-        yield Target(axis, mark, side=side)
+def thresholds(
+    axes: Sequence[str], choices: Mapping[str, int], near: Sequence[int]
+) -> Iterator[Target]:
+    """Just above, at and just below each mark; then past twice it; then as a scaled threshold.
+
+    Each size of one of the open `choices` may need a compilation, so only a few marks go there.
+    """
+    for side, mark in itertools.product((1, 0, -1), near):
+        chosen = [x for x, most in choices.items() if mark < most and mark in near[:3]]
+        yield from (Target(axis, mark, side=side) for axis in (*chosen, *axes))
     for mark, axis in itertools.product(near, axes):
         yield Target(axis, 2 * mark, side=1)
     for side, mark, axis in itertools.product((1, 0), near, axes):

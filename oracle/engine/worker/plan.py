@@ -202,6 +202,9 @@ class Plan:
     def _aimed(self, rng: Aim, config: Config, target: Target) -> Case | None:
         """The case with the smallest allowance that reaches the target, if any does."""
         count = target.count_in(rng, config)
+        if target.axis in config and target.axis not in self.op.extremes:
+            size = Size(*SIZES[self.pace][SMALL], interpreted=self.pace == "interpreted")
+            return self._drawn(rng, {**config, target.axis: count}, size)
         dearest = MEDIUM if count <= aims.TILE else SMALL
         if target.cell is None:
             dearest = LARGE if count > 2 * aims.TILE and not target.scaled else MEDIUM
@@ -239,7 +242,8 @@ class Plan:
         packs = 1 + (self.pace != "interpreted" and count <= self.effort.configurations)
         bands = [aims.bands(rng, axes, cell, self.marks, packs) for cell in range(count)]
         first = min(2 * count * len(axes[:2]), len(small))  # until each cell has had its turns
-        found = dict(zip(medium[::2], aims.thresholds(axes, self.marks), strict=False))
+        thresholds = aims.thresholds(axes, aims.open_axes(self.op), self.marks)
+        found = dict(zip(medium[::2], thresholds, strict=False))
         for turn, index in enumerate(small[:first] + small[first::2]):
             found[index] = next(
                 bands[(index // self.block if self.pace == "accelerator" else turn) % count]

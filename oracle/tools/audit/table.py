@@ -9,7 +9,10 @@ from oracle.tools.audit.baselines import BASELINES
 from oracle.tools.audit.trials import Graded
 from oracle.tools.zoo import KINDS, Entry
 
-_FAULTS = ("Kind", "Caught", "Cases", "Seconds", "Right cause", "Wrong", "None", "Smallest")
+_FAULTS = (
+    *("Kind", "Caught", "First quarter", "Cases", "Seconds"),
+    *("Right cause", "Wrong", "None", "Smallest"),
+)
 _HONEST = ("Honest kernels", "Searches", "Cases", "False alarms")
 
 
@@ -56,6 +59,7 @@ def _fault_row(group: Sequence[Graded]) -> list[str]:
     causes += [str(named.count(grade)) for grade in ("wrong", "none")]
     return [
         _share([each.outcome == "caught" for each in group]),
+        _share([each.outcome == "caught" and 4 * each.cases <= each.planned for each in group]),
         _spread([each.cases for each in caught], ",.0f"),
         _spread([each.seconds for each in caught], ".1f"),
         *(causes if named else "---"),

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import base64
 import copy
 import fnmatch
-from collections.abc import Iterator, Sequence
+import pickle
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
 
@@ -16,6 +19,7 @@ from oracle.engine.finder import FoundKernel, KernelFinder
 from oracle.engine.fork_server import ForkServer, Lost, OurError
 from oracle.engine.listener import Listener
 from oracle.engine.settings import Settings
+from oracle.engine.targets import Target
 from oracle.tools import zoo
 from oracle.tools.audit import baselines
 from oracle.tools.zoo import ENTRIES, KINDS, Entry
@@ -35,6 +39,7 @@ class Graded(Record):
     outcome: str  # caught, missed, passed, false alarm, not run or error
     reason: str | None = None
     cases: int = 0  # to the first finding, or in all
+    planned: int = 0  # the cases of a whole search
     seconds: float = 0.0
     cause: str | None = None
     named: str | None = None  # right, wrong or none
@@ -48,9 +53,31 @@ class _Failed(Exception):
     """Ends a search at its first failure."""
 
 
-class _Impatient(Listener):
+@dataclass
+class _Watching(Listener):
+    graded: Graded
+    shrink: bool
+
+    def planned(self, kernel: KernelReport, cases: int) -> None:
+        self.graded.planned = cases
+
     def failing(self, kernel: KernelReport, facts: str) -> None:
-        raise _Failed(facts)
+        if not self.shrink:
+            raise _Failed(facts)
+
+
+@dataclass(frozen=True)
+class _Alone:
+    """Is unpickled as one kernel of the zoo, so that a worker need not look through the others."""
+
+    name: str
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[str]]:
+        return pkgutil.resolve_name, (f"{zoo.__name__}:{self.name}",)
+
+    def target(self) -> Target:
+        pickled = base64.b64encode(pickle.dumps(self)).decode()
+        return Target(zoo.__name__, pickled=pickled, name=self.name)
 
 
 def select(patterns: Sequence[str], faulty: bool, honest: bool, ci: bool) -> list[Entry]:
@@ -108,10 +135,11 @@ def _examine(
         outcome = "error" if report.verdict == "load_error" else "not run"
         return replace(graded, outcome=outcome, reason=report.reason)
     seeded = replace(spec, settings=replace(spec.settings, seed=seed))
+    if not shrink:  # the script of a finding names its target
+        seeded = replace(seeded, target=_Alone(entry.name).target())
     try:
         graded.baselines = _baselines(candidate) if compare else None
-        listener = Listener() if shrink else _Impatient()
-        run.search(replace(candidate, report=report, spec=seeded), listener)
+        run.search(replace(candidate, report=report, spec=seeded), _Watching(graded, shrink))
     except _Failed as facts:
         outcome, report.reason = "caught" if entry.kind else "false alarm", str(facts)
     except (OurError, UsageError) as error:
