@@ -30,7 +30,7 @@ class Stream:
 
     def normal(self, *shape: int) -> torch.Tensor:
         """Nearly standard normal float32, within +-4.5."""
-        return torch.from_numpy(_bell()[self.words("<u2", *shape)])
+        return torch.from_numpy(_bell().take(self.words("<u2", *shape), mode="wrap"))
 
     def uniform(self, *shape: int) -> torch.Tensor:
         """float32 in [0, 1)."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations
 from random import Random
 
@@ -58,12 +58,17 @@ def _rank(cell: Axes) -> int:
 
 
 def pairwise(
-    rng: Random, op: Op, count: int, needs: Sequence[Axes] = (), axes: Sequence[str] = ()
+    rng: Random,
+    op: Op,
+    count: int,
+    needs: Sequence[Axes] = (),
+    axes: Sequence[str] = (),
+    taken: Callable[[Config], bool] = lambda _: True,
 ) -> Iterator[Config]:
     """Configurations that cover every value, and then pairs of values, as soon as they can.
 
     Each is made for the first of the `needs` that none before it meets. If `axes` are given,
-    only those count.
+    only those count. One that is `taken` by the kernel is preferred.
     """
     values: set[tuple[str, object]] = set()
     pairs: set[tuple[tuple[str, object], ...]] = set()
@@ -77,24 +82,28 @@ def pairwise(
     while count:
         try:
             within = {**every, **(left.pop(0) if left else {})}
-            best = max((random_config(rng, op, within) for _ in range(_CANDIDATES)), key=novelty)
+            candidates = [random_config(rng, op, within) for _ in range(_CANDIDATES)]
         except UsageError:
             if within == every:
                 raise
             continue
+        candidates.sort(key=novelty, reverse=True)
+        best = next(filter(taken, candidates), candidates[0])
         values.update(best.items())
         pairs.update(combinations([(axis, best[axis]) for axis in every], 2))
         left, count = [need for need in left if not meets(best, need)], count - 1
         yield best
 
 
-def to_compile(rng: Random, op: Op, count: int) -> list[Config]:
+def to_compile(rng: Random, op: Op, count: int, taken: Callable[[Config], bool]) -> list[Config]:
     """They have each 16-bit dtype with each size of group, each value, and then the other cells."""
     every, axes = cells(rng, op), op.axes()
     first = [cell for cell in every if not _rank(cell)]
     values = [{axis: [value]} for axis in axes for value in dict.fromkeys(axes[axis])]
     dtypes = [each for each in values if "dtype" in each]
-    return list(pairwise(rng, op, count, [*first[:1], *dtypes, *first, *values, *every]))
+    return list(
+        pairwise(rng, op, count, [*first[:1], *dtypes, *first, *values, *every], taken=taken)
+    )
 
 
 def meets(config: Config, pins: Axes) -> bool:
