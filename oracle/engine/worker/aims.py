@@ -6,8 +6,8 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from random import Random
-from typing import NamedTuple
 
 from oracle.core.op import Config, Op
 from oracle.spec.op import DefinedOp
@@ -18,7 +18,8 @@ _STRIDE = 4  # between the lengths that are packed into one batch
 _MOST_MARKS = 12
 
 
-class Target(NamedTuple):
+@dataclass(frozen=True)
+class Target:
     """A case's extreme `axis` should have this `count`. `cell` numbers its dtype and group."""
 
     axis: str

@@ -26,7 +26,7 @@ from oracle.engine.worker.schedule import (
     TINY,
 )
 
-__all__ = ["SIZES", "TINY", "Plan", "Planner", "tag"]
+__all__ = ["BOUNDARY_CASES", "SIZES", "SMALL", "TINY", "Plan", "Planner", "tag"]
 
 _DRAWS = 12  # for a case that must have views
 
