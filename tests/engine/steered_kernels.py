@@ -1,6 +1,7 @@
 """Kernels with branches, for the tests of steering."""
 
 import torch
+from jaxtyping import Float
 
 import oracle
 
@@ -9,7 +10,7 @@ SMALL = {"device": "cpu", "dtypes": ["float32"], "assumes": ["small_tensors"]}
 
 
 @oracle.op
-def doubled(x: oracle.Float[torch.Tensor, " n"]) -> oracle.Float[torch.Tensor, " n"]:
+def doubled(x: Float[torch.Tensor, " n"]) -> Float[torch.Tensor, " n"]:
     return 2 * x
 
 

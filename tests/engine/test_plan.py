@@ -48,7 +48,7 @@ def test_each_dtype_and_group_meets_every_band_of_lengths(pace, seed):
         configs.add(str(plan.op.config(case)))
     for cell in (cell for cell in CELLS if cell[1] <= 16):
         assert widest_gap(keys[cell], 64) <= 4, cell
-        assert widest_gap(queries[cell], 60) <= (16 if cell[1] > 8 or pace == "interpreted" else 4)
+        assert widest_gap(queries[cell], 60) <= (16 if pace == "interpreted" else 4)
     assert pace != "accelerator" or len(configs) <= 32
 
 

@@ -42,8 +42,12 @@ def check(tmp_path, monkeypatch):
 
 
 def test_a_right_kernel_is_interpreted_and_compiled(check):
-    kernel = check(NORM.format(extra=""))
+    kernel = check(
+        NORM.format(extra="if eps < 0:\n        row = -row\n    else:\n        row += 0")
+    )
     assert (kernel.verdict, kernel.mode, kernel.compiled_for) == ("pass", "interpreted", ["sm_90"])
+    branches = {line.partition("/")[2]: taken for line, taken in kernel.branches.items()}
+    assert branches == {"norm.py:10": False, "norm.py:12": True}
 
 
 def test_the_engine_is_told_when_the_compiler_runs(monkeypatch):

@@ -79,7 +79,8 @@ class Batcher:
             lengths = list(map(sequence, dict.fromkeys(aim.beside)))
             costs = accumulate(self.cost(*each) for each in lengths)
             work = _PACKED[self.size.interpreted] * self.size.work
-            return lengths[: max(sum(cost <= work for cost in costs), 4)]
+            least = 4 if self.size.interpreted else 16  # even the heaviest heads get these
+            return lengths[: max(sum(cost <= work for cost in costs), least)]
         work = self.size.work * (_AIMED if self.size.tokens < 1000 else 1)
         count = utmost(rng, self._most(lambda n: self.cost(*sequence(n)), work))
         new, total = sequence(count)
