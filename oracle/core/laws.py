@@ -11,6 +11,7 @@ from oracle.core.caller import Caller, Launch, flattened
 from oracle.core.case import Case
 from oracle.core.compare import Score
 from oracle.core.formats import as_float32, bits
+from oracle.core.layout_laws import layout_laws
 from oracle.core.memory import Memory
 from oracle.core.op import Law, Op
 from oracle.core.results import COMPILES, MATCHES, REPEATED, SANITIZED, SECOND_CALL
@@ -124,6 +125,7 @@ def laws_of(op: Op) -> dict[str, Law]:
     others = [
         Law(SECOND_CALL, second_call, 9),
         Law(REPEATED, repeated_calls, op.weight_of("deterministic")),
+        *layout_laws(op),
         *op.laws(),
     ]
     if op.device == "cuda" and op.options.framework == "torch":
