@@ -15,12 +15,12 @@ FOLDER = Path(__file__).parents[1] / "reports/defects"
 SCRIPTS = sorted(FOLDER.glob("[a-z]*.py"))
 SHOWN, NOT_RUN = 1, 2
 RELEASES = ("vllm", "sglang", "tpu-inference", "openvino")
+LAST_SEEN = {"vllm_int4_one_sided_row": "0.35.0"}  # of the defects that a later release mends
 # The scripts that need a GPU or another environment, and how each must end without it.
 ELSEWHERE = {
     "flashinfer_": "No module named 'flashinfer'",
     "ipex_": "No module named 'intel_extension_for_pytorch'",
     "torch_flex_decoding_big_cache|torch_flex_offset_wrap": "CUDA|NVIDIA",
-    "vllm_flash_sink_overflow": "vllm_flash_attn|_vllm_fa3_C",
 }
 if not torch.backends.cpu.get_cpu_capability().startswith("AVX512"):
     ELSEWHERE["openvino_bfloat16_tail_products"] = "expect kvcache type f32"
@@ -56,7 +56,8 @@ def run(script, releases, log):
 @each_script
 def test_a_script_shows_its_defect_or_says_why_it_cannot(script, release, tmp_path):
     engines = [each for each in RELEASES if script.name.startswith(each.replace("-", "_"))]
-    status, printed = run(script, [str(release(each)) for each in engines], tmp_path / "log")
+    folders = [str(release(each, LAST_SEEN.get(script.stem))) for each in engines]
+    status, printed = run(script, folders, tmp_path / "log")
     lacking = [words for name, words in ELSEWHERE.items() if re.match(name, script.stem)]
     if lacking:
         assert status == NOT_RUN and re.search(lacking[0], printed), printed

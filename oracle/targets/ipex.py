@@ -34,6 +34,16 @@ def has_kernel(dtype: str, cache_dtype: str) -> bool:
     return dtype != "float16" or cache_dtype == dtype
 
 
+def writes(dtype: str, cache_dtype: str) -> bool:
+    """With AVX-512, float32 is rounded twice into fp8, and may end one code from the nearest."""
+    return dtype in ("bfloat16", cache_dtype)
+
+
+def prefills(dtype: str, cache_dtype: str, window: int | None) -> bool:
+    """It takes a window of 1 as none."""
+    return has_kernel(dtype, cache_dtype) and window != 1
+
+
 def decodes(dtype: str, cache_dtype: str, window: int | None, softcap: float | None) -> bool:
     """It raises for the others."""
     return dtype in ("bfloat16", cache_dtype) and not (window and softcap)
@@ -50,9 +60,7 @@ def whole(table: Tensor) -> Tensor:
 
 
 # Every slot is written: -1 is not set aside for padding.
-@kernel(
-    "cache_write", **CACHE, supports=has_kernel, assumes=["same_kv_strides", "no_padding_slots"]
-)
+@kernel("cache_write", **CACHE, supports=writes, assumes=["same_kv_strides", "no_padding_slots"])
 def reshape_and_cache(
     key: Tensor,
     value: Tensor,
@@ -103,7 +111,7 @@ def single_query_attention(
     )
 
 
-@kernel("paged_attention", **CACHE, assumes=ASSUMES, supports=has_kernel)
+@kernel("paged_attention", **CACHE, assumes=ASSUMES, supports=prefills)
 def varlen_attention(
     q: Tensor,
     k_cache: Tensor,

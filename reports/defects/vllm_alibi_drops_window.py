@@ -1,4 +1,4 @@
-"""vLLM 0.35.0: the prefix prefill of the ROCM_ATTN backend ignores the window under ALiBi.
+"""vLLM 0.36.0: the prefix prefill of the ROCM_ATTN backend ignores the window under ALiBi.
 
 The ALiBi kernel is not given the window, though the decode kernel beside it applies both. Here the
 last of three queries has a window of 2, whose values are 1; the key before it has the value 0.

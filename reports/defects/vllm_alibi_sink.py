@@ -1,4 +1,4 @@
-"""vLLM 0.35.0: Triton attention weighs a sink wrongly under ALiBi, except in a decode.
+"""vLLM 0.36.0: Triton attention weighs a sink wrongly under ALiBi, except in a decode.
 
 The bias is counted from a chunk's first token and not from the query. That shift cancels in a
 softmax, but not against a sink. Here: three keys with logit 0 and value 1, slope 1 and sink 0.

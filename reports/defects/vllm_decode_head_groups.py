@@ -1,4 +1,4 @@
-"""vLLM 0.35.0: Triton decode pairs query heads with the wrong KV head, in groups such as 20 or 24.
+"""vLLM 0.36.0: Triton decode pairs query heads with the wrong KV head, in groups such as 20 or 24.
 
 Query heads are taken 16 at a time, across the end of a group. Here 40 query heads share two KV
 heads, whose values are 0 and 1. Head 20 is the first of the second group.

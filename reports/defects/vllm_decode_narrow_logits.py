@@ -1,4 +1,4 @@
-"""vLLM 0.35.0: with one query head to a KV head, Triton decode sums q.k in 16 bits.
+"""vLLM 0.36.0: with one query head to a KV head, Triton decode sums q.k in 16 bits.
 
 In float16 the sum overflows before it is scaled; in bfloat16 it keeps 8 bits. The grouped kernel
 sums in float32. Here q.k is 128 x 24 x 24 = 73,728, and the one key has the value 1.

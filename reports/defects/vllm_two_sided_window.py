@@ -1,4 +1,4 @@
-"""vLLM 0.35.0: without `causal`, Triton attention zeroes values inside a query's window.
+"""vLLM 0.36.0: without `causal`, Triton attention zeroes values inside a query's window.
 
 A tile of queries keeps only the values in its first query's window, but each query's weights are
 right. Here every value is 1, so any average is 1; the fifth of 16 queries sees keys 3, 4 and 5.

@@ -9,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from oracle.declare import kernel
+from oracle.declare import Unsupported, kernel
 from oracle.runtimes.stand_ins import gpu
 from oracle.runtimes.stand_ins.vllm import FP8
 from oracle.targets.vllm import cache
@@ -105,6 +105,12 @@ if not release.predates("seq_threshold_3D", *ATTENTION):
 
 
 if chunked_prefill := launcher("chunked_prefill_paged_decode", *CHUNKED, since="use_interleaved"):
+    MASK = -10_000
+
+    def lowest_own_logit(q: Tensor, key: Tensor, scale: float) -> float:
+        """A query sees its own key, so its largest logit is at least this."""
+        logits = (q.float().unflatten(1, (key.shape[1], -1)) * key[:, :, None]).sum(3) * scale
+        return min(logits.nan_to_num().flatten().tolist(), default=0)
 
     @kernel(
         "write_attention", cache_dtypes=["auto", FP8], layout="x_packed",
@@ -119,6 +125,8 @@ if chunked_prefill := launcher("chunked_prefill_paged_decode", *CHUNKED, since="
         sinks: Tensor | None, k_scale_tensor: Tensor, v_scale_tensor: Tensor,
     ) -> None:
         """The `ROCM_ATTN` backend's Triton path: a write, a prefill and a decode kernel."""
+        if window and lowest_own_logit(q, key, scale) < MASK / 2:
+            raise Unsupported("it masks with -10,000, so logits must lie well above that")
         cache.cache_write(key, value, k_cache, v_cache, slots, k_scale_tensor, v_scale_tensor)
         chunked_prefill(
             q, key, value, out, kind(k_cache), k_cache, v_cache, block_table, query_start, seq_lens,
@@ -129,7 +137,10 @@ if chunked_prefill := launcher("chunked_prefill_paged_decode", *CHUNKED, since="
 
 if context_attention := launcher("context_attention_fwd", *PREFILL, since="sinks_bias_key0"):
 
-    @kernel("paged_attention", dtypes=DTYPES, assumes=["no_prefix"], numerics=TF32)
+    @kernel(
+        "paged_attention", dtypes=DTYPES, assumes=["no_prefix"], numerics=TF32,
+        supports=lambda window: window != 1,
+    )
     def prefill(
         q: Tensor, k: Tensor, v: Tensor, query_start: Tensor, seq_lens: Tensor, out: Tensor,
         max_query_len: int, scale: float, causal: bool, window: int | None, sinks: Tensor | None,
@@ -193,8 +204,8 @@ if ON_HOPPER and (flash := launcher("flash_attn_varlen_func", FLASH, since="dyna
         q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, seq_lens: Tensor,
         query_start: Tensor, out: Tensor, max_seq_len: int, max_query_len: int, scale: float,
         causal: bool, window: int | None, softcap: float | None, sinks: Tensor | None,
-    ) -> Callable[[], tuple[Tensor, Tensor]]:
-        """FlashAttention 3, which only Hopper GPUs run. Its LSE is [heads, tokens]."""
+    ) -> Callable[[], object]:
+        """FlashAttention 3, for Hopper. Its LSE is [heads, tokens], and is not used with sinks."""
         load_flash()
         run = functools.partial(
             flash, q, k_cache, v_cache, max_query_len, query_start, max_seq_len, seqused_k=seq_lens,
@@ -202,7 +213,7 @@ if ON_HOPPER and (flash := launcher("flash_attn_varlen_func", FLASH, since="dyna
             softcap=softcap or 0.0, block_table=block_table, return_softmax_lse=True, out=out,
             fa_version=3, s_aux=None if sinks is None else sinks.bfloat16(),
         )
-        return lambda: (out, run()[1].T)
+        return lambda: (out, run()[1].T) if sinks is None else run()[0]
 
     @functools.cache
     def load_flash() -> None:
