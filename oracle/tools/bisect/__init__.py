@@ -1,0 +1,1 @@
+"""`oracle bisect`: the release or the commit in which a saved case began or ceased to fail."""
