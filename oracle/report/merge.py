@@ -63,6 +63,8 @@ def _kernel(parts: list[KernelReport]) -> KernelReport:
         vacuous=sum(each.vacuous for each in parts),
         reached=sorted(reached),
         not_reached=[goal for goal in worst.not_reached if goal not in reached],
+        branches=dict(sorted(pair for each in parts for pair in each.branches.items())),
+        rare_paths=_union(each.rare_paths for each in parts),
         seconds=round(sum(each.seconds for each in parts), 2),
         compiled_for=sorted(_union(each.compiled_for for each in parts)),
         no_longer_failing=sorted(set.intersection(*absent)),

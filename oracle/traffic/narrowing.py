@@ -155,6 +155,10 @@ class ModelPlan(Plan):
         plan, index = self._place(index)
         return plan.case(index, attempt)
 
+    def variations(self, index: int) -> int:
+        plan, index = self._place(index)
+        return plan.variations(index)
+
     @functools.cached_property
     def compiled_whole(self) -> set[int]:
         places = map(self._place, range(self.total))

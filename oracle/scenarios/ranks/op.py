@@ -110,7 +110,7 @@ class CpAttention(PagedAttention):
             return "the case has a cached prefix, which the kernel does not take"
         return Op.mismatch(self, case)
 
-    def draw(self, rng: Random, config: Config, bare: Recipe) -> CpCase:
+    def draw_from(self, rng: Random, config: Config, bare: Recipe) -> CpCase:
         """A case with these lengths, ranks and mode, and values that differ by token."""
         probe = rng.choice(list(_PROBES))
         case: AttentionCase = CpCase(
@@ -203,8 +203,8 @@ class CpAllGather(CpAttention):
     features: tuple[str, ...] = ()
     arguments: tuple[str, ...] = ("x", "out", *_GROUP)
 
-    def draw(self, rng: Random, config: Config, bare: Recipe) -> CpCase:
-        return super().draw(rng, config, bare).but(probe="normal")
+    def draw_from(self, rng: Random, config: Config, bare: Recipe) -> CpCase:
+        return super().draw_from(rng, config, bare).but(probe="normal")
 
     def expectations(self, inputs: Batch) -> Expectations:
         return {"out": Exact(inputs.sequences[0].q)}

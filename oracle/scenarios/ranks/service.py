@@ -76,7 +76,7 @@ class RankService(Service):
             for mode in op.modes:
                 for _ in range(_TRIES):
                     config = min((random_config(rng, op) for _ in range(3)), key=op.cost)
-                    drawn = op.draw(rng, config, bare | {"ranks": ranks, "cp_mode": mode})
+                    drawn = op.draw_from(rng, config, bare | {"ranks": ranks, "cp_mode": mode})
                     if not op.refusal(case := op.drop_waived(drawn)):
                         break
                 cases.append(case.to_json())

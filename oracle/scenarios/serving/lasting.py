@@ -8,7 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from oracle.core.buffer import Buffer
+from oracle.core.buffer import POISON, Buffer
 from oracle.core.caller import Caller, Launch
 from oracle.core.compare import Score
 from oracle.core.formats import bits
@@ -39,9 +39,9 @@ class LastingMemory(Memory):
         self.buffers[argument] = self._lasting[name]
         return self.tensors.setdefault(argument, self.tensors[name])
 
-    def begin(self, views: Mapping[str, str]) -> None:
+    def begin(self, views: Mapping[str, str], leftover: int = POISON) -> None:
         self._earlier |= self.buffers
-        super().begin(views)
+        super().begin(views, leftover)
         self.reuse(self._earlier)
         self.buffers |= self._lasting
         self.labels += self._lasting_labels

@@ -69,6 +69,7 @@ class BenchService(Service):
     def fitted(self, cases: list[Recipe]) -> tuple[list[Recipe], str | None]:
         """The cases with the scalars that the kernel cannot be told, and why it refuses them."""
         parsed = [judging.fitted(self.op, self.op.parse(case)) for case in cases]
+        parsed = list(map(self.op.weight_dtypes.fitted, parsed))
         return [case.to_json() for case in parsed], self._refusal(parsed[-1])
 
     def can_chain(self) -> bool:
