@@ -7,6 +7,7 @@ import typer
 
 from oracle.cli.flags import LATEST, Out, Targets, with_settings
 from oracle.cli.terminal import Terminal
+from oracle.cli.watch import watch
 from oracle.engine import run
 from oracle.engine.fork_server import ForkServer
 from oracle.engine.settings import OUT, Settings
@@ -17,8 +18,17 @@ from oracle.traffic import run as traffic
     "op effort seed fail_fast jobs timeout compile_timeout require_hardware compile_only"
     " sanitize time shard known python model inputs"
 )
-def check(settings: Settings, target: Targets = None, out: Out = LATEST) -> None:
+def check(
+    settings: Settings,
+    target: Targets = None,
+    out: Out = LATEST,
+    watching: Annotated[
+        bool, typer.Option("--watch", help="Check again after each save, saved failures first.")
+    ] = False,
+) -> None:
     """Search kernels for a wrong answer."""
+    if watching:
+        raise typer.Exit(watch(target or [], settings, out))
     focus = traffic.focus(settings.model, settings.inputs)
     with (
         ForkServer(python=settings.python) as fork_server,  # first, since it takes the longest

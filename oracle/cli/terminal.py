@@ -88,6 +88,10 @@ class Terminal(Recorder):
     def conclude(self, report: Report) -> Exit:
         """Write the report, which a second Ctrl-C must not tear, and say where it is."""
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+        self.summarise(report)
+        return report.exit_code
+
+    def summarise(self, report: Report) -> None:
         self.write(report)
         for error in report.errors:
             print(f"oracle: an error of our own:\n{printable(error)}", file=sys.stderr)
@@ -95,7 +99,6 @@ class Terminal(Recorder):
             say(closing + "\n")
         where = f". Report: {self.out / 'report.json'}" if self.out else ""
         say(printable(summary_text(report) + where))
-        return report.exit_code
 
 
 def say(words: str) -> None:

@@ -46,6 +46,8 @@ from oracle.engine.worker.runner import Interpreted, Runner
 from oracle.engine.worker.sources import Sources
 from oracle.runtimes import compiled, interpreters
 from oracle.runtimes.frameworks import FRAMEWORKS, Torch, has_accelerator
+from oracle.runtimes.hooks import after_import
+from oracle.runtimes.triton_hash import hash_every_constant
 
 T = TypeVar("T")
 _LIBRARIES = ("torch", "numpy", "triton", "jax")
@@ -106,6 +108,8 @@ class Service(Questions):
             os.environ[visible_devices()] = gpu
         sys.path += [entry for entry in path if entry not in sys.path]
         interpreters.prepare(on_cpu, self._on_interpreted_launch)
+        if not on_cpu:
+            after_import("triton.runtime.jit", hash_every_constant)
         self.target = target
         self._sources = Sources(target)
         self.kernels, self.version, self._siblings = loading.load_with_siblings(target)

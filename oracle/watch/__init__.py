@@ -1,0 +1,1 @@
+"""`oracle check --watch`: checks again whatever a save has changed. No torch."""
