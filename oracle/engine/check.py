@@ -11,6 +11,7 @@ from oracle.engine.client import Worker
 from oracle.engine.messages import Outline
 from oracle.engine.search import Attempt, Attempts, Search
 from oracle.engine.shrink import HANG_TIMEOUT
+from oracle.engine.steering import Steering
 from oracle.engine.worker_pool import Block, WorkerPool
 
 _BLOCKS_AHEAD = 16
@@ -27,10 +28,14 @@ class Check(Search):
             share = self.share(outline.total, outline.block)
             self.listener.planned(self.report, sum(map(len, share)))
             yield from self.begin(outline)
+            self.report.constants, steering = list(outline.constants), Steering(self.report)
             for attempt in self._rounds(pool, share):
+                steering.note(attempt)
                 yield attempt
                 if not attempt.extra:
                     self.listener.advanced(self.report)
+            if not self.report.unexpected:
+                yield from steering.attempts(pool, self.triage.avoid())
             self._measure_waivers(pool)
 
     def _rounds(self, pool: WorkerPool, share: list[range]) -> Attempts:

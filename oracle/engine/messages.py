@@ -110,6 +110,7 @@ class Outline(NamedTuple):
     waived: Sequence[str] = ()
     not_applicable: Sequence[str] = ()
     untested: Sequence[str] = ()
+    constants: Sequence[int] = ()  # of the kernel's code, that cases are aimed at
 
 
 class Feature(NamedTuple):

@@ -31,7 +31,7 @@ from oracle.declare import COLLECTIVES, Kernel, Unsupported, UsageError
 from oracle.engine import messages
 from oracle.engine.messages import Calling, Cause, Contents, Environment, Inspected, Outline, Send
 from oracle.engine.targets import IN_WORKER, Target
-from oracle.engine.worker import loading, neighbours, redeclared, script, trials
+from oracle.engine.worker import loading, neighbours, reading, redeclared, script, trials
 from oracle.engine.worker.hygiene import (
     Defaults,
     flush_c_streams,
@@ -44,7 +44,7 @@ from oracle.engine.worker.plan import Plan, Planner
 from oracle.engine.worker.questions import Questions
 from oracle.engine.worker.runner import Interpreted, Runner
 from oracle.engine.worker.sources import Sources
-from oracle.runtimes import compiled, interpreters
+from oracle.runtimes import compiled, interpreters, paths
 from oracle.runtimes.frameworks import FRAMEWORKS, Torch, has_accelerator
 from oracle.runtimes.hooks import after_import
 from oracle.runtimes.triton_hash import hash_every_constant
@@ -93,6 +93,7 @@ class Service(Questions):
         self._runners: list[Runner] = []
         self._lifted: dict[str, Plan] = {}
         self._compiled: set[str] = set()
+        self._tracer = paths.Tracer(())
         compiled.listeners.append(lambda started: send(Calling(True, started)))
 
     def environment(self) -> Environment:
@@ -155,9 +156,9 @@ class Service(Questions):
 
     def outline(self) -> Outline:
         op, plan = self.op, self.plan
-        laws = [law.name for law in plan.laws.values() if law.weight]
+        laws, waived = list(plan.weights), op.options.assumes
         goals, limits = (plan.goals(), list(plan.required)), (op.not_applicable(), op.untested())
-        return Outline(laws, plan.total, plan.block, *goals, op.options.assumes, *limits)
+        return Outline(laws, plan.total, plan.block, *goals, waived, *limits, plan.marks)
 
     def law(self, index: int, goal: str | None = None) -> str:
         """The law that is planned for an index."""
@@ -181,7 +182,9 @@ class Service(Questions):
 
     def run(self, trial: Trial, lifted: str | None = None) -> Outcome:
         plan = self._plan_without(lifted) if lifted else None
-        return self._judged(lambda: self._attempt(trial, plan=plan))
+        with self._tracer.trial() as path:
+            outcome = self._judged(lambda: self._attempt(trial, plan=plan))
+        return replace(outcome, path=path)
 
     def coarser(self, failing: list[Trial]) -> dict[str, str] | None:
         """The least change to `numerics` under which these trials pass, with bounds that tell."""
@@ -230,6 +233,7 @@ class Service(Questions):
         op, self.runner = self.runner_for(kernel)
         self.plan = self._plan_for(op)
         self.op = self.plan.op
+        self._tracer = paths.Tracer(reading.read(kernel.function).codes)
 
     def _plan_without(self, waiver: str) -> Plan:
         if waiver not in self._lifted:
@@ -271,11 +275,13 @@ class Service(Questions):
     def _announce(self, op: Op, case: Case | None) -> None:
         """Tell the engine when the kernel's code is running, and whether it may be compiling."""
         if case is None:
+            self._tracer.calling(False)
             self._send(Calling(False))
             return
         config = f"{op.name} {op.config(case)}"
         self._send(Calling(True, op.device != "cpu" and config not in self._compiled))
         self._compiled.add(config)
+        self._tracer.calling(True)
 
     def _on_interpreted_launch(self) -> None:
         self.interpreted_launches += 1
