@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import oracle
-from oracle.cli import audit, bench, capture, check, gate, pages, report, scenarios, targets
+from oracle.cli import audit, bench, bisect, capture, check, gate, pages, report, scenarios, targets
 from oracle.core.results import Exit
 from oracle.declare import UsageError
 from oracle.report.text import printable
@@ -23,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 _COMMANDS: list[Callable[..., None]] = [
-    *(check.check, check.replay, targets.targets, bench.bench),
+    *(check.check, check.replay, bisect.bisect, targets.targets, bench.bench),
     *(report.report, gate.gate, gate.workflow, capture.capture),
     *(scenarios.serving, scenarios.ranks, audit.audit, pages.pages),
 ]
