@@ -11,10 +11,10 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-__all__ = ["NoPip", "PipError", "add_file", "install", "unpack"]
+__all__ = ["NoPip", "PipError", "add_file", "install", "unpack", "versions"]
 
 # Wheels only: pip would run the build script of a source distribution.
-_FLAGS = ("--no-deps", "--only-binary=:all:", "--no-cache-dir", "--no-input", "--quiet")
+_FLAGS = ("--only-binary=:all:", "--no-cache-dir", "--no-input", "--disable-pip-version-check")
 
 
 class PipError(Exception):
@@ -48,8 +48,16 @@ def install(requirements: Sequence[str], folder: Path) -> None:
     """Install whole wheels, without their dependencies."""
     with _workplace(folder) as work:
         if not folder.is_dir():
-            _pip("install", *requirements, f"--target={work / 'files'}", "--no-compile")
+            _pip(
+                "install", "--no-deps", *requirements, f"--target={work / 'files'}", "--no-compile"
+            )
             (work / "files").rename(folder)
+
+
+def versions(distribution: str) -> list[str]:
+    """The final releases that have a wheel for this machine, newest first."""
+    listing = _pip("index", "versions", distribution, "--ignore-requires-python")
+    return listing.partition("Available versions: ")[2].partition("\n")[0].split(", ")
 
 
 @contextlib.contextmanager
@@ -63,7 +71,7 @@ def _workplace(folder: Path) -> Iterator[Path]:
 
 
 def _download(requirement: str, folder: Path) -> zipfile.ZipFile:
-    _pip("download", requirement, f"--dest={folder}", "--ignore-requires-python")
+    _pip("download", "--no-deps", requirement, f"--dest={folder}", "--ignore-requires-python")
     return zipfile.ZipFile(next(folder.glob("*.whl")))
 
 
@@ -77,8 +85,9 @@ def _pip_program() -> list[str]:
     raise NoPip
 
 
-def _pip(*arguments: str) -> None:
-    command = [sys.executable, *_pip_program(), *arguments, *_FLAGS, "--disable-pip-version-check"]
+def _pip(*arguments: str) -> str:
+    command = [sys.executable, *_pip_program(), *arguments, *_FLAGS]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
         raise PipError(result.stderr.strip().rpartition("\n")[2].removeprefix("ERROR: "))
+    return result.stdout
