@@ -18,6 +18,7 @@ from oracle.runtimes.hooks import after_import
 Line = tuple[str, int]
 # These trace the kernel's Python themselves, and would trace a tracer too.
 _COMPILERS = ("torch._dynamo", "torch._inductor", "torch.fx", "jax._src")
+_MOST_LINES = 300  # that are traced in one call. A launcher has fewer, and a loop repeats itself
 
 _lines: set[Line] = set()
 _variants: set[str] = set()
@@ -29,6 +30,7 @@ class Tracer:
     def __init__(self, codes: Iterable[CodeType]) -> None:
         self._files = {code.co_filename for code in codes}
         self._on = False
+        self._left = 0
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[dict[str, bool]]:
@@ -50,6 +52,7 @@ class Tracer:
     def calling(self, begins: bool) -> None:
         if self._on and begins:
             _forget()
+            self._left = _MOST_LINES
             sys.settrace(self._on_call)
         elif sys.gettrace() == self._on_call:
             sys.settrace(None)
@@ -57,20 +60,22 @@ class Tracer:
     def _on_call(self, frame: FrameType, *_: object) -> Callable[..., object] | None:
         code = frame.f_code
         if code.co_filename in self._files:
-            return _on_line if _has_branches(code) else None
+            return self._on_line if _has_branches(code) else None
         if _is_compiler(code.co_filename):
             sys.settrace(None)
         return None
+
+    def _on_line(self, frame: FrameType, *_: object) -> Callable[..., object]:
+        _lines.add((frame.f_code.co_filename, frame.f_lineno))
+        self._left -= 1
+        if not self._left:
+            sys.settrace(None)
+        return self._on_line
 
 
 def visit(file: str, line: int) -> None:
     """An interpreted Triton kernel calls this before each `if`, and in each of its branches."""
     _lines.add((file, line))
-
-
-def _on_line(frame: FrameType, *_: object) -> Callable[..., object]:
-    _lines.add((frame.f_code.co_filename, frame.f_lineno))
-    return _on_line
 
 
 def _forget() -> None:

@@ -19,7 +19,7 @@ def test_a_rare_branch_gets_more_cases_whatever_the_workers_and_an_untaken_one_i
     one, two = (search(str(KERNELS), jobs=jobs).kernels[0] for jobs in (1, 2))
     assert one.verdict == "pass" and one.constants == [2000, 333]
     assert one.rare_paths == two.rare_paths == [line_of(KERNELS, "rare")]
-    assert f"Branches never taken: {line_of(KERNELS, 'never')}\n" in verdict_text(one) + "\n"
+    assert f"Branches not seen taken: {line_of(KERNELS, 'never')}\n" in verdict_text(one) + "\n"
 
 
 def test_a_debugger_keeps_its_tracer():
