@@ -47,14 +47,14 @@ def reached(op: Op, case: Case) -> set[str]:
 
 def draw(op: Op[C, Inputs], rng: Random, configs: Sequence[Config], size: Size, turn: int) -> C:
     """Far case number `turn` of a search, in one of `configs`. `size` is that of a large case."""
-    if op.device == "cuda" and op.repeatable:
+    if op.device == "cuda" and op.repeatable and "small_tensors" not in op.waived:
         earlier, rest = divmod(turn, _REPEATED_EVERY)
         if not rest and (repeated := _repeated(op, rng, configs, size, earlier)):
             return repeated
         turn -= earlier + bool(rest)
     light = sorted(configs, key=op.cost)
     if op.waived & {"dense_inputs", "small_tensors"}:
-        return op.draw(rng, light[0], Size(64, size.work // 32, None, size.interpreted))
+        return op.draw(rng, light[0], size)  # the large case whose place it has
     # An interpreter gets as few rows as will do, and every other time half of those.
     view = "far" if size.interpreted and turn % 2 else "farther"
     case = op.telling(rng, _with_many_rows(op, rng, light, size, view, turn))
