@@ -39,6 +39,8 @@ def measuring(op: Op, cases: Iterable[C]) -> Iterator[tuple[C, C]]:
         aligned = all(shape[0] > 1 and shape[-1] % 8 == 0 for shape in shapes)
         return bool(shapes) and aligned and not case.huge and not op.refusal(case)
 
+    if not op.many_rows or "aligned_rows" in op.waived:  # it has no rows, or they are copied
+        return
     dense = (case.but(views={}) for case in cases)
     for case in itertools.islice(filter(telling, dense), _MEASURED):
         yield from ((other, case) for other in variants(op, case))
