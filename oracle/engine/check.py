@@ -94,8 +94,12 @@ class Check(Search):
         report, spec = self.report, self.worker.spec
         if report.cases and self.settings.leads and not (spec.compiled_only or report.unexpected):
             avoid = [name for each in report.findings for name in each.needs[:1]]
-            blocks = (functools.partial(_tolerance, waiver, avoid) for waiver in report.waived)
-            report.tolerates = dict(pool.in_order(blocks, _BLOCKS_AHEAD))
+            waivers = dict.fromkeys([*report.waived, "aligned_rows"])  # which is waived by default
+            blocks = (functools.partial(_tolerance, waiver, avoid) for waiver in waivers)
+            tolerates = dict(pool.in_order(blocks, _BLOCKS_AHEAD))
+            report.tolerates = {x: y for x, y in tolerates.items() if x in report.waived}
+            if "aligned_rows" in tolerates:
+                report.traits["alignment_safe"] = tolerates["aligned_rows"]
 
 
 def planned_attempt(
