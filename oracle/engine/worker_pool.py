@@ -6,13 +6,15 @@ import collections
 import itertools
 import os
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Generic, Self, TypeVar
 
 from oracle.engine.client import Worker, WorkerSpec
+from oracle.engine.fork_server import interrupting
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 Block = Callable[[Worker], Iterable[Result]]
 # Frameworks keep all that they have compiled, so a long search renews its processes.
@@ -126,3 +128,16 @@ def in_order(
     """`WorkerPool.in_order`, by a pool of its own. Closing the generator ends the workers."""
     with WorkerPool(spec) as pool:
         yield from pool.in_order(blocks, ahead)
+
+
+def in_threads(work: Callable[[Item], Result], items: Sequence[Item], jobs: int) -> list[Result]:
+    """Work on each item, `jobs` at a time. Ctrl-C ends the workers that the threads wait for."""
+    if len(items) < 2:
+        return list(map(work, items))
+    with ThreadPoolExecutor(jobs) as threads:
+        try:
+            return list(threads.map(work, items))
+        except KeyboardInterrupt:
+            with interrupting():
+                threads.shutdown(cancel_futures=True)
+            raise
