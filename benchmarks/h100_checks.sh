@@ -6,9 +6,9 @@ case $1 in pallas:*) flags= ;; *) flags="--require-hardware --sanitize" ;; esac
 oracle check --target "$1" --jobs 4 $flags --out "$0/${1%:*}/${1#*:}"'
 XLA_PYTHON_CLIENT_PREALLOCATE=false python3 - <<END | xargs -n 1 -P 6 sh -c "$one" "${1:-reports/h100}"
 from importlib import import_module
-from oracle.declare import declaration
+from oracle.engine.discovery import kernels_of
 
 for target in ("triton", "cuda", "pallas"):
-    kernels = vars(import_module(f"oracle.targets.{target}"))
-    print(*(f"{target}:{name}" for name, each in kernels.items() if declaration(each)))
+    _, names = kernels_of(import_module(f"oracle.targets.{target}"))
+    print(*(f"{target}:{name}" for name in names))
 END

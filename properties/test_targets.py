@@ -17,6 +17,7 @@ import oracle
 from oracle.core import registry
 from oracle.core.laws import laws_of
 from oracle.declare import declaration
+from oracle.engine.discovery import kernels_of
 from oracle.engine.fork_server import ForkServer
 
 ON_GPU = torch.cuda.is_available()
@@ -25,7 +26,7 @@ NEEDS = {"triton": "triton", "pallas": "jax", "cuda": "cuda"}
 
 def kernels(target):
     module = importlib.import_module(f"oracle.targets.{target}")
-    return {name: each for name, each in vars(module).items() if declaration(each)}
+    return {name: getattr(module, name) for name in kernels_of(module)[1]}
 
 
 def on_gpu(target, kernel):

@@ -4,7 +4,7 @@ import pytest
 
 from oracle.core import registry
 from oracle.core.one_kind import OneKind
-from oracle.declare import declaration
+from oracle.engine.discovery import kernels_of
 from oracle.models.needs import goal, needs
 from oracle.models.read import read_model
 from oracle.traffic import run
@@ -110,7 +110,7 @@ def test_a_model_needs_what_its_config_says(name, saved):
 def test_the_triton_target_declares_a_kernel_for_each_need(name, saved):
     ours = pytest.importorskip("oracle.targets.triton", exc_type=ImportError)
     focus, served = run.focus(model=saved(getattr(configs, name))), set()
-    for kernel in filter(None, map(declaration, vars(ours).values())):
+    for kernel in kernels_of(ours)[0].values():
         if focus.demands.kinds.get(kernel.op):
             plan = focus.planner(registry.bind(kernel), "quick", 0, True, False)
             for index, kind in enumerate(getattr(plan, "kinds", ())):

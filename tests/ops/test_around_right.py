@@ -11,11 +11,12 @@ import oracle
 from oracle.core import registry
 from oracle.core.sizes import Size
 from oracle.declare import HAZARDS, UsageError, declaration
+from oracle.engine.discovery import kernels_of
 from oracle.reference import rope_table
 from tests.ops import around_right as right
 from tests.support import first_violation, plan_of
 
-KERNELS = [name for name, thing in vars(right).items() if declaration(thing)]
+KERNELS = list(kernels_of(right)[0])
 
 
 @pytest.mark.parametrize("name", KERNELS)

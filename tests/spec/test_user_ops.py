@@ -7,18 +7,14 @@ import oracle
 from oracle.core import registry
 from oracle.core.results import Trial
 from oracle.declare import declaration
+from oracle.engine.discovery import kernels_of
 from oracle.engine.worker import trials
 from oracle.engine.worker.plan import Plan
 from oracle.engine.worker.runner import Runner
 from oracle.runtimes.frameworks import Torch
 from tests.spec import pieces, user_ops
 
-KERNELS = {
-    name: declaration(value)
-    for module in (user_ops, pieces)
-    for name, value in vars(module).items()
-    if declaration(value)
-}
+KERNELS = kernels_of(user_ops)[0] | kernels_of(pieces)[0]
 HONEST = [name for name in KERNELS if name.startswith("honest")]
 
 

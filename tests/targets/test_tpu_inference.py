@@ -11,13 +11,13 @@ from oracle.runtimes import interpreters, releases
 
 interpreters.prepare(True, lambda: None)
 releases.request("tpu-inference", releases.TESTED["tpu-inference"][-1])
-from oracle.declare import declaration
+from oracle.engine.discovery import kernels_of
 from oracle.targets import tpu_inference
 from tests.support import first_violation
 
-for name, kernel in vars(tpu_inference).items():
-    if declaration(kernel) and name != "bfloat16_attention":
-        print(name, first_violation(kernel, 1))
+for name in kernels_of(tpu_inference)[1]:
+    if name != "bfloat16_attention":
+        print(name, first_violation(getattr(tpu_inference, name), 1))
 """
 
 
