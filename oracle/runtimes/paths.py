@@ -29,6 +29,7 @@ class Tracer:
 
     def __init__(self, codes: Iterable[CodeType]) -> None:
         self._files = {code.co_filename for code in codes}
+        self._branching: dict[tuple[str, int, str], bool] = {}
         self._on = False
         self._left = 0
 
@@ -60,7 +61,10 @@ class Tracer:
     def _on_call(self, frame: FrameType, *_: object) -> Callable[..., object] | None:
         code = frame.f_code
         if code.co_filename in self._files:
-            return self._on_line if _has_branches(code) else None
+            start = code.co_filename, code.co_firstlineno, code.co_name  # a code is slow to hash
+            if start not in self._branching:
+                self._branching[start] = _has_branches(code)
+            return self._on_line if self._branching[start] else None
         if _is_compiler(code.co_filename):
             sys.settrace(None)
         return None
@@ -88,7 +92,6 @@ def _is_compiler(file: str) -> bool:
     return any(f"/{name.replace('.', '/')}/" in file for name in _COMPILERS)
 
 
-@functools.cache
 def _has_branches(code: CodeType) -> bool:
     return any(line in _branches(code.co_filename) for *_, line in code.co_lines())
 

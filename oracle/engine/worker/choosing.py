@@ -78,11 +78,12 @@ class Choosing(Schedule):
             return max(configs, key=lambda config: len(twins(self.op, config)))
         return min(configs, key=self.op.cost)
 
-    def _several(self, rng: Random, index: int, attempt: int) -> list[Config]:
+    def _several(self, rng: Random) -> list[Config]:
         """For a case that picks its own configuration."""
         if self.pace == "accelerator":
             return self._known(self._supported)
-        return [self._config(rng, index, attempt) for _ in range(8)]
+        supported = rng.choices(self._supported, k=30) if self._supported else []
+        return supported or [random_config(rng, self.op) for _ in range(30)]
 
     def _rivals(self, rng: Random, index: int) -> int:
         """Large cases, and interpreted ones, need light configurations."""

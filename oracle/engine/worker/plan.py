@@ -62,9 +62,7 @@ class Plan(Choosing):
             return self.op.draw(rng, pinned_config(rng, self.op, pins), self._size(BOUNDARY_CASES))
         rng, varied = self._rng(index, attempt), attempt >= FIRST_VARIATION
         if index in self.far and (varied or attempt < AIMED_ATTEMPTS):
-            return far.draw(
-                self.op, rng, self._several(rng, index, attempt), self._size(index), self.far[index]
-            )
+            return far.draw(self.op, rng, self._several(rng), self._size(index), self.far[index])
         if varied and attempt % 2 == 0:
             config = self._config(self._rng(index), index, 0)
         else:
