@@ -17,6 +17,7 @@ from oracle.core.case import Case
 from oracle.core.compare import Score, same_bits
 from oracle.core.formats import bits, torch_dtype
 from oracle.core.memory import Memory
+from oracle.core.mirror import memory_on
 from oracle.core.op import AnyWidth, Op, Outputs, Result
 from oracle.core.sizes import counted
 from oracle.core.violation import Violation
@@ -84,7 +85,7 @@ class Launch:
     def __init__(self, caller: Caller, inputs: Any, memory: Memory | None = None) -> None:
         self.caller = caller
         self.inputs = inputs
-        self.memory = memory or Memory(caller.runner.device, caller.runner.kept)
+        self.memory = memory or memory_on(caller.runner.device, caller.runner.kept)
         self.results = caller.op.results(inputs)
         self.values = packed_arguments(caller.op, inputs, self.memory)
         self.planned: Any = None  # what a kernel that plans first returned
