@@ -40,6 +40,8 @@ def with_settings(names: str) -> Callable[[Command], Command]:
 
 def _parameter(name: str) -> inspect.Parameter:
     kind, flag = FLAGS[name]
-    spellings = filter(None, (f"--{name.replace('_', '-')}", flag.short))
+    long = f"--{name.replace('_', '-')}"
+    three_way = kind is bool and getattr(Settings, name) is None
+    spellings = filter(None, (f"{long}/--no-{long[2:]}" if three_way else long, flag.short))
     option = typer.Option(getattr(Settings, name), *spellings, metavar=flag.metavar, help=flag.help)
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind)

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor
 
-from oracle.core import placed_calls
-from oracle.core.buffer import BareBuffer
-from oracle.core.caller import Caller, Launch, flattened
+from oracle.core import gpu_laws, placed_calls
+from oracle.core.caller import Caller, Launch
 from oracle.core.case import Case
 from oracle.core.compare import Score
-from oracle.core.formats import as_float32, bits
+from oracle.core.formats import as_float32
 from oracle.core.layout_laws import layout_laws
-from oracle.core.memory import Memory
 from oracle.core.op import Law, Op
-from oracle.core.results import COMPILES, MATCHES, REPEATED, SANITIZED, SECOND_CALL
-from oracle.core.violation import Violation
-
-_DELAY_CYCLES = 20_000_000  # about 10 ms: longer than a host needs to queue a kernel
+from oracle.core.results import (
+    COMPILES,
+    MATCHES,
+    REPEATED,
+    SANITIZERS,
+    SECOND_CALL,
+    STREAM_ORDER,
+)
 
 
 def matches_the_reference(caller: Caller, case: Case) -> None:
@@ -65,28 +66,6 @@ def repeated_calls(caller: Caller, case: Case) -> None:
         )
 
 
-def stream_order(caller: Caller, case: Case) -> None:
-    """The kernel waits for the work queued before it, and the work queued after it waits too."""
-    launch = Launch(caller, caller.op.build(case))
-    launch.run()
-    given = [bits(value) for value in launch.values.values() if _is_data(value)]
-    saved = [tensor.clone() for tensor in given]
-    for tensor in given:
-        tensor.fill_(-1)
-    torch.cuda.synchronize()
-    with launch.guard():
-        torch.cuda._sleep(_DELAY_CYCLES)
-        for tensor, contents in zip(given, saved, strict=True):
-            tensor.copy_(contents)
-        returned = launch.fire()
-        watched = list(filter(_is_data, flattened(returned))) or given
-        early = [tensor.clone() for tensor in watched]
-    if not all(torch.equal(bits(a), bits(b)) for a, b in zip(early, watched, strict=True)):
-        facts = "The results changed after the current stream had finished: the kernel left work"
-        raise Violation("wrong value", f"{facts} on another stream.", symptom="other-stream")
-    launch.judge(launch.collect(returned))
-
-
 def graph_replay(caller: Caller, case: Case) -> None:
     """A captured call, replayed on new contents, gives their answer."""
     first = Launch(caller, caller.op.build(case))
@@ -101,12 +80,6 @@ def graph_replay(caller: Caller, case: Case) -> None:
         with second.guard():
             graph.replay()
         second.judge(second.collect(returned))
-
-
-def unguarded(caller: Caller, case: Case) -> None:
-    """Each tensor is an allocation of its own, so that a sanitizer sees a step outside it."""
-    memory = Memory(caller.runner.device, {}, kind=BareBuffer)
-    Launch(caller, caller.op.build(case), memory).run()
 
 
 def compiles(caller: Caller, case: Case) -> None:
@@ -130,14 +103,12 @@ def laws_of(op: Op) -> dict[str, Law]:
     ]
     if op.device == "cuda" and op.options.framework == "torch":
         others += [
-            Law(SANITIZED, unguarded, 0),
-            Law("stream order", stream_order, 2),
+            *(
+                Law(name, gpu_laws.unpoisoned if tool == "initcheck" else gpu_laws.unguarded, 0)
+                for name, tool in SANITIZERS.items()
+            ),
+            Law(STREAM_ORDER, gpu_laws.stream_order, 2),
             Law("graph replay", graph_replay, 1 + 3 * ("graph_safe" in op.options.promises)),
         ]
     first = Law(MATCHES, matches_the_reference, 100 - sum(law.weight for law in others))
     return {law.name: law for law in (first, *others)}
-
-
-def _is_data(value: object) -> bool:
-    """Values, as opposed to indices: reading them too early gives NaN and no wild address."""
-    return isinstance(value, Tensor) and value.is_floating_point() and value.numel() < 2**26

@@ -17,15 +17,24 @@ OTHER_LAYOUT = "another layout"
 OTHER_DTYPE = "another dtype"
 AFTER_A_CALL = (SECOND_CALL, OTHER_LAYOUT, OTHER_DTYPE)  # the laws that look for kept state
 SANITIZED = "under compute-sanitizer"
+STREAM_ORDER = "stream order"
+# The law of each of compute-sanitizer's tools.
+SANITIZERS = {
+    "under compute-sanitizer": "memcheck",
+    "under racecheck": "racecheck",
+    "under synccheck": "synccheck",
+    "under initcheck": "initcheck",
+}
 REPEATED = "repeated calls"
 COMPILES = "compiles"
 NO_SHARE = "no case of the plan falls to this part of the run"
+OTHER_STREAM = "other-stream"
 LEAKS = "leaks-memory"
 ONE_LAW = "one law"  # the scope of a pytest test's own report; the run's report is in its parent
 # A case file has these keys beside the fields of its case.
 ENVELOPE = (
     *("format", "op", "target", "target_file", "kernel", "law", "digest"),
-    *("finding", "when", "before", "repeats"),
+    *("finding", "when", "before", "repeats", "autotune"),
 )
 
 Json = dict[str, Any]
@@ -84,6 +93,7 @@ class Trial(Record):
     case: Recipe
     before: list[Recipe] = field(default_factory=list)
     repeats: int = 1
+    autotune: list[str] = field(default_factory=list)  # the configurations to run in
 
 
 @dataclass(frozen=True)
@@ -114,12 +124,19 @@ class Outcome(Record):
     needs_restart: bool = False  # the worker can no longer be trusted
     compiled_for: list[str] = field(default_factory=list)
     sources: dict[str, str] = field(default_factory=dict)  # those that were new to the worker
+    configurations: dict[str, str] = field(default_factory=dict)  # what became of each autotuned
+    unproved: bool = False  # the calls were right, but tell nothing of the trial's law
     held: int = 0  # bytes that the worker has gained since the kernel's first call
     path: dict[str, bool] = field(default_factory=dict)  # whether it took each branch that it met
 
     @property
     def signature(self) -> Signature:
         return Signature.of(self.kind, self.symptom, self.trace)
+
+    def pin(self, trial: Trial) -> Trial:
+        """The trial, held to the autotune configurations in which it ran."""
+        ran = [name for name, state in self.configurations.items() if state == "run"]
+        return dataclasses.replace(trial, autotune=ran) if ran else trial
 
     @property
     def other_mode(self) -> Mode | None:
@@ -262,6 +279,8 @@ class KernelReport(Record):
     printed: str = ""  # by the kernel, in a replay
     python: str | None = None  # as `--python` gave it
     siblings: dict[str, str] = field(default_factory=dict)  # the op of each kernel of its target
+    configurations: dict[str, int] = field(default_factory=dict)  # the cases of each autotuned
+    notes: list[str] = field(default_factory=list)  # such as what was not looked for
 
     @property
     def unexpected(self) -> list[Finding]:

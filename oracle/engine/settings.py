@@ -65,7 +65,10 @@ class Settings:
     require_hardware: Annotated[bool, Flag("Do not fall back to an interpreter or to the CPU.")] = (
         False
     )
-    sanitize: Annotated[bool, Flag("Also run the boundary cases under compute-sanitizer.")] = False
+    sanitize: Annotated[
+        bool | None,
+        Flag("Run more cases under compute-sanitizer, or none. By default a few, if it is there."),
+    ] = None
     compile_only: Annotated[
         bool, Flag("Accept a kernel that can be compiled here but not run.")
     ] = False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from oracle.core.results import KernelReport, Outcome, Trial, Verdict
+from oracle.core.results import MATCHES, KernelReport, Outcome, Trial, Verdict
 
 NO_HARDWARE = "hardware is required, and it would run in an interpreter or on the CPU"
 COMPILED_ONLY = "it compiles, but cannot run here, so no value was checked; see --compile-only"
@@ -29,7 +29,9 @@ def tally(report: KernelReport, trial: Trial, outcome: Outcome) -> None:
     if outcome.status not in ("passed", "failed"):
         return
     report.cases += 1
-    report.laws[trial.law] = report.laws.get(trial.law, 0) + 1
+    law = MATCHES if outcome.unproved else trial.law
+    report.laws[law] = report.laws.get(law, 0) + 1
+    report.laws.setdefault(trial.law, 0)
     report.vacuous += outcome.status == "passed" and not outcome.informative
     report.worst_share = max(report.worst_share, round(outcome.share, 4))
     for name, held in outcome.traits.items():

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from oracle.declare import Unsupported, UsageError
-from oracle.runtimes import bounds, pallas_checks, pallas_interpreter
+from oracle.runtimes import autotune, bounds, pallas_checks, pallas_interpreter
 from oracle.runtimes.bounds import OutOfBounds
 from oracle.runtimes.faults import Fault
 from oracle.runtimes.hooks import after_import
@@ -50,6 +50,7 @@ def prepare(interpret: bool, on_launch: Callable[[], None]) -> None:
     if interpret:
         after_import("torch", device.answer_for_torch)
         after_import("triton", device.answer_for_triton)
+    after_import("triton.runtime.autotuner", lambda module: autotune.adopt(module, interpret))
     after_import("triton.runtime.interpreter", lambda module: _adopt_triton(module, on_launch))
     after_import(
         "jax.experimental.pallas",

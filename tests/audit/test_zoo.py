@@ -55,7 +55,8 @@ def test_every_hook_names_a_step():
 def test_the_zoo_shares_no_code_with_the_oracle():
     for path in Path(zoo.__file__).parent.rglob("*.py"):
         imported = re.findall(r"^\s*(?:from|import) (oracle\S*)", path.read_text(), re.MULTILINE)
-        assert all(name.startswith(("oracle.tools.zoo", "oracle.declare")) for name in imported)
+        allowed = "oracle.tools.zoo", "oracle.declare", "oracle.runtimes"  # as for any target
+        assert all(name.startswith(allowed) for name in imported)
 
 
 def test_a_hook_replaces_its_step_only_when_its_condition_holds():

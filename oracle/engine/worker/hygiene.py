@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 from oracle.core.memory import Memory
+from oracle.runtimes import card
 
 _M_PERTURB = -6  # glibc fills new blocks with the complement of this parameter's low byte
 _libc = ctypes.CDLL(None)
@@ -51,7 +52,10 @@ class Defaults:
 def poisoned_heap(memory: Memory) -> Iterator[None]:
     """Make what the kernel allocates hold NaN, and never a right answer from earlier."""
     first = next(iter(memory.tensors.values()), None)
-    if first is not None and first.is_cuda and first.numel() < 2**26:
+    if memory.device.type == "cuda" and not card.unreachable():
+        if "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ:  # as under the sanitizer
+            card.soil(memory.poison)
+    elif first is not None and first.is_cuda and first.numel() < 2**26:
         # The blocks that results shaped like the first argument would be given.
         size = first.numel() * first.itemsize
         held = [first.new_full((size,), memory.poison, dtype=torch.uint8) for _ in range(3)]

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import zlib
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from random import Random
 
 import torch
 
 from oracle.core.caller import Caller
+from oracle.core.case import Case
 from oracle.core.compare import Score
-from oracle.core.results import Outcome, Trial
+from oracle.core.gpu_laws import Unproved
+from oracle.core.op import Op
+from oracle.core.results import MATCHES, Outcome, Trial
 from oracle.core.violation import Violation
 from oracle.declare import Unsupported
 from oracle.engine.worker.plan import Plan
 from oracle.engine.worker.runner import Interpreted, KernelOutOfMemory, Runner, out_of_memory
-from oracle.runtimes import compiled
+from oracle.runtimes import autotune, compiled
 
 OnViolation = Callable[[Violation], None]
 _REASON_LENGTH = 600
+_TURNS = 8
+_BENCHMARKED_SHARE = 1 / 8
 
 
 def outcome_of(calls: Callable[[], Outcome]) -> Outcome:
@@ -62,6 +70,8 @@ def attempt(plan: Plan, runner: Runner, trial: Trial, on_violation: OnViolation)
                 Caller(op, runner).call(op.build(earlier))
         try:
             plan.laws[trial.law].check(caller, case)
+        except Unproved:
+            return replace(passed(caller.score, plan.reached(case)), unproved=True)
         except Violation as violation:
             on_violation(violation)
             raise
@@ -69,7 +79,17 @@ def attempt(plan: Plan, runner: Runner, trial: Trial, on_violation: OnViolation)
         return replace(outcome, traits=caller.traits, measures=caller.measures)
 
     depth: compiled.Depth = "whole" if trial.law == compiled.WHOLE_LAW else "resources"
-    with runner.exclusive(case), compiled.as_far_as(depth):
+    with runner.exclusive(case), compiled.as_far_as(depth), _tuning(op, case, trial) as tuning:
         outcome = outcome_of(calls)
+    benchmark = {autotune.BENCHMARKED: "run"} if tuning.benchmarked else {}
+    outcome = replace(outcome, configurations={**tuning.states, **benchmark})
     failed = outcome.status == "failed"
     return replace(outcome, reached=sorted(plan.reached(case))) if failed else outcome
+
+
+def _tuning(op: Op, case: Case, trial: Trial) -> AbstractContextManager[autotune.Tuning]:
+    """Each turn is a compilation, so cases that share the others share a few turns."""
+    luck = Random(f"tuning {case}")
+    turn = zlib.crc32(repr(op.config(case)).encode()) + luck.randrange(_TURNS)
+    benchmarked = trial.law == MATCHES and luck.random() < _BENCHMARKED_SHARE
+    return autotune.choosing(trial.autotune or [autotune.BENCHMARKED] * benchmarked, turn)

@@ -1,0 +1,122 @@
+"""Runs a kernel's cases under each tool that has something to see in them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from oracle.core.results import SANITIZERS, Recipe, Trial
+from oracle.engine.client import Worker, WorkerSpec
+from oracle.engine.fork_server import Lost, OurError
+from oracle.engine.sanitizer.reports import OF_BARRIERS, is_library
+from oracle.engine.sanitizer.watching import Watched, watched
+from oracle.engine.shrink import SHRINK_SECONDS, Failure, Shrinker
+from oracle.engine.verdict import CannotRun
+
+
+@dataclass
+class ToolRun:
+    """What one tool made of its cases, up to the first that failed."""
+
+    law: str
+    due: list[Recipe] = field(default_factory=list)
+    cases: int = 0
+    failure: Failure | None = None
+    problem: str | None = None  # why the others were not run
+    harmless: list[str] = field(default_factory=list)
+
+    @property
+    def tool(self) -> str:
+        return SANITIZERS[self.law]
+
+
+class Watch:
+    """The search already soils fresh memory, so only the whole form has initcheck."""
+
+    def __init__(self, spec: WorkerSpec) -> None:
+        self.spec = spec
+        self.whole = bool(spec.settings.sanitize)
+        laws = [law for law, tool in SANITIZERS.items() if self.whole or tool != "initcheck"]
+        self.tools = [ToolRun(law) for law in laws]
+        self.kernels: set[str] = set()  # those that were launched, but for the libraries'
+        self._workers: list[Worker] = []
+        self._cancelled = False
+
+    def run(self) -> None:
+        with self._noting_problems(*self.tools), self._using(Worker(self.spec)) as scout:
+            self._deal_out(scout)
+        with ThreadPoolExecutor(len(self.tools)) as threads:
+            list(threads.map(self._run_tool, [x for x in self.tools if x.due and not x.problem]))
+
+    def cancel(self) -> None:
+        """From any thread."""
+        self._cancelled = True
+        for worker in self._workers[:]:
+            worker.dismiss()
+
+    def _deal_out(self, scout: Worker) -> None:
+        """A first run shows what each case launches, and compiles that once for all the tools."""
+        if reason := scout.ask.why_not_sanitized():
+            raise CannotRun(reason)
+        taken = 0
+        for case in scout.ask.sanitizer_cases(self.whole):
+            launched = scout.extra(functools.partial(scout.ask.launched, case))
+            own = [x for x in launched or () if not is_library(x)]
+            self.kernels.update(own)
+            taken += launched != []
+            by_hand = set(own) - scout.ask.triton_kernels() if own else set()
+            for each in self.tools:
+                if launched is None or (by_hand if each.tool in OF_BARRIERS else own):
+                    each.due.append(case)
+        if not taken:
+            raise CannotRun("the kernel refused every case for the sanitizer")
+
+    def _run_tool(self, run: ToolRun) -> None:
+        with (
+            self._noting_problems(run),
+            watched(self.spec, run.tool) as worker,
+            self._using(worker),
+        ):
+            run.harmless = worker.harmless
+            for trial in (Trial(run.law, case) for case in run.due):
+                outcome = worker.run(trial)
+                run.cases += outcome.status in ("passed", "failed")
+                if outcome.status == "failed":
+                    run.failure = _shrunk(worker, Failure(outcome.pin(trial), outcome))
+                    return
+            if not run.cases:
+                raise CannotRun(f"{run.tool} judged no case: {outcome.status}")
+
+    @contextlib.contextmanager
+    def _using(self, worker: Worker) -> Iterator[Worker]:
+        self._workers.append(worker)
+        try:
+            if self._cancelled:
+                raise CannotRun("the search has ended")
+            with worker:
+                yield worker
+        finally:
+            self._workers.remove(worker)
+
+    @contextlib.contextmanager
+    def _noting_problems(self, *tools: ToolRun) -> Iterator[None]:
+        try:
+            yield
+        except (CannotRun, Lost, OurError) as error:
+            for each in tools:
+                each.problem = str(error).strip().splitlines()[-1]
+
+
+def _shrunk(worker: Watched, failure: Failure) -> Failure:
+    """Only racecheck prints so little that it can be asked again and again, for a few seconds."""
+    if failure.outcome.kind != "race" or worker.sanitizer.tool != "racecheck":
+        return failure
+    shrinker = Shrinker(worker, failure, started=time.monotonic() - 0.8 * SHRINK_SECONDS)
+    shrinker.admits = lambda trial: trial.law == failure.trial.law
+    with contextlib.suppress(CannotRun):
+        shrinker.shrink()
+    return shrinker.best
