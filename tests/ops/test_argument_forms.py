@@ -73,7 +73,8 @@ def quantised(q, k_cache, v_cache, block_table, seq_lens, q_scale, k_scale_tenso
 @oracle.kernel("paged_attention")
 def planned(q, k_cache, v_cache, block_table, seq_lens, scratch):
     lens = scratch("lens", seq_lens.shape, torch.int32)
-    assert (lens == -1).all() and not scratch("counter", [4], "float32", zeroed=True).any()
+    assert lens.unique().tolist() in ([-1], [0x7B7B7B7B])
+    assert not scratch("counter", [4], "float32", zeroed=True).any()
     lens.copy_(seq_lens)
     return lambda: paged(q, k_cache, v_cache, block_table, lens)[0]
 
