@@ -20,7 +20,7 @@ from oracle.declare import dtype_name
 from oracle.ops.attention.batch import Batch, Tokens
 from oracle.ops.attention.case import PER_HEAD, AttentionCase
 
-_SCALARS = ("scale", "softcap", "k_scale", "v_scale")
+_SCALARS = ("scale", "softcap", "k_scale", "v_scale", "output_scale")
 
 
 class Outline(NamedTuple):

@@ -56,6 +56,7 @@ def arguments(batch: Batch, waived: Collection[str] = ()) -> dict[str, object]:
         **{name: x for mask in case.masks for name, x in mask.arguments(case, packing).items()},
         "value_size": case.v_lanes,
         "softcap": case.softcap,
+        "output_scale": case.output_scale,
         **{name: _per_head(case, name) for name in PER_HEAD},
         "q_scale": case.given_scale("q_scale"),
         "q_scale_tensor": lambda: scalar(case.given_scale("q_scale")),

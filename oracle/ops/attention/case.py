@@ -47,6 +47,7 @@ class AttentionCase(PagedCase):
     alibi_slopes: tuple[float, ...] | None = None
     sinks: tuple[float, ...] | None = None
     q_scale: float | None = None  # set when q is in the cache's dtype
+    output_scale: float | None = None  # set when `out` holds e4m3 codes
     outside_window: str | None = None  # replaces the tokens that have left every window or chunk
     outside_mask: str | None = None  # replaces those that a table hides from every query
     variety: int = 0  # if set, sequences of one length take turns with this many contents
@@ -154,7 +155,7 @@ class AttentionCase(PagedCase):
         super().validate()
         require(any(new and total for new, total in self.lengths), "no query has a key")
         require_range("peak", self.peak, 0, MAX_LOGIT)
-        for name in ("k_gain", "v_gain", "scale", "softcap", "q_scale"):
+        for name in ("k_gain", "v_gain", "scale", "softcap", "q_scale", "output_scale"):
             if (value := getattr(self, name)) is not None:
                 require_range(name, value, 2.0**-100, 2.0**100)
         for name in PER_HEAD:

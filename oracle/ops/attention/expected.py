@@ -12,7 +12,7 @@ from torch import Tensor
 
 from oracle.core.compare import shares
 from oracle.core.expectations import AllOf, Expectations, Outputs, Within
-from oracle.core.formats import torch_dtype
+from oracle.core.formats import FORMATS, torch_dtype
 from oracle.core.op import Result
 from oracle.core.paged.scales import ScaledOp
 from oracle.ops.attention.batch import Batch, Tokens
@@ -26,6 +26,7 @@ from oracle.reference.dense import attention_logits, capped_and_biased, softmax_
 
 _PIECE = {"cpu": 2**17, "cuda": 2**24}  # logits, or elements of K
 _WORTH_A_GPU = 2**17
+_CODES = "float8_e4m3fn"  # of a result with an `output_scale`
 
 
 class Expected(NamedTuple):
@@ -54,8 +55,9 @@ class AttentionJudge(ScaledOp[A, Batch]):
     def results(self, inputs: Batch) -> Sequence[Result]:
         case = inputs.case
         rows, axes = (case.rows, case.q_heads), ("token", "head")
+        dtype = torch_dtype(_CODES if case.output_scale else case.dtype)
         return [
-            Result("out", (*rows, case.v_lanes), torch_dtype(case.dtype), axes=(*axes, "lane")),
+            Result("out", (*rows, case.v_lanes), dtype, axes=(*axes, "lane")),
             Result("lse", rows, torch.float32, optional=True, axes=axes),
         ]
 
@@ -76,8 +78,9 @@ class AttentionJudge(ScaledOp[A, Batch]):
         out = Within(expected.out, expected.out_bound, expected.judged)
         trends = (WithinTrend(name, each, expected.out) for name, each in expected.trends.items())
         lse, bound = expected.lse / unit, expected.lse_bound / unit
+        scale = inputs.case.output_scale
         return {
-            "out": AllOf(out, *trends),
+            "out": _as_codes(out, scale) if scale else AllOf(out, *trends),
             "lse": Within(lse, bound, expected.judged, secondary=True),
         }
 
@@ -86,10 +89,21 @@ class AttentionJudge(ScaledOp[A, Batch]):
         return {name: outputs[name][rows] for name in ("out", "lse") if name in outputs}
 
     def measure(self, inputs: Batch, outputs: Outputs) -> Mapping[str, float]:
+        if inputs.case.output_scale:
+            return {}
         derived = replace(inputs, case=inputs.case.but(probe="normal"))  # without the spread
         strict = self.expect(derived, scales_q=False)
         share = shares(outputs["out"], strict.out, strict.out_bound)[strict.judged]
         return {"share_without_rounding_q": min(float(share.max()), 1e9)} if len(share) else {}
+
+
+def _as_codes(real: Within, scale: float) -> Within:
+    """A result within its bound is divided in float32, saturated, and rounded once more."""
+    codes = FORMATS[_CODES]
+    values, bounds = real.values / scale, real.bounds / scale
+    values = values.clamp(-codes.largest, codes.largest)
+    rounding = (codes.unit + 4 * FORMATS["float32"].unit) * (values.abs() + bounds) + codes.tiny
+    return Within(values, bounds + rounding, real.judged)
 
 
 def _expected(batch: Batch, rounding: Rounding, device: str) -> Expected:

@@ -11,7 +11,7 @@ from torch import Tensor
 from oracle.core.caller import Caller, match_results
 from oracle.core.case import require
 from oracle.core.figures import Keys
-from oracle.core.formats import Precision
+from oracle.core.formats import Precision, as_float32
 from oracle.core.memory import Memory
 from oracle.core.op import SWITCH, Condition, Config, Explanation, Law, Outputs
 from oracle.core.paged.forms import FORMS, number, table_form
@@ -54,7 +54,7 @@ class PagedAttention(AttentionJudge[A]):
     case_type: type = AttentionCase
     features: tuple[str, ...] = (
         *("scale", "query_start", *_CHOSEN),
-        *("q_scale", "k_scale", "v_scale", "num_seqs"),
+        *("q_scale", "k_scale", "v_scale", "num_seqs", "output_scale"),
     )
     arguments: tuple[str, ...] = tuple(
         dict.fromkeys(
@@ -205,6 +205,9 @@ class PagedAttention(AttentionJudge[A]):
             case = generate.with_sinks(rng, case)
         if case.quantised and "q_scale" in named and (self._always_quantises_q or chance(rng, 0.5)):
             case = generate.with_quantised_q(rng, case)
+        if "output_scale" in named and chance(rng, 0.8):  # the least of these saturates
+            share = rng.choice((0.37, 0.031, 0.0043, 0.0007))
+            case = case.but(output_scale=as_float32(share * case.v_gain * case.v_scale))
         for mask in case.masks:
             case = mask.draw_last(rng, case, size)
         if case.outside_mask and "finite_unused_slots" in self.waived:  # which these are, too
@@ -269,7 +272,7 @@ class PagedAttention(AttentionJudge[A]):
         ]
         if 1 < case.num_seqs <= 6:
             sizes[2] += f" (as {', '.join(f'{new} on {total}' for new, total in case.lengths)})"
-        scalars = {"softcap": case.softcap, "scale": case.scale}
+        scalars = {"softcap": case.softcap, "scale": case.scale, "output_scale": case.output_scale}
         features = [word for mask in case.masks for word in mask.words()]
         features += [f"{name} {value:.6g}" for name, value in scalars.items() if value is not None]
         features += [name for name in PER_HEAD if getattr(case, name)]
@@ -303,10 +306,12 @@ class PagedAttention(AttentionJudge[A]):
         ]
 
     def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
-        return explain(self, violation, caller)
+        coded = violation.evidence["inputs"].case.output_scale  # too coarse to read weights from
+        return None if coded else explain(self, violation, caller)
 
     def keys_seen(self, violation: Violation, caller: Caller) -> Keys | None:
-        return keys_seen(self, violation, caller)
+        coded = violation.evidence["inputs"].case.output_scale
+        return None if coded else keys_seen(self, violation, caller)
 
     def from_arguments(
         self, arguments: Mapping[str, object], returned: object

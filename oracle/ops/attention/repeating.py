@@ -22,6 +22,7 @@ _COUNTS = ("num_seqs", "num_seqs_tensor")
 _SHARED = (
     *("scale", "causal", "window", "chunk_size", "lookback", "softcap", "alibi_slopes", "sinks"),
     *("q_scale", "q_scale_tensor", "kv_head_mapping", "dtype", "value_size", "partition_size"),
+    "output_scale",
 )
 KNOWN = {*BY_ROW, *_COUNTS, *_SHARED, *FORMS, *CACHES, *SCALE_ARGUMENTS, "scratch"}
 

@@ -14,6 +14,7 @@ _OPTIONAL = {
     "alibi_slopes": "ALiBi",
     "sinks": "sinks",
     "q_scale": "quantised queries",
+    "output_scale": "a quantised output",
     "scale": "a scale other than head^-1/2",
 }
 
