@@ -97,7 +97,9 @@ class Accepted:
         try:
             fields = typed.read_json(path, "a case")
             envelope = {key: fields.pop(key) for key in ENVELOPE if key in fields}
-            state = {key: envelope[key] for key in ("before", "repeats") if key in envelope}
+            state = {
+                key: envelope[key] for key in ("before", "repeats", "autotune") if key in envelope
+            }
             trial = {"law": envelope.get("law") or MATCHES, "case": fields}
             if "tensors" not in fields:  # a capture is not run, and only gives its conditions
                 self.trial = typed.structure(Trial, trial | state, str(path))

@@ -7,7 +7,7 @@ from collections.abc import Generator
 
 import pytest
 
-from oracle.engine.settings import FLAGS, OUT, TARGET
+from oracle.engine.settings import FLAGS, OUT, TARGET, Settings
 from oracle.pytest_plugin.items import OPTIONS, Kernels, LawTest
 from oracle.pytest_plugin.session import Collation, HardwareTests
 
@@ -26,7 +26,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for name in OPTIONS:
         (kind, flag), option = FLAGS[name], f"--oracle-{name.replace('_', '-')}"
         if kind is bool:
-            group.addoption(option, action="store_true", help=flag.help)
+            default = getattr(Settings, name)
+            group.addoption(option, action="store_true", default=default, help=flag.help)
+            if default is None:
+                off, dest = option.replace("oracle", "oracle-no"), f"oracle_{name}"
+                group.addoption(off, action="store_false", dest=dest, default=None, help=flag.help)
         else:
             group.addoption(option, type=kind, help=flag.help)
 

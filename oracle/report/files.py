@@ -107,6 +107,7 @@ def _case_text(kernel: KernelReport, finding: Finding, folder: Path) -> str:
         **trial.case,
         **({"before": trial.before} if trial.before else {}),
         **({"repeats": trial.repeats} if trial.repeats > 1 else {}),
+        **({"autotune": trial.autotune} if trial.autotune else {}),
     }
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items()]
     return "{\n" + ",\n".join(lines) + "\n}\n"
@@ -189,9 +190,10 @@ def _read_stored(path: Path) -> _Stored:
         )
     typed.check_format(fields, FORMAT, path, "a case")
     before, repeats = fields.get("before", []), fields.get("repeats", 1)
-    texts = [fields.get(key, "") for key in _TEXTS]
+    texts, autotune = [fields.get(key, "") for key in _TEXTS], fields.get("autotune", [])
     if (
-        not all(isinstance(text, str) for text in texts)
+        not isinstance(autotune, list)
+        or not all(isinstance(text, str) for text in (*texts, *autotune))
         or not isinstance(before, list)
         or not all(isinstance(case, dict) for case in before)
         or type(repeats) is not int
@@ -205,7 +207,7 @@ def _read_stored(path: Path) -> _Stored:
     file = _located(target, target_file, path.resolve())
     moved = target.endswith(".py") and file and file != _existing(target)
     spec = f"{file if moved else target}:{kernel}" if target and kernel else target
-    trial = Trial(law or MATCHES, case, before, repeats)
+    trial = Trial(law or MATCHES, case, before, repeats, autotune)
     return _Stored(SavedCase(str(path), fields["op"], trial, spec, digest), target, file, kernel)
 
 

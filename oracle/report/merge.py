@@ -53,6 +53,11 @@ def _kernel(parts: list[KernelReport]) -> KernelReport:
         planned=due if any(each.planned for each in parts) else 0,
         findings=findings,
         laws=_sums(each.laws for each in parts),
+        configurations={
+            name: sum(each.configurations.get(name, 0) for each in parts)
+            for name in _union(list(each.configurations) for each in parts)
+        },
+        notes=_union(each.notes for each in parts),
         worst_share=max(each.worst_share for each in parts),
         traits=_least(each.traits for each in parts),
         tolerates=_least(each.tolerates for each in parts),

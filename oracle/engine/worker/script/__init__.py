@@ -51,6 +51,8 @@ def standalone(
     if sum(map(len, calls.data)) > MAX_CHARACTERS:
         return None
     setting = _Setting(op, target, name, violation)
+    if trial.autotune:
+        setting.lines.insert(-1, f"pin_autotuners({trial.autotune!r})")
     ending = f"verdict(prepare, {'under_checks(test)' if _is_race(violation) else 'test'})"
     if violation is None:
         waited = re.search(r"did not return within ([\d.]+) s", headline)
@@ -65,7 +67,7 @@ def standalone(
             f'if __name__ == "__main__":\n    sys.exit({ending})\n',
         ]
     )
-    files = ["data", "calling", "running", "triton_on_cpu", *_FILES[op.options.framework]]
+    files = ["data", "calling", "running", "triton_on_cpu", "tuners", *_FILES[op.options.framework]]
     imports, definitions = link(program, files)
     notes = "\n#\n".join(map(_comment, [f"{name} ({op.name}): {headline}", *setting.notes]))
     return f"{_USAGE}\n\n{notes}\n\n{_GUARD}\n\n{imports}\n\n\n{definitions}\n\n\n{program}"

@@ -18,7 +18,7 @@ from oracle.core.laws import follower, laws_of
 from oracle.core.memory import Memory, Region
 from oracle.core.op import AnyWidth, Op
 from oracle.core.picks import Picks
-from oracle.core.results import MATCHES, REPEATED, SANITIZED, SECOND_CALL, Trial
+from oracle.core.results import MATCHES, REPEATED, SANITIZERS, SECOND_CALL, Trial
 from oracle.core.violation import Violation
 from oracle.declare import dtype_name
 from oracle.engine.worker.script import literals
@@ -32,7 +32,7 @@ _COMMON_LAWS = (
     MATCHES,
     SECOND_CALL,
     REPEATED,
-    SANITIZED,
+    *SANITIZERS,
     WHOLE_LAW,
     "stream order",
     "graph replay",
@@ -109,6 +109,8 @@ class Calls:
         fields["writes"] = {name: _region(each, memory) for name, each in memory.regions.items()}
         fields["heap"] = {} if memory.poison == POISON else {"poison": hex(memory.poison)}
         fields["heap"] |= {} if memory.leftover == POISON else {"scratch": hex(memory.leftover)}
+        own = {name: x.poison for name, x in memory.buffers.items() if x.poison != POISON}
+        fields["heap"] |= {f"around {name}": hex(poison) for name, poison in own.items()}
         if judged:
             fields["expected"] = self._expected(inputs, memory)
             fields["watch"] = self._watch(memory)

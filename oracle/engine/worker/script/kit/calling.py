@@ -27,6 +27,8 @@ def place(name, spec):
         for index, _ in old.rows:
             bits(BUFFERS[name].array)[index] = 0
     BUFFERS[name].spec = spec
+    if f"around {name}" in HEAP and not spec.lazy:
+        fill(BUFFERS[name].memory, HEAP[f"around {name}"])
     return send(spec.write(BUFFERS[name].array))
 
 
@@ -40,9 +42,12 @@ def scratch(name, shape, dtype, zeroed=False):
     if not zeroed or SCRATCH[name] is not old:
         spec.write(SCRATCH[name].array)
     if not zeroed and "scratch" in HEAP:
-        array = SCRATCH[name].array
-        bits(array)[...] = int.from_bytes(bytes([HEAP["scratch"]] * array.itemsize), "little")
+        fill(SCRATCH[name].array, HEAP["scratch"])
     return send(SCRATCH[name].array)
+
+
+def fill(array, byte):
+    bits(array)[...] = int.from_bytes(bytes([byte] * array.itemsize), "little", signed=True)
 
 
 def flattened(returned):
@@ -176,27 +181,32 @@ def agree(caller, name, *sides):
 
 
 def behind_other_work(caller, call):
-    """The inputs arrive late on the current stream, and the results are read there at once."""
+    """Calls on a stream of their own, while first the default stream and then that one is busy."""
+    own = torch.cuda.Stream()
 
-    def fire():
+    def fire(busy):
         data = [x.array for x in BUFFERS.values() if x.array.is_floating_point()]
         data = [bits(x) for x in data if math.prod(x.shape) < 2**26]
         saved = [x.clone() for x in data]
         for x in data:
             x.fill_(-1)
-        torch.cuda._sleep(20_000_000)
-        for x, contents in zip(data, saved, strict=True):
-            x.copy_(contents)
-        returned = caller.fire()
-        items = flattened(returned)
-        data += [bits(x) for x in items if isinstance(x, torch.Tensor) and x.numel() < 2**26]
-        early = [x.clone() for x in data]
+        torch.cuda.synchronize()
+        with torch.cuda.stream(busy):
+            torch.cuda._sleep(1_000_000_000)
+        with torch.cuda.stream(own):
+            for x, contents in zip(data, saved, strict=True):
+                x.copy_(contents)
+            returned = caller.fire()
+            items = flattened(returned)
+            data += [bits(x) for x in items if isinstance(x, torch.Tensor) and x.numel() < 2**26]
+            early = [x.clone() for x in data]
         torch.cuda.synchronize()
         if not all(map(torch.equal, early, data)):
             raise Failure("the results changed after the current stream had finished")
         return returned
 
-    caller.with_the_same_plan(call, fire)
+    for busy in (torch.cuda.default_stream(), own, own, own):
+        caller.with_the_same_plan(call, lambda busy=busy: fire(busy))
 
 
 def as_a_graph(caller, call):
