@@ -30,7 +30,7 @@ def _layer_norm(norm: LayerNorm) -> Values:
 
 
 PARTS = {
-    "layer_norm": Part("layer norm", _layer_norm),
+    "centred_norm": Part("layer norm", _layer_norm),
     "merge_states": Part("merge of states", _merged),
     "merge_many": Part("merge of states", _merged),
     "qk_norm": Part("QK norm", head_sizes),

@@ -33,7 +33,7 @@ NEEDS = {
         "top_k: k 2048, dtype float32",
         "cache_write: heads (128, 1), head_size 512, value_size 64, row 576",
         "rope: heads (128, 1), head_size 64, rotary_factor 1.0, interleaved",
-        "layer_norm: width 128, bias",
+        "centred_norm: width 128, bias",
         *(f"rms_norm: width {width}" for width in (7168, 1536, 512)),
     ],
     "GEMMA_4": [

@@ -17,7 +17,7 @@ from oracle.targets.triton.common import (
 _MOST_LANES = 8192  # a longer row is read in pieces
 
 
-@kernel("layer_norm", dtypes=DTYPES, promises=ROW_PROMISES)
+@kernel("centred_norm", dtypes=DTYPES, promises=ROW_PROMISES)
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, *, eps: float) -> None:
     require_shapes(x=(x, (-1, -1)))
     rows, width = x.shape

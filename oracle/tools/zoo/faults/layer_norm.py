@@ -24,7 +24,7 @@ def _padding(s: Steps) -> float:
     return 2 ** (width - 1).bit_length() / width - 1
 
 
-LAYER = Plain("layer_norm", layer_norm, "x weight bias eps", {})
+LAYER = Plain("centred_norm", layer_norm, "x weight bias eps", {})
 
 # fmt: off
 LAYER.honest("layer_norm_rounds_first", unit=lambda s: s.unit.to(s.x.dtype))

@@ -1,4 +1,4 @@
-"""The `layer_norm` op. docs/ops/norms.md derives its bound."""
+"""The `centred_norm` op, which is a layer norm. docs/ops/norms.md derives its bound."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @op(rows=Axis(batch=True, field="tokens"), width=Axis(usual=WIDTHS, field="head_size"), eps=EPS)
-def layer_norm(
+def centred_norm(
     x: Float[Tensor, "rows width"],
     weight: Float[Tensor, " width"],
     bias: Float[Tensor, " width"] | None = None,
@@ -26,10 +26,10 @@ def layer_norm(
     return norm.layer_norm(x, weight, bias, eps=eps)
 
 
-layer_norm.prepare(distinct_weights)
+centred_norm.prepare(distinct_weights)
 
 
-@layer_norm.bound
+@centred_norm.bound
 def bound(x: Tensor, weight: Tensor, eps: float, exact: Tensor, precision: Precision) -> Tensor:
     """The variance may come from two passes or from a running update."""
     u, w = max(precision.result, precision.operands).unit, precision.sums.unit
@@ -48,18 +48,18 @@ def bound(x: Tensor, weight: Tensor, eps: float, exact: Tensor, precision: Preci
     ) + 2 * precision.tiny
 
 
-@layer_norm.mistake("missing-centring", "The mean is not taken off: this is an RMS norm.")
+@centred_norm.mistake("missing-centring", "The mean is not taken off: this is an RMS norm.")
 def uncentred(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     return norm.rms_norm(x, weight, eps=eps) + (0 if bias is None else bias)
 
 
-@layer_norm.mistake("wrong-divisor", "The variance is divided by the width less 1.")
+@centred_norm.mistake("wrong-divisor", "The variance is divided by the width less 1.")
 def unbiased(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     kept = 1 - 1 / x.shape[-1]
     return norm.layer_norm(x, weight * kept**0.5, bias, eps=eps * kept)
 
 
-@layer_norm.mistake("padded-variance", "The zeros that pad a row count in its variance.")
+@centred_norm.mistake("padded-variance", "The zeros that pad a row count in its variance.")
 def padded(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
     width, mean = x.shape[-1], x.mean(-1, keepdim=True)
     padding = 2 ** (width - 1).bit_length() - width
