@@ -132,10 +132,10 @@ def _repeated(
         tokens = 512 if extreme in (None, *op.many_rows) else size.tokens
         work = size.work // (16, 4, 1)[3 * attempt // _TRIES]
         case = op.draw(rng, rng.choice(heavy), Size(tokens, work, extreme))
+        case = op.telling(rng, _in_a_small_pool(op, case))
         elements = max([1, *(math.prod(x.shape) for x in op.named_activations(case).values())])
         wanted = 2**31 if case.dtype == "float32" else 2**32
         limit = min(wanted, (op.most_copies(case) - 2) * elements)
-        case = op.telling(rng, _in_a_small_pool(op, case))
         case = case.but(repeated_past=max(limit, 0), views={})
         if limit > 0 and 2**31 % elements and not op.refusal(case):
             found[limit] = case

@@ -158,7 +158,7 @@ class PagedAttention(AttentionJudge[A]):
         return repeating.metadata(values, copies)
 
     def telling(self, rng: Random, case: A) -> A:
-        case = case.but(probe="weights", peak=3.0)
+        case = case.but(probe="weights", peak=3.0, padding_seqs=0, padding_rows=0)
         return generate.with_quantised_q(rng, case) if case.q_scale else case
 
     def moderated(self, case: A, precision: Precision) -> A:
