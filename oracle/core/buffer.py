@@ -30,6 +30,7 @@ VIEWS = {
 FAR = {"far": (2**31, 2**24), "farther": (2**32, 2**24), "far_blocks": (2**32, 2**28)}
 _BLOCK = mmap.PAGESIZE
 _MAP_NORESERVE = 0x4000
+_ROOM = 2**30
 _libc = ctypes.CDLL(None)
 
 
@@ -147,7 +148,7 @@ class SparseBuffer(Buffer):
 
     def _allocate(self, size: int, device: torch.device) -> Tensor:
         if device.type != "cpu":
-            return torch.zeros(size, dtype=torch.uint8, device=device)
+            return _leaving_room(size, device).zero_()
         try:
             memory = mmap.mmap(-1, size, self._sharing | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
         except OSError as error:
@@ -209,6 +210,16 @@ class SparseScratch(SparseBuffer):
     """It is mapped while the kernel runs, whose allowance of memory counts no shared mapping."""
 
     _sharing = mmap.MAP_SHARED
+
+
+def _leaving_room(size: int, device: torch.device) -> Tensor:
+    """Another process's kernel must not run out of memory because a pool took the last of it."""
+    memory = torch.empty(size, dtype=torch.uint8, device=device)
+    if device.type == "cuda" and size > _ROOM and torch.cuda.mem_get_info(device)[0] < _ROOM:
+        del memory
+        torch.cuda.empty_cache()
+        raise MemoryError(f"{size:,} bytes would fill the GPU")
+    return memory
 
 
 def _whole_blocks(size: int) -> int:

@@ -160,7 +160,7 @@ def shifted_exp(
 
 def exp_(x: Tensor) -> Tensor:
     """exp in place. On a CPU, torch's own takes five times as long where it underflows."""
-    return x.mul_(math.log2(math.e)).exp2_()
+    return x.mul_(math.log2(math.e)).exp2_() if x.is_cpu else x.exp_()
 
 
 def grouped_matmul(

@@ -6,10 +6,11 @@ import socket
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import venv
 from dataclasses import replace
 from pathlib import Path
-from threading import Barrier
+from threading import Barrier, Thread
 
 import pytest
 
@@ -19,6 +20,7 @@ from oracle.engine.finder import KernelFinder
 from oracle.engine.fork_server import ForkServer
 from oracle.engine.settings import Settings
 from oracle.engine.worker import hygiene
+from oracle.engine.worker.turns import shares_of
 from oracle.engine.worker_pool import in_order
 from oracle.report.digests import stale
 from oracle.report.files import read_report
@@ -237,3 +239,20 @@ def test_a_duration_is_read_as_people_write_it(text, seconds):
 def test_a_bad_flag_is_refused_by_name(flags):
     with pytest.raises(oracle.UsageError, match=next(iter(flags))):
         oracle.check(KERNELS, **flags)
+
+
+def test_a_case_that_needs_the_whole_gpu_waits_for_the_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    order = []
+
+    def alone():
+        with shares_of("gpu", 2, alone=True):
+            order.append("alone")
+
+    with shares_of("gpu", 2, alone=False):
+        with shares_of("gpu", 2, alone=False):
+            (thread := Thread(target=alone)).start()
+        thread.join(0.05)
+        order.append("shared")
+    thread.join()
+    assert order == ["shared", "alone"]

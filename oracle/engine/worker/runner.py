@@ -18,8 +18,9 @@ from oracle.core.case import Case
 from oracle.core.memory import Memory
 from oracle.core.violation import Violation
 from oracle.declare import Unsupported, UsageError
-from oracle.engine.worker.hygiene import Defaults, capped, footprint, gpu_turn, poisoned_heap
+from oracle.engine.worker.hygiene import Defaults, capped, footprint, poisoned_heap
 from oracle.engine.worker.loading import user_frames
+from oracle.engine.worker.turns import gpu_turn
 from oracle.runtimes.frameworks import Torch
 from oracle.runtimes.interpreters import Fault, OutOfBounds, watch
 
@@ -66,6 +67,7 @@ class Runner:
         self.device = framework.memory_device
         self.kept: dict[str, Buffer] = {}
         self.needs_restart = False
+        self.alone = self.took_turn = False  # of cases that take gigabytes of a GPU
         self._first_footprint = 0
         self._announce = announce
         self._defaults = defaults or Defaults()
@@ -116,7 +118,8 @@ class Runner:
     def exclusive(self, case: Case) -> AbstractContextManager[None]:
         """A pool of gigabytes takes real memory on a GPU, so the workers take turns."""
         crowded = self.device.type == "cuda" and case.gigabytes
-        return gpu_turn() if crowded else contextlib.nullcontext()
+        self.took_turn |= crowded
+        return gpu_turn(self.alone) if crowded else contextlib.nullcontext()
 
     def _blame(self, error: BaseException) -> Violation:
         trace, name = _trace(error), type(error).__name__

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import functools
+import gc
 import os
 import resource
 import socket
@@ -116,6 +117,7 @@ class Service(Questions):
         self.kernels, self.version, self._siblings = loading.load_with_siblings(target)
         self._loaded = self._sources.news()
         self._defaults = Defaults()
+        gc.freeze()  # so that a collection, as before a graph's capture, does not walk all this
         numpy = any(each.options.framework == "numpy" for each in self.kernels.values())
         return "ml_dtypes" in sys.modules or numpy
 
@@ -247,7 +249,13 @@ class Service(Questions):
         on_violation: trials.OnViolation = lambda _: None,
         plan: Plan | None = None,
     ) -> Outcome:
-        return trials.attempt(plan or self.plan, self.runner, trial, on_violation)
+        runner, plan = self.runner, plan or self.plan
+        runner.alone = runner.took_turn = False
+        outcome = trials.attempt(plan, runner, trial, on_violation)
+        if outcome.status == "out of memory" and runner.took_turn:
+            runner.alone = True
+            outcome = trials.attempt(plan, runner, trial, on_violation)
+        return outcome
 
     def _study(self, trial: Trial, look: Callable[[Violation], T | None]) -> T | None:
         """Run a trial again, and look at its failure while the evidence is in memory."""
