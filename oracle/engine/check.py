@@ -38,6 +38,9 @@ class Check(Search):
                 yield from steering.attempts(pool, self.triage.avoid())
             self._measure_waivers(pool)
 
+    def shortfall(self) -> str | None:
+        return super().shortfall() or self.configurations.conclude()
+
     def _rounds(self, pool: WorkerPool, share: list[range]) -> Attempts:
         """Each round begins when the one before it has been recorded."""
         run = functools.partial(pool.in_order, ahead=max(_BLOCKS_AHEAD, self.settings.workers))
@@ -51,6 +54,7 @@ class Check(Search):
             share = yield from self._until_a_hazard(pool, share)
         if not self.report.unexpected:
             yield from run(self._block(range(_TOP_UP), goal, extra=True) for goal in self.unmet())
+            yield from run(functools.partial(_again, each) for each in self.configurations.owed())
         yield from run(map(self._block, self.overtime(self.outline.total, self.outline.block)))
 
     def _until_a_hazard(
@@ -125,6 +129,11 @@ def _outline(worker: Worker) -> list[Outline]:
 
 def _after(index: int, share: list[range]) -> list[range]:
     return [rest for each in share if (rest := range(max(each.start, index + 1), each.stop))]
+
+
+def _again(trial: Trial, worker: Worker) -> Iterator[Attempt]:
+    history = worker.history[:]
+    yield Attempt(trial, worker.run(trial), history, extra=True)
 
 
 def _tolerance(waiver: str, avoid: list[str], worker: Worker) -> Iterator[tuple[str, bool]]:

@@ -159,6 +159,7 @@ class ForkServer:
             )
         self._control, theirs = socket.socketpair()
         self._lock = threading.Lock()
+        self.companions = contextlib.ExitStack()  # closed with it
         self.ml_dtypes = False  # it takes a second to import, so only once a target has used it
         self._log = _log_file()
         command = [*launcher, interpreter, "-P", "-u", "-c", _BOOTSTRAP, oracle.__file__]
@@ -180,13 +181,8 @@ class ForkServer:
             socket.send_fds(self._control, [request], [theirs.fileno(), log.fileno()])
         return Channel(ours, log, self._log)
 
-    def take_output(self) -> str:
-        """The start of what the launcher has printed since the last call."""
-        output = os.pread(self._log.fileno(), 2**16, 0)
-        self._log.truncate(0)
-        return output.decode(errors="replace")
-
     def close(self) -> None:
+        self.companions.close()
         self._control.close()
         self._zygote.terminate()  # heeded only while it is still importing
         self._zygote.wait()

@@ -6,14 +6,22 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from oracle.core.results import COMPILES, MATCHES, SANITIZED, KernelReport, Report, SavedCase, Trial
+from oracle.core.results import (
+    COMPILES,
+    MATCHES,
+    SANITIZERS,
+    KernelReport,
+    Report,
+    SavedCase,
+    Trial,
+)
 from oracle.declare import UsageError
 from oracle.engine.client import Worker, WorkerSpec
 from oracle.engine.debug import Debugged
 from oracle.engine.finder import FoundKernel
 from oracle.engine.listener import Listener
 from oracle.engine.run import A_REPLAY, each_kernel, session
-from oracle.engine.sanitize import run_watched, sanitized
+from oracle.engine.sanitizer.watching import watched
 from oracle.engine.search import Attempt, Attempts, Search
 from oracle.engine.settings import Settings
 from oracle.engine.targets import recorded
@@ -52,7 +60,7 @@ class Replay(Search):
             trial = replace(trial, law=COMPILES)
         elif compiles:  # a kernel that can be run is judged on such a case
             trial = replace(trial, law=MATCHES)
-        outcome = run_watched(worker, trial) if trial.law == SANITIZED else worker.run(trial)
+        outcome = worker.run(trial)
         if isinstance(worker, Debugged) and worker.service.interpreted_launches:
             self.note_mode("interpreted")
         return Attempt(trial, outcome, history, saved=True, printed=worker.printed)
@@ -97,8 +105,8 @@ def origin(saved: SavedCase) -> str:
 def worker_for(cases: Sequence[SavedCase], spec: WorkerSpec) -> AbstractContextManager[Worker]:
     if spec.settings.debug:
         return Debugged(spec)
-    watched = any(each.trial.law == SANITIZED for each in cases)
-    return sanitized(spec) if watched else Worker(spec)
+    tool = next(filter(None, (SANITIZERS.get(each.trial.law) for each in cases)), None)
+    return watched(spec, tool) if tool else Worker(spec)
 
 
 def _namesakes(kernels: list[FoundKernel], saved: SavedCase) -> list[FoundKernel]:

@@ -17,7 +17,7 @@ from oracle.engine.client import Worker
 from oracle.engine.finder import Focus, FoundKernel, KernelFinder
 from oracle.engine.fork_server import ForkServer, OurError
 from oracle.engine.listener import Listener
-from oracle.engine.sanitize import sanitize
+from oracle.engine.sanitizer import beside_the_search
 from oracle.engine.settings import Settings
 from oracle.engine.side_by_side import InTurn, side_by_side
 from oracle.engine.verdict import CannotRun, give
@@ -73,10 +73,8 @@ def search_all(
 def search(kernel: FoundKernel, listener: Listener, seconds: float = 0) -> None:
     """After its plan, the search goes on until `seconds` have passed."""
     spec = kernel.runnable
-    with Worker(spec) as worker:
+    with beside_the_search(spec, kernel.report, listener), Worker(spec) as worker:
         Check(worker, kernel.report, listener, seconds).run()
-    if spec.settings.sanitize and spec.settings.leads and kernel.report.cases:
-        sanitize(spec, kernel.report, listener)
 
 
 def new_report(settings: Settings, scope: str | None = None) -> Report:

@@ -18,6 +18,7 @@ from oracle.engine.listener import Listener
 from oracle.engine.messages import Outline
 from oracle.engine.shrink import Failure
 from oracle.engine.triage import MAX_FINDINGS, TooSlow, Triage
+from oracle.engine.tuning import Configurations
 from oracle.engine.verdict import COMPILED_ONLY, NO_HARDWARE, CannotRun, tally, told_anything
 
 MAX_LOSSES = {"crash": 60, "hang": 12}
@@ -62,6 +63,7 @@ class Search(ABC):
         self.listener = listener
         self.settings = worker.spec.settings
         self.outline = Outline()
+        self.configurations = Configurations(report)
         self.losses = dict.fromkeys(MAX_LOSSES, 0)
         self._started = time.monotonic()
         self._deadline = self._started + seconds
@@ -201,6 +203,7 @@ class Search(ABC):
         self._reached.update(x for x in outcome.reached if not attempt.extra or x == attempt.goal)
         report.reached = [goal for goal in self.outline.goals if goal in self._reached]
         report.not_reached = [goal for goal in self.outline.goals if goal not in self._reached]
+        self.configurations.record(attempt.trial, outcome)
         if not attempt.extra:
             refusal = [outcome.message] if outcome.status == "refused" else []
             self._count_refusals([*attempt.replaced, *refusal])
@@ -222,7 +225,7 @@ class Search(ABC):
         if outcome.kind in self.losses:
             self.losses[outcome.kind] += 1
         seconds = round(time.monotonic() - self._started, 2)
-        failure = Failure(attempt.trial, outcome)
+        failure = Failure(outcome.pin(attempt.trial), outcome)
         if attempt.saved:
             finding = self.triage.consider_saved(failure)
         else:

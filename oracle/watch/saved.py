@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from oracle.core.results import SANITIZED, Mode, Outcome, SavedCase, Trial
+from oracle.core.results import SANITIZERS, Mode, Outcome, SavedCase, Trial
 from oracle.declare import UsageError
 from oracle.engine.finder import FoundKernel
 from oracle.engine.listener import Listener
@@ -24,8 +24,8 @@ def rerun(
     spec = kernel.runnable
     spec = replace(spec, interpreted=spec.on_cpu and mode == "interpreted")
     cases = [SavedCase("", str(kernel.report.op), trial) for trial in trials]
-    for watched in (False, True):
-        some = [each for each in cases if (each.trial.law == SANITIZED) == watched]
+    for tool in (None, *SANITIZERS.values()):
+        some = [each for each in cases if SANITIZERS.get(each.trial.law) == tool]
         with contextlib.suppress(UsageError, CannotRun), worker_for(some, spec) as worker:
             replay = Replay(some, worker, kernel.report, Listener())
             for saved in some:

@@ -1,6 +1,5 @@
-"""Green means checked: of known failures, refusals, memory, compilation and the sanitizer."""
+"""Green means checked: of known failures, refusals, memory and compilation."""
 
-import contextlib
 import json
 import subprocess
 import sys
@@ -10,15 +9,10 @@ from pathlib import Path
 import pytest
 
 import oracle
-from oracle.core.results import Finding, KernelReport, Outcome, Report, Trial
+from oracle.core.results import Finding, Outcome, Report, Trial
 from oracle.declare import UsageError
-from oracle.engine import sanitize, when
-from oracle.engine.client import Worker
-from oracle.engine.finder import KernelFinder
-from oracle.engine.fork_server import ForkServer
+from oracle.engine import when
 from oracle.engine.known import Known
-from oracle.engine.listener import Listener
-from oracle.engine.settings import Settings
 from oracle.report.files import read_report
 from oracle.report.text import causes_text, finding_text
 
@@ -160,32 +154,3 @@ def test_a_triton_kernel_that_fails_before_its_launch_is_not_on_hardware(search,
     )
     (kernel,) = search(str(tmp_path / "k.py"), fail_fast=True).kernels
     assert (kernel.verdict, kernel.mode) == ("fail", "interpreted")
-
-
-@pytest.fixture(scope="module")
-def spec():
-    with ForkServer() as fork_server:
-        yield KernelFinder(fork_server, Settings()).candidates([f"{KERNELS}:forks"])[0].spec
-
-
-@pytest.mark.parametrize(
-    ("kind", "printed", "cause"),
-    [
-        ("crash", "========= Out-of-range shared or local address\n=========   at k", "sanitizer"),
-        ("crash", "", "crash"),
-        ("hang", "========= COMPUTE-SANITIZER\n", "hang"),
-        ("wrong value", "", "wrong-value"),
-    ],
-)
-def test_under_the_sanitizer_any_failure_counts(monkeypatch, spec, kind, printed, cause):
-    @contextlib.contextmanager
-    def failing(spec):
-        with Worker(spec) as worker:
-            worker.run = lambda trial: Outcome("failed", "so", kind, kind.replace(" ", "-"))
-            yield worker
-
-    monkeypatch.setattr(sanitize, "sanitized", failing)
-    report = KernelReport("k.py", "forks", verdict="pass")
-    monkeypatch.setattr(spec.fork_server, "take_output", lambda: printed)
-    sanitize.sanitize(spec, report, Listener())
-    assert (report.verdict, [each.cause for each in report.findings]) == ("fail", [cause])

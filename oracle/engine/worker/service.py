@@ -16,23 +16,20 @@ from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from random import Random
-from types import SimpleNamespace
 from typing import TypeVar
-
-import torch
 
 from oracle.core import registry
 from oracle.core.caller import Caller
 from oracle.core.case import Case
 from oracle.core.op import Op
 from oracle.core.picture import picture
-from oracle.core.results import Outcome, Recipe, Trial
+from oracle.core.results import SANITIZERS, Outcome, Recipe, Trial
 from oracle.core.violation import Violation
 from oracle.declare import COLLECTIVES, Kernel, Unsupported, UsageError
 from oracle.engine import messages
 from oracle.engine.messages import Calling, Cause, Contents, Environment, Inspected, Outline, Send
 from oracle.engine.targets import IN_WORKER, Target
-from oracle.engine.worker import loading, neighbours, reading, redeclared, script, trials
+from oracle.engine.worker import loading, neighbours, reading, redeclared, sanitized, script, trials
 from oracle.engine.worker.hygiene import (
     Defaults,
     flush_c_streams,
@@ -45,7 +42,7 @@ from oracle.engine.worker.plan import Plan, Planner
 from oracle.engine.worker.questions import Questions
 from oracle.engine.worker.runner import Interpreted, Runner
 from oracle.engine.worker.sources import Sources
-from oracle.runtimes import compiled, interpreters, paths
+from oracle.runtimes import card, compiled, interpreters, paths
 from oracle.runtimes.frameworks import FRAMEWORKS, Torch, has_accelerator
 from oracle.runtimes.hooks import after_import
 from oracle.runtimes.triton_hash import hash_every_constant
@@ -148,13 +145,23 @@ class Service(Questions):
         )
         return op, self._runners[-1]
 
-    def read_out_of_bounds(self) -> None:
-        """A planted error, which a sanitizer that works must report."""
-        small = torch.zeros(64, dtype=torch.uint8, device="cuda")
-        larger = {"shape": (96,), "typestr": "|u1", "data": (small.data_ptr(), False), "version": 2}
-        alias = SimpleNamespace(__cuda_array_interface__=larger)
-        with contextlib.suppress(RuntimeError):
-            torch.as_tensor(alias, device="cuda").add(1).cpu()
+    def why_not_sanitized(self) -> str | None:
+        if SANITIZERS.keys().isdisjoint(self.plan.laws):
+            return "only kernels that take torch's tensors run under compute-sanitizer"
+        return card.unreachable()
+
+    def sanitizer_cases(self, whole: bool) -> list[Recipe]:
+        return [case.to_json() for case in sanitized.cases(self.plan, whole)]
+
+    def launched(self, case: Recipe) -> list[str] | None:
+        """The GPU's kernels that a call launches: none if it is refused, and None if unknown."""
+        return sanitized.launched(lambda law: self.run(Trial(law, case)))
+
+    def triton_kernels(self) -> set[str]:
+        return sanitized.triton_kernels()
+
+    def plant(self, tool: str) -> None:
+        card.plant(tool)
 
     def outline(self) -> Outline:
         op, plan = self.op, self.plan
