@@ -6,12 +6,16 @@ import json
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from oracle.core.results import Finding, When, slug
+from oracle.core.results import Finding, Recipe, When, slug
+from oracle.engine.causes import NARROW, clues_to, own_cause
 from oracle.engine.client import Worker
+from oracle.engine.clues import Clues
 from oracle.engine.known import is_broad
-from oracle.engine.messages import Cause, Stage
+from oracle.engine.messages import Cause, Feature, Stage
+from oracle.engine.needs import by_design, is_telling, refute
 from oracle.engine.shrink import REPEATS, Failure, Shrinker
 from oracle.engine.unsteady import (
+    PREVIOUS_CALL,
     RACE,
     UNINITIALISED,
     is_steady,
@@ -28,38 +32,80 @@ _SMALLER = (Stage.ITEMS, Stage.SIZES)
 def diagnose(shrinker: Shrinker, first: Failure | None = None) -> Finding:
     """The shrinker's best failure, with its cause as far as trials can show it.
 
-    `first` is the failure that it was shrunk from.
+    `first` is the failure that it was shrunk from. If there is one, a case that shows the same
+    fault with fewer conditions may take its place.
     """
     worker, failure = shrinker.worker, shrinker.best
     seen = variation(worker, failure, closely=not is_steady(failure.trial))
     unsteady = unsteady_cause(worker, failure, seen)
     if unsteady and unsteady.id in (RACE, UNINITIALISED):
         return _by_luck(worker, failure, unsteady)
-    finding, needs = failure.described(worker), shrinker.needs()
+    needs = shrinker.needs()
+    _start_anew(shrinker)
+    cause, clues = unsteady or own_cause(worker, failure), Clues()
+    if not cause and seen and seen.follows_memory:
+        cause = uninitialised(seen)
+    for need in [] if unsteady else needs:
+        if other := first and refute(shrinker, first, need, cause):
+            if {each.name for each in other.needs()} < {each.name for each in needs}:
+                return diagnose(other, first)
+            needs = [each for each in needs if each != need]
+    if not cause:
+        clues = clues_to(
+            worker, failure, first or failure, accounts=not any(map(is_telling, needs))
+        )
+    finding = failure.described(worker)
     finding.needs = [each.name for each in needs]
-    finding.hazards = [each.name for each in needs if each.waiver]
     finding.cause = slug(finding.symptom, *finding.needs)
-    # Narrow arithmetic shows with or without a feature, and its waiver would only hide this one.
-    whole = None if needs else first or failure
-    fresh_memory = uninitialised(seen) if seen and seen.follows_memory else None
-    if cause := unsteady or cause_of(shrinker, whole) or fresh_memory:
+    if cause := cause or clues.cause:
         _name(finding, cause)
-    if finding.kind not in ("crash", "hang", "exception"):
-        if shrinker.fresh:
-            worker.reset()
-        finding.picture = worker.extra(lambda: worker.ask.picture(failure.trial))
     if needs:
-        sentence = f"It fails only with {_listed([each.phrase for each in needs], 'and')}."
-        if finding.explained or finding.kind != "wrong value":
-            finding.details.append(sentence)
-        else:
-            finding.headline, finding.details = sentence, [finding.headline]
+        _blame(finding, shrinker, needs, cause)
+    if not cause or (cause.details and cause.id != NARROW):  # a general account of a part
+        finding.details += filter(None, (clues.where, clues.doubt))
+    _add_surroundings(finding, shrinker)
+    return finding
+
+
+def _start_anew(shrinker: Shrinker) -> None:
+    if shrinker.fresh:
+        shrinker.worker.reset()
+
+
+def _blame(
+    finding: Finding, shrinker: Shrinker, needs: Sequence[Feature], cause: Cause | None
+) -> None:
+    """Say what the failure needs. A hazard gives it its id, unless the cause says more."""
+    phrases = _listed([each.phrase for each in needs], "and")
+    if cause and cause.id in (NARROW, UNINITIALISED):  # they show here or there by chance
+        finding.details.append(f"This case passes without {phrases}.")
+        return
+    if cause or finding.kind != "wrong value":
+        finding.details.append(f"It fails only with {phrases}.")
+    else:
+        finding.headline, finding.details = f"It fails only with {phrases}.", [finding.headline]
+    if cause and cause.id == PREVIOUS_CALL:  # the case passes alone, with any hazard that it has
+        return
+    hazards = [each for each in needs if each.waiver]
+    waivable = [each for each in hazards if by_design(shrinker, each, cause)]
+    finding.hazards = [each.name for each in (waivable if cause or waivable else hazards)]
     if finding.hazards:
         finding.cause = slug(finding.hazards[0])
+    elif not cause and (telling := next(filter(is_telling, needs), None)):
+        finding.cause = slug(telling.name)
+    if waivable:
         finding.kind = "hazard" if finding.kind == "wrong value" else finding.kind
-        finding.remedy = _waiver([each.waiver for each in needs if each.waiver])
+        finding.remedy = _waiver([each.waiver for each in waivable if each.waiver])
+
+
+def _add_surroundings(finding: Finding, shrinker: Shrinker) -> None:
+    """The picture, the nearest cases that pass, and the conditions for a known failure."""
+    worker, trial = shrinker.worker, shrinker.best.trial
+    if finding.kind not in ("crash", "hang", "exception"):
+        _start_anew(shrinker)
+        finding.picture = worker.extra(lambda: worker.ask.picture(trial))
     if finding.kind != "hang":
-        nearby = worker.ask.nearby(failure.trial.case)
+        nearby = worker.ask.nearby(trial.case)
         if passing := [phrase for phrase, case in nearby.items() if shrinker.passes(case)]:
             finding.details.append(f"It passes with {_listed(passing, 'or')}.")
         if not finding.remedy and not finding.explained:
@@ -67,7 +113,6 @@ def diagnose(shrinker: Shrinker, first: Failure | None = None) -> Finding:
     if is_broad(finding.cause) and shrinker.can_try:
         conditions = _conditions(shrinker, finding.needs)
         finding.when = conditions if shrinker.can_try else None  # time may have run out on the way
-    return finding
 
 
 def unrepeatable(worker: Worker, failure: Failure) -> Finding:
@@ -96,26 +141,6 @@ def _by_luck(worker: Worker, failure: Failure, cause: Cause) -> Finding:
         finding.trial = replace(failure.trial, repeats=max(failure.trial.repeats, REPEATS))
     finding.picture = worker.extra(lambda: worker.ask.picture(finding.trial))
     return finding
-
-
-def cause_of(shrinker: Shrinker, first: Failure | None) -> Cause | None:
-    """The op's own explanation, or else coarser arithmetic, if that covers `first` too."""
-    worker, failure = shrinker.worker, shrinker.best
-    if failure.outcome.kind in ("crash", "hang"):
-        return None
-    if shrinker.fresh:
-        worker.reset()
-    if own := worker.explain(failure.trial, failure.outcome):
-        return own._replace(id=slug(own.id))
-    if not first or failure.outcome.symptom != "wrong-value":
-        return None
-    trials = [failure.trial, *([first.trial] if first.trial != failure.trial else [])]
-    if not (numerics := worker.extra(lambda: worker.ask.coarser(trials))):
-        return None
-    line = f"numerics={json.dumps(numerics)}"
-    detail = f"It passes under {line}. A small mistake in the formula could do so too."
-    headline = "The error is that of arithmetic that is narrower than declared."
-    return Cause("narrow-arithmetic", headline, [detail], line)
 
 
 def _conditions(shrinker: Shrinker, needs: Collection[str]) -> When:
@@ -160,9 +185,18 @@ def _narrower_sizes(shrinker: Shrinker) -> str | None:
         if option and not isinstance(case[axis], list) and (raises or uneven):
             passing = [value for value, other in variants if shrinker.passes(other)]
             powers = [value for value, _ in variants if _is_power_of_two(value)]
-            if passing and (raises or passing == powers):
+            if passing and (raises or passing == powers) and _settled(shrinker, variants, passing):
                 return f"{option}={json.dumps(passing)}"
     return None
+
+
+def _settled(
+    shrinker: Shrinker, variants: list[tuple[object, Recipe]], passing: list[object]
+) -> bool:
+    """Whether larger cases are spared too, at the first of the sizes that would be declared."""
+    worker, case = shrinker.worker, next(case for value, case in variants if value in passing)
+    others = worker.extra(lambda: worker.ask.typical(case)) or []
+    return not any(shrinker.fails(shrinker.with_case(each)) for each in others)
 
 
 def _is_power_of_two(size: object) -> bool:

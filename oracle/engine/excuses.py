@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from oracle.core.results import Finding, KernelReport, Outcome, Signature, Trial
+from oracle.core.results import Finding, KernelReport, Outcome, Signature, Trial, slug
 from oracle.declare import UsageError
 from oracle.engine import when
+from oracle.engine.causes import NARROW, clues_to, coarser, own_cause
 from oracle.engine.client import Worker
-from oracle.engine.diagnose import cause_of
 from oracle.engine.known import Accepted
+from oracle.engine.messages import Cause
+from oracle.engine.needs import GARBAGE
 from oracle.engine.shrink import Failure, Shrinker
 from oracle.engine.unsteady import INTERMITTENT, PREVIOUS_CALL, RACE, UNINITIALISED, variation
 
@@ -101,10 +103,7 @@ class Excuses:
         features = self._features(first.trial) if self._claims else set()
         for claim in self._claims:
             entry = claim.entry
-            named = (
-                _includes(entry.cause, finding.cause)
-                or entry.needs(first.outcome, features) is not None
-            )
+            named = self._names(entry, finding, first, features)
             if named and self._admits(claim, first, features):
                 claim.forms.append(finding)
                 claim.confirmed |= when.traits(finding.trial.case, finding.needs)
@@ -112,6 +111,18 @@ class Excuses:
         if any(claim.entry.cause == finding.cause for claim in self._claims):
             finding.details.append("A known failure has this cause, but does not describe this.")
         return finding
+
+    def _names(self, entry: Accepted, finding: Finding, first: Failure, features: set[str]) -> bool:
+        """An entry's cause may also say less than the finding's does."""
+        if _includes(entry.cause, finding.cause) or entry.cause in map(slug, finding.needs):
+            return True
+        if entry.cause == NARROW and not finding.explained and finding.symptom == "wrong-value":
+            # Whoever listed it has decided what the search leaves in doubt.
+            finding.explained = bool(
+                coarser(self.worker, replace(first, trial=finding.trial), first)
+            )
+            return finding.explained
+        return entry.needs(first.outcome, features) is not None
 
     def _accept(self, claim: _Claim, finding: Finding) -> Finding:
         entry = claim.entry
@@ -140,17 +151,35 @@ class Excuses:
         """Whether the entry's explanation holds of this very case. A smaller one would not do."""
         if claim.entry.broad or not any(each.explained for each in claim.forms):
             return True
-        if any(each.hazards for each in claim.forms):  # that it needs the hazard is the cause
-            return True
-        if claim.entry.cause == "narrow-arithmetic":  # on a long case the bound need not tell
+        if any(claim.entry.cause in map(slug, each.needs) for each in claim.forms):
+            return True  # that it needs the hazard is the cause
+        if claim.entry.cause == NARROW:  # on a long case the bound need not tell
             trials = [claim.forms[0].trial, failure.trial]
             if self.worker.extra(lambda: self.worker.ask.coarser(trials)):
                 return True
         if claim.entry.cause in (RACE, UNINITIALISED) and (seen := variation(self.worker, failure)):
             rare = not any(seen.wrong)  # it has just failed, and now passes
             return seen.varies or rare if claim.entry.cause == RACE else seen.follows_memory
-        cause = cause_of(Shrinker(self.worker, failure), failure)
+        cause = own_cause(self.worker, failure)
+        if not cause and any(each.needs for each in claim.forms):
+            cause = self._cause_with_plainer_values(failure)
+        if not cause:
+            first = replace(failure, trial=claim.forms[0].trial)
+            cause = clues_to(self.worker, failure, first).cause
         return cause is not None and cause.id == claim.entry.cause
+
+    def _cause_with_plainer_values(self, failure: Failure) -> Cause | None:
+        """Extreme values, or NaN in what a known fault reads, can leave no account that fits.
+
+        The sizes and features stay, so a second fault that turns on those spoils this one too.
+        """
+        worker, shrinker = self.worker, Shrinker(self.worker, failure)
+        stale = [x.name for x in worker.ask.conditions(failure.trial.case) if x.waiver in GARBAGE]
+        finite = shrinker.with_case(worker.ask.strip(failure.trial.case, stale))
+        if stale and shrinker.fails(finite):
+            shrinker.best = Failure(finite, shrinker.outcome(finite))
+        shrinker.simplify_values()
+        return None if shrinker.best is failure else own_cause(worker, shrinker.best)
 
     def _without(self, failure: Failure, needs: list[str]) -> Failure | None:
         """The failure that is left without these features."""

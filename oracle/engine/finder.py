@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -19,6 +19,7 @@ from oracle.engine.search import mode_of
 from oracle.engine.settings import Settings
 from oracle.engine.targets import Target, ours, resolve
 from oracle.engine.verdict import NO_HARDWARE, give
+from oracle.engine.worker_pool import in_threads
 from oracle.runtimes.stand_ins.device import HINT
 
 if TYPE_CHECKING:
@@ -95,9 +96,10 @@ class KernelFinder:
         """The kernels of these targets. No target means those of ours that run here."""
         op = self.settings.op
         if groups := list(map(resolve, targets)):
-            found = [kernel for group in groups for kernel in self._of_group(group)]
+            loaded = iter(self._of_each([target for group in groups for target in group]))
+            found = [kernel for group in groups for kernel in self._of_group(group, loaded)]
         else:
-            built_in = [self._of(target) for target in ours()]
+            built_in = self._of_each(ours())
             running = [x for group in filter(self._runs, built_in) for x in group if x.spec]
             found = running or [each for group in built_in for each in group]
         unique = {
@@ -119,8 +121,15 @@ class KernelFinder:
             return bool(spec)
         return preview(spec)[1] != [COMPILES]
 
-    def _of_group(self, group: list[Target]) -> list[FoundKernel]:
-        found = [kernel for target in group for kernel in self._of(target)]
+    def _of_each(self, targets: list[Target]) -> list[list[FoundKernel]]:
+        """Several at once, since a target takes seconds to load."""
+        _ = self.environment
+        return in_threads(self._of, targets, self.settings.workers)
+
+    def _of_group(
+        self, group: list[Target], loaded: Iterator[list[FoundKernel]]
+    ) -> list[FoundKernel]:
+        found = [kernel for _ in group for kernel in next(loaded)]
         if group[0].may_be_empty and not group[0].name:
             _list_folder(group, found)
         reason = "no file in its folder has such a kernel; decorate one with @oracle.kernel(OP)"

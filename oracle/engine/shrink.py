@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from oracle.core.results import MATCHES, SECOND_CALL, Finding, Outcome, Recipe, Trial
+from oracle.core.results import AFTER_A_CALL, MATCHES, SECOND_CALL, Finding, Outcome, Recipe, Trial
 from oracle.engine.client import Worker
 from oracle.engine.messages import Feature, Move, Stage
 
@@ -46,6 +46,7 @@ class Shrinker:
         self.fresh = fresh
         self.admits: Callable[[Trial], bool] = lambda trial: True
         self._outcomes: dict[str, Outcome] = {}
+        self._left: set[str] = set()  # taking out one condition may bring back another
         self._attempts = 200 if fresh else 1500
         self._losses = dict(_LOSSES)
         self.started = started or time.monotonic()
@@ -61,7 +62,7 @@ class Shrinker:
         return not self.costly or time.monotonic() < self.started + COSTLY_SECONDS
 
     def outcome(self, trial: Trial) -> Outcome:
-        key = json.dumps(vars(trial), sort_keys=True)
+        key = _key(trial)
         if key not in self._outcomes:
             if not self.can_try:
                 return Outcome("refused", "there is no time to try it")
@@ -99,6 +100,10 @@ class Shrinker:
         """Only take out what the failure does not need."""
         self._shrink(up_to=Stage.PLAINER)
 
+    def simplify_values(self) -> None:
+        """Keep the sizes and the conditions."""
+        self._follow(Move(Stage.PLAINER))
+
     def shrink(self) -> None:
         self._shrink(up_to=Stage.OTHER_VALUES)
         for index in range(len(self.best.trial.before)):
@@ -118,10 +123,11 @@ class Shrinker:
                 gained = start is not self.best
                 if move.stage > up_to or (move.stage == Stage.OTHER_VALUES and gained):
                     break
-                while self._adopt_first(
-                    map(self.with_case, self._simpler(self.best.trial.case, move))
-                ):
-                    pass
+                self._follow(move)
+
+    def _follow(self, move: Move) -> None:
+        while self._adopt_first(map(self.with_case, self._simpler(self.best.trial.case, move))):
+            pass
 
     def _shrink_earlier(self, index: int) -> None:
         def with_earlier(case: Recipe) -> Trial:
@@ -147,10 +153,25 @@ class Shrinker:
         for trial in trials:
             if self.spent:
                 return False
-            if self.fails(trial) and self.admits(trial):
+            if _key(trial) not in self._left and self.fails(trial) and self.admits(trial):
+                self._left.add(_key(self.best.trial))
                 self.best = Failure(trial, self.outcome(trial))
                 return True
         return False
+
+
+def _key(trial: Trial) -> str:
+    return json.dumps(vars(trial), sort_keys=True)
+
+
+def on_its_own(worker: Worker, failure: Failure) -> Failure:
+    """The call that failed in a law of several, if it needs none of those before it."""
+    trial = failure.trial
+    if trial.law not in AFTER_A_CALL or failure.outcome.kind in ("crash", "hang"):
+        return failure
+    case = worker.extra(lambda: worker.ask.culprit(trial))
+    worker.reset()
+    return (case and afresh(worker, Trial(MATCHES, case), failure.outcome.symptom)) or failure
 
 
 def afresh(worker: Worker, trial: Trial, symptom: str) -> Failure | None:

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from oracle.core.results import (
+    AFTER_A_CALL,
     LEAKS,
-    SECOND_CALL,
     Finding,
     KernelReport,
     Recipe,
@@ -21,7 +21,7 @@ from oracle.declare import UsageError
 from oracle.engine.client import Worker
 from oracle.engine.diagnose import diagnose, unrepeatable
 from oracle.engine.excuses import Excuses
-from oracle.engine.shrink import REPEATS, Failure, Shrinker, afresh, reproduce
+from oracle.engine.shrink import REPEATS, Failure, Shrinker, afresh, on_its_own, reproduce
 from oracle.engine.unsteady import INTERMITTENT, PREVIOUS_CALL, RACE
 
 MAX_FINDINGS = 10
@@ -102,7 +102,7 @@ class Triage:
         if debugging or failure.outcome.symptom in ("sanitizer", LEAKS):  # no further call is made
             finding = failure.described(worker)
         else:
-            stateful = bool(trial.before) or trial.law == SECOND_CALL
+            stateful = bool(trial.before) or trial.law in AFTER_A_CALL
             finding = diagnose(Shrinker(worker, failure, fresh=stateful))
         if not debugging:
             list(self.excuses.try_saved())
@@ -156,11 +156,13 @@ class Triage:
     def _investigate(
         self, failure: Failure, history: list[Recipe], needs: frozenset[str]
     ) -> Finding:
+        failure = on_its_own(self.worker, failure)
         if failure.outcome.symptom == LEAKS:  # twice the calls, so that a replay runs out too
             failure = replace(failure, trial=replace(failure.trial, before=history * 2))
             finding = failure.described(self.worker)
         elif repeatable := reproduce(self.worker, failure, history):
-            finding = diagnose(self._smallest(*repeatable, needs), failure)
+            first = None if self.excuses.is_saved(failure.trial) else failure
+            finding = diagnose(self._smallest(*repeatable, needs), first)
         else:
             finding = unrepeatable(self.worker, failure)
         finding.script = _script(self.worker, finding)
@@ -197,7 +199,7 @@ class Triage:
     def _file(self, finding: Finding, first: Failure, needs: frozenset[str]) -> Finding | None:
         twin = self.excuses.adopt(finding, first)
         if not twin.known:
-            twin = next((each for each in self._new if each.covers(finding)), finding)
+            twin = next((each for each in self._new if _one_fault(each, finding)), finding)
             for key in {needs or frozenset(finding.needs), frozenset(finding.needs)}:
                 self._by_needs.setdefault((finding.signature, key), twin)
         if twin is finding:
@@ -212,6 +214,12 @@ class Triage:
     def _spend(self, step: str, amount: int = 1) -> bool:
         self._left[step] -= amount
         return self._left[step] >= 0
+
+
+def _one_fault(old: Finding, new: Finding) -> bool:
+    """One stride that is used for two arguments is a hazard of each, with the same account."""
+    same_account = old.explained and new.explained and old.headline == new.headline
+    return old.covers(new) or (same_account and bool(old.hazards and new.hazards))
 
 
 def _same_exception(finding: Finding, failure: Failure) -> bool:

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from oracle.core.results import MATCHES, REPEATED, SECOND_CALL, Trial
+from oracle.core.results import (
+    AFTER_A_CALL,
+    MATCHES,
+    OTHER_DTYPE,
+    OTHER_LAYOUT,
+    REPEATED,
+    SECOND_CALL,
+    Trial,
+)
 from oracle.engine.client import Worker
 from oracle.engine.clues import Variation
 from oracle.engine.messages import Cause
@@ -14,12 +22,17 @@ RACE, UNINITIALISED = "race", "uninitialised-memory"
 INTERMITTENT, PREVIOUS_CALL = "intermittent", "previous-call"
 # Rounds of three calls, and the seconds that they may take.
 _GLANCE, _STUDY = (6, 0.5), (20, 3.0)
+_DIFFERENCES = {
+    SECOND_CALL: " with other contents",
+    OTHER_LAYOUT: " with other strides",
+    OTHER_DTYPE: " in another dtype",
+}
 _FEWEST_IN_A_ROW = 5  # wrong calls after right ones, to tell kept state from bad luck
 
 
 def is_steady(trial: Trial) -> bool:
     """Whether it shows its failure in one call."""
-    return trial.law not in (SECOND_CALL, REPEATED) and not trial.before and trial.repeats == 1
+    return trial.law not in (*AFTER_A_CALL, REPEATED) and not trial.before and trial.repeats == 1
 
 
 def variation(worker: Worker, failure: Failure, *, closely: bool = False) -> Variation | None:
@@ -104,6 +117,6 @@ def _kept_state(worker: Worker, trial: Trial) -> Cause:
         earlier = f"a call on {worker.ask.describe(trial.before[-1])}"
         earlier += f", the last of {len(trial.before)}" if len(trial.before) > 1 else ""
     else:
-        earlier = "a call of the same shapes" + " with other contents" * (trial.law == SECOND_CALL)
+        earlier = f"a call of the same shapes{_DIFFERENCES.get(trial.law, '')}"
     headline = "The result depends on the previous call: the kernel keeps state."
     return Cause(PREVIOUS_CALL, headline, [f"It fails after {earlier}."])

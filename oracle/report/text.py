@@ -19,6 +19,7 @@ STATUS = {
 }
 _NEED = {True: " (no case needed it)", False: " (needed)", None: ""}
 _TRACE_LINES = 24
+_BRANCHES = 4
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -100,6 +101,9 @@ def verdict_text(kernel: KernelReport) -> str:
         "Not checked": unchecked,
         "Not applicable": kernel.not_applicable,
         "Untested": kernel.untested,
+        "Aimed at": list(map(str, sorted(kernel.constants))),
+        "Rare paths, given more cases": kernel.rare_paths,
+        "Branches not seen taken": [] if kernel.findings else _untaken(kernel),
         "Not reached": [] if kernel.findings else _grouped(kernel.not_reached),
     }
     if kernel.cases:
@@ -142,6 +146,12 @@ def _taken(kernel: KernelReport, finding: Finding) -> str:
 
 def _where(kernel: KernelReport) -> str:
     return f"{kernel.mode}: {kernel.device}" if kernel.mode else ""
+
+
+def _untaken(kernel: KernelReport) -> list[str]:
+    lines = [line for line, taken in kernel.branches.items() if not taken]
+    more = len(lines) - _BRANCHES
+    return lines[:_BRANCHES] + [f"and {more} more"] * (more > 0)
 
 
 def _grouped(goals: list[str]) -> list[str]:

@@ -5,7 +5,7 @@ import os
 import torch
 
 import oracle
-from tests.support import norm
+from tests.support import norm, paged
 
 rms_norm = oracle.kernel("rms_norm", device="cpu", dtypes=["bfloat16"], head_sizes=[32, 48, 64])
 few_calls = oracle.kernel("tpu_max_seqs")
@@ -85,6 +85,12 @@ def talks(max_model_len, page_size):
 @rms_norm
 def sums_coarsely(x, weight, eps):
     """Off by about one rounding of bfloat16 too many, in a way that no account describes."""
+    luck = (x.view(torch.int16).long() * 40503 >> 3) % 3 - 1
+    return (norm(x.float(), weight, eps) * (1 + luck * 2**-7)).to(x.dtype)
+
+
+@rms_norm
+def is_slightly_off(x, weight, eps):
     lanes = torch.arange(x.shape[1]) % 3 - 1
     return (norm(x.float(), weight, eps) * (1 + lanes * 2**-7)).to(x.dtype)
 
@@ -93,3 +99,12 @@ def sums_coarsely(x, weight, eps):
 def one_assert(q, k, q_weight, k_weight):
     assert q.is_contiguous() and k.is_contiguous(), (q.stride(), k.stride())
     return norm(q, q_weight, 1e-6), norm(k, k_weight, 1e-6)
+
+
+@oracle.kernel(
+    "paged_attention", device="cpu", dtypes=["bfloat16"], head_sizes=[256], page_sizes=[16]
+)
+def floors_its_products(q, k_cache, v_cache, block_table, seq_lens, scale):
+    """A small scale makes q.k large, but the fault does not need one."""
+    out, lse = paged(q, k_cache, v_cache, block_table, seq_lens, scale=scale)
+    return (out * (lse / scale > -5e4)[..., None]).to(q.dtype)

@@ -135,6 +135,12 @@ def test_an_error_within_coarser_numerics_gets_that_remedy(check):
     assert (finding.cause, finding.remedy) == ("narrow-arithmetic", 'numerics={"sums": "bfloat16"}')
 
 
+def test_a_small_mistake_is_offered_no_numerics_that_would_hide_it(check):
+    finding = check("is_slightly_off", fail_fast=True).findings[0]
+    assert (finding.cause, finding.remedy) == ("wrong-value", None)
+    assert "does not change at random" in " ".join(finding.details)
+
+
 def test_a_replay_shows_prints_and_debug_stops_at_a_breakpoint(check, tmp_path, capsys):
     case = tmp_path / "talks" / check("talks").findings[0].case_file
     words = f"length {json.loads(case.read_text())['max_model_len']}"

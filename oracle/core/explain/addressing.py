@@ -5,20 +5,24 @@ from __future__ import annotations
 import contextlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from random import Random
 from typing import Any
 
 from torch import Tensor
 
-from oracle.core.buffer import span, view_strides
+from oracle.core.buffer import VIEWS, span, view_strides
 from oracle.core.explain.diagnosis import Diagnosis
 from oracle.core.formats import bits
 from oracle.core.op import Condition, Explanation
 from oracle.core.paged.op import PagedOp
 from oracle.core.paged.placement import place
 from oracle.core.paged.pool import cache_names, cache_shape
+from oracle.core.sizes import Size
+from oracle.core.views import in_pairs
 from oracle.core.violation import Violation
 from oracle.declare import Unsupported
 
+_DRAWS = 40  # to learn which arguments can be views
 _PLACES = ("strided_", "uneven_", "big_pool", "high_pages")
 
 
@@ -42,7 +46,30 @@ def misaddressed(diagnosis: Diagnosis, condition: Condition) -> Explanation | No
     gone = [name for name in stated if name not in passing]
     singly = [{n: view for n, view in stated.items() if n != name} for name in gone if gone[1:]]
     layouts = [] if diagnosis.case.huge else [passing, *singly]
+    if layouts and condition.name.startswith("strided_") and (one := _borrowed(diagnosis, gone)):
+        return one
     return next(filter(None, (_ignored_stride(diagnosis, views) for views in layouts)), None)
+
+
+def _borrowed(diagnosis: Diagnosis, own: Sequence[str]) -> Explanation | None:
+    """A view fails by itself, and passes once another argument has the same gaps."""
+    op, case = diagnosis.op, diagnosis.case
+    draws = (op.generate(Random(n), op.config(case), Size(2, 2**10)) for n in range(_DRAWS))
+    taken = {pair for each in draws for pair in each.views.items()}
+    for view in ("padded", "fused"):
+        groups = in_pairs(sorted(name for name, each in taken if each == view))
+        ours = next((group for group in groups if set(group) & set(own)), [])
+        alone = dict.fromkeys(ours, view)
+        if len(groups) < 2 or not ours or diagnosis.passes(case.but(views=alone)) is not False:
+            continue
+        for group in groups:
+            both = case.but(views=alone | dict.fromkeys(group, view))
+            if group != ours and diagnosis.passes(both):
+                a, b = sorted([ours[0], group[0]])
+                detail = f"It passes when both are given as {VIEWS[view]}, and not if one is."
+                headline = f"One stride is used for both {a} and {b}."
+                return Explanation("ignored-stride", headline, (detail,))
+    return None
 
 
 def _ignored_stride(diagnosis: Diagnosis, actual: dict[str, str]) -> Explanation | None:

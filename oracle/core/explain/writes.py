@@ -45,10 +45,7 @@ def unwritten(diagnosis: Diagnosis) -> Explanation | None:
     if before is None or (bits(before) == -1).all():
         left = _still_marked(diagnosis, launch, diagnosis.first.outputs[name])
     else:  # it works in place
-        again = diagnosis.call(diagnosis.build(diagnosis.case.but(seed=diagnosis.case.seed + 1)))
-        left = (
-            wrong if all(_unchanged(diagnosis, call) for call in (diagnosis.first, again)) else None
-        )
+        left = wrong if _stays_unchanged(diagnosis) else None
     if left is None:
         return None
     headline = f"{'' if left.all() else 'Part of '}{name} is not written."
@@ -87,6 +84,19 @@ class _ZeroedScratch(Memory):
         if not zeroed:
             bits(tensor).zero_()
         return tensor
+
+
+def _stays_unchanged(diagnosis: Diagnosis) -> bool:
+    """A turn by position 0 changes nothing either, so it is also tried at other positions."""
+    case = diagnosis.case
+    again = diagnosis.call(diagnosis.build(case.but(seed=case.seed + 1)))
+    if not all(_unchanged(diagnosis, call) for call in (diagnosis.first, again)):
+        return False
+    if "max_position" not in vars(case):
+        return True
+    moved = case.but(order="random", max_position=max(case.max_position, 40))
+    calls = (diagnosis.call(diagnosis.build(moved.but(seed=case.seed + n))) for n in (2, 3))
+    return all(_unchanged(diagnosis, call) for call in calls if call and call.wrong)
 
 
 def _unchanged(diagnosis: Diagnosis, call: Call | None) -> bool:

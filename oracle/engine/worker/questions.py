@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import TypeVar
 
 from oracle.core import registry
 from oracle.core.buffer import VIEWS
 from oracle.core.case import Case, digest, tensors_in
 from oracle.core.op import OPTIONS, Op
-from oracle.core.results import Recipe, SavedCase
-from oracle.engine.clues import Variation
+from oracle.core.results import Recipe, SavedCase, Trial
+from oracle.core.sizes import Size
+from oracle.engine.clues import Clues, Variation
 from oracle.engine.messages import Choice, Feature, Move
-from oracle.engine.worker import neighbours, variation
+from oracle.engine.worker import kin, neighbours, study, variation
 from oracle.engine.worker.runner import Runner, out_of_memory
 
 T = TypeVar("T")
+_KIN = 6  # drawn cases on which a claim is tested
 _SMALL_BYTES = 2**20
 
 
 class Questions:
-    """The requests of a `Service` that need only its op. Only `variation` calls the kernel."""
+    """The requests of a `Service` that need no plan. A few call the kernel, to study a failure."""
 
     op: Op
     runner: Runner
+    interpreted_launches: int
 
     def validate(self, case: Recipe) -> None:
         self._case(case)
@@ -73,6 +77,46 @@ class Questions:
             return None
         return sum(each.nbytes for each in tensors_in(inputs)) <= _SMALL_BYTES
 
+    def like(self, case: Recipe, other: Recipe) -> Recipe | None:
+        """`other` without the features and hazards that the case lacks."""
+        found = kin.like(self.op, self._case(case), self._case(other))
+        return found.to_json() if found else None
+
+    def bolder(self, case: Recipe, origin: Recipe, need: str | None) -> list[Recipe]:
+        """Cases with larger values or sizes. Given a `need`, they may have any other feature."""
+        op, parsed = self.op, self._case(case)
+
+        def bare(others: Iterable[Case]) -> Iterator[Case]:
+            if need:
+                return filter(None, (kin.without(op, parsed, each, need) for each in others))
+            return filter(None, (kin.like(op, parsed, each) for each in others))
+
+        drawn = [*islice(bare(kin.draws(op, parsed, self._small)), _KIN)]
+        found = [*bare(kin.louder(op, parsed, drawn)), *drawn, *bare([self._case(origin)])]
+        return [each.to_json() for each in found]
+
+    def typical(self, case: Recipe) -> list[Recipe]:
+        """Cases with the same conditions, as a search would draw them."""
+        drawn = kin.typical(self.op, self._case(case), self._small)
+        return [each.to_json() for each in islice(drawn, _KIN)]
+
+    def clues(self, case: Recipe, origin: Recipe, accounts: bool) -> Clues:
+        """`origin` is the case that it was shrunk from. Without `accounts`, only the facts."""
+        parsed, first = self._case(case), self._case(origin)
+        larger = None if first == parsed or first.huge else kin.like(self.op, parsed, first)
+        drawn = islice(kin.typical(self.op, parsed, self._small), _KIN - 2)
+        return study.clues(
+            self.op, self.runner, parsed, [*filter(None, [larger]), *drawn], accounts
+        )
+
+    def culprit(self, trial: Trial) -> Recipe | None:
+        """The case of the call at which a law of several calls fails."""
+        found = study.culprit(self.op, self.runner, trial.law, self._case(trial.case))
+        return found.to_json() if found else None
+
+    def scatters(self, case: Recipe) -> bool | None:
+        return study.scatters(self.op, self.runner, self._case(case))
+
     def variation(self, case: Recipe, rounds: int, seconds: float) -> Variation | None:
         return variation.measure(self.op, self.runner, self._case(case), rounds, seconds)
 
@@ -84,6 +128,10 @@ class Questions:
         op = registry.unbound(saved.op)
         *_, case = map(op.parse, (*saved.trial.before, saved.trial.case))
         return _digest(op, case) if saved.digest else ""
+
+    @property
+    def _small(self) -> Sequence[Size]:
+        return kin.SMALL_IF_INTERPRETED if self.interpreted_launches else kin.SMALL
 
     def _case(self, recipe: Recipe) -> Case:
         return self.op.parse(recipe)

@@ -37,7 +37,7 @@ def exposing(
         return list(alignment.measuring(plan.op, early))
 
     def pairs() -> Iterator[tuple[Case, Case | None]]:
-        for index in range(_DRAWS):
+        for index in list(plan.far)[:4] if waiver == "small_tensors" else range(_DRAWS):
             case = neighbours.stripped(
                 plan.op, plan.case(index % plan.total, index // plan.total), avoid
             )

@@ -10,10 +10,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from oracle.core.compare import shares
 from oracle.core.explain import Call, Diagnosis, agreed, complaint, redeclared, survivors
 from oracle.core.op import Explanation
 from oracle.spec.case import Tensors
 
+_MANY_BOUNDS = 8
 _FLOAT32_EXP = 80  # exp of anything smaller, times a value, is a normal float32
 
 
@@ -60,9 +62,18 @@ def _weights(diagnosis: Diagnosis, calls: list[Call]) -> Explanation | None:
         out = {"out": call.outputs["out"]}
         outs.append(replace(call, outputs=out, violation=complaint(diagnosis.op, call.inputs, out)))
     if not any(call.wrong for call in outs):
-        return Explanation("lse-value", "The output is right, and the LSE is not.")
+        words = Explanation("lse-value", "The output is right, and the LSE is not.")
+        return words if any(map(_far_off, calls)) else None
     hypotheses = [diagnosis.changed(*each) for each in _mistakes(calls[0].inputs)]
     return agreed(survivors(hypotheses, outs))
+
+
+def _far_off(call: Call) -> bool:
+    """A small error of the LSE may come from a weight that is too small to show in the output."""
+    evidence = call.violation.evidence if call.violation else {}
+    if "comparison" not in evidence:
+        return False
+    return bool(shares(*evidence["comparison"])[evidence["wrong"]].max() > _MANY_BOUNDS)
 
 
 def _mistakes(states: Tensors) -> Iterator[tuple[Explanation, Callable[[Tensors], Tensors]]]:

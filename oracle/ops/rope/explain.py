@@ -72,6 +72,8 @@ def _hypotheses(diagnosis: Diagnosis) -> Iterator[Hypothesis[Call]]:
     yield hypothesis("ignored-positions", "The positions are taken to be consecutive.", run)
     earlier = _placed(lambda positions: positions - 1)
     yield hypothesis("wrong-position", "Each token turns as the position before it.", earlier)
+    later = _placed(lambda positions: positions + 1)
+    yield hypothesis("wrong-position", "Each token turns as the position after it.", later)
     if isinstance(diagnosis.case, RopeCase) and diagnosis.case.sections:
         yield from (hypothesis(*each) for each in _of_three_axes(diagnosis.case))
 

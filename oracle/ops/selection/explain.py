@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from oracle.core.explain import Call, Diagnosis, complaint, redeclared
 from oracle.core.op import Explanation, Op
+from oracle.core.stream import Stream
 from oracle.declare import dtype_name
 from oracle.ops.selection.scores import from_ranks, ranks_of
 from oracle.spec.case import Tensors
+from oracle.spec.op import DefinedOp
 
 Change = Callable[[Tensors], Tensors]
 _MALFORMED = {
@@ -29,18 +32,58 @@ def wrong_picks(diagnosis: Diagnosis) -> Explanation | None:
     if not diagnosis.first:
         return None
     case, op = diagnosis.case, diagnosis.op
-    longer = [(2 * n + case.sizes["k"] + 41, start) for n, start in case.batch[:2] * 2]
+    longer = [
+        (2 * n + case.sizes["k"] + 41, start and start + 37) for n, start in case.batch[:2] * 2
+    ]
     wide = case.with_batch(longer, 3).but(exponents=(0, 0))
     others = [wide.but(probe=probe) for probe in ("normal", "crowded", "tied", "subnormal")]
     calls = diagnosis.calls([case.but(seed=case.seed + 1)], others)
-    # A choice may be right by chance, so only wrong ones test a hypothesis.
-    calls = [call for call in calls if call.wrong]
+    calls += filter(
+        None, [diagnosis.call(_without_garbage(diagnosis.build(others[0])), alike=False)]
+    )
+    # A choice may be right by chance, so right ones test a hypothesis only if nothing else can.
+    every, calls = calls, [call for call in calls if call.wrong]
+    tests = every if all(call.alike for call in calls) else calls
     for explanation, judge, change in _hypotheses(op, calls[0].inputs):
         diagnosis.check_budget()
-        if not any(complaint(judge, change(call.inputs), call.outputs) for call in calls):
-            return explanation
+        crowded = explanation.cause.startswith("crowded")  # which has a test of its own
+        if not any(
+            complaint(judge, change(x.inputs), x.outputs) for x in (calls if crowded else tests)
+        ):
+            return None if crowded and not _right_when_apart(diagnosis) else explanation
     flaw = diagnosis.violation.evidence["flaw"]
-    return _absolute(op, calls) or _MALFORMED.get(flaw) or _cut_short(op, calls)
+    return (
+        _absolute(op, calls) or _wrapped(op, calls) or _MALFORMED.get(flaw) or _cut_short(op, calls)
+    )
+
+
+def _without_garbage(inputs: Tensors | None) -> Tensors | None:
+    """Garbage outside a row's span wins wherever it is read, and so does not tell where."""
+    if not inputs:
+        return None
+    scores = inputs.tensors["scores"]
+    return inputs.having(scores=Stream("scores").normal(*scores.shape).to(scores.dtype))
+
+
+def _right_when_apart(diagnosis: Diagnosis) -> bool:
+    """Whether the same picks are found once their scores are far above all others."""
+    inputs, op = diagnosis.inputs, cast(DefinedOp, diagnosis.op)
+    picks, scores = op.evaluate(inputs).results["out"].long(), inputs.tensors["scores"]
+    row, column = (picks >= 0).nonzero().T
+    apart = torch.full_like(scores, -1)
+    apart[row, picks[row, column] + _starts(inputs)[row]] = 1
+    again = diagnosis.call(inputs.having(scores=apart))
+    return not (again and again.wrong)
+
+
+def _wrapped(op: Op, calls: list[Call]) -> Explanation | None:
+    """Some picks lie 2^16 before one that they should be, and the rest are right."""
+    for call in (each for each in calls if each.alike):  # longer rows have ties
+        got, right = call.outputs["out"], cast(DefinedOp, op).evaluate(call.inputs).results["out"]
+        low = (x.long().remainder(2**16).sort(1).values for x in (right, got))
+        if right.max() < 2**15 or not torch.equal(*low):
+            return None
+    return Explanation("wrapped-offset", "The indices are kept in 16 bits.")
 
 
 def _hypotheses(op: Op, inputs: Tensors) -> Iterator[tuple[Explanation, Op, Change]]:

@@ -52,6 +52,9 @@ def _hypothesis(study: Study) -> Explanation | None:
     if found := numbers.lse_base(study):
         return found
     if survivors := study.survivors([*wrong_keys(study.query), *wrong_formulas(study.query)]):
+        masks = [each for each in survivors if each.cause in ("missed-key", "extra-key")]
+        if masks and _needs_a_bias(study):
+            survivors = [each for each in survivors if each not in masks]
         return agreed(survivors)
     wrong = [each for each in study.observations if each.wrong]
     return (
@@ -70,7 +73,8 @@ def _needs_a_bias(study: Study) -> bool:
     """A wrong bias can silence a key as a mask would, but not once the slopes are nearly 0."""
     case = study.query.case
     flat = tuple(slope * 2.0**-30 for slope in case.alibi_slopes or ())
-    return bool(flat and study.diagnosis.passes(case.but(alibi_slopes=flat)))
+    level = case.but(alibi_slopes=flat or None)
+    return bool(flat) and all(map(study.diagnosis.passes, (level, level.but(probe="census"))))
 
 
 def _ignored_count(study: Study) -> Explanation | None:

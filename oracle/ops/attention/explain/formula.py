@@ -137,8 +137,14 @@ def _alibi(query: Query) -> Iterator[tuple[str, str, Change]]:
         origin.format("the first new token"): lambda x, b: b - b[x.past],
         origin.format("the key after the query"): lambda x, b: b - x.slope,
         origin.format("the query's index among the new tokens"): lambda x, b: b - b[x.index],
+        "The positions of the ALiBi bias wrap at 16 bits.": _short_positions,
     }.items():
         yield "misordered-alibi", headline, bias(change)
+
+
+def _short_positions(query: Query, bias: Tensor) -> Tensor:
+    keys = torch.arange(query.keys).short().double()
+    return query.slope * (keys - keys[query.position])
 
 
 def _sinks(query: Query) -> Iterator[tuple[str, str, Change]]:

@@ -52,11 +52,12 @@ def overflow(study: Study) -> Explanation | None:
     """The output is no number, or all 0, and the same call at an ordinary size is right."""
     query, passes = study.query, study.diagnosis.passes
     case, terms = query.case, query.terms
-    if query.got.isfinite().all():
-        masked = case.peak > _PAST_EXP and passes(case.but(peak=_PAST_EXP))
-        if query.got[: case.v_lanes].any() or masked:
-            return None
     products = terms.products[terms.seen]
+    if query.got.isfinite().all():
+        if query.got[: case.v_lanes].any():
+            return None
+        if case.peak > _PAST_EXP and passes(case.but(peak=_PAST_EXP)):
+            return _floor(float(products.max())) if terms.seen.all() else None
     sizes = {
         "peak": f"scale q.k runs from {float(products.min()):.5g} to {float(products.max()):.5g}",
         "k_gain": f"K reaches {float(terms.k.abs().max()):.3g}",
@@ -73,6 +74,13 @@ def overflow(study: Study) -> Explanation | None:
         )
         return Explanation("overflow", "The exponential of the sink overflows.", (detail,))
     return None
+
+
+def _floor(top: float) -> Explanation | None:
+    """No key is masked, and the logits pass well beyond the range of exp."""
+    headline = "Logits far below 0 give an output of 0, as if a finite number stood for -inf."
+    detail = f"Here the largest scale q.k is {top:.5g}. The same pattern passes near {_PAST_EXP:g}."
+    return Explanation("overflow", headline, (detail,)) if top < -_PAST_EXP else None
 
 
 def fitted_scale(study: Study) -> Explanation | None:

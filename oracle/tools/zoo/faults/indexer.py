@@ -61,5 +61,5 @@ INDEXER.fault("indexer_scales_taken_as_dense", kind.STRIDE, "strided ignored-str
     k_scale_cache=lambda s: dense(s.k_scale_cache))
 INDEXER.fault("indexer_offset_int32", kind.OVERFLOW, "big-pool", 1,
     page=lambda s: (wrap(s.page * s.k_cache.stride(0), 32) // s.k_cache.stride(0)).clamp(min=0))
-INDEXER.fault("indexer_second_split_restarts", kind.EDGE, "",
+INDEXER.fault("indexer_second_split_restarts", kind.EDGE, "wrong-index",
     position=lambda s: s.position % 2048)

@@ -1,0 +1,80 @@
+"""Tests what a shrunk failure seems to need on other cases, before a feature takes the blame."""
+
+from __future__ import annotations
+
+import re
+
+from oracle.core.results import Trial
+from oracle.engine.causes import own_cause
+from oracle.engine.messages import Cause, Feature
+from oracle.engine.shrink import Failure, Shrinker, afresh
+
+# These move the data and leave its values, so no other values could fail without them.
+PLACES = (
+    "dense_inputs",
+    "same_kv_strides",
+    "packed_heads",
+    "small_pool",
+    "small_tensors",
+    "aligned_rows",
+)
+GARBAGE = ("finite_unused_slots", "finite_outside_window")
+# That a failure needs one of these says what is wrong, though no `assumes` waives them.
+_TELLING = re.compile(r".*_dtype|idle_._scale|large_leftovers")
+# These leave out a part of the op, and with it any mistake in that part. Each is offered for the
+# causes that a kernel shows if it was never meant to do that part.
+_UNSUPPORTED = {
+    "no_prefix": (
+        *("misordered-causal", "missed-key", "extra-key", "wrong-page", "wrong-slot"),
+        *("ignored-state", "ignored-position", "stray-write", "unwritten-output"),
+    ),
+    "open_prefix": ("extra-key", "ignored-mask"),
+    "causal_mask": ("missed-key", "ignored-mask"),
+}
+
+
+def is_telling(need: Feature) -> bool:
+    """Whether it is about how the inputs are handed over, and not about what is computed."""
+    return need.waiver in (*PLACES, *GARBAGE) or bool(_TELLING.fullmatch(need.name))
+
+
+def refute(shrinker: Shrinker, first: Failure, need: Feature, own: Cause | None) -> Shrinker | None:
+    """The same fault without the need, shrunk. `own` is its op's account of the fault.
+
+    Without an account, a failure with other features could well be another fault.
+    """
+    worker, bare = shrinker.worker, need.without
+    if not bare or need.waiver in PLACES or not shrinker.can_try:
+        return None
+    cases = worker.extra(lambda: worker.ask.bolder(bare, first.trial.case, own and need.name))
+    trials = map(shrinker.with_case, cases or ())
+    if not (trial := next((x for x in trials if shrinker.fails(x) and shrinker.admits(x)), None)):
+        return None
+    other = _shrunk(shrinker, Failure(trial, shrinker.outcome(trial)), need.name)
+    theirs = own_cause(worker, other.best)
+    same = (theirs and theirs.id) == (own and own.id)
+    return other if same and afresh(worker, other.best.trial, other.best.outcome.symptom) else None
+
+
+def _shrunk(earlier: Shrinker, failure: Failure, refuted: str) -> Shrinker:
+    worker = earlier.worker
+
+    def admits(trial: Trial) -> bool:
+        conditions = (each.name for each in worker.ask.conditions(trial.case))
+        return refuted not in conditions and earlier.admits(trial)
+
+    shrinker = Shrinker(worker, failure, started=earlier.started if earlier.costly else None)
+    shrinker.admits = admits
+    shrinker.shrink()
+    return shrinker
+
+
+def by_design(shrinker: Shrinker, hazard: Feature, cause: Cause | None) -> bool:
+    """Whether the hazard may be one that the kernel was not written for, and not a fault's door."""
+    if hazard.waiver not in _UNSUPPORTED:
+        return True
+    if cause and cause.id not in _UNSUPPORTED[hazard.waiver]:
+        return False
+    worker, case = shrinker.worker, shrinker.best.trial.case
+    others = worker.extra(lambda: worker.ask.typical(case)) or []
+    return 3 * sum(map(shrinker.passes, others)) <= 2 * len(others)
