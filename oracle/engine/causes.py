@@ -25,12 +25,12 @@ def clues_to(worker: Worker, failure: Failure, first: Failure, *, accounts: bool
     """For a failure that its op cannot explain. `first` is the one that it was shrunk from."""
     if failure.outcome.symptom != "wrong-value":
         return Clues()
-    case = failure.trial.case
-    found = worker.extra(lambda: worker.ask.clues(case, first.trial.case, accounts)) or Clues()
+    trial = failure.trial
+    found = worker.extra(lambda: worker.ask.clues(trial, first.trial.case, accounts)) or Clues()
     if found.cause or not accounts or not (numerics := coarser(worker, failure, first)):
         return found
     line = f"numerics={json.dumps(numerics)}"
-    if not worker.extra(lambda: worker.ask.scatters(case)):
+    if not worker.extra(lambda: worker.ask.scatters(trial)):
         doubt = (
             f"It would pass under {line}, but its error does not change at random with the"
             " inputs, as a rounding's does: look for a small mistake, or a sum that stalls."

@@ -14,6 +14,7 @@ from oracle.engine.known import is_broad
 from oracle.engine.messages import Cause, Feature, Stage
 from oracle.engine.needs import by_design, is_telling, refute
 from oracle.engine.shrink import REPEATS, Failure, Shrinker
+from oracle.engine.tuning import blame
 from oracle.engine.unsteady import (
     PREVIOUS_CALL,
     RACE,
@@ -60,10 +61,11 @@ def diagnose(shrinker: Shrinker, first: Failure | None = None) -> Finding:
     if cause := cause or clues.cause:
         _name(finding, cause)
     if needs:
-        _blame(finding, shrinker, needs, cause)
+        _add_needs(finding, shrinker, needs, cause)
     if not cause or (cause.details and cause.id != NARROW):  # a general account of a part
         finding.details += filter(None, (clues.where, clues.doubt))
     _add_surroundings(finding, shrinker)
+    blame(shrinker, finding)
     return finding
 
 
@@ -72,7 +74,7 @@ def _start_anew(shrinker: Shrinker) -> None:
         shrinker.worker.reset()
 
 
-def _blame(
+def _add_needs(
     finding: Finding, shrinker: Shrinker, needs: Sequence[Feature], cause: Cause | None
 ) -> None:
     """Say what the failure needs. A hazard gives it its id, unless the cause says more."""

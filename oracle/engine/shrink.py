@@ -8,11 +8,22 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from oracle.core.results import AFTER_A_CALL, MATCHES, SECOND_CALL, Finding, Outcome, Recipe, Trial
+from oracle.core.results import (
+    AFTER_A_CALL,
+    MATCHES,
+    OTHER_STREAM,
+    SECOND_CALL,
+    STREAM_ORDER,
+    Finding,
+    Outcome,
+    Recipe,
+    Trial,
+)
 from oracle.engine.client import Worker
 from oracle.engine.messages import Feature, Move, Stage
 
 REPEATS = 300
+GLANCE = 6, 0.5  # rounds of three calls for a first look at whether results vary, and seconds
 HANG_TIMEOUT = 2.0  # seconds; a hang that is found so is confirmed at the full timeout
 _LOSSES = {"hang": 8, "crash": 60}  # attempts that may cost a worker
 _FEW_REPEATS = 24  # enough to shrink a race that is not rare
@@ -171,7 +182,8 @@ def on_its_own(worker: Worker, failure: Failure) -> Failure:
         return failure
     case = worker.extra(lambda: worker.ask.culprit(trial))
     worker.reset()
-    return (case and afresh(worker, Trial(MATCHES, case), failure.outcome.symptom)) or failure
+    alone = case and afresh(worker, replace(trial, law=MATCHES, case=case), failure.outcome.symptom)
+    return alone or failure
 
 
 def afresh(worker: Worker, trial: Trial, symptom: str) -> Failure | None:
@@ -187,10 +199,14 @@ def reproduce(worker: Worker, seen: Failure, history: list[Recipe]) -> tuple[Fai
     trial, symptom = seen.trial, seen.outcome.symptom
     if seen.outcome.kind == "hang":
         return seen, False
+    if gated := _on_the_wrong_stream(worker, seen):
+        return gated, False
     first = afresh(worker, trial, symptom)
     again = 1 if seen.outcome.kind == "crash" else 3  # each crash costs a process
     if first and all(worker.run(trial).symptom == symptom for _ in range(again)):
         return first, False
+    if not first and _follows_memory(worker, seen):  # no earlier call need be sought for that
+        return None
     second = None if first else afresh(worker, replace(trial, law=SECOND_CALL), symptom)
     if second and afresh(worker, second.trial, symptom):
         return second, True
@@ -201,15 +217,32 @@ def reproduce(worker: Worker, seen: Failure, history: list[Recipe]) -> tuple[Fai
         return rare, all(worker.run(rare.trial).symptom != symptom for _ in range(2))
     if first:
         return first, True
+    deadline = time.monotonic() + COSTLY_SECONDS
     for before in (history[-1:], history[:1], history[-8:], history[-400:]) if history else ():
         if later := afresh(worker, replace(trial, before=before), symptom):
-            return _fewest_before(worker, later), True
+            return _fewest_before(worker, later, deadline), True
     return None
 
 
-def _fewest_before(worker: Worker, failure: Failure) -> Failure:
+def _follows_memory(worker: Worker, failure: Failure) -> bool:
+    if failure.outcome.kind != "wrong value":
+        return False
+    seen = worker.extra(lambda: worker.ask.variation(failure.trial, *GLANCE))
+    return bool(seen and seen.follows_memory)
+
+
+def _on_the_wrong_stream(worker: Worker, seen: Failure) -> Failure | None:
+    """Such a kernel fails under any law by bad luck, and under "stream order" by design."""
+    if seen.outcome.kind != "wrong value" or worker.spec.on_cpu:
+        return None
+    trial = replace(seen.trial, law=STREAM_ORDER)
+    outcome = seen.outcome if trial == seen.trial else worker.run(trial)
+    return Failure(trial, outcome) if outcome.symptom == OTHER_STREAM else None
+
+
+def _fewest_before(worker: Worker, failure: Failure, deadline: float) -> Failure:
     """Halve the earlier calls while one half is enough."""
-    while len(before := failure.trial.before) > 1:
+    while len(before := failure.trial.before) > 1 and time.monotonic() < deadline:
         halves = (before[len(before) // 2 :], before[: len(before) // 2])
         tries = (
             afresh(worker, replace(failure.trial, before=h), failure.outcome.symptom)

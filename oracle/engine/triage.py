@@ -10,6 +10,7 @@ from dataclasses import replace
 from oracle.core.results import (
     AFTER_A_CALL,
     LEAKS,
+    SANITIZERS,
     Finding,
     KernelReport,
     Recipe,
@@ -99,7 +100,7 @@ class Triage:
         """As `consider`, for a case that was shrunk before it was saved."""
         worker, trial = self.worker, failure.trial
         debugging = worker.spec.settings.debug
-        if debugging or failure.outcome.symptom in ("sanitizer", LEAKS):  # no further call is made
+        if debugging or trial.law in SANITIZERS or failure.outcome.symptom == LEAKS:
             finding = failure.described(worker)
         else:
             stateful = bool(trial.before) or trial.law in AFTER_A_CALL

@@ -16,12 +16,11 @@ from oracle.core.results import (
 from oracle.engine.client import Worker
 from oracle.engine.clues import Variation
 from oracle.engine.messages import Cause
-from oracle.engine.shrink import Failure, afresh
+from oracle.engine.shrink import GLANCE, Failure, afresh
 
 RACE, UNINITIALISED = "race", "uninitialised-memory"
 INTERMITTENT, PREVIOUS_CALL = "intermittent", "previous-call"
-# Rounds of three calls, and the seconds that they may take.
-_GLANCE, _STUDY = (6, 0.5), (20, 3.0)
+_STUDY = 20, 3.0  # as GLANCE, for a close look
 _DIFFERENCES = {
     SECOND_CALL: " with other contents",
     OTHER_LAYOUT: " with other strides",
@@ -41,8 +40,8 @@ def variation(worker: Worker, failure: Failure, *, closely: bool = False) -> Var
         return None
     if closely:
         worker.reset()
-    limits = _STUDY if closely else _GLANCE
-    seen = worker.extra(lambda: worker.ask.variation(failure.trial.case, *limits))
+    limits = _STUDY if closely else GLANCE
+    seen = worker.extra(lambda: worker.ask.variation(failure.trial, *limits))
     if closely:  # the calls may have left state behind
         worker.reset()
     return seen

@@ -8,7 +8,7 @@ import textwrap
 from pathlib import Path
 
 from oracle.core.layers import in_short
-from oracle.core.results import Finding, KernelReport, Report
+from oracle.core.results import SANITIZERS, Finding, KernelReport, Report
 
 STATUS = {
     "pass": "PASS",
@@ -33,6 +33,7 @@ def finding_text(kernel: KernelReport, finding: Finding, out: Path | None = None
         *([f"Smallest case: {finding.smallest}"] if finding.smallest else []),
     ]
     lines += finding.details
+    lines += [f"Autotune: {', '.join(finding.trial.autotune)}"] if finding.trial.autotune else []
     lines += [f"| {line}" for line in finding.traceback.splitlines()[-_TRACE_LINES:]]
     if finding.remedy:
         lines.append(f"If that is by design, declare it: {finding.remedy}")
@@ -93,7 +94,13 @@ def verdict_text(kernel: KernelReport) -> str:
             else []
         ),
     ]
+    unchecked += [f"{law} (its control never held)" for law, n in kernel.laws.items() if not n]
+    watched = [f"{x} {kernel.laws[law]}" for law, x in SANITIZERS.items() if law in kernel.laws]
+    tuned = sum(map(bool, kernel.configurations.values()))
     notes = {
+        "Cases under compute-sanitizer": watched,
+        "Autotune": [f"{tuned} of {len(kernel.configurations)} configurations judged"]
+        * (tuned > 0),
         "Judge": [kernel.judge] if kernel.judge else [],
         "Traits": traits,
         "Waived": [name + _NEED[kernel.tolerates.get(name)] for name in kernel.waived],
@@ -108,6 +115,7 @@ def verdict_text(kernel: KernelReport) -> str:
     }
     if kernel.cases:
         lines += [f"{label}: {', '.join(items)}" for label, items in notes.items() if items]
+        lines += [f"Note: {note}" for note in kernel.notes]
     return _block(title, lines)
 
 

@@ -47,8 +47,8 @@ class GeneralStudy:
 
     def explanation(self) -> Explanation | None:
         """A small case fits nearly anything, so some call of other sizes must be wrong too."""
-        if found := self._overflow():
-            return found
+        if overflow := self._overflow():
+            return overflow
         if all(call.alike for call in self.wrong) or not self.right(self.calls[0]):
             return None
         if value := whereabouts.common_value(self.wrong):

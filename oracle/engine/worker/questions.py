@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TypeVar
+
+import torch
 
 from oracle.core import registry
 from oracle.core.buffer import VIEWS
@@ -16,6 +19,7 @@ from oracle.engine.clues import Clues, Variation
 from oracle.engine.messages import Choice, Feature, Move
 from oracle.engine.worker import kin, neighbours, study, variation
 from oracle.engine.worker.runner import Runner, out_of_memory
+from oracle.runtimes import autotune
 
 T = TypeVar("T")
 _KIN = 6  # drawn cases on which a claim is tested
@@ -100,25 +104,28 @@ class Questions:
         drawn = kin.typical(self.op, self._case(case), self._small)
         return [each.to_json() for each in islice(drawn, _KIN)]
 
-    def clues(self, case: Recipe, origin: Recipe, accounts: bool) -> Clues:
+    def clues(self, trial: Trial, origin: Recipe, accounts: bool) -> Clues:
         """`origin` is the case that it was shrunk from. Without `accounts`, only the facts."""
-        parsed, first = self._case(case), self._case(origin)
-        larger = None if first == parsed or first.huge else kin.like(self.op, parsed, first)
-        drawn = islice(kin.typical(self.op, parsed, self._small), _KIN - 2)
-        return study.clues(
-            self.op, self.runner, parsed, [*filter(None, [larger]), *drawn], accounts
-        )
+        with self._studying(trial) as case:
+            first = self._case(origin)
+            larger = None if first == case or first.huge else kin.like(self.op, case, first)
+            drawn = islice(kin.typical(self.op, case, self._small), _KIN - 2)
+            others = [*filter(None, [larger]), *drawn]
+            return study.clues(self.op, self.runner, case, others, accounts)
 
     def culprit(self, trial: Trial) -> Recipe | None:
         """The case of the call at which a law of several calls fails."""
-        found = study.culprit(self.op, self.runner, trial.law, self._case(trial.case))
+        with self._studying(trial) as case:
+            found = study.culprit(self.op, self.runner, trial.law, case)
         return found.to_json() if found else None
 
-    def scatters(self, case: Recipe) -> bool | None:
-        return study.scatters(self.op, self.runner, self._case(case))
+    def scatters(self, trial: Trial) -> bool | None:
+        with self._studying(trial) as case:
+            return study.scatters(self.op, self.runner, case)
 
-    def variation(self, case: Recipe, rounds: int, seconds: float) -> Variation | None:
-        return variation.measure(self.op, self.runner, self._case(case), rounds, seconds)
+    def variation(self, trial: Trial, rounds: int, seconds: float) -> Variation | None:
+        with self._studying(trial) as case:
+            return variation.measure(self.op, self.runner, case, rounds, seconds)
 
     def digest(self, case: Recipe) -> str:
         return _digest(self.op, self._case(case))
@@ -128,6 +135,13 @@ class Questions:
         op = registry.unbound(saved.op)
         *_, case = map(op.parse, (*saved.trial.before, saved.trial.case))
         return _digest(op, case) if saved.digest else ""
+
+    @contextlib.contextmanager
+    def _studying(self, trial: Trial) -> Iterator[Case]:
+        """Further calls run as the trial's did."""
+        case = self._case(trial.case)
+        with autotune.choosing(trial.autotune, 0), self.runner.exclusive(case), torch.no_grad():
+            yield case
 
     @property
     def _small(self) -> Sequence[Size]:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
-import torch
-
 from oracle.core.caller import Caller
 from oracle.core.explain import Call, Diagnosis, Spent, whereabouts
 from oracle.core.explain.general import GeneralStudy
@@ -23,8 +21,7 @@ from oracle.engine.worker.runner import Runner
 def clues(op: Op, runner: Runner, case: C, others: Sequence[C], accounts: bool) -> Clues:
     """`others` are cases of other sizes. Without `accounts`, only the facts."""
     found = Clues()
-    ends = contextlib.suppress(Spent, Unsupported, MemoryError)
-    with ends, torch.no_grad(), runner.exclusive(case):
+    with contextlib.suppress(Spent, Unsupported, MemoryError):
         if study := _study(op, runner, case, others):
             found = found._replace(where=whereabouts.in_words(op, study.wrong))
             if accounts and (explanation := study.explanation()):
@@ -34,8 +31,7 @@ def clues(op: Op, runner: Runner, case: C, others: Sequence[C], accounts: bool) 
 
 def scatters(op: Op, runner: Runner, case: C) -> bool | None:
     """Whether the case's errors behave like roundings. None if that cannot be tested."""
-    ends = contextlib.suppress(Spent, Unsupported, MemoryError)
-    with ends, torch.no_grad(), runner.exclusive(case):
+    with contextlib.suppress(Spent, Unsupported, MemoryError):
         if (diagnosis := _diagnosis(op, runner, case)) and diagnosis.first:
             return GeneralStudy(diagnosis, [diagnosis.first]).scatters()
     return None
@@ -43,7 +39,7 @@ def scatters(op: Op, runner: Runner, case: C) -> bool | None:
 
 def culprit(op: Op, runner: Runner, law: str, case: C) -> C | None:
     try:
-        with contextlib.suppress(Unsupported, MemoryError), torch.no_grad(), runner.exclusive(case):
+        with contextlib.suppress(Unsupported, MemoryError):
             laws_of(op)[law].check(Caller(op, runner), case)
     except Violation as violation:
         return violation.evidence["inputs"].case if "inputs" in violation.evidence else None

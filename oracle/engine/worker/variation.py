@@ -8,8 +8,6 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
 from oracle.core.caller import Caller, differing
 from oracle.core.case import Case
 from oracle.core.explain import complaint
@@ -32,8 +30,7 @@ class _Seen(NamedTuple):
 
 def measure(op: Op, runner: Runner, case: Case, rounds: int, seconds: float) -> Variation | None:
     """Call in rounds, once with each fill. None if a call ends in an exception or is refused."""
-    ends = contextlib.suppress(Violation, Unsupported, MemoryError)
-    with ends, torch.no_grad(), runner.exclusive(case):
+    with contextlib.suppress(Violation, Unsupported, MemoryError):
         return _measure(Caller(op, runner), op.build(case), rounds, seconds)
     return None
 
