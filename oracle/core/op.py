@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,8 +19,8 @@ from oracle.core.expectations import Expectations, Outputs, judge
 from oracle.core.figures import Keys
 from oracle.core.formats import FORMATS, Precision
 from oracle.core.memory import Memory
+from oracle.core.roles import Roles
 from oracle.core.sizes import Size, chance
-from oracle.core.views import Activation
 from oracle.core.violation import Violation
 from oracle.core.weight_dtypes import WeightDtypes
 from oracle.declare import Kernel, UsageError, choose, dtype_name, parameters
@@ -46,7 +45,6 @@ OPTIONS = {
     "heads": "heads",
 }
 SWITCH = (False, False, False, True, True)  # the axis of a feature that can be off
-_MOST_REPEATED_ROWS = 2**20 + 2**17  # the longest batches of engines are about 2^20 tokens
 
 
 class Law(NamedTuple):
@@ -93,7 +91,7 @@ class Explanation(NamedTuple):
     remedy: str | None = None
 
 
-class Op(ABC, Generic[C, Inputs]):
+class Op(Roles[C], ABC, Generic[C, Inputs]):
     """An op, bound to the kernel under test.
 
     Case -> `build` -> logical inputs -> `pack` -> arguments -> the kernel -> `judge`.
@@ -111,12 +109,6 @@ class Op(ABC, Generic[C, Inputs]):
     judge_name = "derived bound"  # for the report
     stretches = False  # whether smaller cases may have an extreme too
     heads_seen: int | None = None  # 0 if it has only the query heads of a pair, 1 only the KV heads
-    # The arguments that `weight_dtypes` may name, each with its usual dtype.
-    retypable: Mapping[str, str] = {}
-    weight_names: Sequence[str] = ()  # those of them that a plain list is about
-    written: Sequence[str] = ()  # those of them that are results too
-    many_rows: Sequence[str | None] = ()  # the extremes that give its `activations` many rows
-    repeatable = False  # whether it has `row_axes`
 
     def __init__(self, kernel: Kernel, device: str = "cpu") -> None:
         self.kernel = kernel
@@ -152,14 +144,6 @@ class Op(ABC, Generic[C, Inputs]):
     def keywords(self) -> Collection[str]:
         """The axes and scalars whose values a kernel can list under their own names."""
         return ()
-
-    def ignorable_scales(self) -> Sequence[str]:
-        """The scales that the kernel names, of tensors that are not always quantised."""
-        return ()
-
-    def has(self, case: C, name: str) -> bool:
-        """Whether the case gives this tensor, which may be optional."""
-        return True
 
     def facts(self) -> tuple[str, ...]:
         """What `supports` may ask about: attributes of a case."""
@@ -280,39 +264,6 @@ class Op(ABC, Generic[C, Inputs]):
 
     def draw_views(self, rng: Random, choices: Mapping[str, Sequence[str]]) -> dict[str, str]:
         return views.draw(rng, self.kernel, choices)
-
-    def activations(self, case: C) -> Mapping[str, Activation]:
-        """The arguments that an engine may let pass 2^31 elements, apart from pools."""
-        return {}
-
-    def named_activations(self, case: C) -> dict[str, Activation]:
-        return {name: x for name, x in self.activations(case).items() if self.kernel.names(name)}
-
-    def telling(self, rng: Random, case: C) -> C:
-        """The case with values for which a misread row of any activation changes the result."""
-        return case
-
-    def row_axes(self, case: C) -> Mapping[str, int]:
-        """If rows do not affect each other: the axis that counts them, in each tensor with one."""
-        return {}
-
-    def copies(self, case: C) -> int:
-        """How many copies of its rows take the largest activation past `repeated_past`."""
-        sizes = [math.prod(each.shape) for each in self.named_activations(case).values()]
-        return case.repeated_past // max([1, *sizes]) + 2
-
-    def most_copies(self, case: C) -> int:
-        axes = self.row_axes(case) if self.repeatable else {}
-        rows = [y.shape[axes[x]] for x, y in self.named_activations(case).items() if x in axes]
-        return _MOST_REPEATED_ROWS // max(rows) if any(rows) else 0
-
-    def repeated_metadata(self, values: Mapping[str, object], copies: int) -> Mapping[str, object]:
-        """The arguments that change with the number of copies, and are not repeated themselves."""
-        return {}
-
-    def moderated(self, case: C, precision: Precision) -> C:
-        """The case with values that a narrow `numerics` holds at every stage."""
-        return case
 
     def twin(self, case: C) -> C:
         """A case with the same shapes and scalars, and other contents."""

@@ -11,25 +11,25 @@ from torch import Tensor
 from oracle.core.caller import Caller, match_results
 from oracle.core.case import require
 from oracle.core.figures import Keys
-from oracle.core.formats import Precision, as_float32
+from oracle.core.formats import as_float32
 from oracle.core.memory import Memory
 from oracle.core.op import SWITCH, Condition, Config, Explanation, Law, Outputs
 from oracle.core.paged.forms import FORMS, number, table_form
 from oracle.core.paged.op import CACHES, POOL_GOALS, heads_in_words
 from oracle.core.paged.pool import Pool, cache_names
 from oracle.core.sizes import Size, chance, counted
-from oracle.core.views import TOKEN_VIEWS, Activation
+from oracle.core.views import TOKEN_VIEWS
 from oracle.core.violation import Violation
 from oracle.declare import QUANTISED, choose
-from oracle.ops.attention import adopt, generate, laws, ranges, repeating, shrink
+from oracle.ops.attention import adopt, generate, laws, shrink
 from oracle.ops.attention.arguments import arguments, fill
 from oracle.ops.attention.batch import Batch, build
 from oracle.ops.attention.case import MASKS, PER_HEAD, A, AttentionCase
-from oracle.ops.attention.expected import AttentionJudge
 from oracle.ops.attention.explain import explain
 from oracle.ops.attention.lengths import PALETTE, Batcher
 from oracle.ops.attention.picture import keys_seen
 from oracle.ops.attention.probes import PROBES
+from oracle.ops.attention.roles import AttentionRoles
 from oracle.spec.definition import op
 
 UNPAGED = ("k", "v", "key_start")
@@ -49,7 +49,7 @@ _GOALS = {
 
 
 @op
-class PagedAttention(AttentionJudge[A]):
+class PagedAttention(AttentionRoles[A]):
     name = "paged_attention"
     case_type: type = AttentionCase
     features: tuple[str, ...] = (
@@ -68,14 +68,8 @@ class PagedAttention(AttentionJudge[A]):
     token_views: Mapping[str, Sequence[str]] = dict.fromkeys(
         ("q", "k", "v", "key", "value"), TOKEN_VIEWS
     )
-    retypable = dict.fromkeys(PER_HEAD, "float32")
-    weight_names = ("sinks",)
     stretches = True
     extremes: tuple[str, ...] = ("reach", "queries", "sequences", "context", "queries", "context")
-
-    @property
-    def many_rows(self) -> Sequence[str]:  # type: ignore[override]
-        return ("queries", "sequences") if self.ragged else ("sequences",)
 
     @property
     def goals(self) -> Sequence[str]:
@@ -129,40 +123,6 @@ class PagedAttention(AttentionJudge[A]):
     def _always_quantises_q(self) -> bool:
         """Beside a quantised cache."""
         return "q_scale" in self.named_features() and "q_scale" not in self.options.ignored_scales
-
-    def has(self, case: A, name: str) -> bool:
-        return getattr(case, name, True) is not None
-
-    def activations(self, case: A) -> Mapping[str, Activation]:
-        rows, keys, heads = case.rows, sum(case.seq_lens), case.kv_heads
-        k, v = (heads, case.head_size), (heads, case.v_lanes)
-        return {
-            "q": Activation((rows, case.q_heads, case.head_size)),
-            **{"key": Activation((rows, *k)), "value": Activation((rows, *v))},
-            **{"k": Activation((keys, *k)), "v": Activation((keys, *v))},
-            "out": Activation((rows, case.q_heads, case.v_lanes), contiguous=True),
-        }
-
-    @property
-    def repeatable(self) -> bool:  # type: ignore[override]
-        return "no_prefix" not in self.waived and repeating.KNOWN.issuperset(self.kernel.wants)
-
-    def row_axes(self, case: A) -> Mapping[str, int]:
-        return dict.fromkeys(repeating.BY_ROW, 0)
-
-    def most_copies(self, case: A) -> int:
-        most = 0 if case.padding_seqs else repeating.MOST_SEQUENCES // case.num_seqs
-        return min(super().most_copies(case), most)
-
-    def repeated_metadata(self, values: Mapping[str, object], copies: int) -> Mapping[str, object]:
-        return repeating.metadata(values, copies)
-
-    def telling(self, rng: Random, case: A) -> A:
-        case = case.but(probe="weights", peak=3.0, padding_seqs=0, padding_rows=0)
-        return generate.with_quantised_q(rng, case) if case.q_scale else case
-
-    def moderated(self, case: A, precision: Precision) -> A:
-        return ranges.moderated(case, precision)
 
     def takes_keyless_rows(self, lengths: Sequence[tuple[int, int]]) -> bool:
         """Engines pad batches of decodes with rows that have no keys."""
