@@ -96,8 +96,6 @@ class AttentionRoles(AttentionJudge[A]):
             least, most = (1.0, 64.0) if narrow_sums else (0.01, precision.largest / 8)
             k_gain, v_gain = (min(max(gain, least), most) for gain in (case.k_gain, case.v_gain))
             case = case.but(k_gain=k_gain, v_gain=1.0 if narrow_sums else v_gain)
-        room = (
-            precision.largest / 4 * case.softmax_scale * case.k_scale
-        )  # what q can carry of a logit
+        room = precision.largest / 4 * case.softmax_scale * case.k_scale  # of a logit, in q
         most = as_float32(room / 64 if narrow_sums else room * case.k_gain)
         return case.but(peak=min(case.peak, most))
