@@ -14,12 +14,12 @@ from typing import NoReturn
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime import Autotuner, JITFunction, interpreter
+from triton.runtime import JITFunction, interpreter
 from triton.runtime.jit import KernelParam, mangle_type
 
 from oracle.declare import Unsupported
 from oracle.runtimes import bounds
-from oracle.runtimes.triton_repair import autotune, libdevice, scaled, shortcuts, syntax
+from oracle.runtimes.triton_repair import libdevice, scaled, shortcuts, syntax
 from oracle.runtimes.triton_repair.arithmetic import (
     Arithmetic,
     Patches,
@@ -52,7 +52,6 @@ def repair() -> None:
     builder.options = dataclasses.replace(builder.options, allowed_dot_input_precisions=precisions)
     _replace(interpreter.ReduceOps, {"sum": Reductions.sum, "min_max": Reductions.min_max})
     _replace(interpreter.ScanOps, {"cumsum": Reductions.cumsum})
-    _replace(Autotuner, autotune.replacements())
     for name in _BEYOND_REACH:
         setattr(builder, name, functools.partial(_refuse, name))
     # The overflow checks triple the cost of integer arithmetic, and report only in debug mode.

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from oracle.declare import Unsupported, UsageError
-from oracle.runtimes import compiled, triton_compile
+from oracle.runtimes import autotune, compiled, triton_compile
 from oracle.runtimes.interpreters import Fault, watch
 from oracle.runtimes.triton_compile import stages
 
@@ -145,8 +145,10 @@ def test_a_tuner_skips_what_does_not_fit_and_forgets_its_choice():
     assert [run(kernel, stride) for stride in (129, 128, 129)] == [256, 32, 256]
     with pytest.raises(Fault, match="shared memory"):
         run(tuned(128, 128), 128)
-    with pytest.raises(Fault, match="K >= 16"):
-        run(tuned(16, 8), 128)
+    kernel = tuned(16, 8)
+    second = autotune.label(kernel, kernel.configs[1])
+    with autotune.choosing([second], 0), pytest.raises(Fault, match="K >= 16"):
+        run(kernel, 128)
 
 
 def test_only_a_whole_compile_meets_the_assembler_and_names_the_chip():
