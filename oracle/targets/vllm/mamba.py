@@ -12,6 +12,7 @@ from oracle.targets.vllm.common import DTYPES, LAYERS, MODELS, TF32, launcher
 
 OPS = f"{LAYERS}.mamba.ops"
 NULL_BLOCK: dict[str, Any] = {"dtypes": DTYPES, "padding_slot": 0}
+KDA_CONV = {"width": [4], "channels": [512, 1536]}  # of q, k or v in 4 heads and in 12
 CHUNK = 128  # Nemotron-H's
 
 
@@ -118,7 +119,7 @@ if state_update := launcher("selective_state_update", f"{OPS}.mamba_ssm", since=
 
 if planar := launcher("causal_conv1d_planar", f"{MODELS}.glm5next.nvidia.ops.kda_prefill_conv"):
 
-    @kernel("causal_conv", padding_slot=0, supports=lambda width: width == 4)
+    @kernel("causal_conv", dtypes=["bfloat16"], padding_slot=0, sizes=KDA_CONV)
     def glm_conv(
         x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor,
         state_slots: Tensor, query_start: Tensor, has_state: Tensor, out: Tensor,
@@ -132,10 +133,7 @@ if planar := launcher("causal_conv1d_planar", f"{MODELS}.glm5next.nvidia.ops.kda
 
 if packed_conv := launcher("packed_causal_conv1d_fn", f"{MODELS}.kimi_k3.nvidia.ops.kda_conv"):
 
-    @kernel(
-        "causal_conv", dtypes=["float32"], padding_slot=0,
-        supports=lambda width, channels: width == 4 and channels % 64 == 0,
-    )
+    @kernel("causal_conv", dtypes=["float32"], padding_slot=0, sizes=KDA_CONV)
     def kimi_conv(
         x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor,
         state_slots: Tensor, query_start: Tensor, has_state: Tensor,

@@ -28,7 +28,7 @@ if merge_attn_states := launcher("merge_attn_states", *MERGE):
 DCP = "vllm.v1.attention.ops.dcp"
 across_ranks = functools.partial(
     kernel, "merge_many", head_sizes=[128, 512], heads=[(16, 16)],
-    supports=lambda parts: parts in (2, 3, 4, 6, 8, 16),
+    sizes={"parts": [2, 3, 4, 8]},
 )  # fmt: skip
 
 if correct := launcher("correct_attn_out", DCP):

@@ -8,7 +8,7 @@ from oracle.declare import kernel
 from oracle.runtimes.forms import packed, token_rows
 from oracle.targets.vllm.common import MODELS, launcher
 
-norm = functools.partial(kernel, "rms_norm", dtypes=["bfloat16"], head_sizes=[128, 2560, 4096])
+norm = functools.partial(kernel, "rms_norm", dtypes=["bfloat16"], sizes={"width": [2560, 6144]})
 norm_rope = functools.partial(
     kernel, "norm_rope", dtypes=["bfloat16"], head_sizes=[64, 128], heads=[(12, 2), (32, 8)],
     assumes=["packed_heads"],
@@ -18,7 +18,7 @@ norm_rope = functools.partial(
 # fmt: off
 if flint := launcher("fused_add_rms_norm", f"{MODELS}.flint.ops.norm"):
 
-    @norm(assumes=["dense_inputs"], head_sizes=[2048, 4096])
+    @norm(assumes=["dense_inputs"], sizes={"width": [2048, 4096]})
     def flint_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor) -> None:
         flint(x, residual, weight, eps)
 
@@ -41,7 +41,7 @@ if gemma := launcher("gemma_fused_add_rmsnorm", f"{MODELS}.minimax_m3.amd.ops.ge
 
 if mistral := launcher("layer_norm", f"{MODELS}.mistral.nvidia.ops.layernorm"):
 
-    @kernel("layer_norm", dtypes=["bfloat16"])
+    @kernel("centred_norm", dtypes=["bfloat16"], sizes={"width": [128, 7168]})
     def mistral_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return mistral(x, weight, bias, eps)
 
