@@ -125,8 +125,10 @@ class Schedule(ABC):
         if index in self._large:
             return self._large[index][:2]
         rng = Random(f"size {self.seed} {index}")
-        if index < self._warm_up or self._law_in_turn(index) in (OTHER_LAYOUT, OTHER_DTYPE):
+        if index < self._warm_up:
             return rng.choice((TINY, SMALL)), None
+        if self._law_in_turn(index) in (OTHER_LAYOUT, OTHER_DTYPE):  # they make several calls
+            return rng.choices((TINY, SMALL, MEDIUM), (2, 3, 1))[0], None
         grade = rng.choices((TINY, SMALL, MEDIUM), (4, 11, 5))[0]
         stretched = self.op.stretches and rng.random() < (0, 0.2, 0.6)[grade]
         return grade, rng.choice(self.op.extremes) if stretched else None
