@@ -16,7 +16,6 @@ SECOND_CALL = "second call"
 OTHER_LAYOUT = "another layout"
 OTHER_DTYPE = "another dtype"
 AFTER_A_CALL = (SECOND_CALL, OTHER_LAYOUT, OTHER_DTYPE)  # the laws that look for kept state
-SANITIZED = "under compute-sanitizer"
 STREAM_ORDER = "stream order"
 # The law of each of compute-sanitizer's tools.
 SANITIZERS = {

@@ -56,7 +56,7 @@ class Settings:
     op: Annotated[str | None, Flag("Only the kernels of this op.", "OP")] = None
     fail_fast: Annotated[bool, Flag("Stop at the first finding.")] = False
     jobs: Annotated[
-        int | None, Flag("Worker processes. By default one for each core, up to 12.", short="-j")
+        int | None, Flag("Worker processes. By default one for each core, up to 16.", short="-j")
     ] = None
     timeout: Annotated[float, Flag("The longest that one call may take.", "SECONDS")] = 60.0
     compile_timeout: Annotated[
@@ -145,7 +145,7 @@ class Settings:
 
     @property
     def workers(self) -> int:
-        return self.jobs or min(cores(), 12)
+        return self.jobs or min(cores(), 16)
 
 
 # Each flag, with the type of its value on a command line: the first of its field's types.

@@ -1,5 +1,7 @@
 """Sticky errors, streams, graphs and the sanitizer."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -50,3 +52,20 @@ def test_an_error_that_a_kernel_leaves_behind_is_its_own():
     report = oracle.check(f"{KERNELS}:leaves_an_error_behind", jobs=1, fail_fast=True)
     assert not report.errors
     assert report.kernels[0].findings[0].kind == "exception"
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("warp_sum_in_lockstep", "race-shared-memory"),
+        ("launch_on_the_default_stream", "other-stream"),
+        ("configuration_too_narrow", "autotune-configuration"),
+    ],
+)
+def test_default_flags_catch_what_only_a_gpu_shows_and_the_case_replays(tmp_path, name, cause):
+    flags = {"effort": "quick", "jobs": 2, "fail_fast": True, "out": tmp_path}
+    (finding,) = oracle.check(f"oracle.tools.zoo:{name}", **flags).kernels[0].findings
+    assert finding.cause == cause
+    assert oracle.replay(tmp_path / finding.case_file).exit_code == 1
+    if finding.script_file:
+        assert subprocess.run([sys.executable, tmp_path / finding.script_file]).returncode == 1

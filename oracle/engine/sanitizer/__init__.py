@@ -12,7 +12,7 @@ from oracle.engine.client import Worker, WorkerSpec
 from oracle.engine.excuses import Excuses
 from oracle.engine.listener import Listener
 from oracle.engine.sanitizer.reports import plain_name
-from oracle.engine.sanitizer.watch import Watch
+from oracle.engine.sanitizer.watch import Watch, is_a_complaint
 from oracle.engine.sanitizer.watching import program
 from oracle.engine.shrink import Failure
 from oracle.engine.unsteady import INTERMITTENT, RACE, UNINITIALISED
@@ -54,7 +54,7 @@ def beside_the_search(spec: WorkerSpec, report: KernelReport, listener: Listener
     _note(watch, report)
     failures = [each.failure for each in watch.tools if each.failure]
     with Worker(spec) as worker:
-        for failure in sorted(failures, key=_is_a_complaint, reverse=True):
+        for failure in sorted(failures, key=is_a_complaint, reverse=True):
             if finding := _filed(failure, watch.kernels, Excuses(worker, report)):
                 give(report, "fail")
                 listener.found(report, finding)
@@ -72,9 +72,10 @@ def _obstacle(spec: WorkerSpec) -> str | None:
 
 def _not_checked(spec: WorkerSpec, report: KernelReport, why: str) -> None:
     """Where the sanitizer was asked for, a pass becomes incomplete."""
-    report.notes.append(why)
-    if spec.settings.sanitize:
+    if spec.settings.sanitize and report.verdict == "pass":
         give(report, "incomplete", why)
+    else:
+        report.notes.append(why)
 
 
 def _note(watch: Watch, report: KernelReport) -> None:
@@ -83,26 +84,24 @@ def _note(watch: Watch, report: KernelReport) -> None:
     for each in watch.tools:
         if each.harmless:
             note = "reads unwritten memory, and no result depended on what that held"
-            report.notes.append(f"{each.harmless[0]} {note}, so initcheck stopped there")
+            report.notes.append(f"{each.harmless[0]} {note}")
+            if each.problem:  # such reads use up what the tool may print
+                report.notes.append(f"initcheck ran only {each.cases} of {len(each.due)} cases")
         elif each.problem:
             problems.setdefault(each.problem, []).append(_SOUGHT[each.tool])
         elif not each.due:
             writers = "Triton's or a library's" if watch.kernels else "a library's"
             report.not_applicable.append(f"{each.tool} (every kernel is {writers})")
     for problem, sought in problems.items():
-        _not_checked(watch.spec, report, f"{' and '.join(sought)} were not looked for: {problem}")
-
-
-def _is_a_complaint(failure: Failure) -> bool:
-    """As opposed to a failure of the usual kind, which the search may have met too."""
-    return failure.outcome.trace.startswith(tuple(_SOUGHT))
+        what = "races" if len(sought) == len(watch.tools) else " and ".join(sought)
+        _not_checked(watch.spec, report, f"{what} were not looked for: {problem}")
 
 
 def _filed(failure: Failure, kernels: set[str], excuses: Excuses) -> Finding | None:
     """The finding that a failure makes or makes clearer, unless it is known."""
     worker, report = excuses.worker, excuses.report
     finding = failure.described(worker)
-    finding.explained = _is_a_complaint(failure)
+    finding.explained = is_a_complaint(failure)
     names = sorted(set(map(plain_name, kernels)))
     if finding.explained and names and not any(name in finding.headline for name in names):
         finding.headline += f" That is part of the kernel {' or '.join(names)}."

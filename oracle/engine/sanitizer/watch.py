@@ -20,7 +20,7 @@ from oracle.engine.verdict import CannotRun
 
 @dataclass
 class ToolRun:
-    """What one tool made of its cases, up to the first that failed."""
+    """What one tool made of its cases, up to its first complaint."""
 
     law: str
     due: list[Recipe] = field(default_factory=list)
@@ -85,9 +85,12 @@ class Watch:
             for trial in (Trial(run.law, case) for case in run.due):
                 outcome = worker.run(trial)
                 run.cases += outcome.status in ("passed", "failed")
-                if outcome.status == "failed":
-                    run.failure = _shrunk(worker, Failure(outcome.pin(trial), outcome))
+                failure = Failure(outcome.pin(trial), outcome)
+                if is_a_complaint(failure) or outcome.kind == "hang":
+                    run.failure = _shrunk(worker, failure)
                     return
+                if outcome.status == "failed":  # it may be a known failure, so the tool goes on
+                    run.failure = run.failure or failure
             if not run.cases:
                 raise CannotRun(f"{run.tool} judged no case: {outcome.status}")
 
@@ -109,6 +112,11 @@ class Watch:
         except (CannotRun, Lost, OurError) as error:
             for each in tools:
                 each.problem = str(error).strip().splitlines()[-1]
+
+
+def is_a_complaint(failure: Failure) -> bool:
+    """As opposed to a failure of the usual kind, which the search may have met too."""
+    return failure.outcome.trace.startswith(tuple(SANITIZERS.values()))
 
 
 def _shrunk(worker: Watched, failure: Failure) -> Failure:

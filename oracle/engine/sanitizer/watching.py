@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import threading
 import time
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -21,6 +21,7 @@ from oracle.engine.sanitizer.reports import (
     complaints,
     is_library,
 )
+from oracle.engine.settings import cores
 from oracle.engine.verdict import CannotRun
 
 _PRINT_LIMIT = 1000  # for the life of a sanitizer. One bad launch has an error for each thread
@@ -68,8 +69,15 @@ class Sanitizer(ForkServer):
         return news.decode(errors="replace")
 
 
-_idle: weakref.WeakKeyDictionary[ForkServer, dict[str, list[Sanitizer]]]
-_idle = weakref.WeakKeyDictionary()
+class _Shelf:
+    """A run's sanitizers of one tool. Kernels that are searched side by side share a few."""
+
+    def __init__(self) -> None:
+        self.idle: list[Sanitizer] = []
+        self.turns = threading.Semaphore(max(cores() // 3, 1))
+
+
+_shelves: weakref.WeakKeyDictionary[ForkServer, dict[str, _Shelf]] = weakref.WeakKeyDictionary()
 
 
 def program(spec: WorkerSpec) -> str:
@@ -84,19 +92,20 @@ def program(spec: WorkerSpec) -> str:
 @contextlib.contextmanager
 def watched(spec: WorkerSpec, tool: str) -> Iterator[Watched]:
     """A worker under a tool. Its sanitizer lives as long as the run's own fork server."""
-    idle = _idle.setdefault(spec.fork_server, defaultdict(list))[tool]
-    try:
-        sanitizer = idle.pop()
-    except IndexError:
-        sanitizer = spec.fork_server.companions.enter_context(Sanitizer(tool, spec))
-    try:
-        with Watched(spec, sanitizer) as worker:
-            yield worker
-    finally:
-        if sanitizer.spent:
-            sanitizer.close()
-        else:
-            idle.append(sanitizer)
+    shelf = _shelves.setdefault(spec.fork_server, {}).setdefault(tool, _Shelf())
+    with shelf.turns:
+        try:
+            sanitizer = shelf.idle.pop()
+        except IndexError:
+            sanitizer = spec.fork_server.companions.enter_context(Sanitizer(tool, spec))
+        try:
+            with Watched(spec, sanitizer) as worker:
+                yield worker
+        finally:
+            if sanitizer.spent:
+                sanitizer.close()
+            else:
+                shelf.idle.append(sanitizer)
 
 
 class Watched(Worker):

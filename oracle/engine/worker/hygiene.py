@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import fcntl
-import gc
 import os
 import resource
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -105,20 +102,6 @@ def capped() -> Iterator[None]:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, before)
-
-
-@contextlib.contextmanager
-def gpu_turn() -> Iterator[None]:
-    """One process of this user at a time on a GPU, which then gives its memory back."""
-    gpu = torch.cuda.get_device_properties(torch.cuda.current_device()).uuid
-    with Path(tempfile.gettempdir(), f"kernel-oracle-{os.getuid()}-{gpu}.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            gc.collect()  # a failure's traceback holds the buffers in a cycle
-            with contextlib.suppress(RuntimeError):  # after a device fault
-                torch.cuda.empty_cache()
 
 
 def visible_devices() -> str:

@@ -73,7 +73,7 @@ def launched(run: Callable[[str], Outcome]) -> list[str] | None:
     """The profiler is believed only if it has seen our own kernel, which precedes every call."""
     unjudged = next(law for law, tool in SANITIZERS.items() if tool == "initcheck")
     try:
-        with profiler.profile(use_cpu=False, use_device="cuda", use_kineto=True) as profile:
+        with profiler.profile(use_device="cuda", use_kineto=True) as profile:
             outcome = run(unjudged)
     except RuntimeError:  # there is no profiler, or the kernel has brought the device down
         return None

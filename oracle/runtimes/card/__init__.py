@@ -23,9 +23,9 @@ def unreachable() -> str | None:
     if torch.version.hip:
         return "it needs an NVIDIA GPU"
     try:
-        nvrtc.version()
-    except UsageError as error:
-        return str(error)
+        _fill_shared(0)
+    except (UsageError, RuntimeError) as error:  # there is no NVRTC, or none for this chip
+        return str(error).splitlines()[0]
     return None
 
 
@@ -73,6 +73,10 @@ def soil(byte: int) -> None:
     stream = torch.cuda.current_stream().cuda_stream
     for address, size in _free_blocks():
         driver("cuMemsetD8Async", address, byte, min(size, _MOST_TO_FILL), stream)
+    _fill_shared(byte)
+
+
+def _fill_shared(byte: int) -> None:
     size, blocks = _shared_memory()
     fill = _kernel("fill_shared")
     fill(byte * 0x01010101, size // 4, _anchor(), grid=2 * blocks, block=1024, shared=size)
@@ -88,7 +92,8 @@ def _shared_memory() -> tuple[int, int]:
 def _free_blocks() -> Iterator[tuple[int, int]]:
     """The address and size of each. Those of a captured graph are still its own."""
     device = torch.cuda.current_device()
-    for segment in torch.cuda.memory_snapshot():
+    native = torch.cuda.get_allocator_backend() == "native"  # no other lists its blocks
+    for segment in torch.cuda.memory_snapshot() if native else ():
         if segment["device"] == device and not any(segment["segment_pool_id"]):
             for block in segment["blocks"]:
                 if block["state"] == "inactive":
