@@ -26,6 +26,7 @@ class _Claim:
     finding: Finding | None = None
     forms: list[Finding] = field(default_factory=list)  # each diagnosis that gave its cause
     confirmed: set[str] = field(default_factory=set)  # traits of the cases that were explained
+    general: bool | None = None  # whether its account is none of its op's own, once that is known
     mended: bool = False  # its saved case passes
 
 
@@ -160,12 +161,14 @@ class Excuses:
         if claim.entry.cause in (RACE, UNINITIALISED) and (seen := variation(self.worker, failure)):
             rare = not any(seen.wrong)  # it has just failed, and now passes
             return seen.varies or rare if claim.entry.cause == RACE else seen.follows_memory
+        if claim.general is None:
+            claim.general = not own_cause(self.worker, replace(failure, trial=claim.forms[0].trial))
         cause = own_cause(self.worker, failure)
-        if not cause and any(each.needs for each in claim.forms):
-            cause = self._cause_with_plainer_values(failure)
-        if not cause:
+        if not cause and claim.general:
             first = replace(failure, trial=claim.forms[0].trial)
             cause = clues_to(self.worker, failure, first).cause
+        if not cause and any(each.needs for each in claim.forms):
+            cause = self._cause_with_plainer_values(failure)
         return cause is not None and cause.id == claim.entry.cause
 
     def _cause_with_plainer_values(self, failure: Failure) -> Cause | None:

@@ -164,8 +164,8 @@ class Shrinker:
         for trial in trials:
             if self.spent:
                 return False
-            if _key(trial) not in self._left and self.fails(trial) and self.admits(trial):
-                self._left.add(_key(self.best.trial))
+            if _unseeded(trial) not in self._left and self.fails(trial) and self.admits(trial):
+                self._left.add(_unseeded(self.best.trial))
                 self.best = Failure(trial, self.outcome(trial))
                 return True
         return False
@@ -173,6 +173,10 @@ class Shrinker:
 
 def _key(trial: Trial) -> str:
     return json.dumps(vars(trial), sort_keys=True)
+
+
+def _unseeded(trial: Trial) -> str:
+    return _key(replace(trial, case=trial.case | {"seed": 0}))
 
 
 def on_its_own(worker: Worker, failure: Failure) -> Failure:

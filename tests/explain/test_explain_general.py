@@ -94,3 +94,10 @@ def test_one_stride_for_two_arguments_has_one_account():
         for x in (("key", "value"), ("k_cache", "v_cache"))
     }
     assert headlines == {"One stride is used for both k_cache and key."}
+
+
+@pytest.mark.parametrize("garbage", ["nan", "large"])
+def test_garbage_behind_an_ignored_window_leaves_its_cause_alone(garbage):
+    fields = BATCH | {"heads": (1, 1), "query_lens": (2,), "seq_lens": (5,), "window": 1}
+    found = explained(ATTENTION, {"window": None}, fields | {"outside_window": garbage})
+    assert found.cause == "ignored-window"

@@ -20,7 +20,7 @@ _TILES = (256, 128, 64, 32, 16, 8, 4)
 class Axis(NamedTuple):
     """Of each position along it: its index, the length that it counts in, whether it is wrong."""
 
-    index: Tensor
+    place: Tensor
     length: Tensor
     hit: Tensor
 
@@ -95,7 +95,7 @@ def _pattern(noun: str, alike: Sequence[Axis], others: Sequence[Axis]) -> str | 
         return None
 
     def marks(rule: Rule, axis: Axis) -> Tensor:
-        return rule(axis.index, axis.length)
+        return rule(axis.place, axis.length)
 
     rules = _rules(noun, int(index[hit].min()), int(index[hit].max()), int(length.max()))
     tight = [(words, rule) for words, rule in rules if torch.equal(marks(rule, alike[0]), hit)]

@@ -77,6 +77,6 @@ def _numpy_filling(byte: int) -> Iterator[None]:
             made.ravel("K").view(np.uint8).fill(byte)
         return made
 
-    names = ("empty", "empty_like")
-    with mock.patch.multiple(np, **{x: functools.partial(filled, getattr(np, x)) for x in names}):
+    empty, like = (functools.partial(filled, each) for each in (np.empty, np.empty_like))
+    with mock.patch.multiple(np, empty=empty, empty_like=like):
         yield

@@ -32,12 +32,24 @@ def explain(op: AttentionJudge, violation: Violation, caller: Caller | None) -> 
         if not caller and (found := numbers.all_zeros(diagnosis)):
             return found
         with contextlib.suppress(Spent):
-            query = worst_query(op, diagnosis)
-            if found := _hypothesis(Study(diagnosis, query)) if query else None:
+            clean = _without_garbage(diagnosis)
+            query = worst_query(op, clean)
+            if found := _hypothesis(Study(clean, query)) if query else None:
                 return found
         return numbers.common_factor(op, diagnosis)
 
     return investigate(op, violation, caller, stray_write, unwritten, stale_scratch, values)
+
+
+def _without_garbage(diagnosis: Diagnosis) -> Diagnosis:
+    """The failure with real keys behind its masks, if it has one: garbage fits no hypothesis."""
+    case = diagnosis.case
+    if diagnosis.first and (case.outside_window or case.outside_mask):
+        call = diagnosis.call(diagnosis.build(case.but(outside_window=None, outside_mask=None)))
+        if call and call.violation:
+            call.violation.evidence |= {"inputs": call.inputs, "outputs": call.outputs}
+            return Diagnosis(diagnosis.op, call.violation, diagnosis.caller)
+    return diagnosis
 
 
 def worst_query(op: AttentionJudge, diagnosis: Diagnosis) -> Query | None:
