@@ -208,12 +208,14 @@ def reproduce(worker: Worker, seen: Failure, history: list[Recipe]) -> tuple[Fai
     first = afresh(worker, trial, symptom)
     again = 1 if seen.outcome.kind == "crash" else 3  # each crash costs a process
     if first and all(worker.run(trial).symptom == symptom for _ in range(again)):
-        return first, False
+        after_a_call = trial.law in AFTER_A_CALL
+        return first, after_a_call and not afresh(worker, replace(trial, law=MATCHES), symptom)
     if not first and _follows_memory(worker, seen):  # no earlier call need be sought for that
         return None
-    second = None if first else afresh(worker, replace(trial, law=SECOND_CALL), symptom)
-    if second and afresh(worker, second.trial, symptom):
-        return second, True
+    for law in () if first else AFTER_A_CALL:
+        second = afresh(worker, replace(trial, law=law), symptom)
+        if second and afresh(worker, second.trial, symptom):
+            return second, True
     if rare := afresh(worker, replace(trial, repeats=REPEATS), symptom):
         few = replace(trial, repeats=_FEW_REPEATS)
         if all(worker.run(few).symptom == symptom for _ in range(again)):

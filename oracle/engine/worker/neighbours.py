@@ -34,8 +34,9 @@ def simpler(op: Op, case: C) -> Iterator[tuple[Move, C]]:
         for step in range(_SEEDS if each.waiver else 1):
             yield Move(Stage.CONDITIONS, each.name), each.without.but(seed=case.seed + step)
     for axis in op.sized():
+        own = getattr(case, axis)  # which may have shrunk to a size that is not listed
         for value, other in variants(op, case, axis):
-            if value == getattr(case, axis):
+            if value == own or (isinstance(value, int) and isinstance(own, int) and value > own):
                 break
             yield Move(Stage.CHOICES, axis), other
     # A fault that needs the right values may find them in a smaller case under another seed.
