@@ -108,7 +108,7 @@ def test_without_the_sanitizer_the_report_says_so(monkeypatch, tmp_path, flag, v
     with sanitizer.beside_the_search(spec, report, Listener()):
         pass
     assert report.verdict == verdict
-    assert (report.reason or report.notes[0]).startswith("races were not looked for")
+    assert (report.reason or report.notes[0]).startswith("GPU races were not looked for")
 
 
 def test_a_tool_s_words_join_a_vague_finding_of_the_search_and_no_other():

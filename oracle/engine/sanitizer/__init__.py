@@ -36,7 +36,7 @@ def beside_the_search(spec: WorkerSpec, report: KernelReport, listener: Listener
         yield
         meant_for_a_gpu = not spec.on_cpu or report.mode != "hardware" or spec.settings.sanitize
         if spec.settings.leads and report.cases and meant_for_a_gpu:
-            _not_checked(spec, report, f"races were not looked for: {problem}")
+            _not_checked(spec, report, f"GPU races were not looked for: {problem}")
         return
     watch = Watch(spec)
     with ThreadPoolExecutor(1) as thread:
