@@ -2,7 +2,7 @@
 
 A copy of examples/paged_decode_bug.py is searched to its first finding. It is then mended and
 broken again in turn, each time with new text, so that no compiler's cache has it. Each save
-interrupts the search that the one before it began.
+interrupts the search that the one before it began. Further words are flags of the check.
 """
 
 import signal
@@ -29,6 +29,7 @@ if __name__ == "__main__":
         target, source = Path(folder, EXAMPLE.name), EXAMPLE.read_text()
         target.write_text(source)
         command = [sys.executable, "-m", "oracle", "check", "--watch", "--target", target.name]
+        command += sys.argv[1:]
         with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
             assert process.stdout
             until(process.stdout, "Replay:")

@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 
 from oracle.core.results import MATCHES, Trial
 from oracle.engine.client import Worker
+from oracle.engine.foresight import Rehearsals
 from oracle.engine.messages import Outline
 from oracle.engine.search import Attempt, Attempts, Search
 from oracle.engine.shrink import HANG_TIMEOUT
@@ -22,6 +23,7 @@ _TOP_UP = 40  # cases for each size or feature that has had none
 class Check(Search):
     def attempts(self) -> Attempts:
         with WorkerPool(self.worker.spec) as pool:
+            self._rehearsals = Rehearsals(pool)
             # On an accelerator every worker is asked, so that all get ready at once.
             asked = 1 if self.worker.spec.on_cpu else pool.size
             outline = next(pool.in_order(iter([_outline] * asked), asked))
@@ -71,6 +73,7 @@ class Check(Search):
                 yield attempt
                 if self.triage.avoid() != avoid:
                     return _after(attempt.at, share)
+                self._rehearsals.start(self.report.findings)
         return []
 
     def _block(
@@ -87,6 +90,8 @@ class Check(Search):
                     min(2 * HANG_TIMEOUT, self.settings.timeout) if self.losses["hang"] else None
                 )
                 attempt = planned_attempt(worker, index, goal, avoid, short)
+                if not worker.spec.on_cpu:
+                    self._rehearsals.note(attempt.trial, attempt.outcome)
                 yield attempt._replace(extra=extra)
                 if goal in attempt.outcome.reached:
                     return

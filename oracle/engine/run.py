@@ -15,6 +15,7 @@ from oracle.declare import UsageError
 from oracle.engine.check import Check
 from oracle.engine.client import Worker
 from oracle.engine.finder import Focus, FoundKernel, KernelFinder
+from oracle.engine.foresight import WorkerWithSpare
 from oracle.engine.fork_server import ForkServer, OurError
 from oracle.engine.listener import Listener
 from oracle.engine.sanitizer import beside_the_search
@@ -73,7 +74,8 @@ def search_all(
 def search(kernel: FoundKernel, listener: Listener, seconds: float = 0) -> None:
     """After its plan, the search goes on until `seconds` have passed."""
     spec = kernel.runnable
-    with beside_the_search(spec, kernel.report, listener), Worker(spec) as worker:
+    worker = Worker(spec) if spec.on_cpu else WorkerWithSpare(spec)
+    with beside_the_search(spec, kernel.report, listener), worker:
         Check(worker, kernel.report, listener, seconds).run()
 
 

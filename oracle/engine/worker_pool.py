@@ -88,6 +88,12 @@ class WorkerPool:
             for job in pending:
                 job.wanted = False
 
+    def put_first(self, blocks: Sequence[Block[Result]]) -> None:
+        """Run these before all that wait. Their results and their errors are dropped."""
+        with self._lock:
+            self._waiting.extendleft(map(_Job, reversed(blocks)))
+        self._dispatch()
+
     def _dispatch(self, freed: Worker | None = None) -> None:
         with self._lock:
             self._idle += [freed] if freed else []

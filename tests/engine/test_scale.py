@@ -16,12 +16,14 @@ import pytest
 
 import oracle
 from oracle.core import digests
+from oracle.engine import run
 from oracle.engine.finder import KernelFinder
 from oracle.engine.fork_server import ForkServer
+from oracle.engine.listener import Listener
 from oracle.engine.settings import Settings
 from oracle.engine.worker import hygiene
 from oracle.engine.worker.turns import shares_of
-from oracle.engine.worker_pool import in_order
+from oracle.engine.worker_pool import WorkerPool, in_order
 from oracle.report.digests import stale
 from oracle.report.files import read_report
 from oracle.report.merge import merged
@@ -256,3 +258,18 @@ def test_a_case_that_needs_the_whole_gpu_waits_for_the_others(tmp_path, monkeypa
         order.append("shared")
     thread.join()
     assert order == ["shared", "alone"]
+
+
+def test_what_is_prepared_for_an_accelerator_changes_no_finding(monkeypatch):
+    rehearsed, reports = [], []
+    put_first = WorkerPool.put_first
+    monkeypatch.setattr(WorkerPool, "put_first", lambda *x: rehearsed.append(put_first(*x)))
+    settings = Settings(effort="quick", jobs=2, shard="1/8", sanitize=False)
+    with ForkServer() as fork_server:
+        for on_cpu in (True, False):
+            finder = KernelFinder(fork_server, settings)
+            (kernel,) = finder.candidates(["oracle.tools.zoo:mean_over_padded_head"])
+            run.search(replace(kernel, spec=replace(kernel.spec, on_cpu=on_cpu)), Listener())
+            reports.append([(x.trial, x.cause, x.failures) for x in kernel.report.findings])
+            assert bool(rehearsed) != on_cpu
+    assert reports[0] and reports[0] == reports[1]

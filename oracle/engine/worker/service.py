@@ -18,6 +18,8 @@ from pathlib import Path
 from random import Random
 from typing import TypeVar
 
+import torch
+
 from oracle.core import registry
 from oracle.core.caller import Caller
 from oracle.core.case import Case
@@ -136,6 +138,12 @@ class Service(Questions):
         self._plan_for = lambda op: (planner or Plan)(op, effort, seed, interpreted, compiled_only)
         self._bind(self.kernels[name])
         self._stops_interpreters = not interpreted
+
+    def warm_up(self) -> None:
+        """What a first call would spend a second or two on, short of running the kernel's code."""
+        torch.zeros(1, device=self.runner.device)
+        if triton_key := getattr(sys.modules.get("triton.runtime.cache"), "triton_key", None):
+            triton_key()
 
     def runner_for(self, kernel: Kernel) -> tuple[Op, Runner]:
         framework = _framework(kernel)
