@@ -48,7 +48,7 @@ def diagnose(shrinker: Shrinker, first: Failure | None = None) -> Finding:
         cause = uninitialised(seen)
     for need in [] if unsteady else needs:
         if other := first and refute(shrinker, first, need, cause):
-            if {each.name for each in other.needs()} < {each.name for each in needs}:
+            if _is_simpler(other, failure, needs):
                 return diagnose(other, first)
             needs = [each for each in needs if each != need]
     if not cause:
@@ -67,6 +67,14 @@ def diagnose(shrinker: Shrinker, first: Failure | None = None) -> Finding:
     _add_surroundings(finding, shrinker)
     blame(shrinker, finding)
     return finding
+
+
+def _is_simpler(other: Shrinker, failure: Failure, needs: Sequence[Feature]) -> bool:
+    """A case of recorded values is not given up for a drawn one."""
+    was, now = (each.trial.case.get("probe") == "recorded" for each in (failure, other.best))
+    if was and not now:
+        return False
+    return {each.name for each in other.needs()} < {each.name for each in needs}
 
 
 def _start_anew(shrinker: Shrinker) -> None:

@@ -24,6 +24,8 @@ from oracle.declare import UsageError
 _SECONDS = 8  # of CPU time, for all hypotheses
 _FEWEST_WRONG = 8  # elements, over all calls, that a hypothesis of the wrong ones alone must give
 _NUDGES = 8
+# In a product, one factor's last lanes are lost with the other's last rows, and any has the gain.
+_YIELDS_TO = {"dropped-tail": "dropped-lanes", "wrong-factor": "output-gain"}
 _LARGE = 10  # exp of 11.1 overflows float16
 
 
@@ -149,6 +151,7 @@ class GeneralStudy:
                 yield from slips.wrong_integers(name)
             elif dims:
                 yield from slips.lost_tails(name, tensor.shape, axes)
+                yield from slips.wrong_factors(name)
 
     def _gain(self) -> Iterator[Guess]:
         call = max(self.wrong, key=lambda each: int(whereabouts.wrong_of(each).sum()))
@@ -207,6 +210,5 @@ def _scaled(which: str, factor: float, name: str, x: Tensor) -> Tensor:
 
 
 def _one_of(found: Sequence[Explanation]) -> Explanation | None:
-    """In a product, one factor's last lanes are lost with the other's last rows."""
-    lanes = any(each.cause == "dropped-lanes" for each in found)
-    return agreed([each for each in found if not (lanes and each.cause == "dropped-tail")])
+    causes = {each.cause for each in found}
+    return agreed([each for each in found if _YIELDS_TO.get(each.cause) not in causes])

@@ -85,6 +85,15 @@ def _cut(axis: int, end: Callable[[int], int], x: Tensor) -> Tensor:
     return _wide(x).index_fill(axis, lost, 0).to(x.dtype)
 
 
+def wrong_factors(name: str) -> Iterator[Slip]:
+    for factor, what in ((2, "counts twice"), (0.5, "is halved"), (-1, "has the wrong sign")):
+        yield Explanation("wrong-factor", f"{name} {what}."), partial(_times, factor)
+
+
+def _times(factor: float, x: Tensor) -> Tensor:
+    return (_wide(x) * factor).to(x.dtype)
+
+
 def roundings(name: str) -> Iterator[Slip]:
     for dtype in (torch.float16, torch.bfloat16, torch.float8_e4m3fn):
         words = Explanation("narrow-arithmetic", f"{name} is rounded to {dtype_name(dtype)}.")
