@@ -38,8 +38,12 @@ def another_layout(caller: Caller, case: Case) -> None:
 
 
 def _with_a_view_less(op: Op, case: C) -> list[C]:
-    others = (each.without for each in op.conditions(case))
-    return [each for each in others if len(each.views) < len(case.views) and _takes(op, each)]
+    """Some kernels need K and V to agree, and then only a condition takes both views away."""
+    singly = (
+        case.but(views={x: y for x, y in case.views.items() if x != name}) for name in case.views
+    )
+    together = (x.without for x in op.conditions(case) if len(x.without.views) < len(case.views))
+    return [x for x in singly if _takes(op, x)] or [x for x in together if _takes(op, x)]
 
 
 def another_dtype(caller: Caller, case: Case) -> None:
