@@ -14,12 +14,13 @@ import torch
 FOLDER = Path(__file__).parents[1] / "reports/defects"
 SCRIPTS = sorted(FOLDER.glob("[a-z]*.py"))
 SHOWN, NOT_RUN = 1, 2
-RELEASES = ("vllm", "sglang", "tpu-inference", "openvino")
+RELEASES = ("vllm", "sglang", "lmdeploy", "tpu-inference", "openvino")
 LAST_SEEN = {"vllm_int4_one_sided_row": "0.35.0"}  # of the defects that a later release mends
 # The scripts that need a GPU or another environment, and how each must end without it.
 ELSEWHERE = {
     "flashinfer_": "No module named 'flashinfer'",
     "ipex_": "No module named 'intel_extension_for_pytorch'",
+    "lmdeploy_turbo_quant_keys|sglang_shared_fp8_cache": "CUDA|NVIDIA",
     "torch_flex_decoding_big_cache|torch_flex_offset_wrap": "CUDA|NVIDIA",
 }
 if not torch.backends.cpu.get_cpu_capability().startswith("AVX512"):

@@ -59,6 +59,7 @@ def _isolate(folder, engine):
         "sglang.srt.model_executor.runner": {},
         "sglang.srt.runtime_context": {},
         "sglang.srt.utils": {"is_hip": bool},
+        "sglang.srt.utils.common": {"torch_release": (2, 4)},
         "sglang.srt.utils.custom_op": {},
     }
     sys.modules.update({name: MagicMock(**values) for name, values in contents.items()})

@@ -17,7 +17,7 @@ def launcher(release: str, path: str) -> Callable[..., object]:
     """
     engine, _, version = release.partition("@")
     module, _, name = path.partition(":")
-    choose("engine", engine, ["vllm", "sglang"])
+    choose("engine", engine, ["vllm", "sglang", "lmdeploy"])
     if version:
         releases.request(engine, version)
     return _loaded(engine).function(name, f"{engine}.{module}")

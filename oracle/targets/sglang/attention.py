@@ -7,16 +7,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oracle.declare import kernel
 from oracle.runtimes.forms import token_slots
-from oracle.targets.sglang.common import DTYPES, FP8, OPS, release
+from oracle.targets.sglang.common import DTYPES, FP8, OPS, kernel, release
 
 decode_attention = release.entry("decode_attention_fwd", f"{OPS}.attention.decode_attention")
 extend_attention = release.entry("extend_attention_fwd", f"{OPS}.attention.extend_attention")
 extend_unified = release.entry("extend_attention_fwd_unified", f"{OPS}.attention.extend_attention")
 
 ATTENTION: dict[str, Any] = {"dtypes": DTYPES, "layout": "flat", "numerics": {"operands": "tf32"}}
-EXTEND = ATTENTION | {"assumes": ["finite_outside_window"]}
+# The extend kernels take seconds to compile for each size, window and cap, so they get models'.
+EXTEND = ATTENTION | {
+    "dtypes": ["bfloat16", "float16"],
+    "heads": [(32, 8), (7, 1), (8, 8)],
+    "head_sizes": [64, 96, 128, 256],
+    "page_sizes": [1, 64],
+    "softcaps": [50],
+    "assumes": ["finite_outside_window"],
+}
+WINDOWED = EXTEND | {"windows": [20, 128], "supports": lambda window: window != 1}
+MASKED = EXTEND | {"dtypes": ["bfloat16"], "heads": [(32, 8)], "head_sizes": [128, 256]}
+ON_FP8: dict[str, Any] = {
+    "layout": "flat",
+    "cache_dtypes": [FP8],
+    "numerics": {"operands": FP8, "weights": FP8},
+    "assumes": ["moderate_values"],
+    "dtypes": ["bfloat16"],
+    "heads": [(32, 8)],
+    "head_sizes": [64, 128],
+    "page_sizes": [1],
+}
 SPLITS = 8  # the default of --triton-attention-num-kv-splits
 Call = Callable[[], None]
 
@@ -40,13 +59,18 @@ def plan_decode(
 
 scaled_decode = functools.partial(plan_decode, has_mla=False)
 plain_decode = functools.partial(scaled_decode, k_scale=1.0, v_scale=1.0)
-decode = kernel("paged_attention", **ATTENTION)(plain_decode)
-fp8_decode = kernel(
-    "paged_attention", layout="flat", cache_dtypes=[FP8], numerics={"operands": FP8, "weights": FP8}
-)(scaled_decode)
+decode = kernel("paged_attention", **ATTENTION, softcaps=[50])(plain_decode)
+fp8_decode = kernel("paged_attention", **ON_FP8 | {"heads": [(32, 8), (8, 8)]})(
+    functools.partial(scaled_decode, softcap=None)
+)
+# The backend passes a checkpoint's scales on, also for a 16-bit cache, whose write ignores them.
+calibrated_decode = kernel(
+    "paged_attention", layout="flat", dtypes=["bfloat16"], heads=[(32, 8)], head_sizes=[128],
+    page_sizes=[1], ignored_scales=["k_scale", "v_scale"],
+)(functools.partial(scaled_decode, softcap=None, sinks=None))
 
 
-@kernel("mla_attention", head_sizes=[288, 576], assumes=["dense_inputs"])
+@kernel("mla_attention", head_sizes=[288, 576], softcaps=[50], assumes=["dense_inputs"])
 def mla_decode(
     q: Tensor, kv_cache: Tensor, block_table: Tensor, seq_lens: Tensor, page_size: int, out: Tensor,
     scratch: Callable[..., Tensor], scale: float, softcap: float | None,
@@ -58,10 +82,10 @@ def mla_decode(
     )
 
 
-@kernel("paged_attention", **EXTEND)
+@kernel("paged_attention", **WINDOWED)
 def extend(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, seq_lens: Tensor,
-    past_lens: Tensor, query_start: Tensor, page_size: int, out: Tensor, lse: Tensor,
+    past_lens: Tensor, query_start: Tensor, page_size: int, out: Tensor,
     max_query_len: int, scale: float, causal: bool, window: int | None, softcap: float | None,
     sinks: Tensor | None,
 ) -> Call:
@@ -71,7 +95,23 @@ def extend(
         extend_attention, q, k_cache[new], v_cache[new], out, k_cache, v_cache, query_start,
         *token_slots(block_table, page_size, past_lens), None, causal, None, max_query_len,
         1.0, 1.0, scale, softcap or 0.0, sliding_window_size=(window or 0) - 1, sinks=sinks,
-        lse_extend=lse, page_size=page_size,
+        page_size=page_size,
+    )
+
+
+@kernel("paged_attention", **ON_FP8)
+def fp8_extend(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, seq_lens: Tensor,
+    past_lens: Tensor, query_start: Tensor, page_size: int, out: Tensor, max_query_len: int,
+    scale: float, sinks: Tensor | None, k_scale: float, v_scale: float,
+) -> Call:
+    """The new tokens' keys and values are not quantised, so they come without the scales."""
+    _, new = token_slots(block_table, page_size, seq_lens, past_lens)
+    k, v = (k_cache[new].float() * k_scale, v_cache[new].float() * v_scale)
+    return functools.partial(
+        extend_attention, q, k.to(q.dtype), v.to(q.dtype), out, k_cache, v_cache, query_start,
+        *token_slots(block_table, page_size, past_lens), None, True, None, max_query_len,
+        k_scale, v_scale, scale, sinks=sinks, page_size=page_size,
     )
 
 
@@ -91,13 +131,13 @@ def masked_extend(
     )
 
 
-mask_extend = kernel("paged_attention", **EXTEND)(functools.partial(masked_extend, drafts=False))
-tree_extend = kernel("paged_attention", **ATTENTION, assumes=["open_prefix", "causal_mask"])(
+mask_extend = kernel("paged_attention", **MASKED)(functools.partial(masked_extend, drafts=False))
+tree_extend = kernel("paged_attention", **MASKED | {"assumes": ["open_prefix", "causal_mask"]})(
     functools.partial(masked_extend, drafts=True)
 )
 
 
-@kernel("paged_attention", **EXTEND, promises=["batch_invariant"])
+@kernel("paged_attention", **WINDOWED, promises=["batch_invariant"])
 def unified_extend(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, seq_lens: Tensor,
     past_lens: Tensor, query_start: Tensor, page_size: int, out: Tensor, max_query_len: int,

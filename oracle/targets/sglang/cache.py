@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from oracle.declare import Unsupported, kernel
-from oracle.targets.sglang.common import CACHES, DTYPES, OPS, release
+from oracle.declare import Unsupported
+from oracle.targets.sglang.common import CACHES, DTYPES, OPS, kernel, release
 
 reshape_and_cache = release.entry("launch_reshape_and_cache_flash", f"{OPS}.kvcache.cache_ops")
 copy_within = release.entry("copy_pages", f"{OPS}.kvcache.copy_pages")

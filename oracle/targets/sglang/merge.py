@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from oracle.declare import kernel
-from oracle.targets.sglang.common import DTYPES, OPS, release
+from oracle.targets.sglang.common import DTYPES, OPS, kernel, release
 
 merge_state = release.entry("merge_state_triton", f"{OPS}.attention.merge_state")
 

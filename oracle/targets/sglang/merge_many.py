@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from oracle.declare import kernel
-from oracle.targets.sglang.common import DTYPES, OPS, release
+from oracle.targets.sglang.common import DTYPES, OPS, kernel, release
 
 combine = release.entry("dcp_lse_combine_triton", f"{OPS}.attention.dcp_kernels")
 

@@ -6,10 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from oracle.declare import kernel
 from oracle.runtimes.forms import token_slots
 from oracle.targets.sglang import attention
-from oracle.targets.sglang.common import FP8, OPS, release
+from oracle.targets.sglang.common import FP8, OPS, kernel, release
 
 quantise = release.entry("quantize_k_cache", f"{OPS}.quantization.dsa_quant_k_cache")
 dequantise = release.entry("dequantize_k_cache_paged_dsa", f"{OPS}.attention.dsa.dequant_k_cache")

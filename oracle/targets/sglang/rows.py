@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from oracle.declare import kernel
 from oracle.runtimes.forms import token_rows
-from oracle.targets.sglang.common import CACHES, DTYPES, OPS, release
+from oracle.targets.sglang.common import CACHES, DTYPES, OPS, kernel, release
 
 mrope = release.entry("triton_mrope_fused", f"{OPS}.attention.rotary_triton")
 rope_and_cache = release.entry(
