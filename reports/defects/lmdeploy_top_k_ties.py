@@ -1,4 +1,4 @@
-"""lmdeploy 0.18.0: `bitonic_topk` returns an index twice, and loses one, where two scores are equal.
+"""lmdeploy 0.18.0: `bitonic_topk` returns one index twice where two scores are equal.
 
 In `_compare_and_swap`, `(x > y) != (flip ^ is_right)` swaps only one side of an equal pair, so both
 sides end with one index. DeepSeek's sparse attention then counts a key twice, and misses a key that

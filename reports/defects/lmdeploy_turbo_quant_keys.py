@@ -3,7 +3,7 @@
 The write and the prefill's `flatten_kv_cache` scale the Lloyd-Max centroids by 1 / sqrt(head size).
 The decode's `_k4v2_k_centroid` takes 1 / sqrt(2 x head size), as if it were given the packed size,
 so a decode's logits are about three quarters of a prefill's on the same cache. Here the logit of
-one key is recovered from the weight that the decode gives it, and compared with the flattened key's.
+one key is recovered from its weight in the decode, and compared with the flattened key's.
 Upstream: a review comment on https://github.com/InternLM/lmdeploy/pull/4510
 """
 
