@@ -12,8 +12,12 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
+from typing import TYPE_CHECKING
 
 from oracle.runtimes.hooks import after_import
+
+if TYPE_CHECKING:
+    from _typeshed import TraceFunction
 
 Line = tuple[str, int]
 # These trace the kernel's Python themselves, and would trace a tracer too.
@@ -58,7 +62,7 @@ class Tracer:
         elif sys.gettrace() == self._on_call:
             sys.settrace(None)
 
-    def _on_call(self, frame: FrameType, *_: object) -> Callable[..., object] | None:
+    def _on_call(self, frame: FrameType, *_: object) -> TraceFunction | None:
         code = frame.f_code
         if code.co_filename in self._files:
             start = code.co_filename, code.co_firstlineno, code.co_name  # a code is slow to hash
@@ -69,7 +73,7 @@ class Tracer:
             sys.settrace(None)
         return None
 
-    def _on_line(self, frame: FrameType, *_: object) -> Callable[..., object]:
+    def _on_line(self, frame: FrameType, *_: object) -> TraceFunction:
         _lines.add((frame.f_code.co_filename, frame.f_lineno))
         self._left -= 1
         if not self._left:

@@ -46,10 +46,18 @@ def test_each_dtype_and_group_meets_every_band_of_lengths(pace, seed):
         keys[cell].update(case.seq_lens)
         queries[cell].update(case.query_lens)
         configs.add(str(plan.op.config(case)))
-    for cell in (cell for cell in CELLS if cell[1] <= 16):
+    for cell in (cell for cell in CELLS if cell[1] <= 16 or pace != "interpreted"):
         assert widest_gap(keys[cell], 64) <= 4, cell
         assert widest_gap(queries[cell], 60) <= (16 if pace == "interpreted" else 4)
     assert pace != "accelerator" or len(configs) <= 32
+
+
+def test_a_long_constant_is_not_packed_beyond_what_an_interpreter_can_afford():
+    plan = plan_of("attention_split_512", "interpreted")
+    plan.marks = [448]
+    packed = [plan.case(index) for index, target in plan._targets.items() if target.beside]
+    assert max(case.max_query_len * case.q_heads for case in packed) <= 71 * 64
+    assert any(449 in case.seq_lens and case.num_seqs > 8 for case in packed)
 
 
 def test_compiled_configurations_are_those_that_the_kernel_supports():

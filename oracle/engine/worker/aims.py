@@ -75,10 +75,11 @@ def bands(
     each axis also offer all of those, and every fourth count.
     """
     starts = {axis: rng.random() for axis in axes}
-    phase = rng.randrange(_STRIDE)
+    phase = rng.randrange(_STRIDE - 1)  # the first batch stays off the edges, which others meet
     close = [mark + side for side in (1, 0, -1) for mark in near if mark < 8 * TILE]
     for turn in itertools.count():
-        beside = [*close[:8], *_comb(phase + 2 * turn)] if turn < packs else ()
+        comb = _comb(phase + 2 * turn)
+        beside = [*comb[:8], *close[:8], *comb[8:]] if turn < packs else ()
         for axis in axes:
             count = math.ceil(2 * TILE * spread(starts[axis], turn))
             if turn % 2 == 0 and turn // 2 < len(close):

@@ -49,7 +49,8 @@ def read(function: Callable[..., object]) -> Reading:
 
 
 def _reachable(root: object) -> Iterator[object]:
-    queue, seen = collections.deque([root]), {}
+    queue = collections.deque([root])
+    seen: dict[int, object] = {}
     while queue and len(seen) < _MOST_OBJECTS:
         if id(thing := queue.popleft()) not in seen:
             seen[id(thing)] = thing  # kept, so that no id is used again

@@ -5,7 +5,6 @@ from __future__ import annotations
 from bisect import bisect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from random import Random
 
 from oracle.core.aim import Aim
@@ -17,6 +16,7 @@ PALETTE = 8  # a large batch has this many distinct lengths, which makes it chea
 _SEQUENCE_COST = 8_000
 _AIMED = 3  # times the allowance, for a short length that is aimed at
 _PACKED = {False: 4, True: 10}  # the same for a batch of many, and for an interpreted one
+_SHORT = 72  # keys: a tile, after a short prefix
 _KINDS = ("decode", "prefill", "chunk", "few")
 
 
@@ -76,11 +76,7 @@ class Batcher:
             return (count, count + prefix) if prefill else (1, count)
 
         if aim.beside and (prefill or self.size.extreme == "context"):
-            lengths = list(map(sequence, dict.fromkeys(aim.beside)))
-            costs = accumulate(self.cost(*each) for each in lengths)
-            work = _PACKED[self.size.interpreted] * self.size.work
-            least = 4 if self.size.interpreted else 16  # even the heaviest heads get these
-            return lengths[: max(sum(cost <= work for cost in costs), least)]
+            return self._packed(list(map(sequence, dict.fromkeys(aim.beside))))
         work = self.size.work * (_AIMED if self.size.tokens < 1000 else 1)
         count = utmost(rng, self._most(lambda n: self.cost(*sequence(n)), work))
         new, total = sequence(count)
@@ -88,6 +84,16 @@ class Batcher:
             new = min(rng.choice((1, 1, 1, 2, 5)), total)
         shorter = [sequence(edgy(rng, min(count, 40))) for _ in range(rng.choice((0, 0, 1, 2)))]
         return rng.sample([(new, total), *shorter], len(shorter) + 1)
+
+    def _packed(self, wanted: list[Lengths]) -> list[Lengths]:
+        """Each that is still affordable. Even the heaviest heads get a few, or all short ones."""
+        lengths, left = list[Lengths](), float(_PACKED[self.size.interpreted] * self.size.work)
+        for new, total in wanted:
+            sure = len(lengths) < 4 if self.size.interpreted else total <= _SHORT
+            if sure or self.cost(new, total) <= left:
+                lengths.append((new, total))
+                left -= self.cost(new, total)
+        return lengths
 
     def _batch(self, count: int, tokens: int, share: float = 1.0) -> list[Lengths]:
         rng, work = self.rng, share * self.size.work / count
