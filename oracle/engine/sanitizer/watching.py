@@ -101,6 +101,9 @@ def watched(spec: WorkerSpec, tool: str) -> Iterator[Watched]:
         try:
             with Watched(spec, sanitizer) as worker:
                 yield worker
+        except BaseException:
+            sanitizer.spent = True  # it may yet print something of this kernel
+            raise
         finally:
             if sanitizer.spent:
                 sanitizer.close()
@@ -116,10 +119,6 @@ class Watched(Worker):
         self.sanitizer = sanitizer
         self.unwatched = spec
         self.harmless: list[str] = []  # the places of reads that no result depends on
-
-    def dismiss(self) -> None:
-        self.sanitizer.spent = True  # it may yet print something of this kernel
-        super().dismiss()
 
     def run(self, trial: Trial, timeout: float | None = None, lifted: str | None = None) -> Outcome:
         """Raises `CannotRun` if the tool's silence proves nothing."""
