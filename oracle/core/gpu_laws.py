@@ -19,7 +19,7 @@ from oracle.core.results import OTHER_STREAM
 from oracle.core.violation import Violation
 from oracle.runtimes import card
 
-_LEAST_PATIENCE, _MOST_PATIENCE = 0.005, 0.05  # seconds for which a gate stays closed
+_LEAST_PATIENCE, _MOST_PATIENCE = 0.005, 0.02  # seconds for which a gate stays closed
 _TIMES_TO_BE_SURE = 3
 
 

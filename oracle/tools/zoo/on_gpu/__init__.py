@@ -107,9 +107,10 @@ def triton_decode(s: Steps) -> Tensor:
     return out
 
 
-_ON_GPU = {"device": "cuda", "dtypes": ["float32"], "assumes": ["dense_inputs"]}
+_PLAIN = ["dense_inputs", "small_tensors"]
+_ON_GPU = {"device": "cuda", "dtypes": ["float32"], "assumes": _PLAIN}
 _HEADS = {"heads": [(4, 2)], "head_sizes": [64]}
-_PAGED = {**_ON_GPU, **_HEADS, "page_sizes": [16], "assumes": ["dense_inputs", "small_pool"]}
+_PAGED = {**_ON_GPU, **_HEADS, "page_sizes": [16], "assumes": [*_PLAIN, "small_pool"]}
 _DECODE = "q k_cache v_cache block_table seq_lens scale"
 
 CUDA_NORM = Plain("rms_norm", cuda_norm, "x weight eps", options=_ON_GPU)
