@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from oracle.core import gpu_laws, placed_calls
@@ -38,14 +40,16 @@ def follower(op: Op, case: Case) -> Case:
     for name in op.named_features():
         condition = next((each for each in op.conditions(other) if each.name == name), None)
         if condition and name in vars(other) and case.seed % 3:
-            value = _another(getattr(other, name)) if case.seed % 3 == 1 else None
+            value = _another(getattr(other, name), op.listed(name)) if case.seed % 3 == 1 else None
             changed = condition.without if value is None else other.but(**{name: value})
             other = other if op.refusal(changed) else changed
     return case.but(seed=case.seed + 1) if op.refusal(other) else other
 
 
-def _another(value: object) -> object:
-    """A value of the same kind that stays within the same limits."""
+def _another(value: object, listed: Sequence[object] = ()) -> object:
+    """A value of the same kind that stays within the same limits, or on the same list."""
+    if isinstance(value, float) and value in listed:
+        return next((each for each in listed if isinstance(each, float) and each != value), None)
     if isinstance(value, tuple):
         return tuple(map(_another, value))
     if isinstance(value, float):

@@ -265,6 +265,10 @@ class Op(Roles[C], ABC, Generic[C, Inputs]):
     def draw_views(self, rng: Random, choices: Mapping[str, Sequence[str]]) -> dict[str, str]:
         return views.draw(rng, self.kernel, choices)
 
+    def listed(self, name: str) -> Sequence[object]:
+        """The only values that a scalar takes, if it has such a list."""
+        return ()
+
     def twin(self, case: C) -> C:
         """A case with the same shapes and scalars, and other contents."""
         return case.but(seed=case.seed + 1)

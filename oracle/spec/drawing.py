@@ -86,6 +86,9 @@ class Drawing(Op[D, Tensors[D]]):
         own = self.options.own
         return signatures.listed(name, own[name]) if name in own else values
 
+    def listed(self, name: str) -> Sequence[object]:
+        return self.scalar_values(name) if name in self.signature.scalars else ()
+
     def declared(self) -> Mapping[str, Sequence[Any]]:
         sizes = {self._key(name): self.declared_sizes(name) for name in self.signature.axes}
         dtypes = {"dtype": self.axes()["dtype"]} if self.options.declares("dtypes") else {}

@@ -53,10 +53,13 @@ def bounds(
         x = torch.atleast_3d(given(raw_decay, channel_raw_decay) + given(dt_bias, channel_dt_bias))
         drift = drift + _of_raw_decay(a_log[:, None], x, decays, min_log_decay).amax(2)
     q, k = (x.norm(dim=2).repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
-    lost = torch.zeros_like(drift)
+    lost, least = torch.zeros_like(drift), 2.0**-100
     if decays.shape[2] > 1 and min_log_decay is not None:
         lost = _of_factors(decays)
-    return _running(q, k, v, state, beta, decays.amax(2), drift + 2 * lost, lost, scale, precision)
+        # Factored about the middle of 16 tokens, k is weighed by the fall over 8 of them.
+        least = max(least, FORMATS["float32"].tiny * math.exp(min(-8 * min_log_decay, 40)))
+    errors = drift + 2 * lost, lost, least
+    return _running(q, k, v, state, beta, decays.amax(2), *errors, scale, precision)
 
 
 def _running(
@@ -68,6 +71,7 @@ def _running(
     log_decay: Tensor,
     drift: Tensor,
     lost: Tensor,
+    least: float,
     scale: float,
     precision: Precision,
 ) -> tuple[Tensor, Tensor]:
@@ -78,7 +82,7 @@ def _running(
     v = v.abs()
     size = decayed_sums(f, (beta * k)[..., None] * v, start := state.norm(dim=2))
     peak = torch.stack([start, size.amax(0), v.amax(0)]).amax(0)
-    tiny = max(precision.tiny, precision.weights.tiny, 2.0**-100)
+    tiny = max(precision.tiny, precision.weights.tiny, least)
     underflow = 2 * tiny * (math.sqrt(K) + _CHUNK) * (1 + peak)
     error = decayed_sums(f, (8 * u + 2 * (K + 8) * w + drift)[..., None] * size + underflow)
     out = abs(scale) * q[..., None] * error
@@ -119,9 +123,11 @@ def _is_dictionary(
         if not torch.minimum(x.abs(), (x - 1).abs()).max() <= _NEAR:
             return False
     erased = torch.minimum((log_decay - ERASE).abs(), (log_decay - RAW_ERASE).abs()) <= _NEAR
+    # By channel, exp(decay) goes into an operand, where tf32 cuts 1 - 2^-24 to 1 - 2^-11.
+    kept = log_decay.abs() <= (FORMATS["float32"].tiny if log_decay.shape[2] > 1 else _NEAR / 2**10)
     return bool(
         max(q.sum(2).max(), k.sum(2).max()) < 1.5
-        and (erased | (log_decay.abs() <= _NEAR / 2**10)).all()
+        and (erased | kept).all()
         and decay_error(erased.double(), log_decay[:0]).max() <= 16 * _W * 3  # two in a chunk
         and v.abs().max() <= MOST_UNITS
         and v.equal(v.round())
