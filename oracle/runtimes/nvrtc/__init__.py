@@ -45,12 +45,14 @@ class Kernel:
         block: Extent,
         shared: int = 0,
         defines: Mapping[str, object] | None = None,
+        early: bool = False,
     ) -> None:
         """Launch on torch's current stream, with `shared` bytes of dynamic shared memory.
 
         A tensor is passed as its address, and None as a null pointer. A number takes the type of
         its parameter. A tuple is a struct, in which integers have 64 bits and floats 32.
-        `defines` are macros: each set of them is compiled once.
+        `defines` are macros: each set of them is compiled once. From Hopper on, an `early` kernel
+        may start while the one before it runs, and waits for that with `griddepcontrol.wait`.
         """
         options = (*self.options, *(_macro(*each) for each in (defines or {}).items()))
         device = device_of(arguments)
@@ -61,7 +63,7 @@ class Kernel:
         values = self._packed(arguments, binary)
         grid, block = (each if isinstance(each, Sequence) else (each,) for each in (grid, block))
         if all(grid):
-            launch(device, binary.cubin, self.name, values, grid=grid, block=block, shared=shared)
+            launch(device, binary.cubin, self.name, values, grid, block, shared, early)
 
     def _only_compile(self, arguments: Sequence[object], options: tuple[str, ...]) -> None:
         compiled.launch_skipped()

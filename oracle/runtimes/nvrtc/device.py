@@ -22,17 +22,31 @@ def launch(
     cubin: bytes,
     name: str,
     values: Sequence[bytes],
-    *,
     grid: Sequence[int],
     block: Sequence[int],
     shared: int,
+    early: bool,
 ) -> None:
-    stream = library("driver").CUstream(torch.cuda.current_stream(device).cuda_stream)
-    sizes = (*grid, 1, 1)[:3] + (*block, 1, 1)[:3]
+    config = library("driver").CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ = (*block, 1, 1)[:3]
+    config.sharedMemBytes = shared
+    config.hStream = library("driver").CUstream(torch.cuda.current_stream(device).cuda_stream)
+    if early and torch.cuda.get_device_capability(device) >= (9, 0):
+        config.attrs, config.numAttrs = [_early_start()], 1
     addresses = (ctypes.c_char_p * len(values))(*values)
     with _context(device):
         function = _function(device, cubin, name, shared)
-        driver("cuLaunchKernel", function, *sizes, shared, stream, ctypes.addressof(addresses), 0)
+        driver("cuLaunchKernelEx", config, function, ctypes.addressof(addresses), 0)
+
+
+@functools.cache
+def _early_start() -> object:
+    """The attribute of what CUDA calls a programmatic dependent launch."""
+    attribute, names = library("driver").CUlaunchAttribute(), library("driver").CUlaunchAttributeID
+    attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
 
 
 @functools.cache
