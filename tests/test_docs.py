@@ -67,7 +67,7 @@ LESS = {
     r"(check|bench) --target triton\s*$": "--op qk_norm",
     r"check --target (vllm|sglang)": "--op merge_states",
     r"check --target (pallas|torch) ?(--|$)": "--op qk_norm",
-    r"check --target openvino": "--op copy_pages",
+    r"check --target (openvino|lmdeploy)": "--op copy_pages",
     r"check --target tpu-inference": "--op tpu_page_bytes",
     r"audit( --ci)?\s*$": "--only window_one_long",
 }
@@ -81,7 +81,7 @@ REFUSALS = {
 # These take minutes, make an environment of gigabytes, or repeat a step of .ci/run.
 SLOW = (
     r"-env\.sh|oracle audit|--model HuggingFaceTB|--inputs captures"
-    r"|check --target (jax|vllm|sglang|fla@|pallas|torch|openvino|triton$)"
+    r"|check --target (jax|vllm|sglang|lmdeploy|fla@|pallas|torch|openvino|triton$)"
 )
 
 
