@@ -22,6 +22,7 @@ ELSEWHERE = {
     "ipex_": "No module named 'intel_extension_for_pytorch'",
     "lmdeploy_turbo_quant_keys|sglang_shared_fp8_cache": "CUDA|NVIDIA",
     "torch_flex_decoding_big_cache|torch_flex_offset_wrap": "CUDA|NVIDIA",
+    r"vllm_(dcp_three|delta_many|kimi_conv|\w+_long_step)": "CUDA|NVIDIA",
 }
 if not torch.backends.cpu.get_cpu_capability().startswith("AVX512"):
     ELSEWHERE["openvino_bfloat16_tail_products"] = "expect kvcache type f32"

@@ -84,7 +84,9 @@ def raw_by_channel(
     )
 
 
-delta = functools.partial(kernel, "delta_rule", head_sizes=[128], heads=[(4, 4), (8, 2)])
+delta = functools.partial(
+    kernel, "delta_rule", head_sizes=[128], heads=[(4, 2)], state_dtypes=["float32"]
+)
 chunk_gated_delta_rule = delta(max_beta=2)(functools.partial(by_head, CHUNK_GDN))
 fused_recurrent_gated_delta_rule = delta(max_beta=2)(functools.partial(by_head, RECURRENT_GDN))
 chunk_raw_gates = delta()(functools.partial(raw, CHUNK_GDN))
@@ -100,7 +102,7 @@ def widened(states: Tensor) -> Tensor:
     return torch.nn.functional.pad(states, (1, 0)).contiguous()
 
 
-@kernel("causal_conv")
+@kernel("causal_conv", sizes={"width": [2, 4], "channels": [328, 1024]})
 def conv_prefill(
     x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor, state_slots: Tensor,
     query_start: Tensor, has_state: Tensor,
@@ -113,7 +115,7 @@ def conv_prefill(
     return out[0]
 
 
-@kernel("causal_conv")
+@kernel("causal_conv", sizes={"width": [2, 4], "channels": [328, 1024]})
 def conv_decode(
     x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor, state_slots: Tensor
 ) -> Tensor:

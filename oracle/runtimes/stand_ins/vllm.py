@@ -5,6 +5,7 @@ import enum
 import importlib.util
 import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -111,7 +112,7 @@ _UNUSED_MODULES = """
     model_executor.determinism.batch_invariant_configs model_executor.layers.fused_moe.config
     model_executor.layers.fused_moe.modular_kernel
     model_executor.layers.fused_moe.moe_align_block_size model_executor.layers.indexer_topk
-    model_executor.layers.rotary_embedding.base
+    model_executor.layers.linear model_executor.layers.rotary_embedding.base
     model_executor.layers.rotary_embedding.yarn_scaling_rope triton_utils.allocation
     utils.flashinfer utils.import_utils utils.nccl v1.attention.backend
     v1.attention.backends.mla.indexer v1.attention.ops.common v1.attention.ops.cp_common
@@ -125,7 +126,9 @@ STUBS: Stubs = {
     "vllm.envs": {"VLLM_BATCH_INVARIANT": False, "VLLM_TUNED_CONFIG_FOLDER": None},
     "vllm.logger": {"init_logger": lambda name: mock.Mock()},
     "vllm.platforms": {"current_platform": Platform(), "CpuArchEnum": None},
-    "vllm.platforms.rocm": {"on_rdna": _never, "use_rocm_custom_paged_attention": _never},
+    "vllm.platforms.rocm": dict.fromkeys(
+        ("on_rdna", "on_gfx115x", "use_rocm_custom_paged_attention"), _never
+    ),
     "vllm.triton_utils": {
         **{"tl": tl, "triton": triton, "tldevice": libdevice, "HAS_TRITON": True, **UNUSED},
         **{"LOG2E": 1 / math.log(2), "LOGE2": math.log(2)},
@@ -153,6 +156,7 @@ STUBS: Stubs = {
         "is_quantized_kv_cache": _is_quantised,
         **UNUSED,
     },
+    "vllm.model_executor.layers.fusion.quant_activation": {"QuantizedActivation": SimpleNamespace},
     "vllm.model_executor.custom_op": {"CustomOp": CustomOp},
     "vllm.model_executor.layers.fused_moe.activation": {
         "MoEActivation": mock.Mock(),
@@ -162,5 +166,6 @@ STUBS: Stubs = {
     "vllm.model_executor.layers.quantization.utils.quant_utils": {
         "FP8_DTYPE": FP8,
         "get_fp8_min_max": lambda: (torch.finfo(FP8).min, torch.finfo(FP8).max),
+        **UNUSED,
     },
 }

@@ -9,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from oracle.declare import Unsupported, kernel
+from oracle.declare import Unsupported
 from oracle.runtimes.stand_ins import gpu
 from oracle.runtimes.stand_ins.vllm import FP8
 from oracle.targets.vllm import cache
@@ -22,9 +22,12 @@ from oracle.targets.vllm.common import (
     PAGE_IS_TILE,
     PAGES,
     TF32,
+    WINDOWS,
     homes,
+    kernel,
     kind,
     launcher,
+    lazy,
     release,
 )
 
@@ -36,7 +39,8 @@ NON_CAUSAL = release.mentions("USE_CAUSAL", *ATTENTION)
 SCALES_Q = not release.mentions("Q scales not supported", *ATTENTION)
 ALIGNS_TABLE = release.mentions("get_block_table_width", "vllm.v1.kv_cache_interface")
 TABLE = ["padded_table"] if ALIGNS_TABLE else []
-FP8_CONTRACT = CONTRACT | {"dtypes": HALVES, "cache_dtypes": [FP8], "numerics": {"weights": FP8}}
+FP8_CONTRACT: dict[str, Any] = {**CONTRACT, "dtypes": HALVES, "cache_dtypes": [FP8]}
+FP8_CONTRACT["numerics"] = {"weights": FP8}
 if PAGE_IS_TILE:  # the launcher demands it: an fp8 dot needs 32 keys
     FP8_CONTRACT["page_sizes"] = [32, 64, 128]
 
@@ -95,7 +99,7 @@ def split_buffers(
     }
 
 
-unified = functools.partial(kernel, "paged_attention", supports=is_served, assumes=TABLE)
+unified = functools.partial(kernel, "paged_attention", supports=is_served, assumes=TABLE, **WINDOWS)
 plain_q = functools.partial(attend, q_scale=1.0, q_scale_tensor=None, masks={})
 paged_attention = unified(**CONTRACT, numerics=TF32)(plain_q)
 fp8_attention = unified(**FP8_CONTRACT)(functools.partial(attend, masks={}))
@@ -116,7 +120,7 @@ if chunked_prefill := launcher("chunked_prefill_paged_decode", *CHUNKED, since="
         "write_attention", cache_dtypes=["auto", FP8], layout="x_packed",
         head_sizes=[*HEAD_SIZES, 80], page_sizes=[16, 32, 48, 544],
         assumes=["same_kv_strides", "packed_heads", "finite_outside_window", *TABLE],
-        supports=lambda alibi_slopes, sinks: not (alibi_slopes and sinks),
+        supports=lambda alibi_slopes, sinks: not (alibi_slopes and sinks), **WINDOWS,
     )
     def prefix_prefill(
         q: Tensor, key: Tensor, value: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor,
@@ -139,7 +143,7 @@ if context_attention := launcher("context_attention_fwd", *PREFILL, since="sinks
 
     @kernel(
         "paged_attention", dtypes=DTYPES, assumes=["no_prefix"], numerics=TF32,
-        supports=lambda window: window != 1,
+        supports=lambda window: window != 1, **WINDOWS,
     )
     def prefill(
         q: Tensor, k: Tensor, v: Tensor, query_start: Tensor, seq_lens: Tensor, out: Tensor,
@@ -170,7 +174,7 @@ if decode_attention := launcher("decode_attention_fwd", *DECODE, since="sliding_
 
     # The launcher has one kernel for groups of query heads, and another for single ones.
     GROUPS = [(2, 1), (8, 2), (16, 1), (28, 4), (32, 8), (40, 2), (64, 2), (71, 1)]
-    DECODES: dict[str, Any] = {"cache_dtypes": ["auto", FP8], "page_sizes": [1, *PAGES]}
+    DECODES: dict[str, Any] = {"cache_dtypes": ["auto", FP8], "page_sizes": [1, *PAGES], **WINDOWS}
     paged_decode = functools.partial(split_decode, is_mla=False)
     decode = kernel("paged_attention", **DECODES, heads=GROUPS)(paged_decode)
     mha_decode = kernel("paged_attention", **DECODES, heads=[(1, 1), (3, 3), (8, 8)])(paged_decode)
@@ -185,6 +189,29 @@ if decode_attention := launcher("decode_attention_fwd", *DECODE, since="sliding_
         split_decode(
             q, keys, keys[..., : out.shape[2]], block_table, seq_lens, out, lse, scratch,
             max_seq_len, scale, window, None, k_scale_tensor, k_scale_tensor, is_mla=True,
+        )
+
+
+if verify := launcher("decode_attention_fwd_verify", *DECODE):
+    verify_splits = lazy("verify_num_kv_splits", *DECODE)
+
+    @kernel(
+        "mla_attention", dtypes=["bfloat16"], cache_dtypes=["auto", FP8], head_sizes=[576],
+        heads=[(12, 1), (16, 1)], page_sizes=[16, 64], query_lens=[2, 3, 8],
+    )
+    def mla_drafts(
+        q: Tensor, kv_cache: Tensor, block_table: Tensor, seq_lens: Tensor, out: Tensor,
+        lse: Tensor, scratch: Callable[..., Tensor], max_seq_len: int, max_query_len: int,
+        scale: float, k_scale_tensor: Tensor,
+    ) -> None:
+        keys, heads, lanes = kv_cache[:, :, None], q.shape[1], out.shape[2]
+        splits = verify_splits(
+            max_seq_len, len(seq_lens), max_query_len, heads, gpu().multiprocessors
+        )
+        parts = scratch("parts", (len(q), heads, splits, lanes + 1), torch.float32)
+        verify(
+            q, keys, keys[..., :lanes], out, lse, block_table, seq_lens, None, max_query_len, parts,
+            splits, scale, keys.shape[1], k_scale_tensor,
         )
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from oracle.declare import kernel
-from oracle.targets.vllm.common import CONTRACT, homes, kind, launcher, release
+from oracle.runtimes.stand_ins.vllm import FP8
+from oracle.targets.vllm.common import CONTRACT, homes, kernel, kind, launcher, release
 
 WRITE = homes("triton_reshape_and_cache_flash")
 SWAP = "vllm.v1.kv_offload.cpu.swap_blocks_triton", "vllm.v1.kv_offload.cpu.platforms.cuda"
@@ -21,6 +21,19 @@ if reshape_and_cache := launcher("triton_reshape_and_cache_flash", *WRITE):
         reshape_and_cache(
             key, value, k_cache, v_cache, slots, kind(k_cache), k_scale_tensor, v_scale_tensor
         )
+
+
+if narrow := launcher("triton_reshape_and_cache_flash_diffkv", *WRITE, since="head_size_v"):
+
+    @kernel(
+        "cache_write", layout="nhd_fused", cache_dtypes=["auto", FP8], head_sizes=[192],
+        value_sizes=[128], page_sizes=[16, 64], assumes=["packed_heads"],
+    )
+    def narrow_write(
+        key: Tensor, value: Tensor, kv_cache: Tensor, slots: Tensor, k_scale_tensor: Tensor,
+        v_scale_tensor: Tensor,
+    ) -> None:
+        narrow(key, value, kv_cache, slots, kind(kv_cache), k_scale_tensor, v_scale_tensor)
 
 
 if not release.predates("_swap_blocks_kernel", *SWAP):

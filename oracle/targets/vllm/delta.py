@@ -5,14 +5,18 @@ from typing import Any
 
 from torch import Tensor
 
-from oracle.declare import kernel
 from oracle.runtimes.forms import first_states, one_each, packed, store_states
-from oracle.targets.vllm.common import FLA, HALVES, launcher
+from oracle.targets.vllm.common import FLA, HALVES, few_drafts, kernel, launcher
 
-# Qwen3.5's heads: 32 on 16, and 64 on 16 as one of eight ranks has them.
-QWEN: dict[str, Any] = {"dtypes": HALVES, "head_sizes": [128], "heads": [(8, 2), (32, 16)]}
-prefill = functools.partial(kernel, "delta_rule", assumes=["no_empty_sequences"], **QWEN)
-decode = functools.partial(kernel, "delta_rule", padding_slot=0, **QWEN)
+# Each size is compiled for each of dozens of tuned configurations, so there is one: Qwen3.5's 64
+# heads on 16, as one of eight ranks has them. Its pool is float32.
+QWEN: dict[str, Any] = {"head_sizes": [128], "heads": [(8, 2)]}
+PREFILL: dict[str, Any] = {
+    "dtypes": ["bfloat16"], "state_dtypes": ["float32"],
+    "assumes": ["no_empty_sequences", "no_padding_slots"],
+}  # fmt: skip
+prefill = functools.partial(kernel, "delta_rule", **QWEN, **PREFILL)
+decode = functools.partial(kernel, "delta_rule", **QWEN, dtypes=HALVES, padding_slot=0)
 
 # The launchers take dozens of arguments, so they are not set one to a line.
 # fmt: off
@@ -53,7 +57,7 @@ if prepare := launcher("fused_post_conv_prep", f"{FLA}.fused_gdn_prefill_post_co
 
 if recurrent := launcher("fused_recurrent_gated_delta_rule", f"{FLA}.fused_recurrent"):
 
-    @decode(max_beta=2)
+    @decode(max_beta=2, supports=few_drafts)
     def fused_recurrent_gated_delta_rule(
         q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor, state: Tensor,
         draft_slots: Tensor, num_accepted: Tensor, query_start: Tensor, scale: float, l2norm: bool,
@@ -69,7 +73,7 @@ if recurrent := launcher("fused_recurrent_gated_delta_rule", f"{FLA}.fused_recur
 
 if gating := launcher("fused_sigmoid_gating_delta_rule_update", f"{FLA}.fused_sigmoid_gating"):
 
-    @decode()
+    @decode(supports=few_drafts)
     def delta_drafts(
         q: Tensor, k: Tensor, v: Tensor, a_log: Tensor, dt_bias: Tensor, raw_decay: Tensor,
         raw_beta: Tensor, state: Tensor, draft_slots: Tensor, num_accepted: Tensor | None,

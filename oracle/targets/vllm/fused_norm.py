@@ -4,8 +4,7 @@ import functools
 
 from torch import Tensor
 
-from oracle.declare import kernel
-from oracle.targets.vllm.common import DTYPES, FLA, HALVES, LAYERS, MODELS, launcher
+from oracle.targets.vllm.common import DTYPES, FLA, HALVES, LAYERS, MODELS, kernel, launcher
 
 
 def fits_one_program(dtype: str, width: int, group_size: int | None) -> bool:

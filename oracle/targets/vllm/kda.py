@@ -5,17 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
-from oracle.declare import kernel
 from oracle.runtimes.forms import first_states, packed, store_states
-from oracle.targets.vllm.common import FLA, MODELS, launcher
+from oracle.targets.vllm.common import FLA, MODELS, few_drafts, kernel, launcher
+from oracle.targets.vllm.delta import PREFILL
 
 KIMI = f"{MODELS}.kimi_k3.nvidia.ops.third_party.kda"
 GLM = f"{MODELS}.glm5next.nvidia.ops.third_party.kda.kernels"
 FLOOR = -5.0  # of GLM's log decays
-# Heads as one of eight ranks has them, in a model of 32 and in one of 96.
-SIZES: dict[str, Any] = {"dtypes": ["bfloat16"], "head_sizes": [128], "heads": [(4, 4), (12, 12)]}
-prefill = functools.partial(kernel, "delta_rule", assumes=["no_empty_sequences"], **SIZES)
-decode = functools.partial(kernel, "delta_rule", padding_slot=0, **SIZES)
+SIZES: dict[str, Any] = {"head_sizes": [128], "heads": [(12, 12)]}  # 96 heads over eight ranks
+prefill = functools.partial(kernel, "delta_rule", **SIZES, **PREFILL)
+decode = functools.partial(kernel, "delta_rule", **SIZES, dtypes=["bfloat16"], padding_slot=0)
 
 
 def gates(raw_decay: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,7 +47,7 @@ if chunk := launcher("chunk_kda", f"{FLA}.kda"):
 
 if recurrent := launcher("fused_recurrent_kda_fwd", f"{FLA}.kda"):
 
-    @decode()
+    @decode(supports=few_drafts)
     def recurrent_kda(
         q: Tensor, k: Tensor, v: Tensor, beta: Tensor, channel_log_decay: Tensor, state: Tensor,
         draft_slots: Tensor, num_accepted: Tensor, query_start: Tensor, scale: float, l2norm: bool,
@@ -81,7 +80,7 @@ if kimi_chunk := launcher("chunk_kda_with_fused_gate", f"{KIMI}.chunk"):
 
 if kimi_recurrent := launcher("fused_recurrent_kda", f"{KIMI}.fused_recurrent"):
 
-    @decode(supports=normalises)
+    @decode(supports=lambda l2norm, drafts: l2norm and few_drafts(drafts))
     def kimi_drafts(
         q: Tensor, k: Tensor, v: Tensor, a_log: Tensor, channel_dt_bias: Tensor,
         channel_raw_decay: Tensor, raw_beta: Tensor, state: Tensor, draft_slots: Tensor,
@@ -130,7 +129,7 @@ if glm_chunk := launcher("chunk_kda_with_fused_gate", GLM):
 
 if glm_recurrent := launcher("fused_recurrent_kda", GLM):
 
-    @decode(min_log_decay=FLOOR)
+    @decode(min_log_decay=FLOOR, supports=few_drafts)
     def glm_drafts(
         q: Tensor, k: Tensor, v: Tensor, a_log: Tensor, channel_dt_bias: Tensor,
         channel_raw_decay: Tensor, raw_beta: Tensor, state: Tensor, draft_slots: Tensor,

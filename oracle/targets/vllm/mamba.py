@@ -7,12 +7,16 @@ import torch
 import triton
 from torch import Tensor
 
-from oracle.declare import kernel
-from oracle.targets.vllm.common import DTYPES, LAYERS, MODELS, TF32, launcher
+from oracle.targets.vllm.common import DTYPES, LAYERS, MODELS, kernel, launcher
 
 OPS = f"{LAYERS}.mamba.ops"
 NULL_BLOCK: dict[str, Any] = {"dtypes": DTYPES, "padding_slot": 0}
 KDA_CONV = {"width": [4], "channels": [512, 1536]}  # of q, k or v in 4 heads and in 12
+# Nemotron-H's sizes on one of eight ranks. A GPU compiles the scan for dozens of configurations.
+SSM: dict[str, Any] = {"head_sizes": [64], "state_sizes": [128], "heads": [(16, 1)]}
+CONV: dict[str, Any] = {"sizes": {"width": [3, 4], "channels": [328, 1280]}}
+if triton.knobs.runtime.interpret:
+    SSM, CONV = {}, {}
 CHUNK = 128  # Nemotron-H's
 
 
@@ -26,7 +30,7 @@ def is_affordable(num_seqs: int, q_heads: int, head_size: int, state_size: int) 
 # fmt: off
 if conv_fn := launcher("causal_conv1d_fn", f"{OPS}.causal_conv1d", since="supports widths"):
 
-    @kernel("causal_conv", **NULL_BLOCK)
+    @kernel("causal_conv", **NULL_BLOCK, **CONV)
     def conv_prefill(
         x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor,
         state_slots: Tensor, query_start: Tensor, has_state: Tensor,
@@ -38,14 +42,14 @@ if conv_fn := launcher("causal_conv1d_fn", f"{OPS}.causal_conv1d", since="suppor
 
 if conv_update := launcher("causal_conv1d_update", f"{OPS}.causal_conv1d", since="supports widths"):
 
-    @kernel("causal_conv", **NULL_BLOCK)
+    @kernel("causal_conv", **NULL_BLOCK, **CONV)
     def conv_decode(
         x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor,
         state_slots: Tensor, out: Tensor,
     ) -> None:
         conv_update(x, state, weight, bias, silu, state_slots, out=out)
 
-    @kernel("causal_conv", **NULL_BLOCK)
+    @kernel("causal_conv", **NULL_BLOCK, **CONV)
     def conv_drafts(
         x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor,
         state_slots: Tensor, query_start: Tensor, num_accepted: Tensor, out: Tensor,
@@ -61,7 +65,7 @@ if chunk_scan := launcher(
 ):
 
     @kernel(
-        "ssm", dtypes=DTYPES, numerics=TF32, assumes=["no_empty_sequences"], supports=is_affordable
+        "ssm", dtypes=["bfloat16"], assumes=["no_empty_sequences"], supports=is_affordable, **SSM
     )
     def ssm_prefill(
         x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, dt_bias: Tensor | None,
@@ -107,9 +111,9 @@ if state_update := launcher("selective_state_update", f"{OPS}.mamba_ssm", since=
             num_accepted_tokens=num_accepted, cu_seqlens=query_start,
         )
 
-    ssm_drafts = kernel("ssm", **NULL_BLOCK)(update)
+    ssm_drafts = kernel("ssm", **NULL_BLOCK, **SSM)(update)
 
-    @kernel("ssm", **NULL_BLOCK)
+    @kernel("ssm", **NULL_BLOCK, **SSM)
     def ssm_decode(
         x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, dt_bias: Tensor | None,
         skip: Tensor | None, gate: Tensor | None, state: Tensor, state_slots: Tensor, out: Tensor,

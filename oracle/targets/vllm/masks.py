@@ -1,4 +1,4 @@
-"""vLLM's `unified_attention` with spans, in chunks, and with V narrower than K."""
+"""vLLM's `unified_attention` with spans, in chunks, with an fp8 output, and with a narrow V."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from oracle.declare import kernel
+from oracle.runtimes.stand_ins.vllm import FP8
 from oracle.targets.vllm.attention import ACCEPTS, TABLE, plain_q, split_buffers
-from oracle.targets.vllm.common import HALVES, PAGES, homes, launcher
+from oracle.targets.vllm.common import HALVES, PAGES, WINDOWS, homes, kernel, launcher
 
 unified = functools.partial(kernel, "paged_attention", dtypes=HALVES, page_sizes=PAGES)
 
@@ -32,7 +32,7 @@ def fit_the_window(
 # fmt: off
 if "mm_prefix_clamp_sliding_window" in ACCEPTS:
 
-    @unified(assumes=TABLE, supports=fit_the_window)
+    @unified(assumes=TABLE, supports=fit_the_window, head_sizes=[128, 256, 512], **WINDOWS)
     def span_attention(
         q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, seq_lens: Tensor,
         query_start: Tensor, out: Tensor, scratch: Callable[..., Tensor], max_seq_len: int,
@@ -51,7 +51,7 @@ if "mm_prefix_clamp_sliding_window" in ACCEPTS:
 
 if "chunk_lookback" in ACCEPTS:
 
-    @unified(assumes=["finite_outside_window", *TABLE])
+    @unified(assumes=["finite_outside_window", *TABLE], head_sizes=[128])
     def chunk_attention(
         q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, seq_lens: Tensor,
         query_start: Tensor, out: Tensor, scratch: Callable[..., Tensor], max_seq_len: int,
@@ -65,9 +65,30 @@ if "chunk_lookback" in ACCEPTS:
         )
 
 
+if "output_scale" in ACCEPTS and "kv_quant_mode" in ACCEPTS:
+
+    @unified(
+        assumes=TABLE, cache_dtypes=["auto", FP8], head_sizes=[64, 128], weight_dtypes=["auto"],
+        ignored_scales=["k_scale", "v_scale"], **WINDOWS,
+    )
+    def fp8_output_attention(
+        q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, seq_lens: Tensor,
+        query_start: Tensor, out: Tensor, scratch: Callable[..., Tensor], max_seq_len: int,
+        max_query_len: int, scale: float, window: int | None, sinks: Tensor | None,
+        k_scale_tensor: Tensor, v_scale_tensor: Tensor, output_scale: float | None,
+    ) -> None:
+        """With the quantisation for the next projection fused in."""
+        fused = {"output_scale": k_scale_tensor.new_full((), output_scale)} if output_scale else {}
+        plain_q(
+            q, k_cache, v_cache, block_table, seq_lens, query_start, out, scratch, max_seq_len,
+            max_query_len, scale, True, window, None, None, sinks, k_scale_tensor, v_scale_tensor,
+            masks=fused,
+        )
+
+
 if diffkv := launcher("unified_attention_diffkv", *homes("triton_unified_attention_diffkv")):
 
-    @unified(layout="nhd_fused", head_sizes=[128, 192], value_sizes=[64, 128], assumes=TABLE)
+    @unified(layout="nhd_fused", head_sizes=[192], value_sizes=[128], assumes=TABLE, **WINDOWS)
     def narrow_attention(
         q: Tensor, kv_cache: Tensor, block_table: Tensor, seq_lens: Tensor, query_start: Tensor,
         out: Tensor, scratch: Callable[..., Tensor], max_query_len: int, scale: float,

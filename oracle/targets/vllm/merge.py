@@ -5,8 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from oracle.declare import kernel
-from oracle.targets.vllm.common import DTYPES, homes, launcher, lazy, release
+from oracle.targets.vllm.common import DTYPES, homes, kernel, launcher, lazy, release
 
 MERGE = homes("triton_merge_attn_states")
 

@@ -5,10 +5,9 @@ import functools
 import torch
 from torch import Tensor
 
-from oracle.declare import kernel
 from oracle.runtimes.stand_ins import gpu
 from oracle.runtimes.stand_ins.vllm import FP8
-from oracle.targets.vllm.common import MODELS, launcher, lazy
+from oracle.targets.vllm.common import MODELS, kernel, launcher, lazy
 
 STEP = f"{MODELS}.step5.nvidia.ops.swa_decode"
 MINIMAX = f"{MODELS}.minimax_m3.common.ops.sparse_attn"
@@ -22,6 +21,7 @@ if swa_decode := launcher("swa_decode_gated", STEP, since="swa_decode_plan"):
     @kernel(
         "paged_attention", dtypes=["bfloat16"], head_sizes=[192], heads=[(12, 1), (32, 2)],
         page_sizes=[16, 64], query_lens=[1, 2, 4], supports=lambda window: bool(window),
+        windows=[7, 512],
     )
     def step_window_decode(
         q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, seq_lens: Tensor,

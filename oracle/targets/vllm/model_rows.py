@@ -4,11 +4,9 @@ import functools
 
 from torch import Tensor
 
-from oracle.declare import kernel
 from oracle.runtimes.forms import packed, token_rows
-from oracle.targets.vllm.common import MODELS, launcher
+from oracle.targets.vllm.common import MODELS, kernel, launcher
 
-norm = functools.partial(kernel, "rms_norm", dtypes=["bfloat16"], sizes={"width": [2560, 6144]})
 norm_rope = functools.partial(
     kernel, "norm_rope", dtypes=["bfloat16"], head_sizes=[64, 128], heads=[(12, 2), (32, 8)],
     assumes=["packed_heads"],
@@ -16,29 +14,6 @@ norm_rope = functools.partial(
 
 # The launchers take many arguments, so they are not set one to a line.
 # fmt: off
-if flint := launcher("fused_add_rms_norm", f"{MODELS}.flint.ops.norm"):
-
-    @norm(assumes=["dense_inputs"], sizes={"width": [2048, 4096]})
-    def flint_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor) -> None:
-        flint(x, residual, weight, eps)
-
-
-if muse := launcher("fused_rmsnorm_fwd", f"{MODELS}.muse_spark.common.ops.fused_rmsnorm"):
-
-    @norm(weight_offset=1)
-    def muse_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return muse(x, weight, eps, gain_center=1.0)
-
-
-if gemma := launcher("gemma_fused_add_rmsnorm", f"{MODELS}.minimax_m3.amd.ops.gemma_rmsnorm"):
-
-    @norm(weight_offset=1)
-    def minimax_norm(
-        x: Tensor, weight: Tensor, eps: float, residual: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        return gemma(x, residual, weight, eps)
-
-
 if mistral := launcher("layer_norm", f"{MODELS}.mistral.nvidia.ops.layernorm"):
 
     @kernel("centred_norm", dtypes=["bfloat16"], sizes={"width": [128, 7168]})

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from oracle.declare import kernel
 from oracle.runtimes.forms import token_rows
-from oracle.targets.vllm.common import DTYPES, LAYERS, launcher
+from oracle.targets.vllm.common import DTYPES, LAYERS, kernel, launcher
 
 _FUSED = f"{LAYERS}.fused_qk_norm_rope"
 
@@ -16,15 +15,15 @@ _FUSED = f"{LAYERS}.fused_qk_norm_rope"
 if turn := launcher("triton_mrope", f"{LAYERS}.rotary_embedding.mrope", since="q_token_stride"):
 
     @kernel(
-        "rope", dtypes=DTYPES, assumes=["packed_heads"],
+        "rope", dtypes=DTYPES, weight_dtypes=["auto"], assumes=["packed_heads"],
         supports=lambda section_style: section_style != "round_robin",
     )
     def mrope(
         q: Tensor, k: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: bool,
         sections: Sequence[int], section_style: str,
     ) -> None:
-        """It takes each token's cosines and sines, which the layer gathers in the dtype."""
-        cos, sin = cos_sin[positions].to(q.dtype).chunk(2, -1)
+        """It takes each token's cosines and sines, which the layer gathers."""
+        cos, sin = cos_sin[positions].chunk(2, -1)
         turn(
             token_rows(q), token_rows(k), cos, sin, list(sections), q.shape[2], cos_sin.shape[1],
             section_style == "interleaved", not interleaved,

@@ -5,13 +5,22 @@ import functools
 import torch
 from torch import Tensor
 
-from oracle.declare import kernel
 from oracle.runtimes.stand_ins.vllm import FP8, QuantMode
 from oracle.targets.vllm.attention import ACCEPTS, TABLE, unified_attention
 from oracle.targets.vllm.cache import WRITE
-from oracle.targets.vllm.common import DTYPES, HEAD_SIZES, LAYERS, PAGES, homes, launcher
+from oracle.targets.vllm.common import (
+    DTYPES,
+    HEAD_SIZES,
+    LAYERS,
+    PAGES,
+    WINDOWS,
+    homes,
+    kernel,
+    launcher,
+)
 
 INT4 = homes("int4_per_token_head")
+ROTATION = {"operands": "bfloat16"}  # on a GPU, int4's rotation passes through it in any dtype
 MODES = {torch.int8: "INT8", FP8: "FP8", torch.uint8: "INT4"}
 NVFP4 = f"{LAYERS}.quantization.utils.nvfp4_emulation_utils"
 DEEPSEEK = "vllm.models.deepseek_v41.common.ops.cache_utils"
@@ -51,7 +60,7 @@ if write := launcher("triton_reshape_and_cache_flash_per_token_head_quant", *WRI
     ) -> None:
         write(key, value, k_cache, v_cache, k_scale_cache, v_scale_cache, slots, mode_of(k_cache))
 
-    @reading(cache_dtypes=[FP8, "int8"])
+    @reading(cache_dtypes=[FP8, "int8"], **WINDOWS)
     def token_scaled_attention(
         q: Tensor, k_cache: Tensor, v_cache: Tensor, k_scale_cache: Tensor, v_scale_cache: Tensor,
         block_table: Tensor, seq_lens: Tensor, query_start: Tensor, out: Tensor, max_seq_len: int,
@@ -84,7 +93,10 @@ if own_signs := launcher("_get_rht_signs", *INT4):
         block = len(signs) & -len(signs)
         return (signs * own_signs(block, 0, signs.device).repeat(len(signs) // block)).to(dtype)
 
-    @kernel("cache_write", cache_dtypes=["int4"], head_sizes=HEAD_SIZES, page_sizes=PAGES)
+    @kernel(
+        "cache_write", cache_dtypes=["int4"], head_sizes=HEAD_SIZES, page_sizes=PAGES,
+        dtypes=["bfloat16"] if torch.cuda.is_available() else None,
+    )
     def int4_write(
         key: Tensor, value: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor,
         k_scale_cache: Tensor, v_scale_cache: Tensor, rotation_signs: Tensor,
@@ -92,7 +104,7 @@ if own_signs := launcher("_get_rht_signs", *INT4):
         key, value = (x * flips(rotation_signs, x.dtype) for x in (key, value))
         token_scaled_write(key, value, k_cache, v_cache, slots, k_scale_cache, v_scale_cache)
 
-    @reading(cache_dtypes=["int4"])
+    @reading(cache_dtypes=["int4"], numerics=ROTATION, **WINDOWS)
     def int4_attention(
         q: Tensor, k_cache: Tensor, v_cache: Tensor, k_scale_cache: Tensor, v_scale_cache: Tensor,
         block_table: Tensor, seq_lens: Tensor, query_start: Tensor, out: Tensor, max_seq_len: int,

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from oracle.declare import kernel
 from oracle.runtimes.forms import token_rows
-from oracle.targets.vllm.common import DTYPES, LAYERS, launcher
+from oracle.targets.vllm.common import DTYPES, LAYERS, kernel, launcher
 
 # The launchers take dozens of arguments, so they are not set one to a line.
 # fmt: off

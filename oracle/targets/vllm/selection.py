@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from oracle.declare import Unsupported, kernel
-from oracle.targets.vllm.common import launcher
+from oracle.declare import Unsupported
+from oracle.targets.vllm.common import kernel, launcher
 
 INDEXER = "vllm.v1.attention.ops.rocm_aiter_mla_sparse"
 MINIMAX = "vllm.models.minimax_m3.common.ops.index_topk"

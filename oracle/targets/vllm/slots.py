@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from oracle.declare import kernel
-from oracle.targets.vllm.common import release
+from oracle.targets.vllm.common import kernel, release
 
 HOME = "vllm.v1.worker.gpu.block_table"
 

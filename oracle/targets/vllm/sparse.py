@@ -5,9 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
-from oracle.declare import kernel
 from oracle.runtimes.stand_ins.loading import as_if_cuda
-from oracle.targets.vllm.common import MODELS, launcher
+from oracle.targets.vllm.common import MODELS, kernel, launcher
 
 ROCM = "vllm.v1.attention.ops.rocm_aiter_mla_sparse"
 sparse_mla = functools.partial(
