@@ -207,7 +207,7 @@ class MergeMany(Merging[ManyCase]):
         yield from super().conditions(case)
         if case.empty:
             full = case.but(empty="", unused="zero")
-            yield Condition("empty_parts", EMPTIES[case.empty], full, "no_empty_sequences")
+            yield Condition("empty_parts", "an empty part", full, "no_empty_sequences")
 
     def waivers_needed(self, inputs: Tensors[ManyCase]) -> set[str]:
         return set() if inputs.tensors["lses"].isfinite().all() else {"no_empty_sequences"}
