@@ -11,7 +11,19 @@ from typing import Annotated
 import typer
 
 import oracle
-from oracle.cli import audit, bench, bisect, capture, check, gate, pages, report, scenarios, targets
+from oracle.cli import (
+    audit,
+    bench,
+    bisect,
+    capture,
+    check,
+    gate,
+    pages,
+    report,
+    scenarios,
+    targets,
+    trace,
+)
 from oracle.core.results import Exit
 from oracle.declare import UsageError
 from oracle.report.text import printable
@@ -25,7 +37,7 @@ app = typer.Typer(
 _COMMANDS: list[Callable[..., None]] = [
     *(check.check, check.replay, bisect.bisect, targets.targets, bench.bench),
     *(report.report, gate.gate, gate.workflow, capture.capture),
-    *(scenarios.serving, scenarios.ranks, audit.audit, pages.pages),
+    *(scenarios.serving, scenarios.ranks, audit.audit, pages.pages, trace.trace),
 ]
 for command in _COMMANDS:
     app.command()(command)

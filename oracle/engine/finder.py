@@ -21,6 +21,7 @@ from oracle.engine.targets import Target, ours, resolve
 from oracle.engine.verdict import NO_HARDWARE, give
 from oracle.engine.worker_pool import in_threads
 from oracle.runtimes.stand_ins.device import HINT
+from oracle.trace.files import NOT_RUN
 
 if TYPE_CHECKING:
     from oracle.engine.worker.plan import Planner
@@ -146,7 +147,7 @@ class KernelFinder:
 
     def _unloadable(self, target: Target, reason: str) -> FoundKernel:
         report = KernelReport(target.label, target.name or "")
-        if reason.endswith(HINT):  # it needs a GPU, which is no fault of the file's
+        if reason.endswith((HINT, NOT_RUN)):  # it needs a GPU, say, which is no fault of the file's
             give(report, "not_run", reason)
         elif self.settings.require_hardware and not self.environment.accelerator:
             lack = "hardware is required, and there is no accelerator here"

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from oracle.declare import UsageError, declaration
+from oracle.trace.files import in_folder
 
 _BUILT_IN = "oracle.targets"
 IN_WORKER = "ORACLE_WORKER"  # an environment variable
@@ -92,16 +93,22 @@ def resolve(target: object) -> list[Target]:
     if place and path.is_dir():
         files = [
             Target(str(f), str(f.resolve()), name=named.name, may_be_empty=True)
-            for f in _walk(path)
+            for f in _files(path)
         ]
         return files or [replace(named, file=str(path.resolve()))]
     if (
         path.is_file()
         or not all(part.isidentifier() for part in place.split("."))
-        or path.suffix == ".py"
+        or path.suffix in (".py", ".json")
     ):
         return [replace(named, file=str(path.resolve()))]
     return [replace(named, module=place)]
+
+
+def _files(folder: Path) -> list[Path]:
+    """The Python files of a FlashInfer Trace data set are its tests, and hold no kernels."""
+    traces = in_folder(folder)
+    return traces if traces and (folder / "definitions").is_dir() else [*_walk(folder), *traces]
 
 
 def _walk(folder: Path) -> Iterator[Path]:

@@ -276,3 +276,68 @@ def qk_norm(
 def rope(q: Tensor, k: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
     rotate = api("apply_rope_with_cos_sin_cache_inplace", "rope")
     rotate(positions, q.view(len(q), -1), k.view(len(k), -1), q.shape[2], cos_sin, not interleaved)
+
+
+@kernel(
+    "merge_many",
+    **GPU,
+    head_sizes=HEAD_SIZES,
+    lse_base=2,
+    supports=lambda tokens: tokens > 0,
+    assumes=["dense_inputs", "finite_unused_slots", "empty_is_minus_inf"],
+)
+@refusals()
+def merge_many(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    """It takes contiguous tensors that have tokens before parts."""
+    return api("merge_states", "cascade")(*(x.transpose(0, 1).contiguous() for x in (outs, lses)))
+
+
+@refusals()
+def add_and_normalise(x: Tensor, residual: Tensor, weight: Tensor, eps: float, name: str) -> None:
+    api(name, "norm")(x, residual, weight, eps)
+
+
+add_rms_norm = kernel("rms_norm", **ROWS)(
+    functools.partial(add_and_normalise, name="fused_add_rmsnorm")
+)
+gemma_add_rms_norm = kernel("rms_norm", **ROWS, weight_offset=1)(
+    functools.partial(add_and_normalise, name="gemma_fused_add_rmsnorm")
+)
+
+
+@refusals()
+def select(scores: Tensor, lengths: Tensor, k: int, row_starts: Tensor, tie_break: int) -> Tensor:
+    transform = api("top_k_ragged_transform", "topk")
+    offsets = torch.zeros_like(lengths)
+    return transform(scores, offsets, lengths, k, tie_break=tie_break, row_starts=row_starts)
+
+
+SCORES = GPU | {"assumes": ["dense_inputs"]}
+top_k = kernel("top_k", **SCORES)(functools.partial(select, tie_break=0))
+top_k_first = kernel("top_k", **SCORES, ties="first")(functools.partial(select, tie_break=1))
+
+
+# It is built for each dtype and size, so these are Nemotron-H's. It checks that heads are packed.
+@kernel(
+    "ssm",
+    **GPU,
+    dtypes=["bfloat16"],
+    state_dtypes=["float32"],
+    head_sizes=[64],
+    state_sizes=[128],
+    padding_slot=-1,
+    assumes=["packed_heads"],
+)
+@refusals()
+def ssm_decode(
+    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, dt_bias: Tensor | None,
+    skip: Tensor | None, gate: Tensor | None, state: Tensor, state_slots: Tensor, out: Tensor,
+) -> None:  # fmt: skip
+    """It takes a value for each lane, always a skip, and dt in the dtype of that skip."""
+    if len(state) < len(x):
+        raise Unsupported("it checks that the pool has as many slots as the batch has rows")
+    skip = torch.zeros_like(a) if skip is None else skip
+    skip, dt_bias = (y if y is None else y[:, None].expand(x.shape[1:]) for y in (skip, dt_bias))
+    dt, a = dt.float()[..., None].expand(x.shape), a[:, None, None].expand(state.shape[1:])
+    update = api("selective_state_update", "mamba")
+    update(state, x, dt, a, b, c, skip, gate, dt_bias, True, state_slots, out=out)

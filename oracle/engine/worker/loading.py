@@ -19,12 +19,13 @@ from oracle.engine import discovery
 from oracle.engine.targets import StopLoading, Target, built_in
 from oracle.runtimes import releases
 from oracle.runtimes.stand_ins.device import needs_gpu
+from oracle.trace import target as trace
 
 _EXTRAS = {"triton": "triton", "jax": "pallas", "jaxlib": "pallas"}
 _PLUMBING = (
     *(
         str(Path(oracle.__file__).parent / part)
-        for part in ("engine", "core", "declare", "runtimes")
+        for part in ("engine", "core", "declare", "runtimes", "trace")
     ),
     *("<frozen", importlib.__file__, contextlib.__file__),
 )
@@ -97,6 +98,8 @@ def _import_file(path: Path) -> ModuleType:
         raise UsageError("the folder has no Python file; name one that has an @oracle.kernel")
     if not path.exists():
         raise UsageError(f"there is no file {path}; check the path")
+    if path.suffix == ".json":
+        return trace.load(path)
     root, parts = path.parent, [path.stem]
     while (root / "__init__.py").exists():
         root, parts = root.parent, [root.name, *parts]
