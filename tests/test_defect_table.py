@@ -37,3 +37,8 @@ def test_the_headline_counts_only_what_is_reachable_and_confirmed():
 def test_known_failures_name_only_scripts_that_exist():
     named = re.findall(r"reports/defects/\w+\.py", (ROOT / "ci/known.toml").read_text("utf-8"))
     assert named and [name for name in named if not (ROOT / name).is_file()] == []
+
+
+def test_the_readme_has_the_headline_count():
+    stated = re.search(r"a served model can meet \| (\d+)", (ROOT / "README.md").read_text("utf-8"))
+    assert stated and int(stated[1]) == sum(each.counts for each in DEFECTS)
