@@ -85,10 +85,11 @@ def _isolate(folder, engine):
         "vllm.v1.kv_cache_interface": {"KVQuantMode": MagicMock(NONE=0)},
         "sglang.kernels.arch": {"current_arch": lambda: hopper},
         "sglang.kernels.ops.layernorm.norm": {},
+        "sglang.srt.batch_invariant_ops": {"is_batch_invariant_mode_enabled": bool},
         "sglang.srt.environ": {},
         "sglang.srt.model_executor.runner": {},
         "sglang.srt.runtime_context": {},
-        "sglang.srt.utils": {"is_hip": bool},
+        "sglang.srt.utils": {"is_hip": bool, "use_gfx115_kernels": bool},
         "sglang.srt.utils.common": {"torch_release": (2, 4)},
         "sglang.srt.utils.custom_op": {},
     }

@@ -3,6 +3,7 @@
 It loads half a head of each, where a row has half the rotary size. The values are not used, but at
 the last positions the load leaves the table. Here heads of 256 turn 64 lanes, and the table ends
 where its allocation does: on a GPU that is an illegal access, and on a CPU a segmentation fault.
+GLM's map of axes is read past its end in the same way.
 Upstream: https://github.com/sgl-project/sglang/pull/30123
 """
 

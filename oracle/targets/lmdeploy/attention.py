@@ -24,7 +24,7 @@ MODELS: dict[str, Any] = {
 WINDOWED = MODELS | {"windows": [20, 128], "softcaps": [50], "supports": lambda window: window != 1}
 FP8 = {"cache_dtypes": list(POLICIES), "heads": [(32, 8)], "head_sizes": [128]}
 TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
-PLAIN = {"k_scale_tensor": None, "v_scale_tensor": None}
+PLAIN: dict[str, Any] = {"k_scale_tensor": None, "v_scale_tensor": None}
 
 
 def flash(*arguments: object, **options: object) -> Tensor:

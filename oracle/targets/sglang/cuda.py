@@ -84,7 +84,7 @@ def bfloat16_top_k(scores: Tensor, lengths: Tensor, out: Tensor) -> None:
     topk_bfloat16(aligned(scores), lengths, same_pages(scores), out, PAGE)
 
 
-@on_gpu("causal_conv", **CONV)
+@on_gpu("causal_conv", **CONV, assumes=["small_pool", "dense_inputs"])
 def cuda_conv_prefill(
     x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor,
     state_slots: Tensor, query_start: Tensor, has_state: Tensor,
@@ -95,7 +95,7 @@ def cuda_conv_prefill(
     return out.T
 
 
-@on_gpu("causal_conv", **CONV)
+@on_gpu("causal_conv", **CONV, assumes=["small_pool"])
 def cuda_conv_decode(
     x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor, state_slots: Tensor
 ) -> Tensor:
