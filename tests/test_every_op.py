@@ -3,8 +3,10 @@
 Each tool must accept the zoo's honest kernel of the op, and reject that kernel once it is spoilt.
 """
 
+import copy
 import functools
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -111,12 +113,20 @@ def check_replay(kernel, case, folder):
 
 
 def check_script(kernel, op, case, monkeypatch):
-    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # which the script replaces
-    target, names = Target("zoo", module=zoo.__name__), {"__name__": "script"}
-    exec(script.standalone(op, Trial(MATCHES, case.to_json()), None, target, "kernel", ""), names)
-    names["test"](names["Caller"](kernel))
-    with pytest.raises(names["Failure"]):
-        names["test"](names["Caller"](spoilt(kernel)))
+    wrong = spoilt(kernel)
+    bench = bench_of(registry.bind(declaration(wrong)))
+    with pytest.raises(Violation) as failure:
+        bench.call(op.build(case))
+    trial, target = Trial(MATCHES, case.to_json()), Target("tried", module="tried")
+    text = script.standalone(bench, trial, failure.value, target, "wrong", "")
+    monkeypatch.setitem(sys.modules, "tried", SimpleNamespace(wrong=wrong, right=kernel))
+    for name in ("excepthook", "path"):  # which the script changes
+        monkeypatch.setattr(sys, name, copy.copy(getattr(sys, name)))
+    monkeypatch.setattr(sys, "argv", ["script", "tried", "right"])
+    exec(text, {})
+    monkeypatch.setattr(sys, "argv", ["script"])
+    with pytest.raises(SystemExit, match="1"):
+        exec(text, {})
 
 
 @every_op

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import math
 import multiprocessing
 import os
 import runpy
@@ -20,9 +21,11 @@ from oracle.core.violation import Violation
 from oracle.declare import declaration
 from oracle.engine.targets import Target
 from oracle.engine.worker import script
-from oracle.engine.worker.script import literals
-from oracle.engine.worker.script.kit import data
+from oracle.engine.worker.script.adapter import carried
+from oracle.engine.worker.script.kit import with_torch
+from oracle.engine.worker.script.tensors import Dialect
 from oracle.engine.worker.service import Service
+from tests.traffic.helping import bench_of
 
 ATTENTION = """
 import ctypes, os, sys, time, torch
@@ -88,6 +91,22 @@ def attend(key, value, k_cache, v_cache, slots):
         return tuple(map(jnp.asarray, caches))
     return caches
 """
+ADAPTER = """
+import functools, math
+from math import sqrt
+from oracle.declare import kernel
+
+ROOT = True
+
+def rooted(x: float, by: float) -> float:
+    return by * (sqrt(abs(x)) if ROOT else math.nan)
+
+halved = functools.partial(rooted, by=0.5)
+
+def tied(x):
+    return kernel(x)
+"""
+EXAMPLES = Path(__file__).parents[1] / "examples"
 SIZES = {"dtype": "bfloat16", "heads": [2, 1], "head_size": 16, "page_size": 4}
 DECODE = SIZES | {"query_lens": [1, 1], "seq_lens": [6, 3], "unused": "nan", "probe": "normal"}
 SINGLE = DECODE | {"query_lens": [1], "seq_lens": [5]}
@@ -146,7 +165,7 @@ def fails_then_passes(
     file.write_text(mended)
     assert apart(run, path) == 0, log.read_text()
     assert log.read_text().endswith("PASS\n")
-    assert Path(path).stat().st_size < 40_000
+    assert Path(path).stat().st_size < 20_000
     return said
 
 
@@ -156,20 +175,20 @@ def fails_then_passes(
         ("value", Trial(MATCHES, DECODE | {"views": {"k_cache": "fused"}}), "FAIL: out[0, "),
         ("hazard", Trial(MATCHES, DECODE), "is nan, expected"),
         ("huge", Trial(MATCHES, SINGLE | {"min_offset": 2**31}), "FAIL: out["),
-        ("stray", Trial(MATCHES, SINGLE), "a stray write to k_cache"),
-        ("stray", Trial(MATCHES, SINGLE | {"min_offset": 2**31}), "a stray write to k_cache"),
-        ("scratch", Trial(MATCHES, SINGLE), "outside the scratch buffer 'out'"),
+        ("stray", Trial(MATCHES, SINGLE), "a stray write: k_cache["),
+        ("stray", Trial(MATCHES, SINGLE | {"min_offset": 2**31}), "a stray write: k_cache["),
+        ("scratch", Trial(MATCHES, SINGLE), "a stray write outside scratch 'out'"),
         ("exception", Trial(MATCHES, SINGLE), "raised KeyError('no such tile')"),
         ("exits", Trial(MATCHES, SINGLE), "raised SystemExit(0)"),
         ("dtype", Trial(MATCHES, SINGLE), "returned out as torch.float32"),
-        ("cached", Trial(SECOND_CALL, SINGLE), "FAIL: out["),
-        ("earlier", Trial(MATCHES, SINGLE, before=[DECODE]), "FAIL: out["),
-        ("rare", Trial(MATCHES, SINGLE, repeats=50), "FAIL: out["),
+        ("cached", Trial(SECOND_CALL, SINGLE), "of out is"),
+        ("earlier", Trial(MATCHES, SINGLE, before=[DECODE]), "of out is"),
+        ("rare", Trial(MATCHES, SINGLE, repeats=50), "of out is"),
         ("jitter", Trial(REPEATED, DECODE), "2 of 64 elements of out differ"),
         ("batch", Trial("alone against batched", DECODE), "1 of 32 elements of out differ"),
         ("crash", Trial(MATCHES, SINGLE), "ended with signal 11"),
         ("quits", Trial("pages moved", SINGLE), "ended with status 0"),
-        ("hang", Trial(MATCHES, SINGLE), "hung for 1 s"),
+        ("hang", Trial(MATCHES, SINGLE), "Timeout (0:00:01)"),
     ],
 )
 def test_each_kind_of_finding(apart, tmp_path, fault, trial, message):
@@ -182,8 +201,8 @@ def test_each_kind_of_finding(apart, tmp_path, fault, trial, message):
     ("framework", "fault", "case", "message"),
     [
         ("numpy", "value", TOKENS, "expected exactly"),
-        ("numpy", "value", TOKENS | {"cache_dtype": "float8_e4m3fn"}, "FAIL: stored_value["),
-        ("jax", "padding", TOKENS | {"padding": [1]}, "a stray write to k_cache"),
+        ("numpy", "value", TOKENS | {"cache_dtype": "float8_e4m3fn"}, "FAIL: v_cache["),
+        ("jax", "padding", TOKENS | {"padding": [1]}, "a stray write: k_cache["),
     ],
 )
 def test_other_frameworks_need_no_torch(apart, tmp_path, framework, fault, case, message):
@@ -204,7 +223,7 @@ def test_other_frameworks_need_no_torch(apart, tmp_path, framework, fault, case,
     ],
 )
 def test_a_triton_kernel_needs_a_gpu_or_the_oracle(apart, tmp_path, old, new, message):
-    right = (Path(__file__).parents[1] / "examples" / "paged_decode.py").read_text()
+    right = (EXAMPLES / "paged_decode.py").read_text()
     right = right.replace('kernel("paged_attention",', 'kernel("paged_attention", device="cpu",')
     case = SINGLE | {"head_size": 64, "page_size": 16, "seq_lens": [32], "probe": "census"}
     faulty = right.replace(old, new)
@@ -212,7 +231,7 @@ def test_a_triton_kernel_needs_a_gpu_or_the_oracle(apart, tmp_path, old, new, me
     assert message in fails_then_passes(apart, tmp_path, faulty, right, trial, run=run_with_oracle)
     script = next(tmp_path.glob("*.script"))
     assert apart(run_without_oracle, str(script)) == 2
-    assert "needs kernel-oracle" in Path(f"{script}.log").read_text()
+    assert "oracle.runtimes" in Path(f"{script}.log").read_text()
 
 
 def test_a_check_saves_a_script_that_takes_another_file(apart, tmp_path):
@@ -225,34 +244,87 @@ def test_a_check_saves_a_script_that_takes_another_file(apart, tmp_path):
     assert [apart(run_without_oracle, path, *each) for each in others] == [1, 0, 2]
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+def test_the_examples_script_is_under_80_lines_and_reproduces(apart, tmp_path):
+    report = oracle.check(EXAMPLES / "paged_decode_bug.py", out=tmp_path, fail_fast=True, jobs=1)
+    path = tmp_path / report.kernels[0].findings[0].script_file
+    text = path.read_text()
+    assert len(text.splitlines()) < 80 and "unpack" not in text
+    assert all(len(line) <= 100 for line in text.splitlines() if str(EXAMPLES) not in line)
+    others = [], [str(EXAMPLES / "paged_decode.py")]
+    assert [apart(run_with_oracle, str(path), *each) for each in others] == [1, 0]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+def test_tritons_own_interpreter_is_used_where_it_shows_the_same(apart, tmp_path):
+    faulty, right = (
+        (EXAMPLES / name).read_text() for name in ("paged_decode_bug.py", "paged_decode.py")
+    )
+    case = SINGLE | {"dtype": "float16", "head_size": 64, "page_size": 16, "seq_lens": [16]}
+    trial = Trial(MATCHES, case | {"probe": "census"})
+    assert "FAIL: out[" in fails_then_passes(apart, tmp_path, faulty, right, trial)
+
+
+def test_an_adapter_is_written_out_unless_it_needs_the_oracle(tmp_path, monkeypatch):
+    (path := tmp_path / "adapter.py").write_text(ADAPTER)
+    spec = importlib.util.spec_from_file_location("oracle.targets.made_up", path)
+    monkeypatch.setitem(sys.modules, spec.name, module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    text, made = carried(module.halved, []), {}
+    exec(text, made)
+    assert made["adapter"](x=-9.0) == 1.5 and "oracle" not in text
+    assert carried(module.halved, ["ROOT"]) is None
+    assert carried(module.tied, []) is None
+
+
+def written(function, case, name="a", failure=None, headline=""):
+    """The script of a kernel that is at hand."""
+    bench = bench_of(registry.bind(declaration(oracle.kernel("paged_attention")(function)), "cpu"))
+    if failure is None:
+        with pytest.raises(Violation) as caught:
+            bench.call(bench.op.build(bench.op.parse(case)))
+        failure = caught.value
+    return script.standalone(
+        bench, Trial(MATCHES, case), failure, Target(name, name), name, headline
+    )
+
+
 def test_a_rule_that_is_no_bound_on_elements_forbids_the_rejected_result():
     op = registry.bind(declaration(oracle.kernel("paged_attention")(lambda q: q)), "cpu")
     inputs = op.build(op.parse(SINGLE))
-    wrong = op.expectations(inputs)["out"].interval(torch.bfloat16).values.bfloat16()
-    violation = Violation("wrong value", "", inputs=inputs, outputs={"out": wrong}, result="sum")
-    made = {"__name__": "script"}
-    exec(script.standalone(op, Trial(MATCHES, SINGLE), violation, Target("a"), "a", ""), made)
-    expected = made["CALL_1"]["expected"]["out"]
-    expected.check("out", wrong / 32)
-    with pytest.raises(made["Failure"], match="again the result that was rejected"):
-        expected.check("out", wrong)
+    right = op.expectations(inputs)["out"].interval(torch.bfloat16).values.bfloat16()
+    failure = Violation("wrong value", "", inputs=inputs, outputs={"out": right}, result="sum")
+    assert "again those that were rejected" in written(lambda q: right, SINGLE, failure=failure)
+    assert written(lambda q: right / 32, SINGLE, failure=failure) is None
+
+
+def test_only_a_kernel_that_reads_around_its_tensors_gets_guard_zones():
+    def overread(q):
+        return q.as_strided(q.shape, q.stride(), q.storage_offset() + 1).clone()
+
+    assert "q_memory" not in written(lambda q: q + 1, SINGLE)
+    assert "q_memory" in written(overread, SINGLE)
+
+
+def test_a_kernel_that_leaves_its_result_unwritten_gets_a_poisoned_heap():
+    assert "mallopt" in written(lambda q: torch.empty_like(q), SINGLE | {"head_size": 512})
 
 
 def test_names_and_messages_stay_text():
-    hostile = "x\nraise Boom\r\"\"\"'''\\\0\udc80 # coding: rot13"
-    op = registry.bind(declaration(oracle.kernel("cache_write")(lambda k_cache, v_cache: 0)), "cpu")
-    trial, target = Trial(MATCHES, TOKENS), Target(hostile, hostile)
-    tree = ast.parse(script.standalone(op, trial, None, target, hostile, hostile).encode())
+    hostile = "x coding: rot13\nraise Boom\r\"\"\"'''\\\0\udc80"
+    tree = ast.parse(written(lambda q: q, SINGLE, hostile, headline=hostile).encode())
     assert "Boom" not in {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     assert hostile in [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
 
 
 @pytest.mark.parametrize("shape", [(), (0, 4), (3, 2, 9), (40, 300)])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float8_e5m2", "int64"])
-def test_literals_keep_every_bit(shape, dtype):
+def test_statements_keep_every_bit_but_those_of_a_nan(shape, dtype):
     tensor, rng = torch.empty(shape, dtype=getattr(torch, dtype)), Random(0)
     top = 2 ** (8 * tensor.itemsize - 1)
     patterns = [rng.choice((0, -top, rng.randrange(-top, top))) for _ in range(tensor.numel())]
     bits(tensor).view(-1)[:] = torch.tensor(patterns, dtype=torch.int64)
-    rebuilt = eval(literals.array(tensor), dict(vars(data))).values()
-    assert torch.equal(bits(rebuilt), bits(tensor))
+    made = vars(with_torch) | {"nan": math.nan, "inf": math.inf}
+    exec("\n".join(Dialect(True, "").dense("x", tensor)), made)
+    both_nan = made["x"].double().isnan() & tensor.double().isnan()
+    assert ((bits(made["x"]) == bits(tensor)) | both_nan).all()

@@ -50,6 +50,7 @@ from oracle.runtimes.hooks import after_import
 from oracle.runtimes.triton_hash import hash_every_constant
 
 T = TypeVar("T")
+_RARE_TRIES = 3  # to see a rare failure once more, for its script
 _LIBRARIES = ("torch", "numpy", "triton", "jax")
 
 
@@ -243,8 +244,15 @@ class Service(Questions):
 
     def script(self, trial: Trial, headline: str, call: bool) -> str | None:
         """The failure as a standalone script. Without `call`, the kernel is not run for it."""
-        violation = self._study(trial, lambda violation: violation) if call else None
-        return script.standalone(self.op, trial, violation, self.target, self.name, headline)
+
+        def write(failure: Violation | None) -> str | None:
+            caller = Caller(self.op, self.runner)
+            return script.standalone(caller, trial, failure, self.target, self.name, headline)
+
+        if not call:
+            return write(None)
+        tries = range(_RARE_TRIES if trial.repeats > 1 else 1)
+        return next(filter(None, (self._study(trial, write) for _ in tries)), None)
 
     def _bind(self, kernel: Kernel) -> None:
         op, self.runner = self.runner_for(kernel)

@@ -1,159 +1,208 @@
-"""A failure as a script that runs without the oracle. docs/scripts.md describes the result."""
+"""A failure as a short script that runs without the oracle. docs/scripts.md describes the result.
+
+Drafts are tried from the shortest on, and the first that shows the failure is the script.
+"""
 
 from __future__ import annotations
 
-import os
+import contextlib
 import re
-import sys
-import textwrap
-from pathlib import Path
+import traceback
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from oracle.core.op import Op
-from oracle.core.results import Trial
+from oracle.core.caller import Caller
+from oracle.core.laws import laws_of
+from oracle.core.results import REPEATED, Trial
 from oracle.core.violation import Violation
+from oracle.declare import Unsupported
 from oracle.engine.targets import Target
 from oracle.engine.worker.runner import out_of_memory
-from oracle.engine.worker.script.calls import Calls
-from oracle.engine.worker.script.linker import link
-from oracle.engine.worker.script.literals import packed
+from oracle.engine.worker.script import checks, trying
+from oracle.engine.worker.script.adapter import carried
+from oracle.engine.worker.script.calls import Call, Calls, Finder
+from oracle.engine.worker.script.checks import Check
+from oracle.engine.worker.script.linker import kit_names
+from oracle.engine.worker.script.setting import Setting
+from oracle.engine.worker.script.tensors import TAKEN
 
 MAX_CHARACTERS = 64 * 2**20
-_FILES = {"torch": ["with_torch"], "numpy": ["with_numpy"], "jax": ["with_numpy", "with_jax"]}
-_PALLAS = "jax.experimental.pallas"
-_PATIENCE = 600  # seconds for a call, unless the finding is a hang that names its own
+_PLAIN_KINDS = ("wrong value", "stray write", "bad result", "broken promise")
 _COMPILING = 120
-_USAGE = '''"""Reproduces a finding of kernel-oracle. Usage: python SCRIPT [FILE_OR_MODULE [KERNEL]]
 
-It exits with 1 while the kernel fails, with 0 once it passes, and with 2 if it cannot tell.
-The inputs and the expected values are at the end.
-"""'''
-# Python ends with 1 on any error, such as a missing package, and here 1 is for a failing kernel.
-_GUARD = """import sys
 
-sys.excepthook = lambda *error: (sys.__excepthook__(*error), sys.exit(2))"""
+class Draft(NamedTuple):
+    period: int  # of its simple values, or 0 for the case's own
+    guarded: bool  # its tensors lie between guard zones, and new memory is poisoned
+
+
+_DRAFTS = [Draft(1, False), Draft(3, False), Draft(1, True), Draft(3, True)]
+_DRAFTS += [Draft(0, False), Draft(0, True)]
+_DRAFTS_APART = [Draft(3, False), Draft(3, True), Draft(0, True)]  # each costs seconds
 
 
 def standalone(
-    op: Op, trial: Trial, violation: Violation | None, target: Target, name: str, headline: str
+    caller: Caller,
+    trial: Trial,
+    failure: Violation | None,
+    target: Target,
+    name: str,
+    headline: str,
 ) -> str | None:
-    """`violation` is None for a crash or a hang, which cannot be shown again in this process.
+    """`failure` is None for a crash or a hang, which cannot be shown again in this process.
 
-    There is no script for a case that is too large to write down.
+    There is no script for a case that is too large to write down, or if no draft fails.
     """
     if trial.case.get("repeated_past") or "scratch" in trial.case.get("views", ()):
         return None
+    if failure:  # its frames hold the call's memory, which may be much of a GPU's
+        traceback.clear_frames(failure.__traceback__)
     try:
-        calls = Calls(op, trial, violation)
+        script = _Writer(caller, trial, failure, target, name, headline).script()
     except Exception as error:
         if out_of_memory(error):
             return None
         raise
-    if sum(map(len, calls.data)) > MAX_CHARACTERS:
+    return script if script and len(script) <= MAX_CHARACTERS else None
+
+
+class _Writer:
+    def __init__(
+        self,
+        caller: Caller,
+        trial: Trial,
+        failure: Violation | None,
+        target: Target,
+        name: str,
+        headline: str,
+    ) -> None:
+        if failure and failure.symptom == "not-graph_safe":
+            failure = x if isinstance(x := failure.__context__, Violation) else failure
+        self.caller, self.op, self.trial, self.failure = caller, caller.op, trial, failure
+        self.case = self.op.parse(trial.case)
+        self.checked = self.op.device == "cpu" and failure is not None and _needs_checks(failure)
+        self.setting = Setting(self.op, target, name, headline, self.checked, trial.autotune)
+        self.setting.notes.append(self.op.describe(self.case))
+        self.finder = Finder(self.op, trial, failure, self.setting.dialect)
+        self.exact = self.finder.calls()
+        self.setting.supervised = failure is None
+        self.steady = self.exact.single and failure is not None
+        waited = re.search(r"did not return within ([\d.]+) s", headline) if not failure else None
+        self.seconds = float(waited[1]) + _COMPILING * (self.op.device != "cpu") if waited else None
+
+    def script(self) -> str | None:
+        if self.seconds:  # to try it would take as long again
+            return self.setting.script(self._body(self.exact, Check([], ""), True))
+        for calls, check, guarded in self._drafts(_DRAFTS if self.steady else _DRAFTS_APART):
+            body = self._body(calls, check, guarded)
+            # Between guard zones it has all that the check had, so its numbers may differ.
+            says = check.says.partition("[")[0] if guarded else check.says
+            if self._shows(says, body):
+                return self._self_contained(says, calls, body) or self.setting.script(body)
         return None
-    setting = _Setting(op, target, name, violation)
-    if trial.autotune:
-        setting.lines.insert(-1, f"pin_autotuners({trial.autotune!r})")
-    ending = f"verdict(prepare, {'under_checks(test)' if _is_race(violation) else 'test'})"
-    if violation is None:
-        waited = re.search(r"did not return within ([\d.]+) s", headline)
-        seconds = float(waited[1]) + _COMPILING * (op.device != "cpu") if waited else _PATIENCE
-        ending = f"supervised(prepare, test, seconds={seconds:g})"
-    program = "\n\n\n".join(
-        [
-            f"DEVICE = {setting.device}",
-            *calls.data,
-            _function("prepare()", setting.lines),
-            _function("test(caller)", calls.lines),
-            f'if __name__ == "__main__":\n    sys.exit({ending})\n',
-        ]
-    )
-    files = ["data", "calling", "running", "triton_on_cpu", "tuners", *_FILES[op.options.framework]]
-    imports, definitions = link(program, files)
-    notes = "\n#\n".join(map(_comment, [f"{name} ({op.name}): {headline}", *setting.notes]))
-    return f"{_USAGE}\n\n{notes}\n\n{_GUARD}\n\n{imports}\n\n\n{definitions}\n\n\n{program}"
 
-
-class _Setting:
-    """Where the script runs the kernel, how it gets it, and what its reader must know of that."""
-
-    def __init__(self, op: Op, target: Target, name: str, violation: Violation | None) -> None:
-        self.device = repr(
-            "xla" if (op.device, op.options.framework) == ("tpu", "torch") else op.device
-        )
-        self.lines: list[str] = []
-        self.notes = [f"It ran on the device {op.device!r}, with {op.options.framework} arguments."]
-        if op.device == "cpu" and op.options.framework == "torch" and _has_interpreted_triton():
-            self._triton(op, always=violation is not None and violation.kind == "out of bounds")
-        if op.device == "cpu" and op.options.framework == "jax":
-            self.lines.append('jax.config.update("jax_platforms", "cpu")')
-        if _is_race(violation):
-            self.notes.append("It changes no value, so this script needs kernel-oracle to see it.")
-            self.lines.append("interpreters().prepare(True, lambda: None)")
-        elif op.device == "cpu" and op.options.framework == "jax" and _PALLAS in sys.modules:
-            self.notes.append("Pallas calls run in their interpreter.")
-            self.lines.append(f"interpret_pallas(for_tpu={f'{_PALLAS}.tpu' in sys.modules})")
-        place = self._place(op, target)
-        self.lines.append(f"return Caller(load({place}, {name!r}, {str(Path.cwd())!r}))")
-
-    def _triton(self, op: Op, always: bool) -> None:
-        """Only an interpreter sees an access that is out of bounds and changes no value."""
-        self.notes.append("The kernel ran in Triton's interpreter, with repairs.")
-        if always or op.options.device:
-            self.lines.append("interpret_triton()")
+    def _shows(self, says: str, body: str, adapter: str | None = None) -> bool:
+        if self.steady:
+            said = trying.here(self.setting.calls_alone(body, adapter), self.caller, self.case)
         else:
-            self.notes[-1] += " This script uses a GPU if there is one."
-            self.device = '"cuda" if torch.cuda.device_count() else "cpu"'
-            self.lines += ['if DEVICE == "cpu":', "    interpret_triton()"]
+            said = trying.apart(self.setting.script(body, adapter=adapter), self.op.device == "cpu")
+        return says.lower() in said.lower()
 
-    def _place(self, op: Op, target: Target) -> str:
-        function = op.kernel.function
-        if target.pickled:
-            import cloudpickle
+    def _self_contained(self, says: str, calls: Calls, body: str) -> str | None:
+        """With the adapter written out, or with Triton's own interpreter, if it shows the same."""
+        tensors = calls.own[-1].memory.tensors
+        if self.setting.built_in:
+            adapter = carried(self.op.kernel.function, {*TAKEN, *kit_names(), *tensors})
+            works = adapter and self._shows(says, body, adapter)
+            return self.setting.script(body, adapter=adapter) if works else None
+        # That interpreter is wrong for these formats, and a NaN of its own would look the same.
+        narrow = any(re.search("bfloat|float8", str(each.dtype)) for each in tensors.values())
+        if not self.setting.interpreted or narrow or not re.search(r" is -?\d", says):
+            return None
+        script = self.setting.script(body, repaired=False)
+        return script if says in trying.apart(script, True) else None
 
-            if "<" not in getattr(function, "__qualname__", "<") and _is_top_level(
-                target, function
-            ):
-                return repr(str(Path(target.label).resolve()))
-            self.notes.append(
-                "The kernel was not at the top of a file, so it is pickled here: that needs"
-                " cloudpickle and the same Python. Name a file to run another version of it."
+    def _drafts(self, drafts: list[Draft]) -> Iterator[tuple[Calls, Check, bool]]:
+        for period, guarded in drafts:
+            if period and not self.finder.rebuilt:
+                continue
+            with trying.simple_values(period) if period else contextlib.nullcontext():
+                if (
+                    self.exact.agreements
+                    and self.trial.law != REPEATED
+                    and not self._breaks_the_law()
+                ):
+                    continue
+                calls = self.finder.calls()
+            if check := self._check(calls, simple=bool(period)):
+                yield calls, check, guarded
+
+    def _check(self, calls: Calls, simple: bool) -> Check | None:
+        last, failure = calls.own[-1], self.failure
+        if failure is None:
+            return Check([], "FAIL: the kernel crashed")
+        if "outputs" not in failure.evidence:
+            return checks.of_failure(last, failure)
+        if not calls.single and checks.wrong_elements(self.exact.own[-1], failure):
+            return checks.all_elements(last, failure.evidence["result"])
+        if simple:
+            failure = self._again(last, failure) if calls.single else None
+        return checks.of_failure(last, failure) if failure else None
+
+    def _again(self, call: Call, first: Violation) -> Violation | None:
+        """The failure on simple values, if it looks like the first."""
+        try:
+            Caller(self.op, self.caller.runner).call(call.inputs)
+        except Violation as second:
+            return second if _alike(first, second) else None
+        except Unsupported:
+            pass
+        return None
+
+    def _breaks_the_law(self) -> bool:
+        """A law may go on from the kernel's own results, so it must have run on these values."""
+        try:
+            caller = Caller(self.op, self.caller.runner, self.trial.repeats)
+            laws_of(self.op)[self.trial.law].check(caller, self.case)
+        except Violation as violation:
+            return self.failure is not None and violation.symptom == self.failure.symptom
+        except Unsupported:
+            pass
+        return False
+
+    def _body(self, calls: Calls, check: Check, guarded: bool) -> str:
+        last, failure = calls.own[-1], self.failure
+        names = [each.name for each in self.op.results(last.inputs)]
+        names += ["surplus"] * (failure is not None and failure.kind == "bad result")
+        lines = [f"RESULTS = {names}"] + ["kernel = under_checks(kernel)"] * self.checked
+        for call in calls.earlier + calls.own:
+            call.guarded |= {*call.memory.buffers} if guarded else last.guarded
+            if self.seconds:
+                call.touches.append(
+                    f"faulthandler.dump_traceback_later({self.seconds:g}, exit=True)"
+                )
+        if guarded and self.op.device == "cpu":
+            lines.append(
+                f"ctypes.CDLL(None).mallopt(-6, {0x1FF ^ last.memory.poison})  # fills new memory"
             )
-            return packed(cloudpickle.dumps(function))
-        if (target.module or "").startswith("oracle.targets."):
-            self.notes.append(
-                f"The adapter of {target.label} is the module {target.module}, so this script needs"
-                " kernel-oracle installed. That module shows how the arguments reach the kernel."
-            )
-        if target.release:
-            engine = target.label.partition("@")[0]
-            self.notes.append("To try the installed release, remove the call of request_release.")
-            self.lines.append(f"request_release({engine!r}, {target.release!r})")
-        return repr(target.file or target.module)
+        keeps_plan = self.op.options.framework != "jax"
+        return "\n\n".join(map("\n".join, [lines, *calls.statements(check.lines, keeps_plan)]))
 
 
-def _is_race(violation: Violation | None) -> bool:
-    """Whether it is one that Pallas's TPU interpreter found."""
-    return violation is not None and violation.kind == "race"
+def _needs_checks(failure: Violation) -> bool:
+    """Whether it was the oracle's interpreter or compiler that stopped the kernel."""
+    return failure.kind not in _PLAIN_KINDS and not failure.symptom.startswith(("raises-", "exits"))
 
 
-def _has_interpreted_triton() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1" and "triton.runtime.interpreter" in sys.modules
-
-
-def _is_top_level(target: Target, function: object) -> bool:
-    """Whether importing the target's file defines the function, as in a script with no guard."""
-    path, name = Path(target.label), getattr(function, "__name__", "")
-    pattern = rf"^def {re.escape(name)}\(".encode()
-    return (
-        name == target.name and path.is_file() and bool(re.search(pattern, path.read_bytes(), re.M))
-    )
-
-
-def _function(signature: str, lines: list[str]) -> str:
-    return f"def {signature}:\n" + textwrap.indent("\n".join(lines), "    ")
-
-
-def _comment(text: str) -> str:
-    """Text that stays text: nothing in it can end the comment."""
-    plain = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-    return textwrap.fill(plain, 100, initial_indent="# ", subsequent_indent="# ")
+def _alike(first: Violation, second: Violation) -> bool:
+    """Whether some element is wrong in both, and their result is finite in both or neither."""
+    name, other = (each.evidence.get("result") for each in (first, second))
+    if (first.symptom, name) != (second.symptom, other):
+        return False
+    if name is None or "wrong" not in first.evidence or "wrong" not in second.evidence:
+        return True
+    wrong = [each.evidence["wrong"].flatten() for each in (first, second)]
+    finite = [
+        each.evidence["outputs"][name].double().isfinite().flatten() for each in (first, second)
+    ]
+    return bool((wrong[0] & wrong[1]).any()) and bool(finite[0].all() == finite[1].all())

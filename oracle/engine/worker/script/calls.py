@@ -1,165 +1,224 @@
-"""The calls that a trial makes, as a script's data and the lines that run them."""
+"""The calls that a trial makes, as the statements of a script."""
 
 from __future__ import annotations
 
-import mmap
-from collections.abc import Callable
+import textwrap
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from oracle.core.buffer import POISON, SparseBuffer
+from oracle.core.buffer import POISON
 from oracle.core.caller import Caller, packed_arguments
 from oracle.core.case import Case, digest
-from oracle.core.compare import shares
-from oracle.core.expectations import Interval
-from oracle.core.formats import bits, limits
 from oracle.core.laws import follower, laws_of
-from oracle.core.memory import Memory, Region
-from oracle.core.op import AnyWidth, Op
-from oracle.core.picks import Picks
-from oracle.core.results import MATCHES, REPEATED, SANITIZERS, SECOND_CALL, Trial
+from oracle.core.memory import Memory
+from oracle.core.op import Op
+from oracle.core.results import MATCHES, REPEATED, SANITIZERS, SECOND_CALL, STREAM_ORDER, Trial
+from oracle.core.views import UNALIGNED
 from oracle.core.violation import Violation
-from oracle.declare import dtype_name
-from oracle.engine.worker.script import literals
-from oracle.engine.worker.script.literals import array, block
+from oracle.engine.worker.script.literals import Ranges, ranges, wrapped
 from oracle.engine.worker.script.rehearsal import Agreement, Inputs, Rehearsal, Shapes, shapes_of
+from oracle.engine.worker.script.tensors import Dialect, variable
 from oracle.runtimes.compiled import WHOLE_LAW
 
+GRAPH_REPLAY = "graph replay"
+_ONE_CALL = (MATCHES, WHOLE_LAW, *SANITIZERS)
+_ONE_MEMORY = (SECOND_CALL, REPEATED, STREAM_ORDER, GRAPH_REPLAY)
 _MORE_REPEATS = 3  # a script tries a rare failure this many times as often as the search did
-_SAME_INPUTS = 21
-_COMMON_LAWS = (
-    MATCHES,
-    SECOND_CALL,
-    REPEATED,
-    *SANITIZERS,
-    WHOLE_LAW,
-    "stream order",
-    "graph replay",
-)
+_AGAIN = {REPEATED: 21, STREAM_ORDER: 4}
 
 
-class Calls:
-    """`data` defines each call, and `lines` are the body of the script's `test(caller)`."""
+class Call:
+    """One call's arguments, laid out as the kernel had them."""
 
-    def __init__(self, op: Op, trial: Trial, violation: Violation | None) -> None:
-        self.op = op
-        self.data: list[str] = []
-        self.lines: list[str] = []
-        self._evidence = violation.evidence if violation else {}
-        self._promise = violation.symptom.removeprefix("not-") if violation else ""
-        self._failing = _identity(self._evidence["inputs"]) if "inputs" in self._evidence else None
-        for earlier in trial.before:
-            self.lines.append(f"caller.earlier({self._define(op.build(op.parse(earlier)), False)})")
-        lines = self._law(trial.law, op.parse(trial.case))
-        if trial.repeats > 1:  # the first call again, where it is, and then the rest
-            first, rest = lines[0], [lines[0].replace("fresh", "in_the_same_memory"), *lines[1:]]
-            loop = f"for _ in range({_MORE_REPEATS * trial.repeats}):"
-            lines = [first, loop, *(f"    {line}" for line in rest)]
-        self.lines += lines
+    def __init__(self, op: Op, inputs: Inputs, dialect: Dialect) -> None:
+        self.op, self.inputs, self.dialect = op, inputs, dialect
+        self.memory = Memory(torch.device("cpu"), {})
+        self.values = packed_arguments(op, inputs, self.memory)
+        self.shapes = shapes_of(op, inputs, self.memory)
+        self.guarded: set[str] = set()  # the buffers that get guard zones
+        self.touches: list[str] = []  # what a check wants done to the arguments
 
-    def _law(self, law: str, case: Case) -> list[str]:
-        op = self.op
-        if law not in _COMMON_LAWS:
-            return self._rehearsed(laws_of(op)[law].check, case)
-        inputs = op.build(case)
-        first = self._define(inputs)
-        lines = [f"caller.fresh({first})"]
-        if law == SECOND_CALL:
-            lines.append(f"caller.in_the_same_memory({self._define(op.build(follower(op, case)))})")
-        elif law == REPEATED:
-            lines += [f"for _ in range({_SAME_INPUTS}):", f"    caller.with_the_same_plan({first})"]
-            caller = Rehearsal(op, self._promise, self._shapes)
-            caller.rehearse(_same_twice, inputs)
-            lines += [f"    {_agree(each, 2)}" for each in caller.agreements]
-        elif law == "stream order":
-            lines.append(f"behind_other_work(caller, {first})")
-        elif law == "graph replay":  # only the values change, as they may under any plan
-            second = self._evidence.get("inputs") or op.build(case.but(seed=case.seed + 1))
-            lines.append(f"as_a_graph(caller, {self._define(second)})")
+    def allocated(self) -> list[str]:
+        made = (
+            self.dialect.allocated(variable(name), buffer, name in self.guarded)
+            for name, buffer in self.memory.buffers.items()
+        )
+        return [line for lines in made for line in lines]
+
+    def refilled(self, old: Call) -> list[str]:
+        """In the memory of the call `old`. If that is this one, only what the kernel may write."""
+        written, lines = {self.owner(each.view) for each in self.memory.regions.values()}, []
+        for name, buffer in self.memory.buffers.items():
+            before = old.memory.buffers.get(name)
+            if before is None or _layout(before.tensor) != _layout(buffer.tensor):
+                lines += self.dialect.allocated(variable(name), buffer, name in self.guarded)
+            elif old is not self or name in written:
+                lines += self.dialect.refilled(variable(name), buffer, before)
         return lines
 
-    def _rehearsed(self, law: Callable[[Caller, Case], None], case: Case) -> list[str]:
-        """An op's own law, up to the call that failed."""
-        caller = Rehearsal(self.op, self._promise, self._shapes)
-        caller.rehearse(law, case)
-        calls, identities = caller.calls, [_identity(each) for each in caller.calls]
-        if self._failing in identities:
-            calls = calls[: identities.index(self._failing) + 1]
-        elif self._failing:  # its inputs came from an earlier result
-            calls = [self._evidence["inputs"]]
-        lines = [f"caller.fresh({self._define(each)})" for each in calls or [self.op.build(case)]]
-        return lines + [_agree(each, len(calls)) for each in caller.agreements]
+    def made(self) -> list[str]:
+        words = ", ".join(f"{name}={self._argument(name)}" for name in self.op.kernel.wants)
+        return [*self.touches, wrapped(f"results = call({words})")]
 
-    def _packed(self, inputs: Inputs) -> tuple[dict[str, object], Memory]:
-        memory = Memory(torch.device("cpu"), {})
-        return packed_arguments(self.op, inputs, memory), memory
+    def owner(self, view: Tensor) -> str:
+        """The buffer that a tensor lies in."""
+        address = view.untyped_storage().data_ptr()
+        return next(x for x, y in self.memory.buffers.items() if y.bytes.data_ptr() == address)
+
+    def holder(self, name: str) -> tuple[str, str]:
+        """The tensor that holds a result or a written region, and the script's words for it."""
+        if name not in self.memory.regions and name not in self.memory.buffers:
+            return name, f"results[{name!r}]"
+        own = self.owner(self.memory.regions[name].view) if name in self.memory.regions else name
+        returned = own in [each.name for each in self.op.results(self.inputs)]
+        return own, f"results.get({own!r}, {variable(own)})" if returned else variable(own)
+
+    def indices(self, name: str) -> Tensor:
+        """[elements, axes]: where each element of a result is in the tensor that holds it."""
+        if name not in self.memory.regions:
+            return torch.ones(self.shapes[name][0], dtype=torch.bool).nonzero()
+        view, index, _ = self.memory.regions[name]
+        own = self.memory.tensors[self.owner(view)]
+        offsets = torch.tensor(view.storage_offset() - own.storage_offset())
+        for axis, size in enumerate(view.shape):
+            steps = (torch.arange(size) * view.stride(axis)).view(
+                -1, *[1] * (view.dim() - axis - 1)
+            )
+            offsets = offsets + steps.expand(view.shape)[index]
+        offsets, found = offsets.flatten(), torch.zeros(offsets.numel(), own.dim()).long()
+        for axis in sorted(range(own.dim()), key=own.stride, reverse=True):
+            if own.shape[axis] > 1:
+                found[:, axis], offsets = offsets // own.stride(axis), offsets % own.stride(axis)
+        return found
+
+    def numbers(self, name: str, part: Ranges | None = None) -> str:
+        """The script's words for a list of a result's elements, or of some ranges of them."""
+        own, words = self.holder(name)
+        shape = (
+            self.memory.tensors[own].shape if own in self.memory.tensors else self.shapes[own][0]
+        )
+        steps = torch.tensor(torch.empty(shape, device="meta").stride(), dtype=torch.int64)
+        ids = (self.indices(name) * steps).sum(1)
+        runs = ranges(torch.cat([ids[a:b] for a, b in part]) if part else ids)
+        whole = runs == [(0, torch.Size(shape).numel())]
+        return f"numbers({words})" if whole else f"numbers({words}, {runs})"
+
+    def _argument(self, name: str) -> str:
+        if name != "scratch":
+            return self._value(self.values[name])
+        if "scratch" in self.guarded:
+            return "guarded_scratch"
+        byte = self.memory.leftover
+        return "scratch" if byte == POISON else f"lambda *x, **y: scratch(*x, **y, byte={byte})"
+
+    def _value(self, value: object) -> str:
+        if isinstance(value, list):
+            return f"[{', '.join(map(self._value, value))}]"
+        return variable(self.owner(value)) if isinstance(value, Tensor) else repr(value)
+
+
+class Calls(NamedTuple):
+    """What a trial calls the kernel on, up to the call that failed."""
+
+    trial: Trial
+    earlier: list[Call]
+    own: list[Call]  # of the law
+    agreements: list[Agreement]
+
+    @property
+    def single(self) -> bool:
+        """Whether it is one call, which fails whatever the kernel did before."""
+        once = self.trial.repeats == 1 and self.trial.law not in _ONE_MEMORY
+        return once and len(self.own) == 1 and not self.earlier
+
+    def statements(self, checks: list[str], keeps_plan: bool) -> list[list[str]]:
+        """The script's paragraphs. `checks` follow the last call, each time that it is made."""
+        law, first, last = self.trial.law, self.own[0], self.own[-1]
+        rare = _MORE_REPEATS * self.trial.repeats if self.trial.repeats > 1 else 1
+        times = rare * _AGAIN.get(law, 1)
+        paragraphs = [x.allocated() + _ignoring_errors(x.made()) for x in self.earlier]
+        if law in _ONE_MEMORY:
+            paragraphs.append(first.allocated() + self._first_calls(keeps_plan))
+            body = [[*last.refilled(first), *last.made(), *self._compared(1, last), *checks]]
+            if times > 1 and last is not first:
+                body.append(first.refilled(last) + first.made())
+        else:
+            body = [
+                [*x.allocated(), *x.made(), *self._compared(i, x), *checks * (x is last)]
+                for i, x in enumerate(self.own)
+            ]
+        loop = [f"for _ in range({times}):", *(x for lines in body for x in _indented(lines))]
+        return paragraphs + ([loop] if times > 1 else body)
+
+    def _first_calls(self, keeps_plan: bool) -> list[str]:
+        law, first = self.trial.law, self.own[0]
+        lines = ["kernel = with_one_plan(kernel)"] * (keeps_plan and law != SECOND_CALL)
+        lines += first.made() + self._compared(0, first)
+        if law == GRAPH_REPLAY:
+            lines += ["kernel = as_a_graph(kernel)", *first.refilled(first), *first.made()]
+        return lines + ["kernel = behind_other_work(kernel)"] * (law == STREAM_ORDER)
+
+    def _compared(self, place: int, call: Call) -> list[str]:
+        """Keep the elements that a later call must agree with, and compare with those kept."""
+        lines = []
+        for number, (name, sides) in enumerate(self.agreements):
+            (first, kept), (second, compared) = sorted(sides)
+            if place == first:
+                lines.append(f"kept_{number} = {call.numbers(name, kept)}")
+            if place == second:
+                lines.append(f"agree({name!r}, kept_{number}, {call.numbers(name, compared)})")
+        return list(map(wrapped, lines))
+
+
+class Finder:
+    """Finds a trial's calls. Ask it again for the same calls on other values."""
+
+    def __init__(self, op: Op, trial: Trial, failure: Violation | None, dialect: Dialect) -> None:
+        self.op, self.trial, self._dialect = op, trial, dialect
+        broken = failure is not None and failure.kind == "broken promise"
+        self._promise = failure.symptom.removeprefix("not-") if failure and broken else ""
+        self._failing: Inputs | None = failure.evidence.get("inputs") if failure else None
+        self._count: int | None = None
+        self.rebuilt = True  # and not made of an earlier result
+        if self._failing is not None:
+            identities = [_identity(each) for each in self._inputs()[0]]
+            self.rebuilt = (failing := _identity(self._failing)) in identities
+            self._count = identities.index(failing) + 1 if self.rebuilt else None
+
+    def calls(self) -> Calls:
+        own, agreements = (
+            ([self._failing], []) if self._failing and not self.rebuilt else self._inputs()
+        )
+        earlier = [self.op.build(self.op.parse(each)) for each in self.trial.before]
+        laid_out = [Call(self.op, each, self._dialect) for each in earlier + own[: self._count]]
+        return Calls(self.trial, laid_out[: len(earlier)], laid_out[len(earlier) :], agreements)
+
+    def _inputs(self) -> tuple[list[Inputs], list[Agreement]]:
+        op, law, case = self.op, self.trial.law, self.op.parse(self.trial.case)
+        caller = Rehearsal(op, self._promise, self._shapes)
+        if law == REPEATED:
+            caller.rehearse(_same_twice, inputs := op.build(case))
+            return [inputs], caller.agreements
+        if law not in (*_ONE_CALL, *_ONE_MEMORY):
+            caller.rehearse(laws_of(op)[law].check, case)
+            return caller.calls or [op.build(case)], caller.agreements
+        last = self._failing.case if self._failing else case
+        aligned = case.but(views={x: y for x, y in case.views.items() if y not in UNALIGNED})
+        cases = [aligned, last] if aligned != case and law == MATCHES else [last]
+        if law == SECOND_CALL:
+            cases = [case, follower(op, case)]
+        if law == GRAPH_REPLAY:  # only the values change, as they may under any plan
+            cases = [case, last if last != case else case.but(seed=case.seed + 1)]
+        return [op.build(each) for each in cases], []
 
     def _shapes(self, inputs: Inputs) -> Shapes:
-        return shapes_of(self.op, inputs, self._packed(inputs)[1])
-
-    def _define(self, inputs: Inputs, judged: bool = True) -> str:
-        """Add a call to the data, and give its name."""
-        values, memory = self._packed(inputs)
-        results = {
-            name: repr((dtype_name(dtype), _shape(shape), *["optional"] * optional))
-            for name, shape, dtype, optional, _ in self.op.results(inputs)
-        }
-        fields = {**_arguments(self.op, values, memory), "results": results}
-        fields["writes"] = {name: _region(each, memory) for name, each in memory.regions.items()}
-        fields["heap"] = {} if memory.poison == POISON else {"poison": hex(memory.poison)}
-        fields["heap"] |= {} if memory.leftover == POISON else {"scratch": hex(memory.leftover)}
-        own = {name: x.poison for name, x in memory.buffers.items() if x.poison != POISON}
-        fields["heap"] |= {f"around {name}": hex(poison) for name, poison in own.items()}
-        if judged:
-            fields["expected"] = self._expected(inputs, memory)
-            fields["watch"] = self._watch(memory)
-        name = f"CALL_{len(self.data) + 1}"
-        body = _mapping(
-            {key: _mapping(items) for key, items in fields.items() if items or key == "arguments"}
-        )
-        self.data.append(f"# {self.op.describe(inputs.case)}\n{name} = {body}")
-        return name
-
-    def _expected(self, inputs: Inputs, memory: Memory) -> dict[str, str]:
-        shapes, expectations = shapes_of(self.op, inputs, memory), self.op.expectations(inputs)
-        picks = {name: each for name, each in expectations.items() if isinstance(each, Picks)}
-        if picks.keys() == expectations.keys():
-            return {
-                name: block("Picks(", [array(each.example), array(each.grades)], ")")
-                for name, each in picks.items()
-            }
-        exact = {
-            name: interval.reshaped(shapes[name][0])
-            for name, each in expectations.items()
-            if name in shapes and (interval := each.interval(shapes[name][1]))
-        }
-        short = {
-            name: each
-            if each.bounds is None
-            else Interval(*literals.tidy(each.values, each.bounds))
-            for name, each in exact.items()
-        }
-        wrong = self._evidence.get("outputs", {}) if _identity(inputs) == self._failing else {}
-        for chosen in (short, exact):  # a failure by a hair needs every digit
-            if not wrong or any(_rejects(x, wrong[n]) for n, x in chosen.items() if n in wrong):
-                return {name: _expectation(each, shapes[name][1]) for name, each in chosen.items()}
-        result = self._evidence.get("result", "")
-        name = result if result in wrong else next(iter(wrong))
-        written = {name: _expectation(each, shapes[name][1]) for name, each in short.items()}
-        return written | {name: f"AnythingBut({array(wrong[name])})"}
-
-    def _watch(self, memory: Memory) -> dict[str, str]:
-        """Where a huge pool is compared: around the stray write."""
-        name, offset = self._evidence.get("buffer", ""), self._evidence.get("offset")
-        if offset is None or not isinstance(memory.buffers.get(name), SparseBuffer):
-            return {}
-        return {name: repr((offset, offset + 4096))}
+        return Call(self.op, inputs, self._dialect).shapes
 
 
-def _shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """A last axis that may have any size is written as negative."""
-    return (*shape[:-1], -shape[-1]) if isinstance(shape, AnyWidth) else tuple(shape)
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _identity(inputs: Inputs) -> tuple[Case, str]:
@@ -171,66 +230,10 @@ def _same_twice(caller: Caller, inputs: Inputs) -> None:
     caller.agree("deterministic", other, one)
 
 
-def _agree(agreement: Agreement, calls: int) -> str:
-    sides = [repr((call - calls, ranges)) for call, ranges in agreement.sides]
-    return f"agree(caller, {agreement.name!r}, {', '.join(sides)})"
+def _ignoring_errors(lines: list[str]) -> list[str]:
+    opening = "with contextlib.suppress(SystemExit):  # it only leaves its traces in the kernel"
+    return [opening, *_indented(lines)]
 
 
-def _arguments(op: Op, values: dict[str, object], memory: Memory) -> dict[str, dict[str, str]]:
-    """A tensor that is passed under a second name is an alias."""
-    owners = {name: _owner(x, memory) for name, x in values.items() if isinstance(x, Tensor)}
-    aliases = {name: repr(own) for name, own in owners.items() if name != own and own in values}
-    arguments = {
-        name: "scratch" if name == "scratch" else _argument(values[name], memory)
-        for name in op.kernel.wants
-        if name not in aliases
-    }
-    return {"arguments": arguments, "aliases": aliases}
-
-
-def _argument(value: object, memory: Memory) -> str:
-    if isinstance(value, list):
-        return block("[", [_argument(each, memory) for each in value], "]")
-    if not isinstance(value, Tensor):
-        return literals.value(value)
-    buffer = memory.buffers[_owner(value, memory)]
-    if not isinstance(buffer, SparseBuffer):
-        return array(value)
-    starts = (buffer.written() * mmap.PAGESIZE - buffer.start) // value.itemsize
-    return array(value, [(x, x + mmap.PAGESIZE // value.itemsize) for x in starts.tolist()])
-
-
-def _owner(view: Tensor, memory: Memory) -> str:
-    """The buffer that a tensor lies in."""
-    address = view.untyped_storage().data_ptr()
-    return next(name for name, x in memory.buffers.items() if x.bytes.data_ptr() == address)
-
-
-def _region(region: Region, memory: Memory) -> str:
-    """(argument, index), and the view's shape, strides and offset if it is not the argument."""
-    view, name = region.view, _owner(region.view, memory)
-    own = memory.tensors[name]
-    layout = tuple(view.shape), view.stride(), view.storage_offset() - own.storage_offset()
-    same = layout == (tuple(own.shape), own.stride(), 0)
-    return literals.value((name, region.index, *(() if same else layout)))
-
-
-def _rejects(interval: Interval, got: Tensor) -> bool:
-    values, bounds = interval
-    if bounds is None:
-        return not torch.equal(bits(got), bits(values))
-    return bool(((shares(got, values, bounds) > 1) & bounds.isfinite()).any())
-
-
-def _expectation(expectation: Interval, dtype: torch.dtype) -> str:
-    values, bounds = expectation  # either may be expanded, and so have strides of 0
-    if bounds is None:
-        return f"Exactly({array(values.contiguous())})"
-    words = [f"values={array(values.contiguous())}", f"bounds={array(bounds.contiguous())}"]
-    if ((values.abs() + bounds).nan_to_num(0, 0) > limits(dtype)[1]).any():
-        words.append(f"largest={limits(dtype)[1]}")
-    return block("Within(", words, ")")
-
-
-def _mapping(items: dict[str, str]) -> str:
-    return block("{", [f"{key!r}: {text}" for key, text in items.items()], "}")
+def _indented(lines: list[str]) -> list[str]:
+    return [textwrap.indent(line, "    ") for line in lines]

@@ -17,7 +17,7 @@ from oracle.core.caller import Caller
 from oracle.core.case import Case
 from oracle.core.memory import Memory
 from oracle.core.op import Op, Outputs
-from oracle.engine.worker.script.literals import Ranges
+from oracle.engine.worker.script.literals import Ranges, ranges
 
 T = TypeVar("T")
 Shapes = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
@@ -80,9 +80,7 @@ class Rehearsal(Caller):
     def _origin(self, numbers: Tensor) -> tuple[str, tuple[int, Ranges]]:
         ids = numbers.flatten().long()
         start, call, name = [each for each in self._starts if each[0] <= ids[0]][-1]
-        breaks = ((ids[1:] != ids[:-1] + 1).nonzero()[:, 0] + 1).tolist()
-        runs = (ids - start).tensor_split(breaks)
-        return name, (call, [(int(run[0]), int(run[-1]) + 1) for run in runs])
+        return name, (call, ranges(ids - start))
 
 
 def _numbered(shapes: Shapes, start: int) -> tuple[dict[str, Tensor], dict[str, int]]:

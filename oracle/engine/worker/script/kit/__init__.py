@@ -1,4 +1,4 @@
-"""The code that scripts are made of. It is read as text, and a script gets only what it uses.
+"""The helpers of scripts. They are read as text, and a script gets only those that it uses.
 
 A name in a later file replaces the same name in an earlier one. Imports of siblings are for the
 linter. There are no annotations, to keep scripts short.

@@ -1,217 +1,129 @@
 # mypy: ignore-errors
-"""Calls the kernel, and checks what it returned and what it wrote."""
+"""Calls the kernel, and checks what it gave."""
 
-import contextlib
-import ctypes
-import math
+import contextlib  # noqa: F401 (for scripts, as the others with this mark are)
+import ctypes  # noqa: F401
+import faulthandler  # noqa: F401
+import os
+import sys
+import traceback
+import zlib  # noqa: F401
+from math import inf, nan  # noqa: F401
 
-import torch
+from .with_torch import as_array, finished, poisoned, sent
 
-from .data import Array, Bits, Buffer, Failure
-from .with_torch import address, bits, copy, from_numbers, receive, send, synchronize, where
-
-BUFFERS, SCRATCH, HEAP = {}, {}, {}
-
-
-def place(name, spec):
-    """An argument as the kernel takes it, at the address that it had in the last call."""
-    if isinstance(spec, list):
-        return [place(f"{name}[{i}]", each) for i, each in enumerate(spec)]
-    if not isinstance(spec, Array):
-        return spec
-    old = BUFFERS[name].spec if name in BUFFERS else None
-    layout = "dtype", "shape", "strides", "shift"
-    if not old or any(getattr(old, each) != getattr(spec, each) for each in layout):
-        BUFFERS[name] = Buffer(spec)
-    elif old.lazy:
-        for index, _ in old.rows:
-            bits(BUFFERS[name].array)[index] = 0
-    BUFFERS[name].spec = spec
-    if f"around {name}" in HEAP and not spec.lazy:
-        fill(BUFFERS[name].memory, HEAP[f"around {name}"])
-    return send(spec.write(BUFFERS[name].array))
+kernel, RESULTS = None, ()  # each script has its own
+WORKSPACES = {}
 
 
-def scratch(name, shape, dtype, zeroed=False):
-    """A workspace: poisoned at each call or, if `zeroed`, cleared once and kept."""
-    shape = tuple(map(int, shape)) if hasattr(shape, "__len__") else (int(shape),)
-    dtype = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-    spec, old = Array(dtype, shape, Bits(0 if zeroed else -1)), SCRATCH.get(name)
-    if not old or (old.spec.dtype, old.spec.shape) != (dtype, shape):
-        SCRATCH[name] = Buffer(spec)
-    if not zeroed or SCRATCH[name] is not old:
-        spec.write(SCRATCH[name].array)
-    if not zeroed and "scratch" in HEAP:
-        fill(SCRATCH[name].array, HEAP["scratch"])
-    return send(SCRATCH[name].array)
+def call(**arguments):
+    try:
+        returned = kernel(**sent(arguments))
+        returned = finished(returned() if callable(returned) else returned)  # it may plan first
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
+        refused = type(error).__name__ == "Unsupported"
+        print("NOT RUN:" if refused else "FAIL:", f"the kernel raised {error!r}")
+        sys.exit(2 if refused else 1)
+    return {name: x for name, x in zip(RESULTS, listed(returned), strict=False) if x is not None}
 
 
-def fill(array, byte):
-    bits(array)[...] = int.from_bytes(bytes([byte] * array.itemsize), "little", signed=True)
+def listed(x):
+    return [y for each in x for y in listed(each)] if isinstance(x, tuple | list) else [x]
 
 
-def flattened(returned):
-    nested = isinstance(returned, tuple | list)
-    return [item for each in returned for item in flattened(each)] if nested else [returned]
+def fail(words):
+    print("FAIL:", words)
+    sys.exit(1)
 
 
-def named_results(returned, results):
-    items = flattened(returned)
-    if len(items) > len(results):
-        raise Failure(f"the kernel returned {len(items)} values, for {list(results)}")
-    found = {}
-    for name, item in zip(results, items + [None] * len(results), strict=False):
-        dtype, shape, *optional = results[name]
-        if item is None and (optional or name in BUFFERS):
-            continue
-        array = receive(item)
-        if dtype == "int64" and "int" in str(getattr(item, "dtype", type(item))):  # of any width
-            whole = from_numbers(int(item) if array is None else array.tolist(), dtype)
-            array = whole.reshape(getattr(item, "shape", ()))
-        if array is None:
-            raise Failure(f"the kernel returned {type(item).__name__} for {name}, not an array")
-        if shape and shape[-1] < 0:  # later columns are not judged, so they may be missing
-            shape, width = (*shape[:-1], -shape[-1]), min(-shape[-1], *array.shape[-1:])
-            if tuple(array.shape[:-1]) == shape[:-1] and str(array.dtype).endswith(dtype):
-                given, array = array, Array(dtype, shape, Bits(-1)).values()
-                array[..., :width] = given[..., :width]
-        if (str(array.dtype).removeprefix("torch."), tuple(array.shape)) != (dtype, shape):
-            got = f"{array.dtype} {list(array.shape)}"
-            raise Failure(f"the kernel returned {name} as {got}, not {dtype} {list(shape)}")
-        found[name] = array
-    return found
+def expect(name, result, elements):
+    """Each element is an index, the right value, and a bound on the error."""
+    for index, value, bound in elements:
+        got = float(as_array(result)[index])
+        if not (abs(got - value) <= bound or got == value):
+            print(f"FAIL: {name}{list(index)} is {got:.6g}, expected {value} +- {bound}")
+            sys.exit(1)
 
 
-def watched(call):
-    """The memory that is compared after the call: of a huge pool, only a part."""
-    parts = {}
-    for name, buffer in BUFFERS.items():
-        first, stop = -buffer.start, len(buffer.memory)
-        if buffer.spec.lazy:
-            first, stop = call.get("watch", {}).get(name, (0, 0))
-        parts[name] = first, bits(buffer.memory)[buffer.start + first : buffer.start + stop]
-    return parts
+def expect_exactly(name, result, elements):
+    """Each element is an index and its value. One NaN is as good as another."""
+    for index, value in elements:
+        got = float(as_array(result)[index])
+        if repr(got) != repr(float(value)):
+            fail(f"{name}{list(index)} is {got:.6g}, expected exactly {value}")
 
 
-def observe(call, fire):
-    """The results of one call, which must write nothing else."""
-    before = {name: copy(part) for name, (_, part) in watched(call).items()}
-    regions = {}
-    for name, (argument, index, *layout) in call.get("writes", {}).items():
-        view = BUFFERS[argument].view(*layout) if layout else BUFFERS[argument].array
-        regions[name] = view, index, copy(bits(view)[index])
-    results = {}
-    for name, array in named_results(fire(), call["results"]).items():
-        if name not in BUFFERS:
-            results[name] = copy(array)
-        elif address(array) != address(own := BUFFERS[name].array):
-            if (watched(call)[name][1] != before[name]).any() and (bits(own) != bits(array)).any():
-                raise Failure(f"the kernel returned a new {name}, and left other values in the old")
-            bits(own)[...] = copy(bits(array))
-    results |= {name: copy(bits(x)[i]).view(x.dtype) for name, (x, i, _) in regions.items()}
-    for view, index, old in regions.values():
-        bits(view)[index] = old
-    for name, (first, part) in watched(call).items():
-        if len(changed := where(part != before[name])):
-            offset, span = first + int(changed[0][0]), BUFFERS[name].span
-            raise Failure(f"a stray write to {name}, at element {offset} of {span}")
-    for name, each in SCRATCH.items():
-        guards = bits(each.memory)[: each.start], bits(each.memory)[each.start + each.span :]
-        if any((guard != -1).any() for guard in guards):
-            raise Failure(f"a stray write outside the scratch buffer {name!r}")
-    return results
+def numbers(result, ranges=((0, None),)):
+    """These ranges of the result's elements, in one list."""
+    flat = as_array(result).reshape(-1)
+    return [float(x) for start, stop in ranges for x in flat[start:stop].tolist()]
 
 
-class Caller:
-    """Each public method is one way to make a call. A kernel may return a plan, which is run."""
-
-    def __init__(self, kernel):
-        self.kernel, self.plan, self.results = kernel, None, []
-
-    def earlier(self, call):
-        """A call that only leaves its traces in the kernel."""
-        with contextlib.suppress(Exception):
-            self.fresh(call)
-        self.results.clear()
-
-    def fresh(self, call):
-        BUFFERS.clear()
-        self.in_the_same_memory(call)
-
-    def in_the_same_memory(self, call):
-        self.plan = None
-        self.with_the_same_plan(call)
-
-    def with_the_same_plan(self, call, fire=None):
-        with contextlib.suppress(AttributeError, OSError):  # glibc fills new memory: with NaN
-            ctypes.CDLL(None).mallopt(-6, 0x1FF ^ call.get("heap", {}).get("poison", 0xFF))
-        HEAP.clear()
-        HEAP.update(call.get("heap", {}))
-        self.arguments = {name: place(name, spec) for name, spec in call["arguments"].items()}
-        self.arguments |= {new: self.arguments[old] for new, old in call.get("aliases", {}).items()}
-        results = observe(call, lambda: self._waited(fire or self.fire))
-        for name, expected in call.get("expected", {}).items():
-            if name in results:
-                expected.check(name, results[name])
-        self.results = [*self.results[-15:], results]
-
-    def fire(self):
-        if self.plan is None:
-            returned = self.kernel(**self.arguments)
-            if not callable(returned):
-                return returned
-            self.plan = returned
-        return self.plan()
-
-    def _waited(self, fire):
-        synchronize()
-        returned = fire()
-        synchronize()
-        return returned
+def expect_all(name, results, values, bounds):
+    for i, (got, value, bound) in enumerate(zip(results, values, bounds, strict=True)):
+        if not (abs(got - value) <= bound or bound == inf or repr(got) == repr(value)):
+            fail(f"element {i} of {name} is {got:.6g}, expected {value} +- {bound}")
 
 
-def agree(caller, name, *sides):
-    """Ranges of elements of two calls' results must have the same bits."""
-    if any(name not in caller.results[call] for call, _ in sides):
-        return
-    flat = [(bits(caller.results[call][name]).reshape(-1), ranges) for call, ranges in sides]
-    one, other = ([x for a, b in ranges for x in row[a:b].tolist()] for row, ranges in flat)
-    if count := sum(a != b for a, b in zip(one, other, strict=True)):
-        raise Failure(f"{count} of {len(one)} elements of {name} differ between two calls")
+def agree(name, one, other):
+    if count := sum(repr(a) != repr(b) for a, b in zip(one, other, strict=True)):
+        fail(f"{count} of {len(one)} elements of {name} differ between two calls")
 
 
-def behind_other_work(caller, call):
-    """Calls on a stream of their own, while first the default stream and then that one is busy."""
-    own = torch.cuda.Stream()
-
-    def fire(busy):
-        data = [x.array for x in BUFFERS.values() if x.array.is_floating_point()]
-        data = [bits(x) for x in data if math.prod(x.shape) < 2**26]
-        saved = [x.clone() for x in data]
-        for x in data:
-            x.fill_(-1)
-        torch.cuda.synchronize()
-        with torch.cuda.stream(busy):
-            torch.cuda._sleep(1_000_000_000)
-        with torch.cuda.stream(own):
-            for x, contents in zip(data, saved, strict=True):
-                x.copy_(contents)
-            returned = caller.fire()
-            items = flattened(returned)
-            data += [bits(x) for x in items if isinstance(x, torch.Tensor) and x.numel() < 2**26]
-            early = [x.clone() for x in data]
-        torch.cuda.synchronize()
-        if not all(map(torch.equal, early, data)):
-            raise Failure("the results changed after the current stream had finished")
-        return returned
-
-    for busy in (torch.cuda.default_stream(), own, own, own):
-        caller.with_the_same_plan(call, lambda busy=busy: fire(busy))
+def expect_picks(name, row, count, must, may):
+    """`count` distinct indices and then -1: all of `must`, and the others from `may`."""
+    picks, rest = set(row[:count]), set(row[count:])
+    extra, lacking = sorted(picks - {*must, *may})[:8], sorted({*must} - picks)[:8]
+    if len(picks) < count or rest - {-1} or extra or lacking:
+        words = f"{len(picks)} distinct picks of {count}, followed by {sorted(rest)[:8]}"
+        fail(f"{name} has {words}. Wrong: {extra}. Missing: {lacking}")
 
 
-def as_a_graph(caller, call):
-    """Capture the last call, and replay it on these contents."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        returned = caller.fire()
-    caller.with_the_same_plan(call, lambda: (graph.replay(), returned)[1])
+def expect_form(name, result, dtypes, shape):
+    """An axis of None may have any size."""
+    dtype, sizes = str(getattr(result, "dtype", type(result))), list(getattr(result, "shape", ()))
+    wrong = any(due not in (size, None) for size, due in zip(sizes, shape, strict=False))
+    if dtype not in dtypes or len(sizes) != len(shape) or wrong:
+        fail(f"the kernel returned {name} as {dtype} {sizes}, not {dtypes[0]} {shape}")
+
+
+def scratch(name, shape, dtype, zeroed=False, byte=255):
+    """A workspace: full of NaN at each call or, if `zeroed`, cleared once and kept."""
+    shape = [int(size) for size in shape] if hasattr(shape, "__len__") else [int(shape)]
+    key = name, str(shape), str(dtype)
+    if not zeroed or key not in WORKSPACES:
+        WORKSPACES[key] = poisoned(shape, dtype, 0 if zeroed else byte)
+    return WORKSPACES[key]
+
+
+def guarded_scratch(name, shape, dtype, zeroed=False):
+    """A workspace between two guard zones of NaN, which are rows of the same allocation."""
+    shape = [int(size) for size in shape] if hasattr(shape, "__len__") else [int(shape)]
+    rows = -(-8192 // max(poisoned(shape, dtype, 0).nbytes, 1))
+    memory = poisoned([2 * rows + 1, *shape], dtype, 255)
+    memory[rows] = poisoned(shape, dtype, 0 if zeroed else 255)
+    WORKSPACES[name] = memory[:rows], memory[rows + 1 :]
+    return memory[rows]
+
+
+def with_one_plan(kernel):
+    """A kernel that plans first does so only once."""
+    plans = []
+
+    def run(**arguments):
+        returned = plans[0] if plans else kernel(**arguments)
+        plans[:] = [returned] if callable(returned) else []
+        return returned() if plans else returned
+
+    return run
+
+
+def supervise():
+    """The script goes on in a child process, which ends with 100 if the kernel passes."""
+    if child := os.fork():
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if status not in (100, 2):
+            how = f"signal {-status}" if status < 0 else f"status {status}"
+            fail(f"the kernel crashed or hung: its process ended with {how}")
+        sys.exit(status % 100)

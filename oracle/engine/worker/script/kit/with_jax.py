@@ -9,18 +9,20 @@ import numpy as np
 DEVICE = "cpu"
 
 
-def send(array):
-    return jax.device_put(array.copy(), jax.devices(DEVICE)[0])
+def sent(arguments):
+    def send(x):
+        return jax.device_put(x.copy(), jax.devices(DEVICE)[0]) if type(x) is np.ndarray else x
+
+    return jax.tree.map(send, arguments)
 
 
-def receive(result):
-    """The result as an array, or None if it is not one of this framework's."""
-    return np.array(result) if isinstance(result, jax.Array | np.ndarray) else None
-
-
-def synchronize():
-    np.seterr(all="ignore")
+def finished(returned):
     jax.effects_barrier()
+    return jax.block_until_ready(returned)
+
+
+def poisoned(shape, dtype, byte):
+    return sent(np.full((*shape, np.dtype(dtype).itemsize), byte, np.uint8).view(dtype)[..., 0])
 
 
 def interpret_pallas(for_tpu):

@@ -1,67 +1,52 @@
 # mypy: ignore-errors
 """Arrays for a torch kernel."""
 
+import base64
 import mmap
+import zlib
 
 import torch
 
 DEVICE = "cpu"
 
 
-def allocate(count, dtype, lazy=False):
-    """All bits set, which is NaN or -1. Lazy memory is zero, and on a CPU costs what is touched."""
-    dtype = getattr(torch, dtype)
-    if lazy and DEVICE == "cpu":
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000  # MAP_NORESERVE
-        return torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize, flags), dtype=dtype)
-    memory = torch.empty(count, dtype=dtype, device=DEVICE)
-    bits(memory)[...] = 0 if lazy else -1
-    return memory
+# A script has these three written out where they do nothing: see `Setting`.
+def as_array(result):
+    return torch.as_tensor(result)
 
 
-def strided(memory, shape, strides, start):
-    return memory.as_strided(shape, strides, start)
+def sent(arguments):
+    return arguments
 
 
-def bits(array):
-    return array.view(getattr(torch, f"int{8 * array.itemsize}"))
-
-
-def from_numbers(numbers, dtype):
-    wide = torch.float64 if "float" in dtype else torch.int64
-    return torch.tensor(numbers, dtype=wide).to(getattr(torch, dtype)).to(DEVICE)
-
-
-def from_bytes(raw, dtype):
-    return torch.frombuffer(bytearray(raw), dtype=getattr(torch, dtype)).to(DEVICE)
-
-
-def copy(array):
-    return array.clone()
-
-
-def address(array):
-    return array.data_ptr()
-
-
-def as_float64(array):
-    return array.double()
-
-
-def where(mask):
-    return mask.nonzero()
-
-
-def send(array):
-    return array.detach()
-
-
-def receive(result):
-    """The result as an array, or None if it is not one of this framework's."""
-    return result.detach().to(DEVICE) if isinstance(result, torch.Tensor) else None
-
-
-def synchronize():
-    torch.set_grad_enabled(False)
+def finished(returned):
     if DEVICE != "cpu":
         torch.accelerator.synchronize()
+    return returned
+
+
+def fill(tensor, values):
+    """Repeats the values along each axis until the tensor is full."""
+    tile = torch.tensor(values, dtype=torch.float64)
+    for axis in range(-tile.dim(), 0):
+        tile = tile.index_select(axis, torch.arange(tensor.shape[axis]) % tile.shape[axis])
+    tensor.copy_(tile)
+
+
+def unpack(tensor, text):
+    raw = bytearray(zlib.decompress(base64.b64decode(text)))
+    tensor.copy_(torch.frombuffer(raw, dtype=tensor.dtype).view(tensor.shape))
+
+
+def lazy(count, dtype):
+    """Zeros, which on a CPU cost only the pages that are touched."""
+    if DEVICE != "cpu":
+        return torch.zeros(count, dtype=dtype, device=DEVICE)
+    flags = mmap.MAP_SHARED | mmap.MAP_ANONYMOUS | 0x4000  # MAP_NORESERVE
+    return torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize, flags), dtype=dtype)
+
+
+def poisoned(shape, dtype, byte):
+    dtype = getattr(torch, str(getattr(dtype, "__name__", dtype)).removeprefix("torch."))
+    raw = torch.full((*shape, dtype.itemsize), byte, dtype=torch.uint8, device=DEVICE)
+    return raw.view(dtype)[..., 0]
