@@ -172,7 +172,7 @@ def fails_then_passes(
 @pytest.mark.parametrize(
     ("fault", "trial", "message"),
     [
-        ("value", Trial(MATCHES, DECODE | {"views": {"k_cache": "fused"}}), "FAIL: out[0, "),
+        ("value", Trial(MATCHES, DECODE | {"views": {"k_cache": "fused"}}), "FAIL: out["),
         ("hazard", Trial(MATCHES, DECODE), "is nan, expected"),
         ("huge", Trial(MATCHES, SINGLE | {"min_offset": 2**31}), "FAIL: out["),
         ("stray", Trial(MATCHES, SINGLE), "a stray write: k_cache["),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from typing import NamedTuple
 
@@ -180,6 +181,7 @@ class Finder:
         broken = failure is not None and failure.kind == "broken promise"
         self._promise = failure.symptom.removeprefix("not-") if failure and broken else ""
         self._failing: Inputs | None = failure.evidence.get("inputs") if failure else None
+        self._words = re.findall(r"\w+", failure.facts if failure else "")
         self._count: int | None = None
         self.rebuilt = True  # and not made of an earlier result
         if self._failing is not None:
@@ -193,6 +195,9 @@ class Finder:
         )
         earlier = [self.op.build(self.op.parse(each)) for each in self.trial.before]
         laid_out = [Call(self.op, each, self._dialect) for each in earlier + own[: self._count]]
+        results = self.op.results(own[-1])
+        absent = [x.name for x in results if x.optional and x.name not in self._words]
+        agreements = [each for each in agreements if each.name not in absent]
         return Calls(self.trial, laid_out[: len(earlier)], laid_out[len(earlier) :], agreements)
 
     def _inputs(self) -> tuple[list[Inputs], list[Agreement]]:

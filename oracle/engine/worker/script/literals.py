@@ -33,7 +33,7 @@ class Speller:
     """Writes the statements for the variable `name`. Elements are passed around as their bits."""
 
     def __init__(self, name: str, dtype: torch.dtype, array: str) -> None:
-        self.name, self.dtype, self._array = name, dtype, array
+        self.name, self.dtype, self.array = name, dtype, array
         self._known: dict[int, str] = {}
         self._spent = 0
 
@@ -68,7 +68,8 @@ class Speller:
             return []
         self._spend(2)
         usual = commonest(part)
-        ground = [] if usual == under else [f"{self._at(index)} = {self.number(usual)}"]
+        there = under is not None and self.number(under) == self.number(usual)
+        ground = [] if there else [f"{self._at(index)} = {self.number(usual)}"]
         if (part == usual).all():
             return ground
         ways = [] if (few := self._scattered(index, part, usual)) is None else [ground + few]
@@ -106,7 +107,7 @@ class Speller:
         while tile.dim() > 1 and len(tile) == 1:
             tile = tile[0]
         at, values = self._at(index), self._nested(tile)
-        return wrapped(f"{at} = {self._array}({values})" if whole else f"fill({at}, {values})")
+        return wrapped(f"{at} = {self.array}({values})" if whole else f"fill({at}, {values})")
 
     def _nested(self, tile: Tensor) -> str:
         if tile.dim() > 1:

@@ -55,8 +55,13 @@ class Dialect(NamedTuple):
 
     def dense(self, name: str, tensor: Tensor) -> list[str]:
         speller, usual = self.speller(name, tensor.dtype), commonest(tensor)
-        first = self.full(name, tuple(tensor.shape), speller.number(usual), tensor.dtype)
-        return [first, *speller.statements(tensor, usual, None)]
+        lines = speller.statements(tensor, usual, None)
+        if lines and tensor.numel() <= 24 and not tensor.is_floating_point():
+            words = f"{tensor.tolist()}, dtype={self.dtype(tensor.dtype)}{self.device}"
+            return [wrapped(f"{name} = {speller.array}({words})")]
+        overwritten = lines and f"{name}[...]" in lines[0]
+        ground = "0" if overwritten else speller.number(usual)
+        return [self.full(name, tuple(tensor.shape), ground, tensor.dtype), *lines]
 
     def allocated(self, name: str, buffer: Buffer, guarded: bool) -> list[str]:
         """A view, or a tensor between guard zones, lies in the variable NAME_memory."""
