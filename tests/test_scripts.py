@@ -149,7 +149,10 @@ def run_with_oracle(path, *arguments):
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     sys.argv = [path, *arguments]
-    runpy.run_path(path, run_name="__main__")
+    try:
+        runpy.run_path(path, run_name="__main__")
+    except Exception:
+        sys.excepthook(*sys.exc_info())  # as Python does
 
 
 def fails_then_passes(

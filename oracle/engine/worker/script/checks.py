@@ -67,7 +67,7 @@ def wrong_elements(call: Call, failure: Violation) -> Check | None:
     for i, index in zip(worst.tolist(), indices, strict=True):
         wanted = [float(values[i]), *([] if bounds is None else [float(bounds[i])])]
         shown = rounded(*wanted) if bounds is not None and share[i] > _CLEARLY else wanted
-        rows.append(f"({tuple(index)}, {', '.join(map(number, shown))})".replace(" ", "~"))
+        rows.append(f"({tuple(index)}, {', '.join(map(number, shown))})")
     (own, words), expect = call.holder(name), "expect_exactly" if bounds is None else "expect"
     line = wrapped(f"{expect}({own!r}, {words}, [{', '.join(rows)}])")
     return Check([line], f"FAIL: {own}{indices[0]} is {float(got[worst[0]]):.6g},")
@@ -141,7 +141,7 @@ def _stray_write(call: Call, failure: Violation) -> Check:
     value = float(buffer.bytes.view(buffer.tensor.dtype)[start(buffer, True) + offset])
     words = call.holder(name)[1]
     if index is None:
-        call.guarded.add(name)
+        call.guarded |= call.memory.buffers.keys()
         own = words = name = f"{own}_memory"
         index = (start(buffer, True) + offset,)
     if math.isnan(value):

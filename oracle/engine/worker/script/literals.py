@@ -6,6 +6,7 @@ import base64
 import collections
 import itertools
 import math
+import re
 import textwrap
 import zlib
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ _READABLE = 6000  # numbers that are tried for one tensor; beyond them it is com
 _PIECE = 2**16  # elements of a huge pool that are looked at together
 _PERIODS = range(1, 9)
 _WIDTH = 96  # a loop indents by four more
+_UNBROKEN = re.compile(r"""'(\\.|[^'])*'|"(\\.|[^"])*"| = |\(\([\d, ]*\), [^()]*\)""")
 
 Index = tuple[str, ...]
 Ranges = list[tuple[int, int]]
@@ -149,7 +151,7 @@ def number(value: float) -> str:
 
 def integers(values: Sequence[int]) -> str:
     """A list, with ranges for what is evenly spaced."""
-    terms = []
+    terms: list[str] = []
     for run in _progressions(values):
         terms += [f"*{run}".replace("(0, ", "(", run.step == 1)] if len(run) > 4 else map(str, run)
     return terms[0][1:] if len(terms) == 1 and terms[0][0] == "*" else f"[{', '.join(terms)}]"
@@ -174,12 +176,12 @@ def rounded(value: float, bound: float) -> tuple[float, float]:
 
 
 def wrapped(statement: str) -> str:
-    """Its spaces are inside brackets, but for those of an assignment. `~` is one that stays."""
+    """Lines end at spaces inside brackets, but not inside a string or an expected element."""
+    kept = _UNBROKEN.sub(lambda found: found[0].replace(" ", "\0"), statement)
     lines = textwrap.wrap(
-        statement.replace(" = ", "~=~"), _WIDTH, subsequent_indent="    ",
-        break_on_hyphens=False, break_long_words=False,
-    )  # fmt: skip
-    return "\n".join(lines).replace("~", " ")
+        kept, _WIDTH, subsequent_indent="    ", break_on_hyphens=False, break_long_words=False
+    )
+    return "\n".join(lines).replace("\0", " ")
 
 
 def _length(lines: list[str]) -> int:

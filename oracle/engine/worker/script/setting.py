@@ -140,10 +140,10 @@ def _has_interpreted_triton() -> bool:
 
 
 def _is_unusual(place: str) -> bool:
-    """Whether it is a file that starts a check, or that the short loader cannot run otherwise."""
+    """Whether it is a file that starts a check, or that needs more than the short loader gives."""
     if not Path(place).is_file():
         return False
-    signs = re.search(rb"\bcheck\(|oracle\.declare", Path(place).read_bytes())
+    signs = re.search(rb"\bcheck\(|oracle\.declare|torch\.compile", Path(place).read_bytes())
     return bool(signs) or not place.endswith(".py")
 
 
