@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-# ruff: noqa: PTH113, PTH120, PTH123
+# ruff: noqa: PTH120
 """Loads the kernel, and what it needs to run without a GPU."""
 
 import base64  # noqa: F401 (for scripts)
@@ -11,6 +11,7 @@ import re
 import runpy
 import sys
 import types
+from pathlib import Path
 from unittest import mock
 
 from .with_torch import finished
@@ -35,11 +36,13 @@ def load_member(place, name, folder):
         oracle.Unsupported = type("Unsupported", (Exception,), {})
         sys.modules["oracle.declare"] = oracle
     importlib.import_module("oracle").check = mock.Mock(side_effect=GeneratorExit)
-    if os.path.isfile(place):
+    if place.endswith(".json"):  # FlashInfer Trace
+        holder = importlib.import_module("oracle.trace.target").load(Path(place).resolve())
+    elif Path(place).is_file():
         holder = sys.modules["_target"] = types.ModuleType("_target")
         holder.__file__ = place
-        with open(place, "rb") as file, contextlib.suppress(GeneratorExit):
-            exec(compile(file.read(), place, "exec"), vars(holder))
+        with contextlib.suppress(GeneratorExit):
+            exec(compile(Path(place).read_bytes(), place, "exec"), vars(holder))
     else:
         holder = importlib.import_module(place)
     for part in name.split("."):
