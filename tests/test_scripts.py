@@ -22,9 +22,12 @@ from oracle.declare import declaration
 from oracle.engine.targets import Target
 from oracle.engine.worker import script
 from oracle.engine.worker.script.adapter import carried
+from oracle.engine.worker.script.calls import Call
 from oracle.engine.worker.script.kit import with_torch
 from oracle.engine.worker.script.tensors import Dialect
 from oracle.engine.worker.service import Service
+from oracle.tools import zoo
+from tests.support import plan_of
 from tests.traffic.helping import bench_of
 
 ATTENTION = """
@@ -331,3 +334,14 @@ def test_statements_keep_every_bit_but_those_of_a_nan(shape, dtype):
     exec("\n".join(Dialect(True, "").dense("x", tensor)), made)
     both_nan = made["x"].double().isnan() & tensor.double().isnan()
     assert ((bits(made["x"]) == bits(tensor)) | both_nan).all()
+
+
+def test_a_state_is_handed_over_transposed_where_the_kernel_takes_it_so():
+    entries = (x for x in zoo.ENTRIES.values() if not x.kind and x.plain.op == "causal_conv")
+    plan = plan_of(next(entries).declared())
+    case = next(x for x in map(plan.case, range(60)) if x.transposed and not x.huge)
+    call = Call(plan.op, plan.op.build(case), Dialect(True, ""))
+    made = vars(with_torch) | {"nan": math.nan, "inf": math.inf}
+    exec("\n".join(call.allocated()), made)
+    assert made["state"].stride() == call.values["state"].stride()
+    torch.testing.assert_close(made["state"], call.values["state"], rtol=0, atol=0, equal_nan=True)

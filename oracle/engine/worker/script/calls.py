@@ -37,6 +37,8 @@ class Call:
         self.op, self.inputs, self.dialect = op, inputs, dialect
         self.memory = Memory(torch.device("cpu"), {})
         self.values = packed_arguments(op, inputs, self.memory)
+        for name, buffer in self.memory.buffers.items():
+            buffer.tensor = self.memory.tensors[name]  # an op may hand it over transposed
         self.shapes = shapes_of(op, inputs, self.memory)
         self.guarded: set[str] = set()  # the buffers that get guard zones
         self.touches: list[str] = []  # what a check wants done to the arguments
@@ -88,11 +90,7 @@ class Call:
                 -1, *[1] * (view.dim() - axis - 1)
             )
             offsets = offsets + steps.expand(view.shape)[index]
-        offsets, found = offsets.flatten(), torch.zeros(offsets.numel(), own.dim()).long()
-        for axis in sorted(range(own.dim()), key=own.stride, reverse=True):
-            if own.shape[axis] > 1:
-                found[:, axis], offsets = offsets // own.stride(axis), offsets % own.stride(axis)
-        return found
+        return located(own, offsets.flatten())
 
     def numbers(self, name: str, part: Ranges | None = None) -> str:
         """The script's words for a list of a result's elements, or of some ranges of them."""
@@ -220,6 +218,15 @@ class Finder:
 
     def _shapes(self, inputs: Inputs) -> Shapes:
         return Call(self.op, inputs, self._dialect).shapes
+
+
+def located(tensor: Tensor, offsets: Tensor) -> Tensor:
+    """The indices of the elements at these offsets from the tensor's first."""
+    found = torch.zeros(len(offsets), tensor.dim(), dtype=torch.int64)
+    for axis in sorted(range(tensor.dim()), key=tensor.stride, reverse=True):
+        if tensor.shape[axis] > 1:
+            found[:, axis], offsets = offsets // tensor.stride(axis), offsets % tensor.stride(axis)
+    return found
 
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:

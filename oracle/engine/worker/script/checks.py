@@ -15,7 +15,7 @@ from oracle.core.formats import bits, limits
 from oracle.core.op import AnyWidth, Outputs
 from oracle.core.picks import MAY, MUST, Picks
 from oracle.core.violation import Violation
-from oracle.engine.worker.script.calls import Call
+from oracle.engine.worker.script.calls import Call, located
 from oracle.engine.worker.script.literals import integers, number, rounded, wrapped
 from oracle.engine.worker.script.tensors import start, variable
 
@@ -144,6 +144,8 @@ def _stray_write(call: Call, failure: Violation) -> Check:
         call.guarded |= call.memory.buffers.keys()
         own = words = name = f"{own}_memory"
         index = (start(buffer, True) + offset,)
+    else:
+        index = located(buffer.tensor, torch.tensor([offset]))[0].tolist()
     if math.isnan(value):
         call.touches.append(f"{own}[{', '.join(map(str, index)) or '...'}] = {(value := _MARK)}")
     element = f"({tuple(index)}, {number(float(value))})"
