@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -51,7 +52,7 @@ def diagnose(shrinker: Shrinker, first: Failure | None = None) -> Finding:
             if _is_simpler(other, failure, needs):
                 return diagnose(other, first)
             needs = [each for each in needs if each != need]
-    if not cause:
+    if not cause and time.monotonic() < shrinker.deadline:
         clues = clues_to(
             worker, failure, first or failure, accounts=not any(map(is_telling, needs))
         )
@@ -206,7 +207,7 @@ def _settled(
     """Whether larger cases are spared too, at the first of the sizes that would be declared."""
     worker, case = shrinker.worker, next(case for value, case in variants if value in passing)
     others = worker.extra(lambda: worker.ask.typical(case)) or []
-    return not any(shrinker.fails(shrinker.with_case(each)) for each in others)
+    return not any(shrinker.fails(shrinker.with_case(each)) for each in others) and shrinker.can_try
 
 
 def _is_power_of_two(size: object) -> bool:

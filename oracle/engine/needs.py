@@ -64,7 +64,7 @@ def _shrunk(earlier: Shrinker, failure: Failure, refuted: str) -> Shrinker:
         return refuted not in conditions and earlier.admits(trial)
 
     shrinker = Shrinker(worker, failure, started=earlier.started if earlier.costly else None)
-    shrinker.admits = admits
+    shrinker.admits, shrinker.deadline = admits, earlier.deadline
     shrinker.shrink()
     return shrinker
 
@@ -77,4 +77,4 @@ def by_design(shrinker: Shrinker, hazard: Feature, cause: Cause | None) -> bool:
         return False
     worker, case = shrinker.worker, shrinker.best.trial.case
     others = worker.extra(lambda: worker.ask.typical(case)) or []
-    return 3 * sum(map(shrinker.passes, others)) <= 2 * len(others)
+    return 3 * sum(map(shrinker.passes, others)) <= 2 * len(others) and shrinker.can_try

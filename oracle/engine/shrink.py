@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
+from typing import TypeVar
 
 from oracle.core.results import (
     AFTER_A_CALL,
@@ -22,6 +23,7 @@ from oracle.core.results import (
 from oracle.engine.client import Worker
 from oracle.engine.messages import Feature, Move, Stage
 
+T = TypeVar("T")
 REPEATS = 300
 GLANCE = 6, 0.5  # rounds of three calls for a first look at whether results vary, and seconds
 HANG_TIMEOUT = 2.0  # seconds; a hang that is found so is confirmed at the full timeout
@@ -30,6 +32,7 @@ _FEW_REPEATS = 24  # enough to shrink a race that is not rare
 SHRINK_SECONDS = 40
 # Where each try costs a process or many calls, shrinking gets half, and all other tries end here.
 COSTLY_SECONDS = 30
+FINDING_SECONDS = 150  # from a failure to the last try for its finding, whatever a try costs
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Shrinker:
     """Looks for smaller trials with the same symptom, within a budget of attempts and of time.
 
     With `fresh`, each attempt gets a new process: the failure depends on the calls before it.
-    The time counts from `started`, so that the shrinkers of one failure can share it.
+    The time counts from `started`. The shrinkers of one finding share a `deadline`.
     """
 
     def __init__(
@@ -61,6 +64,7 @@ class Shrinker:
         self._attempts = 200 if fresh else 1500
         self._losses = dict(_LOSSES)
         self.started = started or time.monotonic()
+        self.deadline = self.started + FINDING_SECONDS
 
     @property
     def costly(self) -> bool:
@@ -70,7 +74,8 @@ class Shrinker:
     def can_try(self) -> bool:
         if self.best.outcome.kind == "hang":  # or each try would cost the whole timeout
             return self.worker.retries_hangs
-        return not self.costly or time.monotonic() < self.started + COSTLY_SECONDS
+        now = time.monotonic()
+        return now < self.deadline and not (self.costly and now > self.started + COSTLY_SECONDS)
 
     def outcome(self, trial: Trial) -> Outcome:
         key = _key(trial)
@@ -156,8 +161,9 @@ class Shrinker:
 
     @property
     def spent(self) -> bool:
-        seconds = SHRINK_SECONDS / (2 if self.costly else 1)
-        late = time.monotonic() > self.started + seconds
+        gigabytes = self.best.trial.case.get("repeated_past")
+        seconds = SHRINK_SECONDS / (2 if self.costly or gigabytes else 1)
+        late = time.monotonic() > min(self.started + seconds, self.deadline)
         return late or min(self._attempts, *self._losses.values()) <= 0
 
     def _adopt_first(self, trials: Iterator[Trial]) -> bool:
@@ -212,7 +218,8 @@ def reproduce(worker: Worker, seen: Failure, history: list[Recipe]) -> tuple[Fai
         return first, after_a_call and not afresh(worker, replace(trial, law=MATCHES), symptom)
     if not first and _follows_memory(worker, seen):  # no earlier call need be sought for that
         return None
-    for law in () if first else AFTER_A_CALL:
+    deadline = time.monotonic() + COSTLY_SECONDS
+    for law in () if first else _until(deadline, AFTER_A_CALL):
         second = afresh(worker, replace(trial, law=law), symptom)
         if second and afresh(worker, second.trial, symptom):
             return second, True
@@ -223,11 +230,17 @@ def reproduce(worker: Worker, seen: Failure, history: list[Recipe]) -> tuple[Fai
         return rare, all(worker.run(rare.trial).symptom != symptom for _ in range(2))
     if first:
         return first, True
-    deadline = time.monotonic() + COSTLY_SECONDS
-    for before in (history[-1:], history[:1], history[-8:], history[-400:]) if history else ():
+    earlier = history[-1:], history[:1], history[-8:], history[-400:]
+    for before in _until(deadline, earlier) if history else ():
         if later := afresh(worker, replace(trial, before=before), symptom):
             return _fewest_before(worker, later, deadline), True
     return None
+
+
+def _until(deadline: float, options: Sequence[T]) -> Iterator[T]:
+    """The first in any case, and the others while there is time."""
+    yield options[0]
+    yield from takewhile(lambda _: time.monotonic() < deadline, options[1:])
 
 
 def _follows_memory(worker: Worker, failure: Failure) -> bool:

@@ -22,7 +22,15 @@ from oracle.declare import UsageError
 from oracle.engine.client import Worker
 from oracle.engine.diagnose import diagnose, unrepeatable
 from oracle.engine.excuses import Excuses
-from oracle.engine.shrink import REPEATS, Failure, Shrinker, afresh, on_its_own, reproduce
+from oracle.engine.shrink import (
+    FINDING_SECONDS,
+    REPEATS,
+    Failure,
+    Shrinker,
+    afresh,
+    on_its_own,
+    reproduce,
+)
 from oracle.engine.unsteady import INTERMITTENT, PREVIOUS_CALL, RACE
 
 MAX_FINDINGS = 10
@@ -49,6 +57,7 @@ class Triage:
         self._by_needs: dict[tuple[Signature, frozenset[str]], Finding] = {}
         self._hazards: list[str] = []  # of the failures that were filed under another's finding
         self._crash_seconds = 0.0
+        self._deadline = 0.0  # of the failure at hand
 
     def avoid(self) -> list[str]:
         """Conditions to leave out of later cases, where their failures would only mask others."""
@@ -75,6 +84,7 @@ class Triage:
         if alike and not self._worth_a_look(alike, failure):
             alike.failures += 1
             return None
+        self._deadline = time.monotonic() + FINDING_SECONDS
         shrinker = self._shrinker(failure)
         needs: frozenset[str] = frozenset()
         if self._new and failure.outcome.kind != "hang" and shrinker.fails(failure.trial):
@@ -119,6 +129,7 @@ class Triage:
     ) -> Shrinker:
         """One that never turns a new failure into a known one."""
         shrinker = Shrinker(self.worker, failure, fresh=fresh, started=started)
+        shrinker.deadline = self._deadline
         shrinker.admits = lambda trial: (
             not self.excuses.covers(Failure(trial, shrinker.outcome(trial)))
         )
