@@ -46,7 +46,7 @@ def refute(shrinker: Shrinker, first: Failure, need: Feature, own: Cause | None)
     worker, bare = shrinker.worker, need.without
     if not bare or need.waiver in PLACES or not shrinker.can_try:
         return None
-    cases = worker.extra(lambda: worker.ask.bolder(bare, first.trial.case, own and need.name))
+    cases = worker.extra(lambda: worker.ask.bolder(bare, first.trial.case, need.name, bool(own)))
     trials = map(shrinker.with_case, cases or ())
     if not (trial := next((x for x in trials if shrinker.fails(x) and shrinker.admits(x)), None)):
         return None

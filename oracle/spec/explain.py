@@ -6,7 +6,7 @@ import functools
 import inspect
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import torch
@@ -156,7 +156,7 @@ def _other_arguments(op: DefinedOp, case: DefinedCase) -> Iterator[DefinedCase]:
 
 
 def _common_mistakes(op: DefinedOp) -> Iterator[tuple[Explanation, Piece]]:
-    """An argument is left out, or two are swapped."""
+    """An argument is left out or multiplied by another, or two are swapped."""
     signature = op.signature
 
     def changed(**sources: object) -> Piece:
@@ -186,3 +186,14 @@ def _common_mistakes(op: DefinedOp) -> Iterator[tuple[Explanation, Piece]]:
         if signature.tensors[a] == signature.tensors[b] and not signature.indices.keys() & {a, b}:
             swapped = changed(**{a: lambda x, b=b: x[b], b: lambda x, a=a: x[a]})
             yield Explanation(f"misordered-{a}-{b}", f"{a} and {b} are swapped."), swapped
+    optional = [name for name, shape in signature.tensors.items() if shape.optional]
+    for a, b in itertools.product(optional, signature.tensors):
+        fits = a != b and signature.tensors[a].dims == signature.tensors[b].dims
+        if fits and not signature.indices.keys() & {a, b}:
+            product = changed(**{a: functools.partial(_product, a, b)})
+            yield Explanation(f"misordered-{a}", f"{a} is multiplied by {b}."), product
+
+
+def _product(a: str, b: str, given: Mapping[str, Tensor | None]) -> Tensor | None:
+    x, y = given[a], given[b]
+    return x if x is None or y is None else x * y

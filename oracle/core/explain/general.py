@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -133,19 +134,25 @@ class GeneralStudy:
         else:
             for words, slip in slips.wrong_integers(self.name):
                 yield Guess(words, partial(self._with_result, slip))
-        for name, tensor in named_tensors(first.inputs).items():
-            for words, slip in self._slips_of(name, tensor):
+        tensors = named_tensors(first.inputs)
+        for names in (*([name] for name in tensors), *_siblings(tensors)):
+            tensor = tensors[names[0]]
+            for words, slip in self._slips_of(names, tensor):
                 if not torch.equal(slip(tensor).double(), tensor.double()):
                     parts = words.cause != "narrow-arithmetic"
-                    yield Guess(words, partial(self._with_input, name, slip), parts)
+                    yield Guess(words, partial(self._with_inputs, names, slip), parts)
 
-    def _slips_of(self, name: str, tensor: Tensor) -> Iterator[slips.Slip]:
-        signature = getattr(self.op, "signature", None)
-        dims = signature.tensors[name].dims if signature and name in signature.tensors else ()
-        axes = [*nouns(dims, tensor.dim())]
+    def _slips_of(self, names: Sequence[str], tensor: Tensor) -> Iterator[slips.Slip]:
+        signature, first = getattr(self.op, "signature", None), names[0]
+        dims = signature.tensors[first].dims if signature and first in signature.tensors else ()
+        axes, name = [*nouns(dims, tensor.dim())], " and ".join(names)
+        named = all(self.op.kernel.names(each, f"{each}_cache") for each in names)
+        if len(names) > 1:  # one offset may serve them all
+            yield from slips.wrong_indices(name, tensor.shape, axes) if named else ()
+            return
         if tensor.is_floating_point():
             yield from slips.roundings(name)
-        if self.op.kernel.names(name, f"{name}_cache") and tensor.dtype != torch.bool:
+        if named and tensor.dtype != torch.bool:
             yield from slips.wrong_indices(name, tensor.shape, axes)
             if not tensor.is_floating_point():
                 yield from slips.wrong_integers(name)
@@ -173,10 +180,10 @@ class GeneralStudy:
         right = self.right(call)
         return right and Interval(*(x if x is None else slip(x) for x in right))  # type: ignore[arg-type]
 
-    def _with_input(
-        self, name: str, slip: Callable[[Tensor], Tensor], call: Call
+    def _with_inputs(
+        self, names: Sequence[str], slip: Callable[[Tensor], Tensor], call: Call
     ) -> Interval | None:
-        inputs = edited(call.inputs, lambda each, x: slip(x) if each == name else x)
+        inputs = edited(call.inputs, lambda each, x: slip(x) if each in names else x)
         try:
             return self._expected(call, inputs)
         except (UsageError, LookupError, ValueError, RuntimeError):
@@ -199,6 +206,15 @@ class GeneralStudy:
             return Fit.NO
         parts = [x.double()[judged] for x in (got, changed.values, right.values, bounds)]
         return fit_within(*parts) if judged.any() else Fit.LOOSELY
+
+
+def _siblings(tensors: Mapping[str, Tensor]) -> list[list[str]]:
+    """The names of floats that have one shape and dtype, such as the two LSEs of a merge."""
+    groups = defaultdict(list)
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point():
+            groups[tensor.shape, tensor.dtype].append(name)
+    return [names for names in groups.values() if len(names) > 1]
 
 
 def _nudge(seed: int, name: str, x: Tensor) -> Tensor:

@@ -43,11 +43,24 @@ def typical(op: Op, case: C, sizes: Sequence[Size]) -> Iterator[C]:
             yield found
 
 
-def without(op: Op, case: C, other: C, need: str) -> C | None:
-    """`other` with any features but the one needed, and no hazards but the case's."""
+def longer(op: Op, case: C, sizes: Sequence[Size]) -> Iterator[C]:
+    """For a case of one token to a sequence, in which a token and its sequence are one."""
+    for other in draws(op, case, sizes) if _lengths(op).isdisjoint(names(op, case)) else ():
+        if (found := like(op, case, other, _lengths(op))) and names(op, found) > names(op, case):
+            yield found
+
+
+def without(op: Op, case: C, other: C, need: str, any_features: bool) -> C | None:
+    """`other` with no hazards but the case's, and without the need. Its lengths may be any."""
     bare = stripped(op, other, {need})
     features = {each.name for each in op.conditions(bare) if not each.waiver}
-    return like(op, case, bare, features - {need})
+    return like(op, case, bare, (features if any_features else _lengths(op)) - {need})
+
+
+def _lengths(op: Op) -> set[str]:
+    """The conditions that say no more than that sequences have several tokens."""
+    ragged = getattr(getattr(op, "signature", None), "ragged", None)
+    return {"query_start", ragged.name} if ragged else {"query_start"}
 
 
 def grown(op: Op, case: C) -> C:

@@ -86,14 +86,12 @@ class Questions:
         found = kin.like(self.op, self._case(case), self._case(other))
         return found.to_json() if found else None
 
-    def bolder(self, case: Recipe, origin: Recipe, need: str | None) -> list[Recipe]:
-        """Cases with larger values or sizes. Given a `need`, they may have any other feature."""
+    def bolder(self, case: Recipe, origin: Recipe, need: str, any_features: bool) -> list[Recipe]:
+        """Cases with larger values or sizes, and like this one without the `need`."""
         op, parsed = self.op, self._case(case)
 
         def bare(others: Iterable[Case]) -> Iterator[Case]:
-            if need:
-                return filter(None, (kin.without(op, parsed, each, need) for each in others))
-            return filter(None, (kin.like(op, parsed, each) for each in others))
+            return filter(None, (kin.without(op, parsed, x, need, any_features) for x in others))
 
         drawn = [*islice(bare(kin.draws(op, parsed, self._small)), _KIN)]
         found = [*bare(kin.louder(op, parsed, drawn)), *drawn, *bare([self._case(origin)])]
@@ -110,7 +108,8 @@ class Questions:
             first = self._case(origin)
             larger = None if first == case or first.huge else kin.like(self.op, case, first)
             drawn = islice(kin.typical(self.op, case, self._small), _KIN - 2)
-            others = [*filter(None, [larger]), *drawn]
+            longer = islice(kin.longer(self.op, case, self._small), 2)
+            others = [*filter(None, [larger]), *drawn, *longer]
             return study.clues(self.op, self.runner, case, others, accounts)
 
     def culprit(self, trial: Trial) -> Recipe | None:

@@ -82,6 +82,8 @@ def _mistakes(states: Tensors) -> Iterator[tuple[Explanation, Callable[[Tensors]
     yield Explanation("misordered-weights", swap), lambda x: _having(x, _lses(x).flip(0))
     mean = f"The {'parts' if many else 'sides'} are averaged, whatever their LSEs."
     yield Explanation("ignored-lse", mean), _level
+    if many:
+        yield Explanation("missed-part", "Parts after an empty one are left out."), _until_empty
     for kept in range(1, parts) if many else ():
         if kept in (parts - 1, 1 << kept.bit_length() - 1):
             words = Explanation("missed-part", f"Parts from number {kept} on are left out.")
@@ -102,6 +104,11 @@ def _having(states: Tensors, lses: Tensor) -> Tensors:
 def _level(states: Tensors) -> Tensors:
     lses = _lses(states)
     return _having(states, lses.masked_fill(lses.isfinite(), 0))
+
+
+def _until_empty(states: Tensors) -> Tensors:
+    lses = _lses(states)
+    return _having(states, lses.masked_fill((~lses.isfinite()).cumsum(0) > 0, -math.inf))
 
 
 def _first_parts(kept: int, states: Tensors) -> Tensors:

@@ -4,20 +4,36 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import permutations
 from operator import add, itemgetter
 
 import torch
 from torch import Tensor
 
-from oracle.core.explain import Call, Diagnosis, Hypothesis, agreed, survivors
+from oracle.core.explain import Call, Diagnosis, Fit, Hypothesis, agreed, fit_within, survivors
 from oracle.core.op import Explanation
 from oracle.ops.rope.case import RopeCase, Rotary, Rotation
 from oracle.ops.rope.images import in_proportion
 from oracle.reference.rotary import SECTION_STYLES
 
 Change = Callable[[Rotation], Rotation]  # the inputs of a write have the same fields
+Turn = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 _AXES = ("time", "height", "width")
+_TURNS: dict[tuple[str, str], Turn] = {
+    ("overwritten-lane", "A pair's second lane is computed from its new first."): (
+        lambda a, b, cos, sin: (a * cos - b * sin, b * cos + (a * cos - b * sin) * sin)
+    ),
+    ("overwritten-lane", "A pair's first lane is computed from its new second."): (
+        lambda a, b, cos, sin: (a * cos - (b * cos + a * sin) * sin, b * cos + a * sin)
+    ),
+    ("misordered-sin", "The sine is added in both lanes of a pair."): (
+        lambda a, b, cos, sin: (a * cos + b * sin, b * cos + a * sin)
+    ),
+    ("misordered-sin", "The sine is subtracted in both lanes of a pair."): (
+        lambda a, b, cos, sin: (a * cos - b * sin, b * cos - a * sin)
+    ),
+}
 
 
 def overread(diagnosis: Diagnosis) -> Explanation | None:
@@ -44,7 +60,35 @@ def wrong_rotation(diagnosis: Diagnosis, longer: Rotary) -> Explanation | None:
     if vars(case).get("sections"):  # styles differ most where the sections are far from thirds
         others.append(varied.but(sections=in_proportion((1, 2, 6), case.rotary_size // 2)))
     calls = diagnosis.calls([varied], others)
-    return _wrapped(diagnosis) or agreed(survivors(_hypotheses(diagnosis), calls))
+    return (
+        _wrapped(diagnosis)
+        or agreed(survivors(_hypotheses(diagnosis), calls))
+        or agreed(survivors(_misturned(diagnosis), calls))
+    )
+
+
+def _misturned(diagnosis: Diagnosis) -> Iterator[Hypothesis[Call]]:
+    """One lane of each pair has another formula. A right pair gives away its angle."""
+    name = diagnosis.violation.evidence["result"]
+
+    def fit(formula: Turn, call: Call) -> Fit:
+        case, got = call.inputs.case, call.outputs[name].double()
+        right = diagnosis.op.expectations(call.inputs)[name].estimate(call.outputs[name].dtype)
+        if not right or right.bounds is None:
+            return Fit.NO
+        pair = torch.arange(case.rotary_size // 2)
+        lanes = (2 * pair, 2 * pair + 1) if case.interleaved else (pair, pair + len(pair))
+        old, new = (
+            torch.complex(*(x.double()[..., each] for each in lanes))
+            for x in (getattr(call.inputs, name), right.values)
+        )
+        turn, changed = (new / old).nan_to_num(0), right.values.double().clone()
+        pairs = formula(old.real, old.imag, turn.real, turn.imag)
+        changed[..., lanes[0]], changed[..., lanes[1]] = pairs
+        return fit_within(got, changed, right.values, right.bounds.amax(-1, keepdim=True) * 2)
+
+    for (cause, headline), formula in _TURNS.items():
+        yield Hypothesis(Explanation(cause, headline), partial(fit, formula))
 
 
 def _hypotheses(diagnosis: Diagnosis) -> Iterator[Hypothesis[Call]]:

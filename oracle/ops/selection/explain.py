@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import cast
 
 import torch
 from torch import Tensor
 
+from oracle.core.case import Case
 from oracle.core.explain import Call, Diagnosis, complaint, redeclared
 from oracle.core.op import Explanation, Op
 from oracle.core.stream import Stream
@@ -18,6 +19,7 @@ from oracle.spec.case import Tensors
 from oracle.spec.op import DefinedOp
 
 Change = Callable[[Tensors], Tensors]
+Guess = tuple[Explanation, Op, Change]  # with the op that judges the changed inputs
 _MALFORMED = {
     "padding": Explanation("missing-padding", "A row of under k candidates does not end in -1."),
     "missing": Explanation("missed-pick", "A row has too few picks before its -1."),
@@ -38,31 +40,46 @@ def wrong_picks(diagnosis: Diagnosis) -> Explanation | None:
     wide = case.with_batch(longer, 3).but(exponents=(0, 0))
     others = [wide.but(probe=probe) for probe in ("normal", "crowded", "tied", "subnormal")]
     calls = diagnosis.calls([case.but(seed=case.seed + 1)], others)
-    calls += filter(
-        None, [diagnosis.call(_without_garbage(diagnosis.build(others[0])), alike=False)]
-    )
-    # A choice may be right by chance, so right ones test a hypothesis only if nothing else can.
-    every, calls = calls, [call for call in calls if call.wrong]
-    tests = every if all(call.alike for call in calls) else calls
-    for explanation, judge, change in _hypotheses(op, calls[0].inputs):
-        diagnosis.check_budget()
-        crowded = explanation.cause.startswith("crowded")  # which has a test of its own
-        if not any(
-            complaint(judge, change(x.inputs), x.outputs) for x in (calls if crowded else tests)
-        ):
-            return None if crowded and not _right_when_apart(diagnosis) else explanation
+    calls += filter(None, (diagnosis.call(x, alike=False) for x in _tidy(diagnosis, others[0])))
+    wrong = [call for call in calls if call.wrong]
+    if found := _best(diagnosis, _hypotheses(op), calls):
+        return found
+    for words, coarser in _coarser(calls[0].inputs.tensors["scores"].itemsize):
+        if _best(diagnosis, [(words, redeclared(op, ties="any"), _scores(coarser))], wrong, True):
+            return words if _right_when_apart(diagnosis) else None
     flaw = diagnosis.violation.evidence["flaw"]
-    return (
-        _absolute(op, calls) or _wrapped(op, calls) or _MALFORMED.get(flaw) or _cut_short(op, calls)
-    )
+    found = _absolute(op, wrong) or _wrapped(op, wrong) or _MALFORMED.get(flaw)
+    return found or _best(diagnosis, _cuts(op, calls[0].inputs), calls, True)
 
 
-def _without_garbage(inputs: Tensors | None) -> Tensors | None:
-    """Garbage outside a row's span wins wherever it is read, and so does not tell where."""
-    if not inputs:
-        return None
-    scores = inputs.tensors["scores"]
-    return inputs.having(scores=Stream("scores").normal(*scores.shape).to(scores.dtype))
+def _best(
+    diagnosis: Diagnosis, guesses: Iterable[Guess], calls: list[Call], narrow: bool = False
+) -> Explanation | None:
+    """The first guess that gives every call's picks, or else the first that gives the wrong ones.
+
+    The latter takes a wrong call of other sizes, or a `narrow` fault that few rows can show.
+    """
+
+    def fits(judge: Op, change: Change, tests: Iterable[Call]) -> bool:
+        diagnosis.check_budget()
+        return not any(complaint(judge, change(x.inputs), x.outputs) for x in tests)
+
+    wrong, right = ([x for x in calls if x.wrong == each] for each in (True, False))
+    standing = [each for each in guesses if fits(*each[1:], wrong)]
+    foreseeing = [each for each in standing if fits(*each[1:], right)]
+    partly = standing if narrow or not all(call.alike for call in wrong) else []
+    return next((words for words, _, _ in foreseeing or partly), None)
+
+
+def _tidy(diagnosis: Diagnosis, case: Case) -> Iterator[Tensors]:
+    """Garbage outside a row's span wins wherever it is read, and so does not tell where.
+
+    Rising scores show where the kernel takes a row to end.
+    """
+    if inputs := diagnosis.build(case):
+        scores = inputs.tensors["scores"]
+        plain = Stream("scores").normal(*scores.shape).to(scores.dtype)
+        yield from (inputs.having(scores=each) for each in (plain, plain.sort(1).values))
 
 
 def _right_when_apart(diagnosis: Diagnosis) -> bool:
@@ -86,7 +103,7 @@ def _wrapped(op: Op, calls: list[Call]) -> Explanation | None:
     return Explanation("wrapped-offset", "The indices are kept in 16 bits.")
 
 
-def _hypotheses(op: Op, inputs: Tensors) -> Iterator[tuple[Explanation, Op, Change]]:
+def _hypotheses(op: Op) -> Iterator[Guess]:
     """From the most telling on."""
     lenient, ties = redeclared(op, ties="any"), op.options.ties
     if ties != "any":
@@ -107,8 +124,6 @@ def _hypotheses(op: Op, inputs: Tensors) -> Iterator[tuple[Explanation, Op, Chan
         ("flushed-scores", "Subnormal scores are taken as 0.", _scores(_flushed)),
     ):
         yield Explanation(cause, sentence), lenient, change
-    for words, coarser in _coarser(inputs.tensors["scores"].itemsize):
-        yield words, lenient, _scores(coarser)
 
 
 def _coarser(itemsize: int) -> Iterator[tuple[Explanation, Callable[[Tensor], Tensor]]]:
@@ -171,17 +186,15 @@ def _absolute(op: Op, calls: list[Call]) -> Explanation | None:
     return Explanation("absolute-index", "Indices count from column 0, not from the row's start.")
 
 
-def _cut_short(op: Op, calls: list[Call]) -> Explanation | None:
-    """The picks are right for rows that end at a power of two, or at a multiple of one."""
-    lenient, longest = redeclared(op, ties="any"), int(calls[0].inputs.tensors["lengths"].max())
+def _cuts(op: Op, inputs: Tensors) -> Iterator[Guess]:
+    """Rows that end at a power of two, or at a multiple of one."""
+    lenient, longest = redeclared(op, ties="any"), int(inputs.tensors["lengths"].max())
     for tile in (2**power for power in range(longest.bit_length() - 1, 1, -1)):
         for which, cut in (
             (f"from index {tile:,} on", partial(_first_tile, tile)),
             (f"past the last whole {tile:,}", partial(_whole_tiles, tile)),
         ):
-            if not any(complaint(lenient, cut(call.inputs), call.outputs) for call in calls):
-                return Explanation("missed-candidate", f"Candidates {which} are left out.")
-    return None
+            yield Explanation("missed-candidate", f"Candidates {which} are left out."), lenient, cut
 
 
 def _first_tile(tile: int, inputs: Tensors) -> Tensors:

@@ -57,6 +57,8 @@ def _formulas() -> Iterator[tuple[Explanation, Callable[[Tokens], Tensor]]]:
     yield counted, lambda x: x._replace(position=_first(x) + x.place).slots()
     aligned = Explanation("unaligned-start", "A sequence is taken to begin at its page's start.")
     yield aligned, lambda x: x._replace(position=x.position - _first(x) % x.page_size).slots()
+    offset = Explanation("ignored-position", "The row in a page counts from the first new token.")
+    yield offset, lambda x: x.page() * x.page_size + x.place % x.page_size
     masked = Explanation("odd-page-size", "The page size is taken to be a power of two.")
     yield masked, lambda x: x.page() * x.page_size + (x.position & x.page_size - 1)
     short = Explanation("wrapped-offset", "The table's column is computed in 16 bits.")

@@ -101,6 +101,9 @@ _changed("ignored-beta", "beta is ignored: the kernel uses 1.", beta=lambda s: s
 _changed("clamped-beta", "beta is cut off at 1.", beta=lambda s: s.beta.clamp(max=1))
 _changed("ignored-decay", "The decay is ignored.", g=lambda s: s.g * 0)
 _changed("decay-base", "The log decay is taken in base 2.", g=lambda s: s.g * math.log(2))
+_changed("wrong-decay", "a_log is used without its exponential.",
+    g=lambda s: s.g if s.a_log is None else (s.g.movedim(1, -1) * s.a_log / s.a_log.exp())
+    .movedim(-1, 1))
 _changed("shifted-decay", "Each token gets the decay of the one before it.",
     g=lambda s: torch.cat([s.g[:1] * 0, s.g[:-1]]))
 _changed("one-decay", "Every channel gets the decay of the first.",

@@ -66,10 +66,11 @@ fused_norm.GATED.unseen().fault("every_group_reads_the_first_weights", kind.MATH
 fused_norm.ADD.unseen().fault("mean_square_taken_before_the_residual", kind.MATHS,
       "misordered-residual", mean=lambda s: s.x.float().square().mean(1)[:, None, None])
 layer_norm.LAYER.unseen().fault("bias_added_before_the_weight", kind.MATHS,
-      "misordered", when=lambda s: s.bias is not None, y=lambda s: (s.unit + s.bias) * s.weight)
+      "misordered-bias", when=lambda s: s.bias is not None,
+      y=lambda s: (s.unit + s.bias) * s.weight)
 
 rows.ROPE.unseen().fault("second_lane_turned_from_the_new_first", kind.MATHS,
-      "misordered", new_b=lambda s: s.b * s.cos + s.new_a * s.sin)
+      "overwritten-lane", new_b=lambda s: s.b * s.cos + s.new_a * s.sin)
 rows.ROPE.unseen().fault("rope_turns_32_pairs_at_most", kind.EDGE,
       "unwritten-output dropped-lanes", cos=lambda s: s.cos.where(_upto(s.cos, 32, 2), 1),
       sin=lambda s: s.sin.where(_upto(s.sin, 32, 2), 0))
@@ -79,7 +80,7 @@ mrope.MROPE.unseen().fault("height_and_width_positions_exchanged", kind.MATHS,
 rows.MERGE.unseen().fault("merge_reads_every_lse_from_head_0", kind.STRIDE,
       "wrong-index", given=lambda s: s.given[..., :1].expand_as(s.given))
 merge_many.MANY.unseen().fault("merge_stops_at_the_first_empty_part", kind.EMPTY,
-      "missed-part", empty=lambda s: s.empty.cumsum(0) > 0)
+      "missed-part empty-parts", empty=lambda s: s.empty.cumsum(0) > 0)
 
 mamba.CONV.unseen().fault("short_chunk_zeroes_the_older_conv_state", kind.EDGE,
       "short-sequence", kept=_zeros_before_short_rows)
