@@ -102,3 +102,38 @@ slots.MAPPING.unseen().fault("offset_in_page_taken_from_the_query_index", kind.M
       "ignored-position unaligned-start", within=lambda s: s.index % s.page_size)
 slots.KEYS.unseen().fault("key_slots_read_the_table_of_sequence_mod_32", kind.EDGE,
       "wrong-sequence wrong-index", page=lambda s: s.block_table[s.seq % 32, s.column].long())
+
+# These were written after the accounts had been mended for those above.
+fault("alibi_left_out_on_the_path_for_whole_tiles", kind.IGNORED, "ignored-alibi-slopes",
+      when=lambda s: s.alibi_slopes is not None,
+      bias=lambda s: s.bias * (s.j >= s.length // 64 * 64))
+attention.PREFILL.unseen().fault("queries_loaded_without_the_sequence_start", kind.MATHS,
+      "head-mapping wrong-index", queries=lambda s: s.q[s.i].float())
+attention.DECODE.unseen().fault("values_lag_a_page_behind_the_keys", kind.EDGE, "wrong-page",
+      stored_v=lambda s: s.stored_v[torch.where(s.entry > 0, s.j - s.page_rows, s.j)])
+attention.PREFILL.unseen().fault("causal_row_not_divided_by_the_group", kind.ODD, "extra-key",
+      p=lambda s: (s.length - s.count + s.i * s.group)[:, None])
+attention.DECODE.unseen().fault("splits_joined_with_equal_weights", kind.EDGE, "missing-rescale",
+      shares=lambda s: torch.ones_like(s.shares) / s.shares.shape[2])
+caches.WRITE.unseen().fault("row_in_page_masked_with_15", kind.ODD, "wrong-slot",
+      to_row=lambda s: s.to_row & 15)
+caches.COPY.unseen().fault("every_pair_copies_the_first_source", kind.MATHS,
+      "wrong-index wrong-page wrong-slot", moved=lambda s: s.moved[:1].expand_as(s.moved))
+rows.RMS.unseen().fault("only_the_first_warps_squares_are_summed", kind.EDGE, "dropped-lanes",
+      squares=lambda s: s.squares * (torch.arange(s.width, device=s.x.device) % 128 < 32))
+layer_norm.LAYER.unseen().fault("layer_norm_adds_eps_to_the_deviation", kind.MATHS,
+      "misordered-eps", unit=lambda s: (s.rows - s.mean) / (s.variance.sqrt() + s.eps))
+rows.ROPE.unseen().fault("partial_rope_pairs_lanes_across_half_the_head", kind.ODD,
+      "misordered-pairs", halves=lambda s: tuple(
+          slice(first, first + s.rotary // 2) for first in (0, s.q.shape[2] // 2)))
+rows.MERGE.unseen().fault("merge_never_divides_by_the_sum", kind.MATHS,
+      "missing-rescale misordered-weights output-gain", shares=lambda s: s.masses)
+mamba.CONV.unseen().fault("conv_leaves_out_the_oldest_tap", kind.EDGE, "dropped-taps dropped-lanes",
+      products=lambda s: s.products[..., 1:])
+mamba.CHUNKED.unseen().fault("keys_enter_the_state_undecayed", kind.MATHS,
+      "wrong-decay ignored-decay",
+      keys=lambda s: (s.b[s.rows, s.group].float() * s.d[s.rows, :, None]).transpose(0, 1))
+top_k.TOP_K.unseen().fault("row_end_taken_for_its_length", kind.MATHS, "missed-candidate",
+      keys=lambda s: s.keys[: max(s.length - s.first, min(s.k, s.length))])
+slots.MAPPING.unseen().fault("page_id_multiplied_by_16", kind.IGNORED, "ignored-page-size",
+      slots=lambda s: s.page * 16 + s.within)
