@@ -3,7 +3,7 @@
 import pytest
 
 from oracle.core.results import MATCHES, Trial
-from oracle.engine import run
+from oracle.engine import run, shrink
 from oracle.engine.client import Worker
 from oracle.engine.settings import Settings
 from oracle.engine.shrink import Failure, Shrinker
@@ -15,7 +15,7 @@ SIZES = {"dtype": "bfloat16", "heads": [2, 1], "head_size": 32, "page_size": 16}
 def shrunk():
     """The smallest case, and the calls that it took."""
 
-    def shrink(target, **fields):
+    def smallest(target, **fields):
         (found,) = finder.candidates([target])
         trial = Trial(MATCHES, SIZES | fields)
         with Worker(found.spec) as worker:
@@ -25,7 +25,7 @@ def shrunk():
             return shrinker.best.trial.case, len(worker.history)
 
     with run.session(Settings()) as (report, finder):
-        yield shrink
+        yield smallest
     assert not report.errors
 
 
@@ -41,3 +41,10 @@ def test_another_seed_alone_is_not_smaller(shrunk):
     case, calls = shrunk("oracle.tools.zoo:padding_wraps", **padded)
     assert (case["seq_lens"], len(case["padding"])) == ([0], 1)
     assert calls < 100
+
+
+def test_nothing_is_tried_past_the_deadline_of_a_finding(shrunk, monkeypatch):
+    monkeypatch.setattr(shrink, "FINDING_SECONDS", 0)
+    padded = {"query_lens": [3], "seq_lens": [9], "padding": [1], "probe": "positions"}
+    case, calls = shrunk("oracle.tools.zoo:padding_wraps", **padded)
+    assert (case["seq_lens"], calls) == ([9], 1)

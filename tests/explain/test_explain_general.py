@@ -5,7 +5,7 @@ import torch
 
 from oracle.engine.worker import study
 from oracle.tools.zoo.attention import ATTENTION
-from oracle.tools.zoo.caches import WRITE
+from oracle.tools.zoo.caches import COPY, WRITE
 from oracle.tools.zoo.rows import MERGE, NORM, RMS, ROPE
 from oracle.tools.zoo.slips import changed, rounded
 from tests.explain.planting import bench_for, explained
@@ -36,6 +36,27 @@ def places(x):
             HEADS | {"heads": [3, 3]},
             "wrong-index",
             "head of lse_b is taken from the first",
+        ),
+        (
+            MERGE,
+            {"given": lambda s: s.given[..., :1].expand_as(s.given)},
+            HEADS | {"heads": [3, 3]},
+            "wrong-index",
+            "head of lse_a and lse_b is taken from the first",
+        ),
+        (
+            MERGE,
+            {"shares": lambda s: s.masses},
+            HEADS | {"heads": [3, 3]},
+            "output-gain-by-row",
+            "a factor each",
+        ),
+        (
+            COPY,
+            {"moved": lambda s: s.moved[:1].expand_as(s.moved)},
+            {"dtype": "bfloat16", "heads": [1, 1], "head_size": 32, "page_size": 1, "pairs": 2},
+            "wrong-index",
+            "taken from the first",
         ),
         (
             ROPE,

@@ -58,7 +58,7 @@ FAULTS = [
      {"mean": lambda s: s.total / 47}, {**ROWS, "dtype": "float16"}),
     ("centring", NORM, {"x": lambda s: s.x - s.x.mean(-1, keepdim=True)}, ROWS),
     ("norm-across-heads", NORM, {"mean": lambda s: s.mean.mean(1, keepdim=True)}, ROWS),
-    ("dropped-lanes: The sum of squares stops after lane 31", NORM,
+    ("dropped-lanes: The sum of squares leaves out lanes 32..", NORM,
      {"squares": lambda s: changed(s.squares, (..., slice(32, None)))}, ROWS),
     ("overflow: The squares overflow float16", NORM,
      {"squares": lambda s: rounded(s.squares, torch.float16)}, {**ROWS, "exponents": (9, 9)}),

@@ -25,6 +25,7 @@ from oracle.declare import UsageError
 _SECONDS = 8  # of CPU time, for all hypotheses
 _FEWEST_WRONG = 8  # elements, over all calls, that a hypothesis of the wrong ones alone must give
 _NUDGES = 8
+_LEAST_GAIN = 0.05
 # In a product, one factor's last lanes are lost with the other's last rows, and any has the gain.
 _YIELDS_TO = {"dropped-tail": "dropped-lanes", "wrong-factor": "output-gain"}
 _LARGE = 10  # exp of 11.1 overflows float16
@@ -59,6 +60,8 @@ class GeneralStudy:
         guesses = [each for each in self._guesses() if self._fit(each, False, self.calls[0])]
         if found := self._survivors(guesses, whole=True):
             return _one_of(found)
+        if found := self._scaled_rows():
+            return found[0]
         if sum(int(whereabouts.wrong_of(call).sum()) for call in self.wrong) < _FEWEST_WRONG:
             return None
         partly = _one_of(self._survivors([each for each in guesses if each.in_parts], whole=False))
@@ -170,11 +173,35 @@ class GeneralStudy:
             sentence = f"{self.name} is {gain:.3g} times what it should be."
             yield Guess(Explanation("output-gain", sentence), partial(self._times, gain), False)
 
-    def _times(self, gain: float, call: Call) -> Interval | None:
+    def _times(self, gain: float | Tensor, call: Call) -> Interval | None:
         right = self.right(call)
         if not right or right.bounds is None:
             return None
         return Interval(right.values * gain, right.bounds * abs(gain))
+
+    def _scaled_rows(self) -> list[Explanation]:
+        """A row of a few lanes has some such factor by chance, and a rounding has a tiny one."""
+        wide = [x for x in self.wrong if x.outputs[self.name].shape[-1:] >= (_FEWEST_WRONG,)]
+        gains = [each for each in map(self._row_gains, wide) if each is not None]
+        if not any((each - 1).abs().max() > _LEAST_GAIN for each in gains):
+            return []
+
+        def scaled(call: Call) -> Interval | None:
+            gain = self._row_gains(call)
+            return None if gain is None or (gain <= 0).any() else self._times(gain, call)
+
+        sentence = f"Rows of {self.name} are off by a factor each, as from a wrong divisor."
+        words = Explanation("output-gain-by-row", sentence)
+        return self._survivors([Guess(words, scaled)], whole=True)
+
+    def _row_gains(self, call: Call) -> Tensor | None:
+        right = self.right(call)
+        if not right or right.bounds is None:
+            return None
+        got, values = call.outputs[self.name].double(), right.values.double()
+        gains = (got * values).sum(-1, keepdim=True) / values.square().sum(-1, keepdim=True)
+        wrong = whereabouts.wrong_of(call) if call.wrong else torch.zeros_like(got).bool()
+        return gains.nan_to_num(1, 1, 1).where(wrong.any(-1, keepdim=True), 1)
 
     def _with_result(self, slip: Callable[[Tensor], Tensor], call: Call) -> Interval | None:
         right = self.right(call)
@@ -183,8 +210,8 @@ class GeneralStudy:
     def _with_inputs(
         self, names: Sequence[str], slip: Callable[[Tensor], Tensor], call: Call
     ) -> Interval | None:
-        inputs = edited(call.inputs, lambda each, x: slip(x) if each in names else x)
         try:
+            inputs = edited(call.inputs, lambda each, x: slip(x) if each in names else x)
             return self._expected(call, inputs)
         except (UsageError, LookupError, ValueError, RuntimeError):
             return None

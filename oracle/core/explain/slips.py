@@ -74,6 +74,9 @@ def lost_tails(name: str, shape: Sequence[int], nouns: Sequence[str]) -> Iterato
             ends[f"The {noun}s of {name} past the last whole {tile:,} are"] = partial(_whole, tile)
         for what, end in ends.items() if size > 1 else ():
             yield Explanation(cause, f"{what} left out, as if 0."), partial(_cut, axis, end)
+        if size > 1:
+            words = Explanation(cause, f"The first {noun} of {name} is left out, as if 0.")
+            yield words, partial(_zeroed, axis, torch.tensor([0]))
 
 
 def _whole(tile: int, size: int) -> int:
@@ -81,7 +84,10 @@ def _whole(tile: int, size: int) -> int:
 
 
 def _cut(axis: int, end: Callable[[int], int], x: Tensor) -> Tensor:
-    lost = torch.arange(x.shape[axis])[end(x.shape[axis]) :]
+    return _zeroed(axis, torch.arange(x.shape[axis])[end(x.shape[axis]) :], x)
+
+
+def _zeroed(axis: int, lost: Tensor, x: Tensor) -> Tensor:
     return _wide(x).index_fill(axis, lost, 0).to(x.dtype)
 
 

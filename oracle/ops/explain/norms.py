@@ -225,9 +225,15 @@ def _sums(width: int) -> Iterator[Guess]:
         yield Explanation("wrong-divisor", headline), partial(width, divisor)
     tiles, powers = (16, 32, 64, 128), [2**n for n in range(4, width.bit_length())]
     for lanes in sorted({width - 1, width // 2, *powers, *(width // n * n for n in tiles)}):
-        words = Explanation("dropped-lanes", f"The sum of squares stops after lane {lanes - 1}.")
+        words = Explanation("dropped-lanes", _lost_lanes(lanes, width))
         if 0 < lanes < width:
             yield from ((words, partial(lanes, divisor)) for divisor in (width, lanes))
+
+
+def _lost_lanes(kept: int, width: int) -> str:
+    """Only this width is tested, and wider rows may lose other lanes."""
+    lanes = f"lanes {kept}..{width - 1}" if kept < width - 1 else "the last lane"
+    return f"The sum of squares leaves out {lanes} of {width}."
 
 
 def _overflow(diagnosis: Diagnosis, rows: Rows) -> Explanation | None:

@@ -118,6 +118,7 @@ def _hypotheses(op: Op) -> Iterator[Guess]:
         ("missed-candidate", "A row's last candidate is left out.", partial(_lengths, -1)),
         ("extra-candidate", "The column after a row's end is read.", partial(_lengths, 1)),
         ("ignored-lengths", "lengths is ignored.", partial(_lengths, 2**31)),
+        ("missed-candidate", "lengths is taken for the column at which a row ends.", _as_ends),
         ("misordered-scores", "The smallest scores are taken.", _scores(torch.neg)),
         ("misordered-scores", "Scores are compared without their signs.", _scores(torch.abs)),
         ("misordered-scores", "Negative scores are ordered by their bits.", _scores(_as_integers)),
@@ -158,6 +159,10 @@ def _lengths(more: int, inputs: Tensors) -> Tensors:
     room = inputs.tensors["scores"].shape[1] - _starts(inputs)
     lengths = (inputs.tensors["lengths"].long() + more).clamp(min=0).minimum(room)
     return inputs.having(scores=_readable(inputs), lengths=lengths.int())
+
+
+def _as_ends(inputs: Tensors) -> Tensors:
+    return inputs.having(lengths=(inputs.tensors["lengths"] - _starts(inputs)).clamp(min=0))
 
 
 def _as_integers(scores: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -61,11 +62,18 @@ def _formulas() -> Iterator[tuple[Explanation, Callable[[Tokens], Tensor]]]:
     yield offset, lambda x: x.page() * x.page_size + x.place % x.page_size
     masked = Explanation("odd-page-size", "The page size is taken to be a power of two.")
     yield masked, lambda x: x.page() * x.page_size + (x.position & x.page_size - 1)
+    for size in (2**power for power in range(9)):
+        fixed = Explanation("ignored-page-size", f"A page id is multiplied by {size}.")
+        yield fixed, partial(_in_pages_of, size)
     short = Explanation("wrapped-offset", "The table's column is computed in 16 bits.")
     yield short, lambda x: x._replace(position=x.position % (2**16 * x.page_size)).slots()
     earlier = Explanation("wrong-sequence", "Tokens get the pages of an earlier sequence.")
     yield earlier, lambda x: x._replace(seq=x.seq.unique(return_inverse=True)[1]).slots()
     yield earlier, lambda x: x._replace(seq=(x.seq - 1).clamp(min=0)).slots()
+
+
+def _in_pages_of(size: int, tokens: Tokens) -> Tensor:
+    return tokens.page() * size + tokens.position % tokens.page_size
 
 
 def _first(tokens: Tokens) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
@@ -26,6 +27,8 @@ def wrong_formulas(query: Query) -> Iterator[Mistake]:
         (_alibi, case.alibi_slopes),
         (_sinks, case.sinks),
         (_heads, case.q_heads > 1),
+        (_rows, query.row > 0),
+        (_in_some_tiles, case.softcap or case.alibi_slopes),
         (_swapped, case.v_lanes == case.head_size),
         (_lanes, True),
         (_rescaling, True),
@@ -196,6 +199,37 @@ def _heads(query: Query) -> Iterator[tuple[str, str, Change]]:
     if case.sinks:
         change = own("sink", lambda x, h: x.terms.but(sink=other(x, h).sink))
         yield cause, "A head gets the sink of another.", change
+
+
+def _rows(query: Query) -> Iterator[tuple[str, str, Change]]:
+    def reading(row: Callable[[Query], int]) -> Change:
+        return lambda x: x.terms.but(q=Query(x.op, x.call, row(x), x.head).q_of(x.head))
+
+    rows: dict[str, Callable[[Query], int]] = {
+        "Every sequence reads q from row 0 on.": lambda x: x.index,
+        "Every query of a sequence reads the q of its first.": lambda x: x.row - x.index,
+        "Each query reads the row of q before its own.": lambda x: max(x.row - 1, 0),
+    }
+    yield from (("wrong-index", headline, reading(row)) for headline, row in rows.items())
+
+
+def _in_some_tiles(query: Query) -> Iterator[tuple[str, str, Change]]:
+    """Kernels have one loop for whole tiles and one for the rest, and may mend only one."""
+
+    def lacking(size: int, whole: bool, **off: object) -> Change:
+        def change(x: Query) -> Terms:
+            inside = (torch.arange(x.keys) < x.keys // size * size) == whole
+            bare = x.terms.but(**off) if off else x.terms.but(bias=0 * x.terms.bias)
+            return x.terms.with_logits(bare.logits.where(inside, x.terms.logits))
+
+        return change
+
+    for size, whole in itertools.product(TILES, (True, False)):
+        where = f"left out in {'whole tiles' if whole else 'a last, partial tile'} of {size}."
+        if query.case.alibi_slopes and size <= query.keys:
+            yield "ignored-alibi-slopes", f"The ALiBi bias is {where}", lacking(size, whole)
+        if query.case.softcap and size <= query.keys:
+            yield "ignored-softcap", f"The soft cap is {where}", lacking(size, whole, softcap=None)
 
 
 def _swapped(query: Query) -> Iterator[tuple[str, str, Change]]:

@@ -115,6 +115,10 @@ def read_off(study: Study) -> Explanation | None:
     if near.total and not found:
         return _stalled(query, near, longest, far)
     readings = [each and _reading(x, each) for x, each in others]
+    if near.seen.sum() == 1 and all(each and each.cause == "wrong-page" for each in readings):
+        assert readings[0]  # a lone key has all the weight, however often it is read
+        detail = f"With {longest.keys:,} keys: {readings[0].details[0]}"
+        return readings[0]._replace(details=(detail,))
     cause = found.cause if found else "missed-key"
     if not all(each and each.cause == cause for each in readings):
         return None
@@ -146,9 +150,7 @@ def _reading(query: Query, found: Census) -> Explanation | None:
         key = int(missed.nonzero()[0])
         read = [slot_in_words(query, slot) for slot in found.foreign[:1]]
         read += [query.place_of(int(each)) for each in extra.nonzero()[:1]]
-        detail = (
-            f"{query.name} gave key {key} ({query.place_of(key)}) no weight: it read {read[0]}."
-        )
+        detail = f"{query.name} gave key {key} ({query.place_of(key)}) no weight, and {read[0]} too much."
         return Explanation("wrong-page", "Keys are read from the wrong place.", (detail,))
     if found.foreign:
         kind, place = kind_of_slot(query, found.foreign[0]), slot_in_words(query, found.foreign[0])
