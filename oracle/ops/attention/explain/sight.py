@@ -150,7 +150,8 @@ def _reading(query: Query, found: Census) -> Explanation | None:
         key = int(missed.nonzero()[0])
         read = [slot_in_words(query, slot) for slot in found.foreign[:1]]
         read += [query.place_of(int(each)) for each in extra.nonzero()[:1]]
-        detail = f"{query.name} gave key {key} ({query.place_of(key)}) no weight, and {read[0]} too much."
+        lost = f"key {key} ({query.place_of(key)})"
+        detail = f"{query.name} gave {lost} no weight, and {read[0]} too much."
         return Explanation("wrong-page", "Keys are read from the wrong place.", (detail,))
     if found.foreign:
         kind, place = kind_of_slot(query, found.foreign[0]), slot_in_words(query, found.foreign[0])
