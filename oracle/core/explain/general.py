@@ -177,7 +177,7 @@ class GeneralStudy:
         right = self.right(call)
         if not right or right.bounds is None:
             return None
-        return Interval(right.values * gain, right.bounds * abs(gain))
+        return Interval(right.values * gain, right.bounds * torch.as_tensor(gain).abs())
 
     def _scaled_rows(self) -> list[Explanation]:
         """A row of a few lanes has some such factor by chance, and a rounding has a tiny one."""
