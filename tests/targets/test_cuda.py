@@ -30,7 +30,17 @@ PACKED = {"k_cache": zeros(3, 2, 8, 16, 8), "v_cache": zeros(3, 2, 64, 16)}
 SUMS = zeros(2, 4, 1, dtype=torch.float32)
 WRITE = {"key": zeros(2, 2, 64), "value": zeros(2, 2, 64), "slots": torch.arange(2)}
 NORM = {"q": DECODE["q"], "k": WRITE["key"], "q_weight": zeros(64), "k_weight": zeros(64)}
+MLA = {"q": zeros(2, 4, 576), "kv_cache": zeros(3, 16, 576), "out": zeros(2, 4, 512)}
+DELTA = {
+    **{"q": WRITE["key"], "k": WRITE["key"], "v": DECODE["q"], "out": DECODE["out"]},
+    **{"beta": zeros(2, 4), "log_decay": torch.zeros(2, 4), "scale": 1.0},
+    **{"state": torch.zeros(3, 4, 64, 64), "state_slots": DECODE["seq_lens"]},
+}
 CALLS = {
+    "delta_rule": DELTA,
+    "mla_attention": {k: v for k, v in DECODE.items() if k not in PACKED}
+    | MLA
+    | {"max_seq_len": 9},
     "paged_attention": DECODE | {"max_seq_len": 16},
     "paged_attention_v1": DECODE | PACKED,
     "paged_attention_v2": {
@@ -61,6 +71,10 @@ def test_each_kernel_compiles_and_fits_its_launcher(name):
         ("paged_attention", {"window": 0}, "window must be None or at least 1"),
         ("paged_attention", {"sinks": torch.zeros(2)}, r"sinks must have the shape \[4\]"),
         ("paged_attention", {"lse": torch.zeros(2, 8)[:, :4]}, "lse must be contiguous"),
+        ("paged_attention", {"query_start": DECODE["seq_lens"]}, r"query_start .* shape \[3\]"),
+        ("mla_attention", {"out": zeros(2, 4, 640)}, "out must have 1 to 576 lanes"),
+        ("delta_rule", {"state": torch.zeros(3, 4, 64, 32)}, "state must have the shape"),
+        ("delta_rule", dict.fromkeys("qk", zeros(2, 3, 64)), "3 heads of k do not divide 4"),
         ("paged_attention", PACKED, "v_cache must have the shape"),
         ("paged_attention_v1", {"k_cache": DECODE["k_cache"]}, r"\[3, 2, 8, 16, 8\]"),
         ("paged_attention_v2", {"partition_size": 24}, "whole pages of 16"),
@@ -82,6 +96,29 @@ def test_a_plan_fills_the_card_and_keeps_to_its_scratch(seqs):
     team, partitions, _ = choose(8 * seqs, 2**18 // seqs, resident, 1000)
     assert 8 * seqs * team * partitions > 0.9 * resident
     assert choose(8 * seqs, 2**24, resident, 3).partitions == 3
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float8_e4m3fn])
+def test_several_queries_of_a_sequence_compile_the_prefill(stored):
+    caches = dict.fromkeys(PACKED, zeros(3, 16, 2, 64, dtype=stored))
+    starts = torch.tensor([0, 2, 2], dtype=torch.int32)
+    with pytest.warns(UserWarning, match="prefill got no CUDA tensor"):
+        cuda.paged_attention(**CALLS["paged_attention"] | caches, query_start=starts)
+
+
+@pytest.mark.parametrize("group", [1, 4, 7, 71, 128, 200])
+@pytest.mark.parametrize("queries", [1, 4, 4096])
+def test_a_jobs_rows_fit_its_tile_and_a_long_prefill_wastes_few(group, queries):
+    tokens, heads = cuda.hopper.tiling.choose_rows(128, group, queries)
+    assert group % heads == 0
+    assert (120 if queries == 4096 else 1) <= tokens * heads <= 128
+
+
+@pytest.mark.parametrize(
+    ("jobs", "least", "most"), [(1, 32, 64), (16, 8, 8), (128, 1, 1), (4096, 1, 1)]
+)
+def test_keys_are_partitioned_only_to_fill_the_card(jobs, least, most):
+    assert least <= cuda.hopper.tiling.choose_partitions(jobs, 128, 132) <= most
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would run it")

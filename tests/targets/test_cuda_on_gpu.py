@@ -41,10 +41,10 @@ def batch(lengths, heads=(4, 2), head_size=64, page_size=16, skew=0):
     }
 
 
-def decode(given, max_seq_len):
+def decode(given, max_seq_len, **hints):
     out = given["q"].new_empty(given["q"].shape)
     lse = out.new_empty(out.shape[:2], dtype=torch.float32)
-    cuda.paged_attention(**given, out=out, lse=lse, max_seq_len=max_seq_len)
+    cuda.paged_attention(**given, out=out, lse=lse, max_seq_len=max_seq_len, **hints)
     return out, lse
 
 
@@ -60,6 +60,58 @@ def test_decode_takes_unaligned_rows_and_unusual_heads(head_size, page_size, ske
 def test_max_seq_len_is_only_a_hint(max_seq_len):
     given = batch([1, 2000, 300])
     oracle.verify("paged_attention", decode(given, max_seq_len), **given)
+
+
+def with_queries(given, counts, skew=0):
+    starts = torch.tensor([0, *counts], device=DEVICE).cumsum(0).int()
+    return given | {
+        "q": normal(sum(counts), *given["q"].shape[1:], skew=skew),
+        "query_start": starts,
+    }
+
+
+@pytest.mark.parametrize(
+    ("head_size", "page_size", "skew"), [(64, 16, 1), (37, 5, 0), (192, 256, 0), (320, 16, 0)]
+)
+def test_prefill_takes_unaligned_rows_and_unusual_heads(head_size, page_size, skew):
+    given = batch([1, 70, 9, 300], head_size=head_size, page_size=page_size, skew=skew)
+    given = with_queries(given, [1, 70, 0, 150], skew)
+    oracle.verify("paged_attention", decode(given, 300), **given)
+
+
+@pytest.mark.parametrize("max_query_len", [1, 2, None, 2**20])
+@pytest.mark.parametrize("max_seq_len", [1, 2**20])
+def test_max_query_len_is_only_a_hint(max_seq_len, max_query_len):
+    given = with_queries(batch([1, 2000, 9, 300]), [1, 200, 0, 3])
+    results = decode(given, max_seq_len, max_query_len=max_query_len)
+    oracle.verify("paged_attention", results, **given)
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.25])
+def test_prefill_takes_a_scale_that_is_not_positive(scale):
+    given = with_queries(batch([300]), [200]) | {"scale": scale}
+    flipped = given | {"q": given["q"] * scale * 4, "scale": 0.25}
+    oracle.verify("paged_attention", decode(given, 300), **flipped)
+
+
+@pytest.mark.parametrize(
+    ("width", "value", "page_size"), [(576, 512, 64), (576, 512, 5), (96, 64, 16)]
+)
+def test_mla_takes_any_width_and_page(width, value, page_size):
+    given = with_queries(batch([700, 9, 70], (16, 1), width, page_size), [1, 0, 3])
+    given |= {"kv_cache": given.pop("k_cache")[:, :, 0], "scale": width**-0.5}
+    del given["v_cache"]
+    out = given["q"].new_empty(4, 16, value)
+    cuda.mla_attention(**given, out=out, max_seq_len=700)
+    oracle.verify("mla_attention", out, **given, value_size=value)
+
+
+@pytest.mark.parametrize("factor", [2.0**-60, 2.0**60])
+def test_queries_beyond_the_range_of_float16_meet_8_bit_keys(factor):
+    given = batch([70, 300], head_size=128)
+    given |= {name: given[name].to(torch.float8_e4m3fn) for name in ("k_cache", "v_cache")}
+    scaled = given | {"q": given["q"] * factor, "scale": given["scale"] / factor}
+    assert torch.equal(decode(scaled, 300)[0], decode(given, 300)[0])
 
 
 def test_decode_takes_more_sequences_than_a_grid_has_rows():

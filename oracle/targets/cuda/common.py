@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from oracle.declare import QUANTISED, UsageError, dtype_name
@@ -13,6 +14,7 @@ from oracle.declare import QUANTISED, UsageError, dtype_name
 SOURCES = Path(__file__).parent
 CACHE_DTYPES = ("auto", *QUANTISED)
 PROMISES = ("deterministic", "graph_safe")
+H100_SMS = 132  # what is planned for without a GPU
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -33,6 +35,19 @@ def expect(
         raise UsageError(f"{name} must have the shape [{wanted}], not {list(x.shape)}")
     if x.stride(-1) != 1 and x.shape[-1] > 1 and x.numel():
         raise UsageError(f"the last axis of {name} must have stride 1, not {x.stride(-1)}")
+
+
+def expect_dense(name: str, x: Tensor | None, shape: Sequence[int], dtype: str) -> None:
+    expect(name, x, shape, [dtype])
+    if x is not None and not x.is_contiguous():
+        raise UsageError(f"{name} must be contiguous")
+
+
+def multiprocessors(x: Tensor) -> int:
+    """Those of the card that holds `x`."""
+    return (
+        torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else H100_SMS
+    )
 
 
 def is_aligned(elements: int, *tensors: Tensor) -> bool:

@@ -1,14 +1,14 @@
-// Attention from one new token of each sequence to its paged cache.
+// Attention from each new token by itself to its sequence's paged cache.
 //
-// A task is one partition of a sequence, for up to 8 query heads of one KV head. A team of warps
-// takes its tiles in turn, and then joins their sums. reduce.cu joins the partitions likewise.
+// A task is one partition of a query's keys, for up to 8 query heads of one KV head. A team of
+// warps takes its tiles in turn, and then joins their sums. reduce.cu joins the partitions so too.
 //
-// Compiled for DTYPE, CACHE_DTYPE, PART_DTYPE, HEAD, PAGE, X_PACKED, ALIGNED, WARPS (of a block)
-// and BLOCKS_PER_SM.
+// Compiled for DTYPE, CACHE_DTYPE, PART_DTYPE, HEAD, PAGE, X_PACKED, ALIGNED, RUN (the lanes in a
+// load from the cache), WARPS (of a block) and BLOCKS_PER_SM.
 #include "tiles.cuh"
 
 struct Task {
-  int seq, partition, kv_head, first_head, heads;
+  int query, partition, kv_head, first_head, heads;
 
   // Neighbouring tasks read neighbouring heads of the same pages.
   Task(const Batch& batch, u32 partitions, u32 index) {
@@ -16,7 +16,7 @@ struct Task {
     const u32 slices = ceil_div(group, TILE_HEADS), skipped = index % slices * TILE_HEADS;
     kv_head = index / slices % kv_heads;
     partition = index / slices / kv_heads % partitions;
-    seq = index / slices / kv_heads / partitions;
+    query = index / slices / kv_heads / partitions;
     first_head = kv_head * group + skipped;
     heads = min(int(group - skipped), TILE_HEADS);
   }
@@ -93,7 +93,7 @@ inline void to_logits(float (&z)[4], const Formula& formula, const float (&slope
 }
 
 // One warp's pass over a task's tokens: the tile at `first`, and one in every `step` tokens.
-inline void walk(Softmax& softmax, const Queries& queries, Keys keys, Values values,
+inline void walk(Softmax& softmax, Queries queries, Keys keys, Values values,
                  const Formula& formula, const Task& task, const int* table,
                  const Context& context, int first, int stop, int step) {
   const auto tile_at = [&](int first) { return Tile(table, first, context.start, stop); };
@@ -106,6 +106,7 @@ inline void walk(Softmax& softmax, const Queries& queries, Keys keys, Values val
   Tile tile = tile_at(first), next = tile_at(first + step);
   keys.load(tile);
   values.load(tile);
+  if constexpr (SHIFTED) queries.shift();
 #pragma unroll 1
   while (true) {
     const Tile later = tile_at(next.first + step);
@@ -125,18 +126,18 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM)
 attend(Rows<const Element> q, KCache k_cache, VCache v_cache, Batch batch, Formula formula,
        Partitions partitions, Results results, u32 team) {
   extern __shared__ WarpSums warp_sums[];
-  // The shuffle tells the compiler that the threads of a warp all take the same branches.
-  const u32 warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), rank = warp % team;
+  if (partitions.outputs) allow_next_kernel();
+  const u32 warp = my_warp(), rank = warp % team;
   const Task task(batch, partitions.count, blockIdx.x * (WARPS / team) + warp / team);
-  if (task.seq >= batch.seqs) return;
-  const Queries queries(q.at(task.seq, task.head(my_row())));
-  const Context context(batch, partitions, task.seq);
+  if (task.query >= batch.tokens) return;
+  const Queries queries(q.at(task.query, task.head(my_row())));
+  const Context context(batch, partitions, task.query);
   if (partitions.outputs && task.partition >= context.partitions()) return;
 
   Softmax softmax;
   const int begin = context.origin + task.partition * context.size;
   const int first = begin + rank * TILE, stop = min(begin + context.size, context.length);
-  const int* table = batch.block_table + task.seq * batch.table_stride;
+  const int* table = batch.block_table + context.seq * batch.table_stride;
   if (first < stop)
     walk(softmax, queries, Keys(k_cache, task.kv_head), Values(v_cache, task.kv_head), formula,
          task, table, context, first, stop, team * TILE);
@@ -151,11 +152,11 @@ attend(Rows<const Element> q, KCache k_cache, VCache v_cache, Batch batch, Formu
 #pragma unroll 1
     for (int mate = 1; mate < team; ++mate) sum.add(mates[mate].read(column, lane));
     if (partitions.outputs) {
-      const i64 at = (task.seq * batch.q_heads + head) * partitions.count + task.partition;
+      const i64 at = (task.query * batch.q_heads + head) * partitions.count + task.partition;
       sum.store(partitions.outputs + at * HEAD, lane, HEAD, formula.eps);
       if (lane == 0) partitions.exp_sums[at] = sum.mass, partitions.max_logits[at] = sum.peak;
     } else {
-      finish(sum, formula, results, batch, task.seq, head, lane, HEAD);
+      finish(sum, formula, results, batch, task.query, head, lane, HEAD);
     }
   }
 }

@@ -1,37 +1,16 @@
 // What `attend` and `reduce` share: their arguments, and how shares of a softmax are joined.
 #pragma once
-#include "memory.cuh"
+#include "batch.cuh"
 
-using Element = DTYPE;
 using Part = PART_DTYPE;
 
 constexpr int TILE = 16;  // tokens
 
-#define MINUS_INFINITY __uint_as_float(0xff800000)
-
-struct Batch {
-  const int* block_table;
-  i64 table_stride;
-  const int* seq_lens;
-  i64 seqs, q_heads, kv_heads, window;
-};
-
-struct Formula {
-  const float *alibi_slopes, *sinks;  // null for none
-  float scale, softcap, v_scale;      // `scale` includes K's, and a softcap of 0 is none
-  float eps;                          // added to each denominator
-};
-
-// [seqs, q_heads, count] and, for `outputs`, lanes. Null if `attend` is to write the results.
+// [tokens, q_heads, count] and, for `outputs`, lanes. Null if `attend` is to write the results.
 struct Partitions {
   float *exp_sums, *max_logits;
   Part* outputs;
   i64 count, size;
-};
-
-struct Results {
-  Rows<Element> out;
-  float* lse;  // [seqs, q_heads], or null
 };
 
 // Some tokens' share of N lanes of a head: totals = sum exp(z - peak) v, mass = sum exp(z - peak).
@@ -57,26 +36,43 @@ struct Sum {
   }
 };
 
-// The tokens that a sequence's query sees, and how they fall into partitions. These have the size
+// The tokens that a query sees, and how they fall into partitions. These have the size
 // that was asked for unless they would be too few, so the host needs to know no length.
 struct Context {
-  int length, start, origin, size;
+  int seq, length, start, origin, size;
 
-  Context(const Batch& batch, const Partitions& partitions, int seq) {
-    length = batch.seq_lens[seq];
+  Context(const Batch& batch, const Partitions& partitions, int query) {
+    seq = min(query, int(batch.seqs) - 1), length = batch.seq_lens[seq];
+    if (batch.query_start) locate(batch, query);
     start = max(length - int(batch.window), 0);
     origin = start / TILE * TILE;
     const int least = ceil_div(length - origin, partitions.count);
     size = least <= partitions.size ? partitions.size : ceil_div(least, TILE) * TILE;
   }
   int partitions() const { return ceil_div(length - origin, size); }
+
+  // In a batch of decodes the first guess is right. A padding row sees nothing.
+  void locate(const Batch& batch, int query) {
+    const int* starts = batch.query_start;
+    int end = starts[seq + 1];
+    if ((query < starts[seq]) | (query >= end)) {
+      seq = 0;
+      for (int last = batch.seqs - 1; seq < last;) {
+        const int middle = (seq + last) / 2;
+        if (query < starts[middle + 1]) last = middle;
+        else seq = middle + 1;
+      }
+      end = starts[seq + 1], length = batch.seq_lens[seq];
+    }
+    length = query < end ? max(length - (end - 1 - query), 0) : 0;
+  }
 };
 
 template <int N>
 inline void finish(Sum<N> sum, const Formula& formula, const Results& results, const Batch& batch,
-                   int seq, int head, int lane, int head_size) {
+                   int query, int head, int lane, int head_size) {
   if (formula.sinks) sum.add({formula.sinks[head], 1});
-  sum.store(results.out.at(seq, head), lane, head_size, formula.eps);
+  sum.store(results.out.at(query, head), lane, head_size, formula.eps);
   if (results.lse && lane == 0)
-    results.lse[seq * batch.q_heads + head] = sum.peak + __logf(sum.mass);
+    results.lse[query * batch.q_heads + head] = sum.peak + __logf(sum.mass);
 }

@@ -18,8 +18,8 @@ struct Rows {
   T* at(i64 token, int head) const { return data + token * token_stride + head * head_stride; }
 };
 
-// [pages, rows, heads, lanes] in any layout. Lanes lie together in runs of RUN, or all if it is 0.
-template <class T, int RUN>
+// [pages, rows, heads, lanes] in any layout. Lanes lie in runs of TOGETHER, or in one if it is 0.
+template <class T, int TOGETHER>
 struct Cache {
   T* data;
   i64 page_stride, row_stride, head_stride, run_stride;
@@ -31,8 +31,8 @@ struct Cache {
     return {data + (head * head_stride + offset(lane)), page_stride, row_stride, 0, run_stride};
   }
   i64 offset(u32 lane) const {
-    if constexpr (RUN == 0) return lane;
-    else return lane / RUN * run_stride + lane % RUN;
+    if constexpr (TOGETHER == 0) return lane;
+    else return lane / TOGETHER * run_stride + lane % TOGETHER;
   }
 };
 
@@ -88,6 +88,19 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Chunk {
       const u32 halves = halves_of<T>(words[i / 2], i % 2);
       if constexpr (same<To, float16>) return halves;
       else return round_pair<true>(float_of_half(halves), float_of_half(halves >> 16));
+    }
+  }
+
+  // Element i of this and of `other`, likewise.
+  template <class To>
+  u32 beside(const Chunk& other, int i) const {
+    if constexpr (same<To, bfloat16> && !same<T, To>) {  // a code fits in the top half of a float
+      const auto bits = [i](const Chunk& chunk) {
+        return __float_as_uint(float_of_half(chunk.pair<float16>(i / 2) >> i % 2 * 16));
+      };
+      return __byte_perm(bits(*this), bits(other), 0x7632);
+    } else {
+      return __byte_perm(pair<To>(i / 2), other.pair<To>(i / 2), i % 2 ? 0x7632 : 0x5410);
     }
   }
 

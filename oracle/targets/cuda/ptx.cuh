@@ -13,6 +13,19 @@ inline void load_streaming(u32* words, const void* address) {
                : "l"(address));
 }
 
+// From sm_90 on, a kernel that is launched `early` may start once every block of the kernel before
+// it has allowed that. It must wait for that kernel before it reads its results.
+inline void allow_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+inline void await_last_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 inline float float_of_half(u16 bits) {
   float x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));

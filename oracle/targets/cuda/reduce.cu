@@ -11,8 +11,9 @@ extern "C" __global__ void reduce(Batch batch, Formula formula, Partitions parti
   const i64 element = thread_in_grid() >> sharing;
   const int ways = 1 << sharing, rank = threadIdx.x & (ways - 1);
   const u32 row = element / head_size, lane = element % head_size;
-  const u32 seq = row / u32(batch.q_heads), head = row % u32(batch.q_heads);
-  const int used = seq < batch.seqs ? Context(batch, partitions, seq).partitions() : 0;
+  const u32 query = row / u32(batch.q_heads), head = row % u32(batch.q_heads);
+  const int used = query < batch.tokens ? Context(batch, partitions, query).partitions() : 0;
+  await_last_kernel();
   Sum<1> sum;
 #pragma unroll 1
   for (int first = rank; first < used; first += AT_ONCE * ways) {
@@ -33,6 +34,6 @@ extern "C" __global__ void reduce(Batch batch, Formula formula, Partitions parti
     sum.add({theirs(sum.peak), theirs(sum.mass), {theirs(sum.totals[0])}});
   }
   if (used == 1) formula.eps = 0;  // a lone partition is copied
-  if (seq < batch.seqs && rank == 0)
-    finish(sum, formula, results, batch, seq, head, lane, head_size);
+  if (query < batch.tokens && rank == 0)
+    finish(sum, formula, results, batch, query, head, lane, head_size);
 }

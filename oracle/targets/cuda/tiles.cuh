@@ -13,12 +13,7 @@ using Stored = CACHE_DTYPE;
 using KCache = KeyCache<const Stored, X_PACKED>;
 using VCache = ValueCache<const Stored, X_PACKED>;
 
-constexpr bool BFLOAT = same<Element, bfloat16>;
 constexpr int TILE_HEADS = 8;
-
-// The thread's place in an 8 x 8 matrix: its row, and its pair of columns.
-inline int my_row() { return threadIdx.x % 32 / 4; }
-inline int my_pair() { return threadIdx.x % 4; }
 
 // The tokens of the thread's two rows of logits. This order makes the four columns that it holds
 // of the second product the consecutive tokens from 4 * my_pair().
@@ -45,23 +40,49 @@ struct Tile {
   }
 };
 
-// Of every 32 lanes of q and K, a thread holds 8.
-constexpr int KEY_CHUNKS = ceil_div(HEAD, 32);
-inline int key_lane(int chunk) { return 32 * chunk + 8 * my_pair(); }
+// Of every 4 RUN lanes of q and K, a thread holds RUN.
+constexpr int KEY_CHUNKS = ceil_div(HEAD, 4 * RUN);
+inline int key_lane(int chunk) { return RUN * (4 * chunk + my_pair()); }
+
+// 8-bit codes become float16 in one step, and bfloat16 in four. So against such keys a query of
+// bfloat16 becomes float16 too, times the power of two that brings its largest lane near 2^14.
+constexpr bool SHIFTED = BFLOAT && sizeof(Stored) == 1;
 
 struct Queries {
-  Chunk<Element> chunks[KEY_CHUNKS];
+  Chunk<Element, RUN> chunks[KEY_CHUNKS];
+  float units[2] = {1, 1};  // undo that power, for the thread's two columns of logits
 
   explicit Queries(const Element* head) {
 #pragma unroll
     for (int i = 0; i < KEY_CHUNKS; ++i)
-      chunks[i] = Chunk<Element>::load<ALIGNED>(head + key_lane(i), HEAD - key_lane(i));
+      chunks[i] = Chunk<Element, RUN>::load<ALIGNED>(head + key_lane(i), HEAD - key_lane(i));
+  }
+
+  void shift() {
+    float largest = 0x1p-100f;
+#pragma unroll
+    for (int i = 0; i < KEY_CHUNKS * RUN; ++i)
+      largest = fmaxf(largest, fabsf(to_float(chunks[i / RUN][i % RUN])));
+#pragma unroll
+    for (int bit = 1; bit < 4; bit *= 2)
+      largest = fmaxf(largest, __shfl_xor_sync(WHOLE_WARP, largest, bit));
+    const u32 unit = (__float_as_uint(largest) & 0x7f800000) - (14 << 23);
+    const float factor = __uint_as_float((254 << 23) - unit);
+#pragma unroll
+    for (auto& chunk : chunks)
+#pragma unroll
+      for (int i = 0; i < RUN; i += 2)
+        chunk.words[i / 2] =
+            round_pair<false>(to_float(chunk[i]) * factor, to_float(chunk[i + 1]) * factor);
+#pragma unroll
+    for (int h = 0; h < 2; ++h)
+      units[h] = __uint_as_float(__shfl_sync(WHOLE_WARP, unit, 4 * (2 * my_pair() + h)));
   }
 };
 
 struct Keys {
   const KCache cache;
-  Chunk<Stored> chunks[2][KEY_CHUNKS];
+  Chunk<Stored, RUN> chunks[2][KEY_CHUNKS];
 
   Keys(const KCache& all, int kv_head) : cache(all.from(kv_head, key_lane(0))) {}
 
@@ -71,20 +92,25 @@ struct Keys {
       const Stored* key = tile.find(cache, my_token(half));
 #pragma unroll
       for (int i = 0; i < KEY_CHUNKS; ++i)
-        chunks[half][i] =
-            Chunk<Stored>::load<ALIGNED, true>(key + cache.offset(32 * i), HEAD - key_lane(i));
+        chunks[half][i] = Chunk<Stored, RUN>::load<ALIGNED, true>(key + cache.offset(4 * RUN * i),
+                                                                  HEAD - key_lane(i));
     }
+  }
+
+  u32 operand(int half, int i, int j) const {
+    return SHIFTED ? chunks[half][i].pair<float16>(j) : chunks[half][i].pair<Element>(j);
   }
 
   void multiply(const Queries& q, float (&logits)[4]) const {
 #pragma unroll
-    for (int step = 0; step < 2 * KEY_CHUNKS; ++step) {
-      const int i = step / 2, j = step % 2 * 2;
-      const Chunk<Stored>&top = chunks[0][i], &bottom = chunks[1][i];
-      const u32 a[4] = {top.pair<Element>(j), bottom.pair<Element>(j),
-                        top.pair<Element>(j + 1), bottom.pair<Element>(j + 1)};
-      mma<BFLOAT>(logits, a, q.chunks[i].words[j], q.chunks[i].words[j + 1]);
+    for (int step = 0; step < KEY_CHUNKS * RUN / 4; ++step) {
+      const int i = step / (RUN / 4), j = step % (RUN / 4) * 2;
+      const u32 a[4] = {operand(0, i, j), operand(1, i, j), operand(0, i, j + 1),
+                        operand(1, i, j + 1)};
+      mma<BFLOAT && !SHIFTED>(logits, a, q.chunks[i].words[j], q.chunks[i].words[j + 1]);
     }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) logits[i] *= q.units[i % 2];
   }
 };
 
@@ -119,13 +145,15 @@ struct Values {
   }
 };
 #else
-// Of every 64 lanes a thread loads 8, of each of its four tokens, and then pairs up the tokens.
+// Of every 8 RUN lanes a thread loads RUN, of each of its four tokens, and then pairs up tokens.
 struct Values {
-  static constexpr int CHUNKS = ceil_div(HEAD, 64), STEPS = 4 * CHUNKS;
+  static constexpr int CHUNKS = ceil_div(HEAD, 8 * RUN), PAIRS = RUN / 2, STEPS = PAIRS * CHUNKS;
   const VCache cache;
-  Chunk<Stored> chunks[4][CHUNKS];
+  Chunk<Stored, RUN> chunks[4][CHUNKS];
 
-  static int lane(int step, int half) { return step / 4 * 64 + 8 * my_row() + step % 4 * 2 + half; }
+  static int lane(int step, int half) {
+    return RUN * (step / PAIRS * 8 + my_row()) + step % PAIRS * 2 + half;
+  }
 
   Values(const VCache& all, int kv_head) : cache(all.from(kv_head, lane(0, 0))) {}
 
@@ -135,15 +163,14 @@ struct Values {
       const Stored* value = tile.find(cache, 4 * my_pair() + token);
 #pragma unroll
       for (int i = 0; i < CHUNKS; ++i)
-        chunks[token][i] = Chunk<Stored>::load<ALIGNED, true>(
-            value + cache.offset(64 * i), HEAD - lane(4 * i, 0), cache.offset(1));
+        chunks[token][i] = Chunk<Stored, RUN>::load<ALIGNED, true>(
+            value + cache.offset(8 * RUN * i), HEAD - lane(PAIRS * i, 0), cache.offset(1));
     }
   }
 
   u32 operand(int step, int half, int side) const {
-    return __byte_perm(chunks[2 * side][step / 4].pair<Element>(step % 4),
-                       chunks[2 * side + 1][step / 4].pair<Element>(step % 4),
-                       half ? 0x7632 : 0x5410);
+    const int i = step / PAIRS;
+    return chunks[2 * side][i].beside<Element>(chunks[2 * side + 1][i], step % PAIRS * 2 + half);
   }
 };
 #endif
