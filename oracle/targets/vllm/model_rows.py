@@ -16,7 +16,10 @@ norm_rope = functools.partial(
 # fmt: off
 if mistral := launcher("layer_norm", f"{MODELS}.mistral.nvidia.ops.layernorm"):
 
-    @kernel("centred_norm", dtypes=["bfloat16"], sizes={"width": [128, 7168]})
+    @kernel(
+        "centred_norm", dtypes=["bfloat16"], sizes={"width": [128, 7168]},
+        supports=lambda bias: bias,
+    )
     def mistral_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return mistral(x, weight, bias, eps)
 
