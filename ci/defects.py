@@ -20,7 +20,8 @@ LAST_SEEN = {"vllm_int4_one_sided_row": "0.35.0"}  # of the defects that a later
 ELSEWHERE = {
     "flashinfer_": "No module named 'flashinfer'",
     "ipex_": "No module named 'intel_extension_for_pytorch'",
-    "lmdeploy_turbo_quant_keys|sglang_(shared_fp8_cache|delta_no_decay)": "CUDA|NVIDIA",
+    "lmdeploy_turbo_quant_keys": "CUDA|NVIDIA",
+    "sglang_(shared_fp8_cache|delta_no_decay|top_k_crowded)": "CUDA|NVIDIA",
     "torch_flex_decoding_big_cache|torch_flex_offset_wrap": "CUDA|NVIDIA",
     r"vllm_(dcp_three|delta_many|kimi_conv|\w+_long_step)": "CUDA|NVIDIA",
 }

@@ -16,7 +16,6 @@ fast_topk = release.entry("fast_topk", f"{OPS}.attention.fast_topk")
 topk_v1 = release.entry("topk_transform_paged", TOPK)
 topk_plan = release.entry("plan_topk_v2", TOPK)
 topk_paged = release.entry("topk_transform_paged_v2", TOPK)
-topk_ragged = release.entry("topk_transform_ragged_v2", TOPK)
 topk_bfloat16 = release.entry("topk_transform_bf16_small", TOPK)
 conv_fwd = release.entry("causal_conv1d_fwd", f"{OPS}.mamba.causal_conv1d")
 conv_update = release.entry("causal_conv1d_update", f"{OPS}.mamba.causal_conv1d")
@@ -46,7 +45,7 @@ def models_k(k: int) -> bool:
 
 
 def aligned(scores: Tensor) -> Tensor:
-    """A copy with whole pages in each row, as the indexer leaves them. Some kernels write to it."""
+    """A copy with whole pages in each row, as the indexer leaves them."""
     return torch.nn.functional.pad(scores, (0, PAGE - scores.shape[1] % PAGE), value=1e4)
 
 
@@ -73,18 +72,12 @@ def decode_top_k(scores: Tensor, lengths: Tensor, out: Tensor) -> None:
     topk_paged(aligned(scores), lengths, same_pages(scores), out, PAGE, topk_plan(lengths))
 
 
-@on_gpu("top_k", supports=models_k)
-def prefill_top_k(scores: Tensor, lengths: Tensor, row_starts: Tensor, out: Tensor) -> None:
-    zeros = torch.zeros_like(lengths)
-    topk_ragged(aligned(scores), lengths, out_offsets=zeros, out_indices=out, row_starts=row_starts)
-
-
 @on_gpu("top_k", dtypes=["bfloat16"], supports=lambda k, columns: models_k(k) and columns < 16384)
 def bfloat16_top_k(scores: Tensor, lengths: Tensor, out: Tensor) -> None:
     topk_bfloat16(aligned(scores), lengths, same_pages(scores), out, PAGE)
 
 
-@on_gpu("causal_conv", **CONV, assumes=["small_pool", "dense_inputs"])
+@on_gpu("causal_conv", **CONV, assumes=["small_pool", "dense_inputs", "no_empty_sequences"])
 def cuda_conv_prefill(
     x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor,
     state_slots: Tensor, query_start: Tensor, has_state: Tensor,
