@@ -263,8 +263,10 @@ def test_the_examples_script_is_under_80_lines_and_reproduces(apart, tmp_path):
 
 @pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 def test_tritons_own_interpreter_is_used_where_it_shows_the_same(apart, tmp_path):
+    plainer = "(index < pages - 1) | (row < last_page_len)", "row < last_page_len"  # for one page
     faulty, right = (
-        (EXAMPLES / name).read_text() for name in ("paged_decode_bug.py", "paged_decode.py")
+        (EXAMPLES / name).read_text().replace(*plainer)
+        for name in ("paged_decode_bug.py", "paged_decode.py")
     )
     case = SINGLE | {"dtype": "float16", "head_size": 64, "page_size": 16, "seq_lens": [16]}
     trial = Trial(MATCHES, case | {"probe": "census"})

@@ -11,7 +11,7 @@ import numpy as np
 
 def fill(array, values):
     """Repeats the values along each axis until the array is full."""
-    tile = np.array(values, float)
+    tile = np.array(values)
     for axis in range(-tile.ndim, 0):
         tile = tile.take(range(array.shape[axis]), axis, mode="wrap")
     array[...] = tile

@@ -27,7 +27,7 @@ def finished(returned):
 
 def fill(tensor, values):
     """Repeats the values along each axis until the tensor is full."""
-    tile = torch.tensor(values, dtype=torch.float64)
+    tile = torch.tensor(values, dtype=torch.float64 if tensor.is_floating_point() else torch.int64)
     for axis in range(-tile.dim(), 0):
         tile = tile.index_select(axis, torch.arange(tensor.shape[axis]) % tile.shape[axis])
     tensor.copy_(tile)
