@@ -147,7 +147,10 @@ def unguarded(caller: Caller, case: Case) -> None:
 
 
 def unpoisoned(caller: Caller, case: Case) -> None:
-    """Results and scratch start unwritten, so that a sanitizer sees a read of them."""
+    """Results and scratch start unwritten, so that a sanitizer sees a read of them.
+
+    Nothing is judged, which spares the reference.
+    """
     launch = Launch(caller, caller.op.build(case), _Unwritten(caller.runner.device, {}, BareBuffer))
     with launch.guard():
         launch.fire()
@@ -155,13 +158,13 @@ def unpoisoned(caller: Caller, case: Case) -> None:
 
 class _Unwritten(Memory):
     def result(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.empty(tuple(shape), dtype=dtype, device=self.device)
+        self.tensors[name] = torch.empty(tuple(shape), dtype=dtype, device=self.device)
+        return self.tensors[name]
 
     def scratch(self, name: str, shape: Sequence[int], dtype: torch.dtype, zeroed: bool) -> Tensor:
         if zeroed:
             return super().scratch(name, shape, dtype, zeroed)
-        self.tensors[f"scratch {name!r}"] = tensor = self.result(name, shape, dtype)
-        return tensor
+        return self.result(f"scratch {name!r}", shape, dtype)
 
     def writable(self, name: str, view: Tensor, index: object = ...) -> None:
         """Nothing is judged, so nothing is read here."""

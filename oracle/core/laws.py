@@ -108,7 +108,7 @@ def laws_of(op: Op) -> dict[str, Law]:
     if op.device == "cuda" and op.options.framework == "torch":
         others += [
             *(
-                Law(name, gpu_laws.unpoisoned if tool == "initcheck" else gpu_laws.unguarded, 0)
+                Law(name, gpu_laws.unguarded if tool == "memcheck" else gpu_laws.unpoisoned, 0)
                 for name, tool in SANITIZERS.items()
             ),
             Law(STREAM_ORDER, gpu_laws.stream_order, 2),

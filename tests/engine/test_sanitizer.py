@@ -62,7 +62,7 @@ def test_a_report_gives_a_cause_a_kernel_and_a_line(tool, report, cause, words):
 
 def watch(monkeypatch, tool, reports, outcome=PASSED, plain=PASSED, triton=(), follows=False):
     """The outcome of a trial during which the tool printed these reports."""
-    program = SimpleNamespace(tool=tool, until_the_plant=lambda _: printed(*reports))
+    program = SimpleNamespace(tool=tool, spent=False, until_the_plant=lambda _: printed(*reports))
     answers = {"triton_kernels": set(triton), "variation": SimpleNamespace(follows_memory=follows)}
     service = SimpleNamespace(
         plant=lambda _: None, **{x: lambda *_, y=y: y for x, y in answers.items()}
@@ -87,7 +87,7 @@ def test_the_barriers_of_libraries_and_of_triton_are_not_judged(monkeypatch):
 
 
 def test_an_unwritten_read_counts_only_if_the_result_follows_it(monkeypatch):
-    assert watch(monkeypatch, "initcheck", [UNWRITTEN, PLANT]) == PASSED
+    assert watch(monkeypatch, "initcheck", [UNWRITTEN] * 1000) == PASSED
     assert watch(monkeypatch, "initcheck", [UNWRITTEN], follows=True).status == "failed"
 
 
@@ -129,3 +129,4 @@ def test_even_the_short_form_has_more_rows_than_a_persistent_grid_and_many_tiles
     batches = [case.seq_lens for case in cases(zoo.cuda_decode)]
     assert max(map(max, batches)) > 4096
     assert max(map(len, batches)) > 1024
+    assert any(len(x.seq_lens) == 1 and not x.spare_columns for x in cases(zoo.cuda_decode))

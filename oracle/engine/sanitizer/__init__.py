@@ -49,6 +49,7 @@ def beside_the_search(spec: WorkerSpec, report: KernelReport, listener: Listener
             if report.unexpected and not wait([running], _SECONDS_AFTER_A_FINDING).done:
                 return
             running.result()
+            _place_the_vague(watch, report)
         finally:
             watch.cancel()
     _note(watch, report)
@@ -58,6 +59,14 @@ def beside_the_search(spec: WorkerSpec, report: KernelReport, listener: Listener
             if finding := _filed(failure, watch.kernels, Excuses(worker, report)):
                 give(report, "fail")
                 listener.found(report, finding)
+
+
+def _place_the_vague(watch: Watch, report: KernelReport) -> None:
+    """A crash or a race may need sizes that none of the tools' own cases had."""
+    if not any(each.failure and is_a_complaint(each.failure) for each in watch.tools):
+        vague = [x for x in report.unexpected if x.kind == "crash" or x.cause == RACE]
+        if cases := [each.trial.case for each in vague[:1] if not each.files]:
+            watch.look_at(cases)
 
 
 def _obstacle(spec: WorkerSpec) -> str | None:
@@ -85,9 +94,7 @@ def _note(watch: Watch, report: KernelReport) -> None:
         if each.harmless:
             note = "reads unwritten memory, and no result depended on what that held"
             report.notes.append(f"{each.harmless[0]} {note}")
-            if each.problem:  # such reads use up what the tool may print
-                report.notes.append(f"initcheck ran only {each.cases} of {len(each.due)} cases")
-        elif each.problem:
+        if each.problem:
             problems.setdefault(each.problem, []).append(_SOUGHT[each.tool])
         elif not each.due:
             writers = "Triton's or a library's" if watch.kernels else "a library's"
@@ -113,6 +120,7 @@ def _filed(failure: Failure, kernels: set[str], excuses: Excuses) -> Finding | N
     if same := next((x for x in report.unexpected if _same_fault(x, finding)), None):
         return _made_clearer(same, finding)
     worker.complete(finding)
+    finding.after_cases, finding.after_seconds = report.cases, report.seconds
     if (twin := excuses.adopt(finding, failure)) is finding:
         report.findings.append(finding)
     else:

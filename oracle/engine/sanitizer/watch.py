@@ -52,6 +52,14 @@ class Watch:
         with ThreadPoolExecutor(len(self.tools)) as threads:
             list(threads.map(self._run_tool, [x for x in self.tools if x.due and not x.problem]))
 
+    def look_at(self, cases: list[Recipe]) -> None:
+        """Go on with cases that failed in the search, in the tools that are at work."""
+        tools = [x for x in self.tools if x.due and not x.problem and x.tool != "initcheck"]
+        for each in tools:
+            each.due = cases
+        with ThreadPoolExecutor(len(self.tools)) as threads:
+            list(threads.map(self._run_tool, tools))
+
     def cancel(self) -> None:
         """From any thread."""
         self._cancelled = True

@@ -22,6 +22,7 @@ from oracle.engine.sanitizer.reports import (
     is_library,
 )
 from oracle.engine.settings import cores
+from oracle.engine.unsteady import UNINITIALISED
 from oracle.engine.verdict import CannotRun
 
 _PRINT_LIMIT = 1000  # for the life of a sanitizer. One bad launch has an error for each thread
@@ -117,11 +118,13 @@ class Watched(Worker):
     def __init__(self, spec: WorkerSpec, sanitizer: Sanitizer) -> None:
         super().__init__(replace(spec, fork_server=sanitizer))
         self.sanitizer = sanitizer
-        self.unwatched = spec
+        self._plain = Worker(spec)
         self.harmless: list[str] = []  # the places of reads that no result depends on
 
     def run(self, trial: Trial, timeout: float | None = None, lifted: str | None = None) -> Outcome:
         """Raises `CannotRun` if the tool's silence proves nothing."""
+        if self.harmless and self.sanitizer.spent:
+            return self._by_fresh_memory_alone(trial)
         tool, outcome = self.sanitizer.tool, super().run(trial, timeout, lifted)
         with contextlib.suppress(Lost):
             self.ask.plant(tool)
@@ -130,7 +133,7 @@ class Watched(Worker):
             if tool != "initcheck" or self._depends_on_stale_memory(outcome.pin(trial)):
                 return replace(complaint.outcome(tool), configurations=outcome.configurations)
             self.harmless.append(complaint.where)
-            break
+            return outcome
         if outcome.kind in ("exception", "crash", "hang") and self._passes_unwatched(trial):
             raise CannotRun(f"it does not run under {tool}. {outcome.message}")
         if outcome.status == "passed" and not any(each.is_planted for each in found):
@@ -143,6 +146,22 @@ class Watched(Worker):
             )
         return outcome
 
+    def dismiss(self) -> None:
+        self._plain.dismiss()
+        super().dismiss()
+
+    def __exit__(self, raised: type[BaseException] | None, *rest: object) -> None:
+        self._plain.close()
+        super().__exit__(raised, *rest)
+
+    def _by_fresh_memory_alone(self, trial: Trial) -> Outcome:
+        """Harmless reads have used up what initcheck may print, so its second test is left."""
+        if not self._depends_on_stale_memory(trial):
+            return self._plain.run(trial)
+        facts = "The result changes with what unwritten memory holds."
+        trace = f"initcheck reported such a read in {self.harmless[0]}, in an earlier case."
+        return Outcome("failed", facts, "wrong value", UNINITIALISED, trace)
+
     def _concerns_the_kernel(self, complaint: Complaint) -> bool:
         """Triton's compiler alone places shared memory and barriers, so those are not judged."""
         name = complaint.kernel
@@ -153,11 +172,9 @@ class Watched(Worker):
 
     def _passes_unwatched(self, trial: Trial) -> bool:
         """A tool slows a kernel down, and takes registers and room that it may count on."""
-        with Worker(self.unwatched) as plain:
-            return plain.run(trial).status == "passed"
+        return self._plain.run(trial).status == "passed"
 
     def _depends_on_stale_memory(self, trial: Trial) -> bool:
         """A right kernel may load what is unwritten, and mask it afterwards."""
-        with Worker(self.unwatched) as plain:
-            seen = plain.extra(lambda: plain.ask.variation(trial, 6, 0))
+        seen = self._plain.extra(lambda: self._plain.ask.variation(trial, 6, 0))
         return bool(seen and seen.follows_memory)

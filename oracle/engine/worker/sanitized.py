@@ -15,6 +15,7 @@ from oracle.core.case import Case
 from oracle.core.op import Config, Op
 from oracle.core.results import SANITIZERS, Outcome
 from oracle.core.sizes import Size
+from oracle.engine.worker.neighbours import stripped
 from oracle.engine.worker.plan import BOUNDARY_CASES, Plan
 
 # 9,001 rows are more than a persistent grid has blocks, and 521 keys are several tiles.
@@ -34,7 +35,13 @@ def cases(plan: Plan, whole: bool) -> list[Case]:
 
     edges = range(BOUNDARY_CASES) if whole else (0, 4, 9, 15)
     small = planned([*edges, *starts[1 : _CONFIGURATIONS[whole]]])
+    small[::2] = [_tight(op, case) for case in small[::2]]
     return [*small, *_looping(op, _configs(op, planned(starts)), plan.seed, whole)]
+
+
+def _tight(op: Op, case: Case) -> Case:
+    """Without padding and gaps, in which a step past the end of the data would hide."""
+    return stripped(op, case, {each.name for each in op.conditions(case)} - set(op.features))
 
 
 def _configs(op: Op, drawn: list[Case]) -> list[Config]:

@@ -52,7 +52,8 @@ CUDA_NORM.fault("warp_sum_in_lockstep", kind.RACE, "race", source=edit("__syncwa
 CUDA_NORM.fault("warp_mask_too_narrow", kind.RACE, "divergent-barrier race",
     source=edit("__syncwarp();", "__syncwarp(__ballot_sync(~0u, thread < step));"))
 CUDA_NORM.fault("barrier_in_a_branch", kind.RACE, "divergent-barrier race", source=edit(
-    "__syncthreads();  // every thread has read it", "if (thread < width) __syncthreads();"))
+    "__syncthreads();  // every thread has read it",
+    "if (thread / 32 * 32 < width) __syncthreads();"))
 CUDA_DECODE.fault("async_copy_not_awaited", kind.RACE, f"race {UNWRITTEN}",
     source=edit("    wait_for_copies();\n"))
 CUDA_DECODE.fault("no_barrier_after_the_keys", kind.RACE, f"race {UNWRITTEN}",
@@ -71,8 +72,8 @@ CUDA_DECODE.fault("next_page_fetched_early", kind.EDGE, "out-of-bounds-read", so
     "pages[first / PAGE], next = ((volatile int*)pages)[first / PAGE + 1];"))
 SPLIT_NORM.fault("weight_loaded_without_a_mask", kind.EDGE, "out-of-bounds-read",
     source=edit("weight + lane, lane < width", "weight + lane"))
-CUDA_NORM.fault("vector_loads_of_any_even_row", kind.ODD, "misaligned-access",
-    source=edit("width % 4 == 0", "width % 2 == 0 && width > 1024 || width % 4 == 0"))
+CUDA_NORM.fault("vector_loads_of_any_row", kind.ODD, "misaligned-access",
+    source=edit("width % 4 == 0 ? width / 4 : 0", "width / 4"))
 CUDA_NORM.fault("rows_on_the_second_axis", kind.OVERFLOW, "raises", grid=lambda s: (1, s.rows),
     source=edit("blockIdx.x; row < rows; row += gridDim.x", "blockIdx.y; row < rows; row += rows"))
 

@@ -3,14 +3,12 @@ constexpr int THREADS = 256;
 
 __device__ float sum_of_squares(const float* x, int width) {
   float sum = 0;
-  if (width % 4 == 0) {
-    for (int i = threadIdx.x; i < width / 4; i += THREADS) {
-      const float4 four = reinterpret_cast<const float4*>(x)[i];
-      sum += four.x * four.x + four.y * four.y + four.z * four.z + four.w * four.w;
-    }
-  } else {
-    for (int i = threadIdx.x; i < width; i += THREADS) sum += x[i] * x[i];
+  const int fours = width % 4 == 0 ? width / 4 : 0;
+  for (int i = threadIdx.x; i < fours; i += THREADS) {
+    const float4 four = reinterpret_cast<const float4*>(x)[i];
+    sum += four.x * four.x + four.y * four.y + four.z * four.z + four.w * four.w;
   }
+  for (int i = 4 * fours + threadIdx.x; i < width; i += THREADS) sum += x[i] * x[i];
   return sum;
 }
 
