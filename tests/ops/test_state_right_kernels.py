@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import oracle
-from oracle import strategies
 from oracle.core.laws import follower
 from tests.support import plan_of
 
@@ -21,14 +20,15 @@ def test_a_second_call_takes_its_scalars_from_their_lists():
     assert {case.min_log_decay for case in cases} == {None, -5}
 
 
-def test_a_dictionary_keeps_a_channel_by_a_decay_that_is_0_in_float32():
-    @oracle.kernel("delta_rule", min_log_decay=-5)
-    def rule(q, k, v, state, state_slots, a_log, raw_beta, channel_dt_bias, channel_raw_decay): ...
-
-    case = plan_of(rule).case(3).but(probe="dictionary", stale_rows=0)
-    given = strategies.arguments(rule, case)
-    gates = (given["channel_raw_decay"] + given["channel_dt_bias"]).sigmoid()
-    assert gates.numel() and not gates.any()
+def test_under_a_floor_a_dictionary_by_channel_may_be_rounded():
+    keys, state = torch.eye(1, 16)[None].bfloat16(), torch.zeros(1, 1, 16, 16)
+    call = {"q": keys, "k": keys, "v": torch.full_like(keys, 64), "state": state, "scale": 1.0}
+    call |= {"beta": torch.ones(1, 1), "channel_log_decay": torch.zeros(1, 1, 16)}
+    call |= {"state_slots": torch.zeros(1).int()}
+    rounded = torch.full_like(keys, 63.5), state + 64 * keys
+    oracle.verify("delta_rule", rounded, **call, min_log_decay=-5)
+    with pytest.raises(AssertionError, match="expected"):
+        oracle.verify("delta_rule", rounded, **call)
 
 
 def test_a_small_key_may_underflow_when_weighed_by_the_decays_after_it():

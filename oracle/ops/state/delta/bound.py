@@ -45,8 +45,10 @@ def bounds(
     raw = a_log, dt_bias, raw_decay, raw_beta, channel_dt_bias, channel_raw_decay
     beta, decays = gates(beta, log_decay, channel_log_decay, *raw, max_beta, min_log_decay)
     decays, (q, k) = torch.atleast_3d(decays), (unit_length(x) if l2norm else x for x in (q, k))
+    # A floor lets a kernel weigh q and k by factors that cancel, also where nothing decays.
+    factored = decays.shape[2] > 1 and min_log_decay is not None
     if _is_dictionary(q, k, v, state, beta, decays, precision):
-        return _of_dictionary(v, state, scale, precision)
+        return _of_dictionary(v, state, scale, factored, precision)
     before = earlier.get("log_decay", earlier.get("channel_log_decay", decays[:0]))
     drift = decay_error(decays.amin(2), torch.atleast_3d(before).nan_to_num(0, 0, 0).amin(2))
     if a_log is not None:
@@ -54,7 +56,7 @@ def bounds(
         drift = drift + _of_raw_decay(a_log[:, None], x, decays, min_log_decay).amax(2)
     q, k = (x.norm(dim=2).repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
     lost, least = torch.zeros_like(drift), 2.0**-100
-    if decays.shape[2] > 1 and min_log_decay is not None:
+    if factored and min_log_decay is not None:
         lost = _of_factors(decays)
         # Factored about the middle of 16 tokens, k is weighed by the fall over 8 of them.
         least = max(least, FORMATS["float32"].tiny * math.exp(min(-8 * min_log_decay, 40)))
@@ -123,11 +125,9 @@ def _is_dictionary(
         if not torch.minimum(x.abs(), (x - 1).abs()).max() <= _NEAR:
             return False
     erased = torch.minimum((log_decay - ERASE).abs(), (log_decay - RAW_ERASE).abs()) <= _NEAR
-    # By channel, exp(decay) goes into an operand, where tf32 cuts 1 - 2^-24 to 1 - 2^-11.
-    kept = log_decay.abs() <= (FORMATS["float32"].tiny if log_decay.shape[2] > 1 else _NEAR / 2**10)
     return bool(
         max(q.sum(2).max(), k.sum(2).max()) < 1.5
-        and (erased | kept).all()
+        and (erased | (log_decay.abs() <= _NEAR / 2**10)).all()
         and decay_error(erased.double(), log_decay[:0]).max() <= 16 * _W * 3  # two in a chunk
         and v.abs().max() <= MOST_UNITS
         and v.equal(v.round())
@@ -137,11 +137,13 @@ def _is_dictionary(
 
 
 def _of_dictionary(
-    v: Tensor, state: Tensor, scale: float, precision: Precision
+    v: Tensor, state: Tensor, scale: float, factored: bool, precision: Precision
 ) -> tuple[Tensor, Tensor]:
-    """Only a scale that is no power of two is rounded, on an old value and on its correction."""
+    """Only factors and a scale that is no power of two round, an old value and its correction."""
     error = _SLACK + 3 * (state - state.round()).abs().max()
-    u = max(precision.operands, precision.weights).unit * (math.frexp(abs(scale))[0] != 0.5)
+    u = max(precision.operands, precision.weights).unit
     peak = torch.maximum(v.abs().amax(0), state.abs().amax(2))
+    error = error + factored * 16 * u * peak
+    u *= math.frexp(abs(scale))[0] != 0.5
     underflow = 3 * MOST_UNITS * precision.tiny
-    return abs(scale) * (error + 3 * u * peak) + underflow, error
+    return abs(scale) * (error + 3 * u * peak) + underflow, error[..., None]

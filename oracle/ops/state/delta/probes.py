@@ -93,8 +93,7 @@ def _exact_gates(case: DeltaCase, written: Tensor, erased: Tensor) -> Values:
         return {"beta": written.float(), "log_decay": decays[..., 0], "channel_log_decay": decays}
     _, heads, lanes = erased.shape
     bias = (torch.arange(heads)[:, None] + torch.arange(lanes)) % 7 - 3.0
-    keep = 4 * RAW_ERASE if case.by_channel else RAW_ERASE  # by channel, exactly 0 in float32
-    decays = torch.where(erased, -RAW_ERASE, keep) - bias
+    decays = torch.where(erased, -RAW_ERASE, RAW_ERASE) - bias
     return {
         "a_log": torch.zeros(heads),
         "dt_bias": bias[:, 0],
