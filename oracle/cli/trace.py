@@ -17,6 +17,9 @@ def trace(
     release: Annotated[
         str | None, typer.Option(metavar="VERSION", help="By default the installed FlashInfer.")
     ] = None,
+    references: Annotated[
+        bool, typer.Option("--references", help="Also write each reference as a solution.")
+    ] = False,
 ) -> None:
     """Write FlashInfer's own Trace definitions, and say why the others cannot be checked."""
     from oracle.trace import wheel
@@ -26,6 +29,8 @@ def trace(
         for each in wheel.write(folder, release, templates or ()):
             words = f"{each.path}, op: {each.op}" if each.path else f"refused: {each.refusal}"
             print(printable(f"{each.template}: {words}"), flush=True)
+            if each.path and references:
+                wheel.write_reference(each.path, folder)
             written, total = written + bool(each.path), total + 1
     except OSError as error:
         raise UsageError(f"cannot write to {folder}: {error}") from None

@@ -110,7 +110,7 @@ class Drawn:
         return {name: given[own] for name, own in names if own in given}
 
     def valid(self, given: Values, random: Stream) -> dict[str, Tensor]:
-        known = self.sizes.constants | self.values(given)
+        known: dict[str, Any] = {**self.sizes.constants, **self.values(given)}
         made = {name: make(known[name], known, random) for name, make in self.makers.items()}
         for name in sorted(self.sizes.offsets, key=lambda each: each != "qo_indptr"):
             least = torch.ones(len(known[name]) - 1, dtype=torch.int64)
@@ -148,12 +148,13 @@ def as_own_op(reference: Reference) -> Mapped:
         def solution(**given: Any) -> object:
             values = {name: given[own] for name, own in drawn.arguments.items()}
             return program(
-                values, dict(zip(definition.outputs, map(given.get, results), strict=True))
+                values, dict(zip(definition.outputs, (given[x] for x in results), strict=True))
             )
 
         return named(solution, "solution", [*drawn.arguments.values(), *results])
 
-    return Mapped(op, adapter, {"assumes": ["dense_inputs"]})
+    numerics = {"operands": "tf32"} if "tf32" in definition.name else None
+    return Mapped(op, adapter, {"assumes": ["dense_inputs"], "numerics": numerics})
 
 
 def _op(reference: Reference, drawn: Drawn) -> ops.Definition:
@@ -168,7 +169,7 @@ def _op(reference: Reference, drawn: Drawn) -> ops.Definition:
         drawn.arguments.get(x, x): drawn.annotation(x, y) for x, y in definition.outputs.items()
     }
     hints = {drawn.arguments[x]: drawn.annotation(x, y) for x, y in drawn.tensors.items()}
-    exact.__annotations__ = hints | {"return": NamedTuple("Results", list(outputs.items()))}  # type: ignore[misc]
+    exact.__annotations__ = hints | {"return": NamedTuple("Results", list(outputs.items()))}
     name = identifier(definition.name)
     named(exact, name + "_trace" * (name in registry.ops()), arguments)
     op = ops.Definition(exact, **_keywords(drawn))
@@ -201,4 +202,4 @@ def _keywords(drawn: Drawn) -> dict[str, object]:
     for axis in sorted(results - given - constants.keys()):
         raise UsageError(f"no input or constraint gives the size of the output's axis {axis}")
     scalars = {drawn.arguments[name]: values for name, values in drawn.scalars.items()}
-    return {x: size for x, size in constants.items() if x in given | results} | scalars
+    return {**{x: size for x, size in constants.items() if x in given | results}, **scalars}

@@ -187,11 +187,11 @@ def _peek(path: Path) -> Json:
 def in_folder(folder: Path) -> list[Path]:
     """The solutions under a folder or, if it has none, the definitions."""
     solutions, definitions = [], []
-    listed = (folder / "definitions").is_dir() or (folder.parent / "definitions").is_dir()
     for path in _json_files(folder):
-        data, folders = _peek(path), (folder.name, *path.relative_to(folder).parts[:-1])
+        data, above = _peek(path), path.resolve().parents
         # A file in a data set's `solutions` that cannot be read must not pass unnoticed.
-        if {"definition", "sources"} <= data.keys() or (listed and "solutions" in folders):
+        listed = any(x.name == "solutions" and x.with_name("definitions").is_dir() for x in above)
+        if {"definition", "sources"} <= data.keys() or listed:
             solutions.append(path)
         elif {"axes", "inputs", "outputs"} <= data.keys():
             definitions.append(path)

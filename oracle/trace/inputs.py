@@ -51,8 +51,12 @@ def maker(name: str, definition: Definition) -> Maker | None:
     dtype = definition.inputs[name].dtype
     if "int" in dtype:
         return _integers(name, definition) if dtype != "int8" else None
-    if "A_log" in definition.inputs and name in ("k", "A_log"):
-        return _unit_rows if name == "k" else lambda x, *_: x.clamp(-4, 4)
+    if {"k", "v"} <= definition.inputs.keys() and definition.inputs.keys() & {"A_log", "beta"}:
+        decay = _between(-2, 0) if "exp" in definition.reference else _between(0.1, 1)
+        delta_rule: dict[str, Maker] = {"k": _unit_rows, "g": decay, "beta": _between(0, 1)}
+        delta_rule["A_log"] = lambda x, *_: x.clamp(-4, 4)
+        if name in delta_rule:
+            return delta_rule[name]
     return next((make for pattern, make in _FLOATS.items() if re.fullmatch(pattern, name)), None)
 
 

@@ -156,7 +156,7 @@ def _attentions(definition: Definition, inputs: list[str]) -> Iterator[Mapped]:
                 yield Mapped(op, adapter, options | common | mask)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _FullPages:
     """Our attention, for a definition that has no length of the last page."""
 

@@ -79,7 +79,7 @@ class Reference:
         self._parameters = dict(zip(self._inputs, taken.values(), strict=False))
         self._returned: list[torch.dtype] = []
         constants = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
-        self.numbers = {each for each in constants if type(each) in (int, float)}
+        self.numbers = {each for each in constants if isinstance(each, int | float)}
 
     def takes(self, name: str) -> bool:
         return name in self._parameters

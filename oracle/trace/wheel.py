@@ -55,14 +55,29 @@ def write(folder: Path, version: str | None, names: Collection[str] = ()) -> Ite
         yield Written(name, path, mapped.op if isinstance(mapped.op, str) else mapped.op.name)
 
 
+def write_reference(definition: Path, folder: Path) -> None:
+    """As a solution: one that runs anywhere, and a start for a real one."""
+    data = json.loads(definition.read_bytes())
+    *_, last = (x for x in ast.parse(data["reference"]).body if isinstance(x, ast.FunctionDef))
+    spec = {"language": "python", "target_hardware": ["cpu"], "destination_passing_style": False}
+    solution = {
+        **{"name": "reference", "definition": data["name"], "author": "flashinfer"},
+        "spec": spec | {"entry_point": f"main.py::{last.name}"},
+        "sources": [{"path": "main.py", "content": data["reference"]}],
+    }
+    (folder / "solutions").mkdir(exist_ok=True)
+    (folder / "solutions" / definition.name).write_text(json.dumps(solution, indent=2) + "\n")
+
+
 def _templates(release: releases.Release) -> dict[str, tuple[str, Any]]:
     """Each with the name of its variable."""
-    kind, found = release.function("TraceTemplate", "flashinfer.trace.template"), {}
+    kind = release.function("TraceTemplate", "flashinfer.trace.template")
+    found: dict[int, tuple[str, Any]] = {}
     for file in sorted((release.root / "trace" / "templates").glob("[!_]*.py")):
         for variable, value in vars(importlib.import_module(f"{_TEMPLATES}.{file.stem}")).items():
             if isinstance(value, kind):
                 found.setdefault(id(value), (variable, value))
-    return {x.strip("_").removesuffix("_trace"): (x, y) for x, y in found.values()}
+    return {x.lower().strip("_").removesuffix("_trace"): (x, y) for x, y in found.values()}
 
 
 def _apis(root: Path) -> dict[str, str]:
