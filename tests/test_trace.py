@@ -181,6 +181,7 @@ def test_outputs_may_be_passed_in(tmp_path):
         (norm(x="bfloat16 rows depth"), "axis 'depth'"),
         (norm("def run(x, weight):\n    return missing(x)"), "NameError"),
         (norm("def run(x, weight):\n    return x * x.itemsize"), "other results"),
+        (norm("def run(x, weight):\n    return x.mul_(weight)"), "changes its input x"),
         (
             SEQUENCE_SUMS
             | {"constraints": ["width == 2 * half", "ends == seqs + 1", "x.min() > 0"]},

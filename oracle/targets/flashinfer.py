@@ -278,12 +278,13 @@ def rope(q: Tensor, k: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: 
     rotate(positions, q.view(len(q), -1), k.view(len(k), -1), q.shape[2], cos_sin, not interleaved)
 
 
+# A lone part is copied, even an empty one.
 @kernel(
     "merge_many",
     **GPU,
     head_sizes=HEAD_SIZES,
     lse_base=2,
-    supports=lambda tokens: tokens > 0,
+    supports=lambda tokens, parts: tokens > 0 and parts > 1,
     assumes=["dense_inputs", "finite_unused_slots", "empty_is_minus_inf"],
 )
 @refusals()

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from oracle.core.case import require
+from oracle.core.formats import bits
 from oracle.declare import Unsupported, UsageError
 from oracle.runtimes import releases
 from oracle.runtimes.stand_ins.device import HINT
@@ -95,7 +96,9 @@ class Reference:
 
     def __call__(self, values: Values, _: object = None) -> list[Any]:
         """It works on copies. If it returns nothing, its results are those that it changed."""
-        given = {x: y.clone() if isinstance(y, Tensor) else y for x, y in values.items()}
+        return self._on(_copies(values))
+
+    def _on(self, given: Values) -> list[Any]:
         named = [x for x in self._parameters if x in self.definition.inputs]
         returned = self._run(
             **{self._parameters[x].name: given.get(x, self.default(x)) for x in named}
@@ -106,7 +109,11 @@ class Reference:
 
     def as_solution(self, values: Values, _: object) -> list[Any]:
         """With results in the dtypes that the definition states."""
-        pairs = zip(self(values), self._stated, strict=False)
+        pairs = zip(self._on(given := _copies(values)), self._stated, strict=False)
+        for name in given.keys() - self.definition.outputs.keys():
+            if isinstance(given[name], Tensor):
+                same = torch.equal(bits(given[name]), bits(values[name]))
+                require(same, f"it changes its input {name}, and no output has that name")
         return [result.to(dtype) for result, dtype in pairs]
 
     def as_stated(self, results: Sequence[Any], values: Values) -> list[Any]:
@@ -123,6 +130,10 @@ class Reference:
     @property
     def _stated(self) -> list[torch.dtype]:
         return [getattr(torch, each.dtype) for each in self.definition.outputs.values()]
+
+
+def _copies(values: Values) -> Values:
+    return {x: y.clone() if isinstance(y, Tensor) else y for x, y in values.items()}
 
 
 def _listed(returned: object, definition: Definition) -> list[Any]:
@@ -190,7 +201,7 @@ def of_flashinfer(definition: Definition) -> Program:
     in_place = signature.return_annotation in (None, "None")
 
     def run(values: Values, outputs: Mapping[str, Tensor]) -> Sequence[Any]:
-        given = {x: y.clone() if in_place and torch.is_tensor(y) else y for x, y in values.items()}
+        given = _copies(values) if in_place else values
         arguments = _matched(signature, definition, {**outputs, **given})
         try:
             returned = function(**arguments)

@@ -59,11 +59,18 @@ def write_reference(definition: Path, folder: Path) -> None:
     """As a solution: one that runs anywhere, and a start for a real one."""
     data = json.loads(definition.read_bytes())
     *_, last = (x for x in ast.parse(data["reference"]).body if isinstance(x, ast.FunctionDef))
+    taken = [each.arg for each in (*last.args.args, *last.args.kwonlyargs)]
+    passed = [f"{name}={name}" for name in data["inputs"] if name in taken]
+    if len(taken) == len(data["inputs"]) > len(passed):  # it has other names for them
+        passed = list(data["inputs"])
+    run = (
+        f"\n\ndef run({', '.join(data['inputs'])}):\n    return {last.name}({', '.join(passed)})\n"
+    )
     spec = {"language": "python", "target_hardware": ["cpu"], "destination_passing_style": False}
     solution = {
         **{"name": "reference", "definition": data["name"], "author": "flashinfer"},
-        "spec": spec | {"entry_point": f"main.py::{last.name}"},
-        "sources": [{"path": "main.py", "content": data["reference"]}],
+        "spec": spec | {"entry_point": "main.py::run"},
+        "sources": [{"path": "main.py", "content": data["reference"] + run}],
     }
     (folder / "solutions").mkdir(exist_ok=True)
     (folder / "solutions" / definition.name).write_text(json.dumps(solution, indent=2) + "\n")
