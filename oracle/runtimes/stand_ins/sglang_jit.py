@@ -50,7 +50,10 @@ def load_jit(
         raise Unsupported("SGLang's CUDA kernels need nvcc and the package apache-tvm-ffi")
     jit = Path(sys.modules["sglang"].__path__[0], "kernels", "jit")
     if not (jit / "include").is_dir():
-        raise Unsupported(f"{jit.parents[2]} has no CUDA sources: delete it, to fetch it again")
+        folder = jit.parents[2]
+        if folder.is_relative_to(cache_folder()):
+            raise Unsupported(f"{folder} has no CUDA sources: delete it, to fetch it again")
+        raise Unsupported(f"this SGLang has no CUDA sources in {jit}")
     lines = [
         *(f"#include <tvm/ffi/{header}>" for header in _HEADERS),
         *(f'#include "{jit / "csrc" / file}"' for file in cuda_files),
