@@ -27,7 +27,7 @@ def with_settings(names: str) -> Callable[[Command], Command]:
 
         @functools.wraps(function, assigned=("__name__", "__doc__"))
         def command(**given: object) -> None:
-            flags = {name: given.pop(name) for name in FLAGS if name in given}
+            flags = {name: given.pop(name) for name in names.split()}
             function(settings=settings_of(**flags), **given)
 
         parameters = [*own, *map(_parameter, names.split())]
