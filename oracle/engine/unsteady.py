@@ -9,6 +9,7 @@ from oracle.core.results import (
     MATCHES,
     OTHER_DTYPE,
     OTHER_LAYOUT,
+    OTHER_STREAM,
     REPEATED,
     SECOND_CALL,
     Trial,
@@ -36,7 +37,8 @@ def is_steady(trial: Trial) -> bool:
 
 def variation(worker: Worker, failure: Failure, *, closely: bool = False) -> Variation | None:
     """None for a failure that leaves no results to compare. A close look takes a new process."""
-    if failure.outcome.kind not in ("wrong value", "stray write"):
+    outcome = failure.outcome
+    if outcome.kind not in ("wrong value", "stray write") or outcome.symptom == OTHER_STREAM:
         return None
     if closely:
         worker.reset()
@@ -50,6 +52,8 @@ def variation(worker: Worker, failure: Failure, *, closely: bool = False) -> Var
 def unsteady_cause(worker: Worker, failure: Failure, seen: Variation | None) -> Cause | None:
     """A race, kept state or, if the failure needs several calls, uninitialised memory."""
     trial = failure.trial
+    if failure.outcome.symptom == OTHER_STREAM:  # its results vary too, for a known reason
+        return None
     if seen and _sets_in(seen.wrong) and not is_steady(trial):
         return _kept_state(worker, trial)
     if seen and seen.varies:
