@@ -94,9 +94,12 @@ def _note(watch: Watch, report: KernelReport) -> None:
         if each.harmless:
             note = "reads unwritten memory, and no result depended on what that held"
             report.notes.append(f"{each.harmless[0]} {note}")
+        if each.left_out:
+            cases = f"{each.left_out} of its {each.left_out + len(each.due)} cases"
+            report.notes.append(f"{each.tool} left out {cases}: it cannot judge mbarriers")
         if each.problem:
             problems.setdefault(each.problem, []).append(_SOUGHT[each.tool])
-        elif not each.due:
+        elif not each.due and not each.left_out:
             writers = "Triton's or a library's" if watch.kernels else "a library's"
             report.not_applicable.append(f"{each.tool} (every kernel is {writers})")
     for problem, sought in problems.items():

@@ -28,6 +28,7 @@ class ToolRun:
     failure: Failure | None = None
     problem: str | None = None  # why the others were not run
     harmless: list[str] = field(default_factory=list)
+    left_out: int = 0  # cases whose kernels use mbarriers
 
     @property
     def tool(self) -> str:
@@ -55,6 +56,7 @@ class Watch:
     def look_at(self, cases: list[Recipe]) -> None:
         """Go on with cases that failed in the search, in the tools that are at work."""
         tools = [x for x in self.tools if x.due and not x.problem and x.tool != "initcheck"]
+        tools = [x for x in tools if not x.left_out]
         for each in tools:
             each.due = cases
         with ThreadPoolExecutor(len(self.tools)) as threads:
@@ -77,8 +79,16 @@ class Watch:
             self.kernels.update(own)
             taken += launched != []
             by_hand = set(own) - scout.ask.triton_kernels() if own else set()
-            for each in self.tools:
-                if launched is None or (by_hand if each.tool in OF_BARRIERS else own):
+            due = [
+                each
+                for each in self.tools
+                if launched is None or (by_hand if each.tool in OF_BARRIERS else own)
+            ]
+            for each in due:
+                # racecheck reports a race where one thread arrives at an mbarrier for its warp.
+                if each.tool == "racecheck" and scout.ask.uses_mbarriers(launched and own):
+                    each.left_out += 1
+                else:
                     each.due.append(case)
         if not taken:
             raise CannotRun("the kernel refused every case for the sanitizer")

@@ -29,10 +29,15 @@ _MOST_ITEMS = 256  # of a container. A larger one is data
 
 
 class Reading(NamedTuple):
-    """Both lists begin with what is nearest to the kernel's own function."""
+    """Each list begins with what is nearest to the kernel's own function."""
 
     codes: list[CodeType]
     constants: list[int]
+    native: list[str]  # each C++ source, with the headers that it includes from beside it
+
+
+class _Source(str):
+    """C++, as opposed to any other text."""
 
 
 _read: dict[int, tuple[object, Reading]] = {}
@@ -44,7 +49,8 @@ def read(function: Callable[..., object]) -> Reading:
         found = list(_reachable(function))
         codes = [each for each in found if type(each) is CodeType]
         numbers = [abs(each) for each in found if type(each) is int]
-        _read[id(function)] = function, Reading(codes, list(dict.fromkeys(numbers)))
+        native = [str(each) for each in found if type(each) is _Source]
+        _read[id(function)] = function, Reading(codes, list(dict.fromkeys(numbers)), native)
     return _read[id(function)][1]
 
 
@@ -69,9 +75,11 @@ def _parts(thing: object) -> list[object]:
     if type(thing) is partial:
         return [thing.func, thing.args, thing.keywords]
     if type(thing) is str:
-        return _native_constants(thing) if "__global__" in thing else []
+        return [_Source(thing)] if "__global__" in thing else []
     if issubclass(type(thing), Path):
-        return _of_file(Path(str(thing)))
+        return [_Source(_with_headers(Path(str(thing))))]
+    if type(thing) is _Source:
+        return _native_constants(thing)
     if type(thing) is dict:
         return list(thing.values()) if len(thing) <= _MOST_ITEMS else []
     if type(thing) is list or type(thing) is tuple:
@@ -116,11 +124,13 @@ def _named(scope: Mapping[str, object], names: list[str]) -> list[object]:
     return [scope[name] for name in names if name in scope]
 
 
-def _of_file(path: Path) -> list[object]:
-    """The constants of a C++ file, and of the headers that it includes from beside it."""
-    source = _text(path)
-    headers = [_text(path.parent / name) for name in re.findall(r'#include "(.+)"', source)]
-    return _native_constants("\n".join([source, *headers]))
+def _with_headers(path: Path) -> str:
+    files, texts = [path], []
+    for file in files:
+        texts.append(_text(file))
+        named = ((file.parent / x).resolve() for x in re.findall(r'#include "(.+)"', texts[-1]))
+        files += [each for each in dict.fromkeys(named) if each not in files]
+    return "\n".join(texts)
 
 
 def _text(path: Path) -> str:

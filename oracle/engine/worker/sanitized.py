@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import itertools
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 
@@ -15,6 +16,7 @@ from oracle.core.case import Case
 from oracle.core.op import Config, Op
 from oracle.core.results import SANITIZERS, Outcome
 from oracle.core.sizes import Size
+from oracle.engine.worker import reading
 from oracle.engine.worker.neighbours import stripped
 from oracle.engine.worker.plan import BOUNDARY_CASES, Plan
 
@@ -23,6 +25,8 @@ _COUNTS = (9001, 4501, 2101, 1101, 521, 261, 131, 67, 33, 9, 3)
 # The longest sequence, and the work. Ops allow many sequences only where they allow long ones.
 _LONG, _TILED = [(9001, 2**25), (2**16, 2**25)], [(600, 2**22)]
 _CONFIGURATIONS = {False: 3, True: 12}  # in the short form, and in the whole
+_MBARRIER = re.compile("mbarrier|cuda::barrier|Cluster(Transaction)?Barrier|PipelineTma")
+_BUILT_ON_MBARRIERS = re.compile("(cutlass|cute|flash).*[Ss]m_?(90|1[0-9][0-9])")
 
 
 def cases(plan: Plan, whole: bool) -> list[Case]:
@@ -98,3 +102,22 @@ def triton_kernels() -> set[str]:
     kernels = [each for each in gc.get_objects() if type(each) is compiler.CompiledKernel]
     gluon = any("Gluon" in type(getattr(each, "src", None)).__name__ for each in kernels)
     return set() if gluon else {each.name for each in kernels if "name" in vars(each)}
+
+
+def uses_mbarriers(function: Callable[..., object], launched: list[str] | None) -> bool:
+    """Whether any of these kernels may, by its source or its name. None stands for all."""
+    read = reading.read(function)
+    sources = [text for text in read.native if _MBARRIER.search(text)]
+    in_gluon = any("mbarrier" in code.co_names for code in read.codes)
+    if in_gluon or launched is None:
+        return in_gluon or bool(sources)
+    defined = {x for text in sources for x in re.findall(r"(\w+)\s*\(", _headings(text))}
+    return any(
+        _BUILT_ON_MBARRIERS.search(name) or defined & set(re.findall(r"\w+", name))
+        for name in launched
+    )
+
+
+def _headings(source: str) -> str:
+    """What stands between each `__global__` and its body."""
+    return " ".join(re.findall(r"__global__([^{;]*)", source))

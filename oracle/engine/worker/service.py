@@ -169,6 +169,9 @@ class Service(Questions):
     def triton_kernels(self) -> set[str]:
         return sanitized.triton_kernels()
 
+    def uses_mbarriers(self, launched: list[str] | None) -> bool:
+        return sanitized.uses_mbarriers(self.plan.op.kernel.function, launched)
+
     def plant(self, tool: str) -> None:
         card.plant(tool)
 
