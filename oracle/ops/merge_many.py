@@ -210,7 +210,13 @@ class MergeMany(Merging[ManyCase]):
             yield Condition("empty_parts", "an empty part", full, "no_empty_sequences")
 
     def waivers_needed(self, inputs: Tensors[ManyCase]) -> set[str]:
-        return set() if inputs.tensors["lses"].isfinite().all() else {"no_empty_sequences"}
+        lses = inputs.tensors["lses"]
+        marks = lses[~lses.isfinite()]
+        needed = {
+            "no_empty_sequences": len(marks),
+            "empty_is_minus_inf": (marks != -math.inf).any(),
+        }
+        return {waiver for waiver, needs in needed.items() if needs}
 
     def plainer(self, case: ManyCase) -> Iterator[ManyCase]:
         if case.order != "random":

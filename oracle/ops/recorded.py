@@ -1,4 +1,4 @@
-"""What the recorded calls of the norms and of `merge_states` have beyond those of any op."""
+"""What the recorded calls of the norms and of the merges have beyond those of any op."""
 
 from __future__ import annotations
 
@@ -93,3 +93,7 @@ def _empty(tensors: Tensors) -> Tensors:
     """The rows of each kind in `MergeCase.empty`."""
     a, b = tensors["lse_a"].isneginf(), tensors["lse_b"].isneginf()
     return {"a": a & ~b, "b": b & ~a, "both": a & b}
+
+
+class RecordedMergeMany(RecordedDefinition[Slice], records=["merge_many"]):
+    marked = ("lses",)  # an LSE that is not finite marks an empty part

@@ -118,10 +118,10 @@ def _dtype(op: DefinedOp, tensors: Outputs, arguments: Mapping[str, object]) -> 
     require(dtype in DTYPES, f"{first} is {dtype}; {op.name} is checked in {', '.join(DTYPES)}")
     for name, tensor in tensors.items():
         has, wanted = dtype_name(tensor.dtype), shapes[name].dtype_name or dtype
-        # Weights and residuals are often kept in another dtype, and JAX has no int64 by default.
+        # Weights, residuals and gates are often kept in another dtype. JAX has no int64 by default.
         weights = has in DTYPES and name in op.weight_names
         wide = has == "float32" and not shapes[name].dtype_name
-        wide &= tensor.dim() < 2 or name == "residual"
+        wide &= tensor.dim() < 2 or name in ("residual", "gate")
         fits = has == wanted or weights or wide or {has, wanted} == {"int32", "int64"}
         like = "" if shapes[name].dtype_name else f", as {first} is"
         require(fits, f"{name} is {has}, and should be {wanted}{like}")

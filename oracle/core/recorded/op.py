@@ -34,6 +34,7 @@ class Recorded(Op[E, Inputs]):
     unread: Collection[str] = ()  # arguments that can be huge or are only written: none is copied
     strided: Collection[str] = ()  # arguments whose strides are recorded
     infinities: ClassVar[Collection[float]] = ()  # those that are valid in a recorded tensor
+    marked: ClassVar[Collection[str]] = ()  # tensors in which NaN and any infinity are valid marks
 
     def __init_subclass__(cls, records: Collection[str] = ()) -> None:
         super().__init_subclass__()
@@ -87,7 +88,7 @@ class Recorded(Op[E, Inputs]):
 
     def mismatch(self, case: E) -> str | None:
         for name, values in self.summary(case).not_finite.items() if case.recorded else ():
-            if not all(value in self.infinities for value in values):
+            if name not in self.marked and not all(value in self.infinities for value in values):
                 return f"the recorded {name} holds NaN or infinity, so no result can be judged"
         return super().mismatch(case)
 

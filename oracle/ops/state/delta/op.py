@@ -26,10 +26,11 @@ from oracle.spec.magnitudes import draw_sizes
 if TYPE_CHECKING:
     from jaxtyping import Float, Float32
 
+# Each form lists its gates in the order of the signature, as a recorded call does.
 BY_HEAD = ("beta", "log_decay")
 BY_CHANNEL = ("beta", "channel_log_decay")
 RAW = ("a_log", "dt_bias", "raw_decay", "raw_beta")
-RAW_BY_CHANNEL = ("a_log", "channel_dt_bias", "channel_raw_decay", "raw_beta")
+RAW_BY_CHANNEL = ("a_log", "raw_beta", "channel_dt_bias", "channel_raw_decay")
 _FORMS = (BY_HEAD, BY_CHANNEL, RAW, RAW_BY_CHANNEL)
 _GATES = tuple(dict.fromkeys(name for form in _FORMS for name in form))
 _SIZES = (16, 16, 16, 24, 32, 32, 32, 48, 64, 64, 80, 96, 128, 128, 128, 192, 256)

@@ -159,7 +159,9 @@ def _raw_gates(case: DeltaCase, random: Stream) -> Values:
     if case.by_channel:  # a head's slowest lane is still about as quick as the head
         dt_bias = dt_bias[:, None] + 2 * random.uniform(heads, K)
         raw_decay = (raw_decay[..., None] + 2 * random.uniform(tokens, heads, K)).clamp(max=32)
-    return dict(zip(case.given, (a_log, dt_bias, raw_decay, raw_beta), strict=True))
+    prefix = "channel_" * case.by_channel
+    by_form = {f"{prefix}dt_bias": dt_bias, f"{prefix}raw_decay": raw_decay}
+    return {"a_log": a_log, "raw_beta": raw_beta, **by_form}
 
 
 def _rates(case: DeltaCase, random: Stream) -> Tensor:
