@@ -3,10 +3,11 @@
 They report the GPU that is present or, for the interpreter, an H100.
 """
 
+import importlib.machinery
 from typing import NamedTuple
 from unittest import mock
 
-__all__ = ["H100", "UNUSED", "Gpu", "gpu"]
+__all__ = ["H100", "UNUSED", "Gpu", "gpu", "installed"]
 
 
 class Gpu(NamedTuple):
@@ -26,6 +27,11 @@ def gpu() -> Gpu:
     found = torch.cuda.get_device_properties()
     shared = getattr(found, "shared_memory_per_block_optin", found.shared_memory_per_block)
     return Gpu((found.major, found.minor), found.multi_processor_count, shared)
+
+
+def installed(package: str) -> bool:
+    """Whether it is on the path. Another engine's stand-in for it does not count."""
+    return importlib.machinery.PathFinder.find_spec(package) is not None
 
 
 def _anything(name: str) -> type:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 import sys
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -13,7 +12,7 @@ import triton
 
 from oracle.declare import Unsupported
 from oracle.runtimes.releases import Stubs
-from oracle.runtimes.stand_ins import UNUSED, gpu, sglang_jit
+from oracle.runtimes.stand_ins import UNUSED, gpu, installed, sglang_jit
 
 __all__ = ["STUBS", "as_rank"]
 
@@ -93,7 +92,7 @@ _DEFAULTS = {
 _ENVS = mock.Mock(**{f"{name}.get.return_value": value for name, value in _DEFAULTS.items()})
 
 STUBS: Stubs = {
-    **({} if importlib.util.find_spec("einops") else {"einops": {"rearrange": _rearrange}}),
+    **({} if installed("einops") else {"einops": {"rearrange": _rearrange}}),
     "sglang.kernels.arch": {"current_arch": Arch},
     "sglang.kernels.fused_op": {"BaseFusedOp": torch.nn.Module},
     "sglang.kernels.jit.utils": {

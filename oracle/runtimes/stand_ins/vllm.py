@@ -2,7 +2,6 @@
 
 import contextlib
 import enum
-import importlib.util
 import math
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -15,7 +14,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from oracle.runtimes.releases import Stubs
-from oracle.runtimes.stand_ins import UNUSED, gpu
+from oracle.runtimes.stand_ins import UNUSED, gpu, installed
 
 __all__ = ["FP8", "STUBS", "Platform"]
 
@@ -122,7 +121,7 @@ _UNUSED_MODULES = """
 """
 STUBS: Stubs = {
     **{f"vllm.{name}": UNUSED for name in _UNUSED_MODULES.split()},
-    **({} if importlib.util.find_spec("einops") else {"einops": UNUSED}),
+    **({} if installed("einops") else {"einops": UNUSED}),
     "vllm.envs": {"VLLM_BATCH_INVARIANT": False, "VLLM_TUNED_CONFIG_FOLDER": None},
     "vllm.logger": {"init_logger": lambda name: mock.Mock()},
     "vllm.platforms": {"current_platform": Platform(), "CpuArchEnum": None},
