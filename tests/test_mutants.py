@@ -38,7 +38,8 @@ ADAPTER = """
 import oracle
 from my_kernels import norm
 
-@oracle.kernel("rms_norm", dtypes=["float32"], device="cpu")
+# Far rows would kill the mutant without int64, which is here to survive.
+@oracle.kernel("rms_norm", dtypes=["float32"], device="cpu", assumes=["small_tensors"])
 def rms_norm(x, weight, eps):
     out, width = x.new_empty(x.shape), x.shape[1]
     block = 2 * 2 ** width.bit_length() - 1

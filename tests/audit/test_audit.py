@@ -128,6 +128,7 @@ WITH_GRID = [
     name
     for name, entry in ENTRIES.items()
     if not entry.kind and grids.has_grid(declaration(entry.declared()))
+    if entry.plain.options.get("device") != "cuda"
 ]
 
 

@@ -29,7 +29,7 @@ def doubled(x: Float[Tensor, " rows"]) -> Float[Tensor, " rows"]:
 
 @oracle.op
 def brittle(x: Float[Tensor, " rows"]) -> Float[Tensor, " rows"]:
-    if 8 < len(x) < 16:
+    if len(x) > 400:
         raise IndexError("not that length")
     return 2 * x
 

@@ -29,7 +29,8 @@ EXPECTED = {
     "split_in_undeclared_zigzag": ("cp-mode", "", 'cp_mode="zigzag"'),
     "split_without_the_remainder": ("unequal-shards", "3 tokens", 'assumes=["even_shards"]'),
     "gather_in_rank_order": ("contiguous-shards", "4 tokens", None),
-    "query_lens_that_restart": ("restarted-count", "query_lens [1, 1]", None),
+    # Its first failure is a wrong count. On [1, 1] the symptom is another: a wrong shape.
+    "query_lens_that_restart": ("restarted-count", "query_lens [1, 3], rank 0 of 2", None),
     "query_lens_of_one_block": ("wrong", "", None),
     "page_size_from_8192": ("wrong-value", "max_model_len 8,192", None),
     "min_page_size_of_the_whole_table": ("wrong-value", "", None),

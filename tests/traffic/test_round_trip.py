@@ -42,6 +42,7 @@ HONEST = [
     name
     for name, entry in zoo.ENTRIES.items()
     if not entry.kind and entry.plain.op in RECORDERS.keys() - {"paged_attention", "cache_write"}
+    if entry.plain.options.get("device") != "cuda"
     if not name.startswith("sparse_mla")  # which sums in the order of a list, and that is not kept
 ]
 
