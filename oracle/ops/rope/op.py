@@ -167,6 +167,9 @@ class Rope(RotaryOp[C, Rotation]):
 
     def smaller(self, case: C) -> Iterator[tuple[str, C]]:
         yield from (("tokens", case.but(tokens=tokens)) for tokens in fewer(case.tokens))
+        # Positions that wrap are not consecutive. Fewer tokens must lie apart to stay so.
+        for tokens in fewer(case.tokens) if case.max_position < case.tokens else ():
+            yield "tokens apart", case.but(tokens=tokens, max_position=tokens + 1, order="random")
         yield from self.smaller_rotary(case)
         if case.sections:
             yield "sections", _on_three_axes(case.but(sections=None))

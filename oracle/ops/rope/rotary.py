@@ -29,6 +29,7 @@ class RotaryOp(Op[R, Inputs]):
     extremes: tuple[str, ...] = ("tokens", "positions", "tokens", "elements")
     retypable: Mapping[str, str] = {"cos_sin": "float32"}
     weight_names: Sequence[str] = ("cos_sin",)
+    rotated_rows = "tokens"  # the attribute of a case that counts its positions
 
     @property
     def goals(self) -> Sequence[str]:
@@ -79,15 +80,22 @@ class RotaryOp(Op[R, Inputs]):
         if case.max_position > 255:
             phrase = f"positions up to {case.max_position:,}"
             yield Condition("far_positions", phrase, case.but(max_position=255))
-        if case.order not in ("rising", "from_zero"):
+        if case.order not in ("rising", "from_zero") or case.max_position < self._run_end(case):
             phrase = "positions that are not consecutive"
-            yield Condition("scattered_positions", phrase, case.but(order="rising"))
+            run = case.but(order="rising")
+            run = run.but(max_position=max(run.max_position, self._run_end(run)))
+            yield Condition("scattered_positions", phrase, run)
+
+    def _run_end(self, case: R) -> int:
+        """The least `max_position` at which rising positions do not wrap round."""
+        return getattr(case, self.rotated_rows) - 1 if case.order == "rising" else 0
 
     def moderated(self, case: R, precision: Precision) -> R:
         return case.but(exponents=moderate(vars(case)["exponents"], precision))
 
     def smaller_rotary(self, case: R) -> Iterator[tuple[str, R]]:
-        for position in fewer(case.max_position):
+        end = self._run_end(case)  # a run that does not wrap stays so
+        for position in fewer(case.max_position, max(end, 1) if end <= case.max_position else 1):
             yield "positions", case.but(max_position=position)
         if case.spare_rows or case.slow:
             yield "table", case.but(spare_rows=0, slow=False)

@@ -42,6 +42,7 @@ class RopeWrite(RotaryOp[RopeWriteCase, RotatedWrite], CacheWrite):
     name = "rope_write"
     judge_name = "derived bound"
     case_type = RopeWriteCase
+    rotated_rows = "rows"
     layouts = tuple(LAYOUTS)
     takes_scales = False
     lacks = dict.fromkeys(["capture"], "record its `rope` and its `cache_write` apart")
