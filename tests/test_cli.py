@@ -163,9 +163,8 @@ def test_a_bad_flag_is_a_usage_error(found, flags, words):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_neither_the_cpu_nor_an_interpreter_stands_in_for_required_hardware(tmp_path):
     (tmp_path / "right.py").write_text(source())
-    done = oracle(
-        tmp_path, "check", "--target", "right.py", "--target", "triton", "--require-hardware"
-    )
+    both = "--target", "right.py", "--target", "triton:qk_norm"
+    done = oracle(tmp_path, "check", *both, "--require-hardware")
     assert done.returncode == 3
     assert {(k["verdict"], k["cases"]) for k in report_in(tmp_path)["kernels"]} == {("not_run", 0)}
 
@@ -242,9 +241,8 @@ def test_the_plugin_makes_a_test_of_each_law_only_when_asked(found):
     def pytest_in(*flags):
         plugin = ["-p", "no:oracle", "-p", "oracle.pytest_plugin", "-p", "no:cacheprovider"]
         command = [sys.executable, "-m", "pytest", *plugin, "-v", "--oracle-out=plugin", *flags]
-        return subprocess.run(
-            command, cwd=found[0], env=ENVIRONMENT, capture_output=True, text=True
-        )
+        alone = ENVIRONMENT | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        return subprocess.run(command, cwd=found[0], env=alone, capture_output=True, text=True)
 
     assert pytest_in().returncode == pytest.ExitCode.NO_TESTS_COLLECTED
     done = pytest_in(
