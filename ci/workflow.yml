@@ -282,7 +282,7 @@ jobs:
         run: "pip install '.[pallas]' 'jax[cuda13]'"
       - name: Check
         run: |
-          oracle check --target pallas:gpu_decode --target pallas:gpu_cache_write --target pallas:gpu_qk_norm --effort standard --require-hardware --out oracle-reports
+          oracle check --target pallas:gpu_decode --target pallas:gpu_cache_write --target pallas:gpu_qk_norm --target pallas:gpu_delta_rule --effort standard --require-hardware --out oracle-reports
       - uses: actions/upload-artifact@v7
         if: always()
         with:

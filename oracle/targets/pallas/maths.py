@@ -7,6 +7,7 @@ from jax import Array, lax
 
 CACHE_DTYPES = ("auto", "float8_e4m3fn", "float8_e5m2", "int8")
 NO_WINDOW = 2**30
+L2_EPS = 1e-6
 
 
 class Softmax(NamedTuple):
@@ -63,3 +64,22 @@ def normalised(x: Array, weight: Array, eps: Array, size: int) -> Array:
     wide = x.astype(jnp.float32)
     inverse_rms = lax.rsqrt((wide * wide).sum(1, keepdims=True) / size + eps)
     return (wide * inverse_rms * weight.astype(jnp.float32)).astype(x.dtype)
+
+
+def unit(x: Array) -> Array:
+    """Each row of x at length 1, in float32."""
+    wide = x.astype(jnp.float32)
+    return wide * lax.rsqrt((wide * wide).sum(-1, keepdims=True) + L2_EPS)
+
+
+def delta_step(
+    state: Array, q: Array, k: Array, v: Array, beta: Array, log_decay: Array
+) -> tuple[Array, Array]:
+    """S = exp(log_decay) S;  S = S + beta (v - S k) k^T.  Returns S q and S, in float32.
+
+    S is [..., rows, lanes]. q and k are rows, and v and S q are columns.
+    """
+    state, q, k, v, beta = (x.astype(jnp.float32) for x in (state, q, k, v, beta))
+    state *= jnp.exp(log_decay)
+    state += beta * (v - (state * k).sum(-1, keepdims=True)) * k
+    return (state * q).sum(-1, keepdims=True), state

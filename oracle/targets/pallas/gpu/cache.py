@@ -4,7 +4,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 
@@ -17,9 +16,9 @@ from oracle.targets.pallas.gpu.common import (
     lanes_for,
     least_rows,
     load_rows,
-    require_addressable,
-    store_rows,
+    quotient_and_rest,
 )
+from oracle.targets.pallas.gpu.pool import addressable, restored, store_heads
 from oracle.targets.pallas.maths import CACHE_DTYPES, stored
 
 TILE_ELEMENTS = 2048
@@ -44,7 +43,6 @@ def gpu_cache_write(
     v_scale: float = 1.0,
 ) -> tuple[Array, Array]:
     """The caches with x / scale in each token's slot. They are donated. Negative slots skip."""
-    require_addressable(k_cache)
     least_tokens, least_pages = least_rows(key) // 4, least_rows(k_cache)
     k, v = write(
         (bucketed(k_cache, least_pages), bucketed(v_cache, least_pages)),
@@ -63,24 +61,28 @@ def write(
     if tokens == 0:
         return caches
     rows = max(1, TILE_ELEMENTS // lanes_for(head_size))
-    return gpu_call(
-        functools.partial(_write, rows=rows),
+    pools = tuple(map(addressable, caches))
+    k, v = gpu_call(
+        functools.partial(_write, rows=rows, dtype=caches[0].dtype),
         warps=4,
         grid=(pl.cdiv(tokens * heads, rows),),
-        out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in caches],
+        out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in pools],
         input_output_aliases={0: 0, 1: 1},
-    )(caches, new, scales, slots)
+    )(pools, new, scales, slots)
+    return restored(k, caches[0]), restored(v, caches[1])
 
 
-def _write(_: Ref, new: Ref, scales: Ref, slots: Ref, *caches: Ref, rows: int) -> None:
+def _write(
+    _: Ref, new: Ref, scales: Ref, slots: Ref, *caches: Ref, rows: int, dtype: jnp.dtype
+) -> None:
     """One program moves a tile of rows, each one head of one token, of both K and V."""
     (tokens, heads, _), (pages, page_size, *_) = new[0].shape, caches[0].shape
     row = pl.program_id(0) * rows + column(rows)
-    token, head = lax.div(row, heads), lax.rem(row, heads)
+    token, head = quotient_and_rest(row, heads)
     slot = plgpu.load(slots.at[token], mask=token < tokens, other=-1)
     live = slot >= 0
     slot = jnp.where(live, slot, pages * page_size)
-    target = lax.div(slot, page_size), lax.rem(slot, page_size), head
+    target = *quotient_and_rest(slot, page_size), head
     tiles = [load_rows(ref, (token, head), live) for ref in new]
     for cache, tile, scale in zip(caches, tiles, scales, strict=True):
-        store_rows(cache, target, live, stored(tile, scale[...], cache.dtype))
+        store_heads(cache, target, live, stored(tile, scale[...], dtype))

@@ -9,7 +9,6 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as plgpu
 
-from oracle.declare import Unsupported
 from oracle.targets.pallas.buckets import Ref
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -23,10 +22,9 @@ def gpu_call(
     return pl.pallas_call(body, compiler_params=parameters, interpret=not _on_gpu(), **options)
 
 
-def require_addressable(cache: Array) -> None:
-    """Pallas gives an array of up to 4 GiB signed 32-bit offsets, which wrap in an 8-bit one."""
-    if cache.size > 2**31 and cache.size * cache.dtype.itemsize <= 2**32:
-        raise Unsupported("Pallas cannot address an 8-bit K or V of 2 to 4 GiB; resize the pool")
+def quotient_and_rest(count: Array, divisor: int) -> tuple[Array, Array]:
+    """For counts, which need none of the sign handling of `//`."""
+    return lax.div(count, divisor), lax.rem(count, divisor)
 
 
 def least_rows(x: Array) -> int:
@@ -44,6 +42,11 @@ def column(rows: int) -> Array:
     return lax.broadcasted_iota(jnp.int32, (rows, 1), 0)
 
 
+def lane_numbers(lanes: int) -> Array:
+    """0, 1, ... as [1, lanes]."""
+    return lax.broadcasted_iota(jnp.int32, (1, lanes), 1)
+
+
 def load_rows(ref: Ref, index: tuple[object, ...], live: Array) -> Array:
     """[rows, lanes] from indices [rows, 1]. Rows that are not live give 0, whatever they hold."""
     lane, mask = _lanes(ref, live)
@@ -58,7 +61,7 @@ def store_rows(ref: Ref, index: tuple[object, ...], live: Array, rows: Array) ->
 
 def _lanes(ref: Ref, live: Array) -> tuple[Array, Array]:
     size = ref.shape[-1]
-    lane = lax.broadcasted_iota(jnp.int32, (1, lanes_for(size) if size > 1 else 1), 1)
+    lane = lane_numbers(lanes_for(size) if size > 1 else 1)
     return lane, live & (lane < size)
 
 

@@ -16,9 +16,10 @@ from oracle.targets.pallas.gpu.common import (
     gpu_call,
     least_rows,
     load_rows,
-    require_addressable,
+    quotient_and_rest,
     store_rows,
 )
+from oracle.targets.pallas.gpu.pool import addressable, load_heads
 from oracle.targets.pallas.maths import CACHE_DTYPES, NO_WINDOW, Softmax, finite, product
 
 ROWS = 16  # query heads in a tile: the fewest that a tensor core takes
@@ -72,7 +73,6 @@ def gpu_decode(
         raise UsageError(f"{shapes} are not one query a sequence, in whole groups of equal heads")
     if seqs == 0:
         return q
-    require_addressable(k_cache)
     least_pages = least_rows(k_cache)
     rows = bucketed(q, 8)
     out = decode(
@@ -102,12 +102,12 @@ def decode(
     # Neighbouring programs take the heads of the same tokens, which lie side by side in memory.
     programs = seqs * tiling.splits * pl.cdiv(q_heads // kv_heads, ROWS) * kv_heads
     [result] = gpu_call(
-        functools.partial(_attend, tiling=tiling),
+        functools.partial(_attend, tiling=tiling, stored=k.dtype),
         tiling.warps,
         tiling.stages,
         grid=(programs,),
         out_shape=[out if tiling.splits == 1 else parts],
-    )(q, k, v, table, seq_lens, scalars)
+    )(q, addressable(k), addressable(v), table, seq_lens, scalars)
     if tiling.splits == 1:
         return result
     return gpu_call(_merge, warps=4, grid=(seqs * q_heads,), out_shape=out)(result, scalars.v_scale)
@@ -115,14 +115,14 @@ def decode(
 
 def _attend(
     q_ref: Ref, k_ref: Ref, v_ref: Ref, table: Ref, seq_lens: Ref, scalars: Scalars, out: Ref,
-    *, tiling: Tiling,
+    *, tiling: Tiling, stored: jnp.dtype,
 ) -> None:  # fmt: skip
     """One program: up to ROWS query heads of one KV head, over one split of a sequence's keys."""
     q_heads, (_, page_size, kv_heads, _) = q_ref.shape[1], k_ref.shape
     group = q_heads // kv_heads
-    rest, kv_head = _divmod(pl.program_id(0), kv_heads)
-    rest, tile = _divmod(rest, pl.cdiv(group, ROWS))
-    seq, split = _divmod(rest, tiling.splits)
+    rest, kv_head = quotient_and_rest(pl.program_id(0), kv_heads)
+    rest, tile = quotient_and_rest(rest, pl.cdiv(group, ROWS))
+    seq, split = quotient_and_rest(rest, tiling.splits)
     member = tile * ROWS + column(ROWS)
     head, real = kv_head * group + member, member < group
     q = load_rows(q_ref, (seq, head), real)
@@ -137,10 +137,12 @@ def _attend(
 
     def step(index: Array, state: Softmax) -> Softmax:
         position = start + index * tiling.keys + jnp.arange(tiling.keys)
-        live, (entry, row) = position < stop, _divmod(position, page_size)
+        live, (entry, row) = position < stop, quotient_and_rest(position, page_size)
         page = plgpu.load(table.at[seq, entry], mask=live, other=0)
         slot = page[:, None], row[:, None], kv_head
-        k, v = (load_rows(ref, slot, live[:, None]).astype(q.dtype) for ref in (k_ref, v_ref))
+        k, v = (
+            load_heads(ref, slot, live[:, None], stored).astype(q.dtype) for ref in (k_ref, v_ref)
+        )
         logits = product(q, k, -1) * scale
         if cap is not None:
             logits = cap * jnp.tanh(logits / cap)
@@ -158,7 +160,7 @@ def _attend(
 def _merge(parts: Softmax, v_scale: Ref, out: Ref) -> None:
     """One program: the splits of one head of one sequence."""
     _, q_heads, splits, _ = parts.total.shape
-    seq, head = _divmod(pl.program_id(0), q_heads)
+    seq, head = quotient_and_rest(pl.program_id(0), q_heads)
     split = column(pl.next_power_of_2(splits))
     total, peak, mass = (load_rows(ref, (seq, head, split), split < splits) for ref in parts)
     peak = jnp.where(split < splits, peak, -jnp.inf)
@@ -167,8 +169,3 @@ def _merge(parts: Softmax, v_scale: Ref, out: Ref) -> None:
     total, mass = ((weight * x).sum(0, keepdims=True) for x in (total, mass))
     rows = Softmax(total, top, mass).output(v_scale[...])
     store_rows(out, (seq, head), column(1) == 0, rows)
-
-
-def _divmod(count: Array, divisor: int) -> tuple[Array, Array]:
-    """For counts, which need none of the sign handling of `//`."""
-    return lax.div(count, divisor), lax.rem(count, divisor)
