@@ -40,13 +40,13 @@ LEFT_OUT = {
     "ALiBi": "alibi_ignored alibi_scaled group_7_takes_wrong_slope",
     "other heads": """head_in_32_lanes scale_of_padded_head group_of_16_at_most odd_head_crashes
         odd_page_and_odd_head""",
-    "a GPU": "work_on_another_stream",
 }
 
 
 def chosen() -> list[Entry]:
     left_out = " ".join(LEFT_OUT.values()).split()
     entries = [x for x in ENTRIES.values() if x.plain.op in OPS and x.name not in left_out]
+    entries = [each for each in entries if not each.needs_gpu]
     # Those without a grid have a mask, a narrow V or a cache that the model does not have.
     entries = [each for each in entries if has_grid(declaration(each.declared()))]
     entries = [each for each in entries if (each.tokens or 0) <= RECORDED_KEYS]

@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 
 import oracle
 from oracle.core import registry
-from oracle.core.laws import laws_of
 from oracle.declare import declaration
 from oracle.engine.discovery import kernels_of
 from oracle.engine.fork_server import ForkServer
+from oracle.engine.worker.plan import Plan
 
 ON_GPU = torch.cuda.is_available()
 NEEDS = {"triton": "triton", "pallas": "jax", "cuda": "cuda"}
@@ -35,7 +35,7 @@ def on_gpu(target, kernel):
 
 def laws(target, kernel):
     op = registry.bind(declaration(kernel), "cuda" if on_gpu(target, kernel) else "cpu")
-    return [law.name for law in laws_of(op).values() if law.weight]
+    return list(Plan(op, "quick", 0, interpreted=op.device == "cpu").weights)
 
 
 def every_law():

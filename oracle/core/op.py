@@ -158,7 +158,9 @@ class Op(Roles[C], ABC, Generic[C, Inputs]):
 
     def untested(self) -> list[str]:
         features = [feature for feature in self.features if feature not in self.named_features()]
-        return features + ["weight_dtypes"] * self.weight_dtypes.untested
+        taken = self.kernel.names("weight_offset") and not self.options.declares("weight_offset")
+        options = {"weight_dtypes": self.weight_dtypes.untested, "weight_offset": taken}
+        return features + [name for name, undeclared in options.items() if undeclared]
 
     def not_applicable(self) -> list[str]:
         jax = self.options.framework == "jax"

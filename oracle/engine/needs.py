@@ -73,7 +73,8 @@ def by_design(shrinker: Shrinker, hazard: Feature, cause: Cause | None) -> bool:
     """Whether the hazard may be one that the kernel was not written for, and not a fault's door."""
     if hazard.waiver not in _UNSUPPORTED:
         return True
-    if cause and cause.id not in _UNSUPPORTED[hazard.waiver]:
+    unexplained = not cause and shrinker.best.outcome.kind == "wrong value"
+    if unexplained or (cause and cause.id not in _UNSUPPORTED[hazard.waiver]):
         return False
     worker, case = shrinker.worker, shrinker.best.trial.case
     others = worker.extra(lambda: worker.ask.typical(case)) or []

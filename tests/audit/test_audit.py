@@ -127,8 +127,7 @@ def test_the_baselines_catch_gross_faults_and_miss_those_off_their_grid(name, fa
 WITH_GRID = [
     name
     for name, entry in ENTRIES.items()
-    if not entry.kind and grids.has_grid(declaration(entry.declared()))
-    if entry.plain.options.get("device") != "cuda"
+    if not entry.kind and not entry.needs_gpu and grids.has_grid(declaration(entry.declared()))
 ]
 
 

@@ -17,7 +17,7 @@ EXPECTED = {
     "merge_of_a_dense_lse": ("strided-lse-b", "2 tokens", 'assumes=["dense_inputs"]'),
     "norm_with_a_fixed_eps": ("ignored-eps", "1 row, width 1,", None),
     "norm_of_undeclared_gemma": ("ignored-weight-offset", "1 row", "weight_offset=1"),
-    "norm_of_8192_lanes": ("wrong-value", "1 row, width 8,", None),
+    "norm_of_8192_lanes": ("output-gain-by-row", "1 row, width 8,", None),
     "rope_in_one_style": ("ignored-interleaved", "1 token", None),
     "rope_at_short_positions": ("wrapped-offset", "1 token", None),
     "rope_of_one_run": ("ignored-positions", "2 tokens", None),

@@ -31,7 +31,8 @@ ATTENTION = ("paged_attention", "write_attention", "partitioned_decode")
 HONEST = [
     name
     for name, x in zoo.ENTRIES.items()
-    if not x.kind and x.plain.op in ATTENTION and has_grid(declaration(x.declared()))
+    if not x.kind and x.plain.op in ATTENTION and not x.needs_gpu
+    if has_grid(declaration(x.declared()))
 ]
 
 

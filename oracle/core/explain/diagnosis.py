@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -112,13 +112,16 @@ class Diagnosis:
             return tensors | match_results(returned, launch.results, tensors)
         return None
 
-    def changed(self, explanation: Explanation, change: Callable[[Any], Any]) -> Hypothesis[Call]:
-        """The hypothesis that the kernel's outputs are right for `change(inputs)`."""
+    def changed(
+        self, explanation: Explanation, change: Callable[[Any], Any], but: Sequence[str] = ()
+    ) -> Hypothesis[Call]:
+        """The hypothesis that the kernel's outputs, `but` these, are right for `change(inputs)`."""
 
         def fit(call: Call) -> Fit:
             self.check_budget()
+            outputs = {name: x for name, x in call.outputs.items() if name not in but}
             try:
-                score = self.op.judge(change(call.inputs), call.outputs)
+                score = self.op.judge(change(call.inputs), outputs)
             except Violation:
                 return Fit.NO
             return Fit.CLOSELY if score.informative else Fit.LOOSELY

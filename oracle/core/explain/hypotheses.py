@@ -13,6 +13,7 @@ from oracle.core.compare import shares
 from oracle.core.op import Explanation
 
 _GAIN = 4  # a change that only just brings an error within its bound explains nothing
+IN_PART = "It does so only in some calls: others that this would spoil are right."
 
 
 class Fit(IntEnum):
@@ -57,21 +58,23 @@ def survivors(hypotheses: Iterable[Hypothesis[E]], observations: Sequence[E]) ->
     """The hypotheses that fit every wrong result, and every result on a case like the failing one.
 
     A fault may need conditions that its hypothesis does not know of, so a right result on another
-    case refutes nothing. But hypotheses that foresee all of those too displace the rest.
+    case refutes nothing. But hypotheses that foresee all of those too displace the rest, which
+    otherwise say that they hold only in part.
     """
     binding = [each for each in observations if each.wrong or each.alike]
     others = [each for each in observations if not (each.wrong or each.alike)]
     standing = [hypothesis for hypothesis in hypotheses if _stands(hypothesis, binding)]
-    if len(standing) > 1:
-        standing = [
-            hypothesis for hypothesis in standing if all(map(hypothesis.fit, others))
-        ] or standing
-    return [hypothesis.explanation for hypothesis in standing]
+    foreseeing = [each.explanation for each in standing if all(map(each.fit, others))]
+    return foreseeing or [_hedged(each.explanation) for each in standing]
 
 
 def agreed(explanations: Sequence[Explanation]) -> Explanation | None:
     """The first explanation, if all name the same cause."""
     return explanations[0] if len({each.cause for each in explanations}) == 1 else None
+
+
+def _hedged(explanation: Explanation) -> Explanation:
+    return explanation._replace(details=(*explanation.details, IN_PART))
 
 
 def _stands(hypothesis: Hypothesis[E], observations: Sequence[E]) -> bool:

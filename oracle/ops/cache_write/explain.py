@@ -253,7 +253,7 @@ def _landing(write: Write, source: str, own: int, slot: int, head: int, copy: bo
 
     detail = f"{source} landed in {place(slot)}, head {head}"
     if own < 0:
-        last = slot == write.placement.num_pages * page_size - 1
+        last = 0 < slot == write.placement.num_pages * page_size - 1  # slot 0 may be a clamp's
         fate = "wraps round to the last slot of the pool" if last else "is not skipped"
         return Explanation("stray-write-padding", f"A slot of -1 {fate}.", (f"{detail}.",))
     details = (f"{detail}; it belongs in {place(own)}.",)

@@ -100,7 +100,7 @@ class NormStudy(Generic[Inputs]):
         observations = [self._rows(op, call, name) for call in calls]
         hypotheses = [*self.guesses, *_eps(op, name), *_weights(op, name), *_sums(case.head_size)]
         if mistakes := survivors([_hypothesis(*each) for each in hypotheses], observations):
-            return agreed(mistakes)
+            return in_k_alone(agreed(mistakes), calls)
 
         def errors(call: Call) -> Tensor:
             rows = self._rows(op, call, name, only_wrong=False)
@@ -135,6 +135,14 @@ class NormStudy(Generic[Inputs]):
         added = torch.zeros(()) if residual is None else residual[tokens, None]
         facts = *own, added, other.weight.double(), other.eps, judged[tokens], bound, finish
         return Rows(got[tokens].double(), *facts, wrong, call.alike)
+
+
+def in_k_alone(found: Explanation | None, calls: Sequence[Call]) -> Explanation | None:
+    """q is judged before k. If it is always right, no declaration for both settles the finding."""
+    results = {call.violation.evidence.get("result") for call in calls if call.violation}
+    if not found or results != {"k"}:
+        return found
+    return found._replace(details=(*found.details, "That is in k alone: q is right."), remedy=None)
 
 
 def _hypothesis(explanation: Explanation, change: Callable[[Rows], Tensor]) -> Hypothesis[Rows]:
@@ -214,20 +222,29 @@ def _sums(width: int) -> Iterator[Guess]:
     def partial(lanes: int, divisor: int) -> Callable[[Rows], Tensor]:
         return lambda r: r.norm(r.x[..., :lanes].square().sum(-1, keepdim=True) / divisor)
 
+    def divided(which: int) -> Callable[[Rows], Tensor]:
+        return lambda r: r.norm(r.squares * r.x.shape[-1] / _divisors(r.x.shape[-1])[which])
+
     yield Explanation("centring", "The mean is subtracted."), lambda r: r.norm(x=centred(r))
     words = Explanation("centring", "The variance stands in for the mean of squares.")
     yield words, lambda r: r.norm(centred(r).square().mean(-1, keepdim=True))
     words = Explanation("norm-across-heads", "One norm is taken over all heads of a token.")
     yield words, lambda r: r.norm(r.squares.mean(1, keepdim=True))
-    padded = {1 << (width - 1).bit_length(), *(-(-width // n) * n for n in (32, 64, 128))}
-    for divisor in sorted({1, width - 1, width + 1, 64, 128, *padded} - {0, width}):
+    for which, divisor in enumerate(_divisors(width)):
         headline = f"The sum of squares is divided by {divisor}, not by {width}."
-        yield Explanation("wrong-divisor", headline), partial(width, divisor)
+        if divisor not in (0, width):
+            yield Explanation("wrong-divisor", headline), divided(which)
     tiles, powers = (16, 32, 64, 128), [2**n for n in range(4, width.bit_length())]
     for lanes in sorted({width - 1, width // 2, *powers, *(width // n * n for n in tiles)}):
         words = Explanation("dropped-lanes", _lost_lanes(lanes, width))
         if 0 < lanes < width:
             yield from ((words, partial(lanes, divisor)) for divisor in (width, lanes))
+
+
+def _divisors(width: int) -> list[int]:
+    """What a kernel may take for a row's width."""
+    padded = 1 << (width - 1).bit_length(), *(-(-width // n) * n for n in (32, 64, 128, 1024))
+    return [width - 1, width + 1, *padded, 1, 64, 128]
 
 
 def _lost_lanes(kept: int, width: int) -> str:

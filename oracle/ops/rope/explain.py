@@ -13,12 +13,14 @@ from torch import Tensor
 
 from oracle.core.explain import Call, Diagnosis, Fit, Hypothesis, agreed, fit_within, survivors
 from oracle.core.op import Explanation
+from oracle.ops.explain.norms import in_k_alone
 from oracle.ops.rope.case import RopeCase, Rotary, Rotation
 from oracle.ops.rope.images import in_proportion
 from oracle.reference.rotary import SECTION_STYLES
 
 Change = Callable[[Rotation], Rotation]  # the inputs of a write have the same fields
 Turn = Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+Lanes = Callable[[Tensor, int], tuple[Tensor, Tensor]]  # of these pairs, in a head of this size
 _AXES = ("time", "height", "width")
 _TURNS: dict[tuple[str, str], Turn] = {
     ("overwritten-lane", "A pair's second lane is computed from its new first."): (
@@ -32,6 +34,14 @@ _TURNS: dict[tuple[str, str], Turn] = {
     ),
     ("misordered-sin", "The sine is subtracted in both lanes of a pair."): (
         lambda a, b, cos, sin: (a * cos - b * sin, b * cos - a * sin)
+    ),
+}
+_WRONG_LANES: dict[str, Lanes] = {
+    "Lane i is paired with lane i + head / 2, and not with lane i + rotary_size / 2.": (
+        lambda pair, head: (pair, pair + head // 2)
+    ),
+    "The last lanes of a head turn, and not the first.": (
+        lambda pair, head: (pair + head - 2 * len(pair), pair + head - len(pair))
     ),
 }
 
@@ -60,40 +70,49 @@ def wrong_rotation(diagnosis: Diagnosis, longer: Rotary) -> Explanation | None:
     if vars(case).get("sections"):  # styles differ most where the sections are far from thirds
         others.append(varied.but(sections=in_proportion((1, 2, 6), case.rotary_size // 2)))
     calls = diagnosis.calls([varied], others)
-    return (
-        _wrapped(diagnosis)
-        or agreed(survivors(_hypotheses(diagnosis), calls))
-        or agreed(survivors(_misturned(diagnosis), calls))
+    only_k = diagnosis.violation.evidence["result"] == "k"
+    return _wrapped(diagnosis) or in_k_alone(
+        agreed(survivors(_hypotheses(diagnosis, but=["q"] * only_k), calls))
+        or agreed(survivors(_misturned(diagnosis), calls)),
+        calls,
     )
 
 
 def _misturned(diagnosis: Diagnosis) -> Iterator[Hypothesis[Call]]:
-    """One lane of each pair has another formula. A right pair gives away its angle."""
+    """A pair has another formula, or other lanes. The right result gives away its angle."""
     name = diagnosis.violation.evidence["result"]
 
-    def fit(formula: Turn, call: Call) -> Fit:
+    def fit(formula: Turn, other_lanes: Lanes | None, call: Call) -> Fit:
         case, got = call.inputs.case, call.outputs[name].double()
         right = diagnosis.op.expectations(call.inputs)[name].estimate(call.outputs[name].dtype)
         if not right or right.bounds is None:
             return Fit.NO
         pair = torch.arange(case.rotary_size // 2)
         lanes = (2 * pair, 2 * pair + 1) if case.interleaved else (pair, pair + len(pair))
+        given = getattr(call.inputs, name).double()
         old, new = (
-            torch.complex(*(x.double()[..., each] for each in lanes))
-            for x in (getattr(call.inputs, name), right.values)
+            torch.complex(*(x.double()[..., each] for each in lanes)) for x in (given, right.values)
         )
         turn, changed = (new / old).nan_to_num(0), right.values.double().clone()
-        pairs = formula(old.real, old.imag, turn.real, turn.imag)
+        if other_lanes and not case.interleaved:
+            lanes, changed = other_lanes(pair, case.head_size), given.clone()
+        pairs = formula(given[..., lanes[0]], given[..., lanes[1]], turn.real, turn.imag)
         changed[..., lanes[0]], changed[..., lanes[1]] = pairs
         return fit_within(got, changed, right.values, right.bounds.amax(-1, keepdim=True) * 2)
 
     for (cause, headline), formula in _TURNS.items():
-        yield Hypothesis(Explanation(cause, headline), partial(fit, formula))
+        yield Hypothesis(Explanation(cause, headline), partial(fit, formula, None))
+    for headline, lanes in _WRONG_LANES.items():
+        yield Hypothesis(Explanation("misordered-pairs", headline), partial(fit, _turned, lanes))
 
 
-def _hypotheses(diagnosis: Diagnosis) -> Iterator[Hypothesis[Call]]:
+def _turned(a: Tensor, b: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    return a * cos - b * sin, b * cos + a * sin
+
+
+def _hypotheses(diagnosis: Diagnosis, but: Sequence[str]) -> Iterator[Hypothesis[Call]]:
     def hypothesis(cause: str, headline: str, change: Change) -> Hypothesis[Call]:
-        return diagnosis.changed(Explanation(cause, headline), change)
+        return diagnosis.changed(Explanation(cause, headline), change, but)
 
     if diagnosis.case.interleaved:
         headline = "Lane i is paired with lane i + rotary_size / 2, although `interleaved` is true."

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from oracle.ops.state.op import StateOp
 
 _LEAST_SECONDS = 3  # that `oracle.verify` may study a failure for
+_FEWEST_CALLS = 3  # on which a hypothesis of one result alone must hold
 
 
 def explain(op: StateOp[S], violation: Violation, caller: Caller | None) -> Explanation | None:
@@ -110,16 +111,24 @@ def _stray_state(diagnosis: Diagnosis) -> Explanation | None:
 
 
 def _not_stored(diagnosis: Diagnosis) -> Explanation | None:
-    evidence, inputs = diagnosis.violation.evidence, diagnosis.inputs
-    if not diagnosis.first or evidence["result"] != "state":
+    """An exact probe leaves most of a state as it was, so normal values must agree."""
+    case, first = diagnosis.case, diagnosis.first
+    if not first or (whole := _left_whole(first)) is None:
         return None
-    before = inputs.tensors["state"][list(batch.written(batch.runs(inputs)))]
-    same = bits(before) == bits(diagnosis.first.outputs["state"])
-    if not same[evidence["wrong"]].all():
+    normal = diagnosis.call(diagnosis.build(case.but(probe="normal", unused="stale")))
+    if normal and normal.wrong and _left_whole(normal) is None:
         return None
-    whole = same[evidence["wrong"].flatten(1).any(1)].all()
     headline = f"{'The' if whole else 'Part of the'} new state is not stored."
     return Explanation("state-not-stored", headline, ("It holds what it held before the call.",))
+
+
+def _left_whole(call: Call) -> bool | None:
+    """Whether the wrong states are unchanged as a whole. None unless each wrong element is."""
+    if not call.violation or call.violation.evidence["result"] != "state":
+        return None
+    before = call.inputs.tensors["state"][list(batch.written(batch.runs(call.inputs)))]
+    same, wrong = bits(before) == bits(call.outputs["state"]), call.violation.evidence["wrong"]
+    return bool(same[wrong.flatten(1).any(1)].all()) if same[wrong].all() else None
 
 
 def _unwritten_out(diagnosis: Diagnosis) -> Explanation | None:
@@ -137,15 +146,26 @@ def _wrong_values(op: StateOp[S], diagnosis: Diagnosis) -> Explanation | None:
     if case.unused in ("nan", "inf") and not any(call.wrong for call in calls):
         headline = "A state that must not be read reaches the result, as if multiplied by 0."
         return Explanation("leaked-slot", headline, remedy='assumes=["finite_unused_slots"]')
-    right = {id(call): op.expectations(call.inputs) for call in calls}
-    hypotheses = [
-        Hypothesis(words, functools.partial(_fit, diagnosis, right, expected))
-        for words, expected in mistakes.of(op, case)
-    ]
-    if found := survivors(hypotheses, calls):
+    right = {id(call.inputs): op.expectations(call.inputs) for call in calls}
+
+    def fitting(observed: Sequence[Call], *results: str) -> list[Explanation]:
+        fit = functools.partial(_fit, diagnosis, right, results)
+        tests = [Hypothesis(x, functools.partial(fit, y)) for x, y in mistakes.of(op, case)]
+        return survivors(tests, observed)
+
+    if found := fitting(calls, "out", "state"):
         return agreed(found)
     inexact = [x for x in calls if x.inputs.case.probe not in op.definition.exact_probes]
-    return narrow_arithmetic(diagnosis, inexact, nudge, functools.partial(_errors, op))
+    if rounding := narrow_arithmetic(diagnosis, inexact, nudge, functools.partial(_errors, op)):
+        return rounding
+    # A chunked kernel has one formula for each result and each term, so a mistake in one of them
+    # is no other recurrence. On few tokens it may still be a known one.
+    name = diagnosis.violation.evidence["result"]
+    short = [replace(x, alike=True) for x in calls if x.inputs.case.query_lens == case.query_lens]
+    if len(short) < _FEWEST_CALLS or not (partly := agreed(fitting(short, name))):
+        return None
+    detail = f"That gives `{name}` on sequences of these lengths, but not both results on all."
+    return partly._replace(details=(detail,))
 
 
 def _with_stale_slots(inputs: Tensors[S]) -> Tensors[S]:
@@ -162,15 +182,19 @@ def _others(op: StateOp[S], case: S) -> Iterator[S]:
 
 
 def _fit(
-    diagnosis: Diagnosis, right: Mapping[int, Expectations], expected: mistakes.Expected, call: Call
+    diagnosis: Diagnosis,
+    right: Mapping[int, Expectations],
+    results: Sequence[str],
+    expected: mistakes.Expected,
+    call: Call,
 ) -> Fit:
     diagnosis.check_budget()
     deadline = diagnosis.violation.evidence.get("deadline")
     if deadline and time.process_time() > deadline + _LEAST_SECONDS:
         raise Spent
     try:
-        mistaken = expected(call.inputs).items()
-        score = judge({x: _widened(y, right[id(call)][x]) for x, y in mistaken}, call.outputs)
+        mistaken, own = expected(call.inputs), right[id(call.inputs)]
+        score = judge({x: _widened(mistaken[x], own[x]) for x in results}, call.outputs)
     except (Violation, UsageError):
         return Fit.NO
     return Fit.CLOSELY if score.informative else Fit.LOOSELY
@@ -181,7 +205,7 @@ def _widened(mistaken: Expectation, right: Expectation) -> Expectation:
     if not isinstance(mistaken, Within) or not isinstance(right, Within):
         return mistaken
     added = (mistaken.values - right.values).abs().nan_to_num(0, 0).amax(-1, keepdim=True)
-    return dataclasses.replace(mistaken, bounds=mistaken.bounds + added / 32)
+    return replace(mistaken, bounds=mistaken.bounds + added / 32, secondary=False)
 
 
 def _errors(op: StateOp[S], call: Call) -> Tensor:

@@ -95,13 +95,9 @@ def select(patterns: Sequence[str], faulty: bool, honest: bool, ci: bool) -> lis
     return [each for each in entries if any(_matches(each, p) for p in patterns or ["*"])]
 
 
-def _needs_a_gpu(entry: Entry) -> bool:
-    return entry.plain.options.get("device") == "cuda"
-
-
 def _matches(entry: Entry, pattern: str) -> bool:
     labels = [entry.name, entry.plain.op, entry.kind or "", "held-out" * entry.plain.held_out]
-    labels.append("gpu" * _needs_a_gpu(entry))
+    labels.append("gpu" * entry.needs_gpu)
     return bool(fnmatch.filter(filter(None, labels), pattern))
 
 
@@ -139,7 +135,7 @@ def _examine(
     if not spec:
         outcome = "error" if report.verdict == "load_error" else "not run"
         return replace(graded, outcome=outcome, reason=report.reason)
-    sanitize = None if _needs_a_gpu(entry) else False  # the rest is torch
+    sanitize = None if entry.needs_gpu else False  # the rest is torch
     seeded = replace(spec, settings=replace(spec.settings, seed=seed, sanitize=sanitize))
     if not shrink:  # the script of a finding names its target
         seeded = replace(seeded, target=_Alone(entry.name).target())

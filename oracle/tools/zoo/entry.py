@@ -137,6 +137,10 @@ class Entry:
     tokens: int | None = None  # the fewest that show it, where that is clear
     seqs: int = 1  # the fewest sequences
 
+    @property
+    def needs_gpu(self) -> bool:
+        return self.plain.options.get("device") == "cuda"
+
     def declared(self) -> Callable[..., Any]:
         """A new copy of the kernel, as a user would hand it to the oracle."""
         function = self.plain.function(self.hooks, self.when, self.name)

@@ -45,12 +45,15 @@ class Study:
 
     @cached_property
     def observations(self) -> list[Query]:
-        """The query itself in each call, and some wrong ones: more, if there is only one call."""
+        """In each call: the query itself, or its sequence's last and first; and some wrong ones."""
         found, query = [], self.query
         for call in self.calls:
-            row = query.row if call.alike else call.inputs.row_ranges[query.sequence].stop - 1
+            own = call.inputs.row_ranges[query.sequence]
+            rows = [query.row] if call.alike else [own.stop - 1, own.start]
             wrong = wrong_queries(self.op, call, 2 if self.diagnosis.caller else 8)
-            places = dict.fromkeys([(row, query.head), *((x.row, x.head) for x in wrong)])
+            places = dict.fromkeys(
+                [*((x, query.head) for x in rows), *((x.row, x.head) for x in wrong)]
+            )
             found += [Query(self.op, call, *place) for place in places]
         return [each for each in found if each.terms.seen.any()]  # the others are not judged
 
@@ -121,6 +124,8 @@ def _other_sizes(query: Query) -> Iterator[AttentionCase]:
     steps += [(0, total + page + 3), (0, page + TILES[-1] + 37)] if total < _LONG_SEQUENCE else []
     for queries, keys in dict.fromkeys(steps):
         yield _resized(query, case, new + queries, total + keys)
+    if case.window:  # a longer one, which begins at the same key
+        yield _resized(query, case.but(window=case.window + 5), new, total + 5)
     larger = [n for n in query.op.axes()["page_size"] if isinstance(n, int) and n >= 16]
     if page == 1 and larger and total < _LONG_SEQUENCE:  # in pages of 1, every key is a page's last
         paged = query.op.reconfigure(case, "page_size", size := min(larger))

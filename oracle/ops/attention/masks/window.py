@@ -96,6 +96,13 @@ class Window(Mask):
                 return begins(lambda x, edge: edge - edge % (unit or x.page_size))
             return begins(lambda x, edge: edge + -edge % (unit or x.page_size))
 
+        def from_the_last(unit: int | None) -> Rule:
+            def first(x: Viewpoint, edge: int) -> int:
+                last = edge + x.keys - 1 - x.position
+                return max(edge, last - last % (unit or x.page_size))
+
+            return begins(first)
+
         if not self.size:
             return
         yield "ignored-window", "The window is ignored.", begins(lambda x, edge: 0)
@@ -112,3 +119,6 @@ class Window(Mask):
         for name, unit in units(512, 1024).items():
             sentence = f"The {name} in which the window begins is not attended."
             yield "missed-key", sentence, rounded(unit, down=False)
+        for name, unit in units().items():
+            sentence = f"Keys before the {name} in which the last query's window begins are lost."
+            yield "missed-key", sentence, from_the_last(unit)

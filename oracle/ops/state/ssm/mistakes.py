@@ -63,6 +63,7 @@ SLIPS = (
         Formula(step=lambda dt, dt_bias: softplus(dt + dt_bias).clamp(min=0.001))),
     Slip("clamped-step", "The softplus stops at 20, where it should give its argument.",
         Formula(step=lambda dt, dt_bias: softplus((dt + dt_bias).clamp(max=20)))),
+    Slip("ignored-decay", "The decay is ignored.", Formula(log_decay=lambda a, d: 0 * d)),
     Slip("wrong-decay", "The decay is exp(a), without the step.",
         Formula(log_decay=lambda a, d: a.expand_as(d))),
     Slip("wrong-decay", "a is taken for A_log: the decay is exp(-exp(a) d).",

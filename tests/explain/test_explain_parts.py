@@ -1,0 +1,88 @@
+"""Faults in one part of a kernel: in one result, in one of q and k, or on one path."""
+
+import pytest
+import torch
+
+from oracle.core.explain.hypotheses import IN_PART
+from oracle.tools.zoo import delta, mamba
+from oracle.tools.zoo.attention import ATTENTION
+from oracle.tools.zoo.caches import WRITE
+from oracle.tools.zoo.rows import NORM, ROPE
+from tests.explain.planting import bench_for, explained, words
+
+HEAD = {"dtype": "bfloat16", "heads": (1, 1), "head_size": 32}
+ROWS = {**HEAD, "tokens": 1}
+TURNED = {**ROWS, "rotary_factor": 0.75, "max_position": 9, "order": "same"}
+STEP = {**ROWS, "query_lens": (1,), "unused": "stale", "state_dtype": "float32", "probe": "normal"}
+DELTA = {**STEP, "value_size": 16, "given": ("beta", "log_decay")}
+KEYS = {**HEAD, "page_size": 16, "query_lens": (1,)}
+
+
+def undecayed_state(s):
+    return s.incoming + s.x[s.rows].transpose(0, 1).float().mT @ s.keys
+
+
+def from_the_last_querys_tile(s):
+    return (s.behind < s.window) & (s.j >= (s.length - s.window) // 128 * 128)
+
+
+# fmt: off
+FAULTS = [
+    ("missed-key: Keys before the tile of 128 in which the last query's window", ATTENTION,
+     {"near": from_the_last_querys_tile},
+     {**KEYS, "query_lens": (2,), "seq_lens": (129,), "window": 1}),
+    ("stray-write-padding: A slot of -1 is not skipped", WRITE,
+     {"slots": lambda s: s.slots.clamp(min=0)},
+     {**HEAD, "page_size": 1, "query_lens": (0,), "seq_lens": (0,), "padding": (0,)}),
+    ("wrong-divisor: The sum of squares is divided by 4, not by 3", NORM,
+     {"mean": lambda s: s.total / (1 << (s.width - 1).bit_length())}, {**ROWS, "head_size": 3}),
+    ("misordered-pairs: Lane i is paired with lane i + head / 2", ROPE,
+     {"halves": lambda s: (slice(12), slice(16, 28))}, TURNED),
+    ("misordered-pairs: The last lanes of a head turn", ROPE,
+     {"halves": lambda s: (slice(8, 20), slice(20, 32))}, TURNED),
+    ("stale-state", delta.STEPWISE, {"has_state": None},
+     {**DELTA, "probe": "dictionary", "fresh": (0,)}),
+    ("ignored-decay: The decay is ignored. That gives `state` on sequences of these lengths",
+     mamba.CHUNKED, {"final": undecayed_state}, {**STEP, "state_size": 4}),
+]
+# fmt: on
+
+
+@pytest.mark.parametrize(
+    ("expected", "plain", "hooks", "fields"), FAULTS, ids=[f[0][:50] for f in FAULTS]
+)
+def test_a_planted_fault_gets_its_account(expected, plain, hooks, fields):
+    assert words(explained(plain, hooks, fields)).startswith(expected)
+
+
+@pytest.mark.parametrize(("parts", "remedy"), [("qk", "weight_offset=1"), ("k", None)])
+def test_a_convention_is_offered_only_if_both_q_and_k_follow_it(parts, remedy):
+    found = explained(NORM, {"gain": lambda s: s.gain + (s.part in parts)}, ROWS)
+    assert (found.cause, found.remedy) == ("ignored-weight-offset", remedy)
+    assert ("in k alone" in words(found)) == (parts == "k")
+
+
+def test_a_rotation_that_is_wrong_in_k_alone_is_named():
+    found = explained(ROPE, {"part": _backwards_for_k}, TURNED)
+    assert found.cause == "misordered-sin"
+    assert "in k alone" in words(found)
+
+
+def _backwards_for_k(s):
+    s.sin = -s.sin if s.part == "k" else s.sin
+    return s.part
+
+
+@pytest.mark.parametrize(("longest", "hedged"), [(2**20, False), (17, True)])
+def test_an_account_says_when_it_holds_only_in_some_calls(longest, hedged):
+    def without_the_first_key(s):
+        return s.visible & ((s.j > 0) | (s.length > longest) | torch.tensor(s.length == 1))
+
+    found = explained(ATTENTION, {"visible": without_the_first_key}, {**KEYS, "seq_lens": (16,)})
+    assert (found.cause, IN_PART in found.details) == ("missed-key", hedged)
+
+
+@pytest.mark.parametrize(("options", "listed"), [({}, True), ({"weight_offset": 1}, False)])
+def test_a_weight_offset_that_is_taken_and_not_declared_is_listed_as_untested(options, listed):
+    op = bench_for(NORM.but("weight_offset", **options), {}).op
+    assert ("weight_offset" in op.untested()) == listed
