@@ -8,12 +8,10 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 # The targets of the CPU rows of ci/matrix.toml, and where their reports go.
 CPU_ROWS := triton pallas vllm@0.36.0 sglang@1.0.1 torch cuda openvino@2026.5.1
-# Of our Triton kernels, one for each op. `make test-long` tries every law on all of them.
-kernels.triton := paged_attention mla_attention cache_write copy_pages qk_norm rms_norm rope \
-	norm_rope rope_write merge_states merge_many delta_rule causal_conv ssm top_k indexer_logits \
-	slot_mapping key_slots cp_split cp_gather cp_query_lens
-kernels.vllm@0.36.0 := paged_attention cache_write merge_states
-kernels.sglang@1.0.1 := extend merge_states cp_split cp_query_lens
+# The flags for the kernels that a target's first row lists, or else for the whole target.
+targets = $(shell $(PYTHON) -c 'import tomllib; \
+	row = next(x for x in tomllib.load(open("ci/matrix.toml", "rb"))["row"] if x["target"] == "$1"); \
+	print(*[f"--target $1:{name}" for name in row.get("kernels", ())] or ["--target $1"])')
 # On a busy machine, torch.compile can take more than the default minute.
 flags.torch := --timeout 300
 flags.cuda := --compile-only
@@ -26,7 +24,7 @@ LONG_TESTS := properties/test_targets.py tests/test_docs.py tests/engine/test_sc
 .PHONY: check test test-long test-cuda test-tpu lint audit defects evidence gate $(CPU_ROWS)
 
 check: $(VENV)/.triton
-	$(BIN)/oracle check $(addprefix --target triton:,$(kernels.triton)) --effort quick
+	$(BIN)/oracle check $(call targets,triton) --effort quick
 
 # A third process fills the time that tests spend waiting for workers.
 test: $(VENV)/.dev
@@ -60,8 +58,8 @@ defects: $(VENV)/.dev
 # One worker each, so that `make -j` fills the cores. The gate judges the reports.
 evidence: $(CPU_ROWS)
 $(CPU_ROWS): $(VENV)/.dev
-	-$(BIN)/oracle check $(addprefix --target ,$(or $(addprefix $@:,$(kernels.$@)),$@)) \
-		--effort quick --jobs 1 --known ci/known.toml --out $(EVIDENCE)/$@ $(flags.$@)
+	-$(BIN)/oracle check $(call targets,$@) --effort quick --jobs 1 \
+		--known ci/known.toml --out $(EVIDENCE)/$@ $(flags.$@)
 
 gate: evidence
 	$(BIN)/oracle gate $(EVIDENCE) reports/h100

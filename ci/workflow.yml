@@ -35,7 +35,7 @@ jobs:
         run: "pip install '.[triton]'"
       - name: Check
         run: |
-          oracle check --target triton:paged_attention --target triton:mla_attention --target triton:cache_write --target triton:copy_pages --target triton:qk_norm --target triton:rms_norm --target triton:rope --target triton:norm_rope --target triton:rope_write --target triton:merge_states --target triton:merge_many --target triton:delta_rule --target triton:causal_conv --target triton:ssm --target triton:top_k --target triton:indexer_logits --target triton:slot_mapping --target triton:key_slots --target triton:cp_split --target triton:cp_gather --target triton:cp_query_lens --effort quick --out oracle-reports
+          oracle check --target triton:paged_attention --target triton:mla_attention --target triton:cache_write --target triton:copy_pages --target triton:qk_norm --target triton:rms_norm --target triton:rope --target triton:norm_rope --target triton:rope_write --target triton:merge_states --target triton:merge_many --target triton:chunked_delta_rule --target triton:causal_conv --target triton:chunked_ssm --target triton:top_k --target triton:indexer_logits --target triton:slot_mapping --target triton:key_slots --target triton:cp_split --target triton:cp_gather --target triton:cp_query_lens --target triton:layer_norm --effort quick --out oracle-reports
       - uses: actions/upload-artifact@v7
         if: always()
         with:

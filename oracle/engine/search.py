@@ -272,6 +272,6 @@ def mode_of(worker: Worker) -> Mode | None:
         outcome = worker.run(worker.ask.draw(index, index % 2), min(spec.settings.timeout, 10))
         if outcome.other_mode or outcome.informative or outcome.kind == "hang":
             return outcome.other_mode
-        failed |= outcome.kind == "exception"
+        failed |= outcome.kind == "exception" or outcome.status == "refused"
     # It never comes to a launch, so the kind of kernel that its file holds must tell.
     return "interpreted" if failed and worker.ask.has_interpreted_kernels() else None

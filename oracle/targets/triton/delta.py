@@ -68,6 +68,24 @@ def delta_rule_drafts(
     _launch(q, k, v, raw_beta, raw_decay[..., None], state, *batch, scale, l2norm, out, *raw)
 
 
+def require_batch(
+    q: Tensor, k: Tensor, v: Tensor, beta: Tensor, state: Tensor,
+    seqs: int, query_start: Tensor, has_state: Tensor, out: Tensor,
+) -> None:  # fmt: skip
+    require_shapes(v=(v, (-1, -1, -1)), q=(q, (len(v), -1, -1)))
+    (_, heads, V), (_, k_heads, K) = v.shape, q.shape
+    require_shapes(
+        k=(k, q.shape),
+        beta=(beta, v.shape[:2]),
+        state=(state, (-1, heads, V, K)),
+        query_start=(query_start, (seqs + 1,)),
+        has_state=(has_state, (seqs,)),
+        out=(out, v.shape),
+    )
+    if heads % k_heads:
+        raise UsageError(f"the {k_heads} heads of k do not divide the {heads} of v")
+
+
 def _launch(
     q: Tensor, k: Tensor, v: Tensor, beta: Tensor, decay: Tensor, state: Tensor,
     slots: Tensor, query_start: Tensor, has_state: Tensor, num_accepted: Tensor | None,
@@ -76,19 +94,9 @@ def _launch(
     max_beta: float = 1.0, min_log_decay: float | None = None,
 ) -> None:  # fmt: skip
     """`decay` is [tokens, heads, 1 or K], and `slots` [seqs, 1 or drafts]."""
-    require_shapes(v=(v, (-1, -1, -1)), q=(q, (len(v), -1, -1)))
+    require_batch(q, k, v, beta, state, len(slots), query_start, has_state, out)
     seqs, (_, heads, V), (_, k_heads, K) = len(slots), v.shape, q.shape
-    require_shapes(
-        k=(k, q.shape),
-        beta=(beta, v.shape[:2]),
-        state=(state, (-1, heads, V, K)),
-        query_start=(query_start, (seqs + 1,)),
-        has_state=(has_state, (seqs,)),
-        num_accepted=(num_accepted, (seqs,)),
-        out=(out, v.shape),
-    )
-    if heads % k_heads:
-        raise UsageError(f"the {k_heads} heads of k do not divide the {heads} of v")
+    require_shapes(num_accepted=(num_accepted, (seqs,)))
     lanes = lanes_for(max(K, 128))  # as in models, so that smaller heads need no other compilation
     rows = max(2 * chip_of(v.device).tile_elements // lanes, 1)
     scan[(seqs, heads, triton.cdiv(V, rows))](

@@ -46,21 +46,32 @@ def ssm_drafts(
     _launch(x, dt, a, b, c, dt_bias, skip, gate, out, state, *batch)
 
 
+def require_batch(
+    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, dt_bias: Tensor | None,
+    skip: Tensor | None, gate: Tensor | None, out: Tensor, state: Tensor,
+    seqs: int, query_start: Tensor, has_state: Tensor | None,
+) -> None:  # fmt: skip
+    require_shapes(x=(x, (-1, -1, -1)), b=(b, (len(x), -1, -1)))
+    (tokens, heads, head), (_, groups, size) = x.shape, b.shape
+    require_shapes(
+        dt=(dt, (tokens, heads)), a=(a, (heads,)), c=(c, b.shape), dt_bias=(dt_bias, (heads,)),
+        skip=(skip, (heads,)), gate=(gate, x.shape), out=(out, x.shape),
+        state=(state, (-1, heads, head, size)), query_start=(query_start, (seqs + 1,)),
+        has_state=(has_state, (seqs,)),
+    )  # fmt: skip
+    if heads % groups:
+        raise UsageError(f"the {groups} groups of b do not divide the {heads} heads of x")
+
+
 def _launch(
     x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, dt_bias: Tensor | None,
     skip: Tensor | None, gate: Tensor | None, out: Tensor, state: Tensor, slots: Tensor,
     query_start: Tensor, has_state: Tensor | None, num_accepted: Tensor | None,
 ) -> None:  # fmt: skip
-    require_shapes(x=(x, (-1, -1, -1)), b=(b, (len(x), -1, -1)))
-    (tokens, heads, head), (_, groups, size), seqs = x.shape, b.shape, len(slots)
-    require_shapes(
-        dt=(dt, (tokens, heads)), a=(a, (heads,)), c=(c, b.shape), dt_bias=(dt_bias, (heads,)),
-        skip=(skip, (heads,)), gate=(gate, x.shape), out=(out, x.shape),
-        state=(state, (-1, heads, head, size)), query_start=(query_start, (seqs + 1,)),
-        has_state=(has_state, (seqs,)), num_accepted=(num_accepted, (seqs,)),
-    )  # fmt: skip
-    if heads % groups:
-        raise UsageError(f"the {groups} groups of b do not divide the {heads} heads of x")
+    seqs = len(slots)
+    require_batch(x, dt, a, b, c, dt_bias, skip, gate, out, state, seqs, query_start, has_state)
+    require_shapes(num_accepted=(num_accepted, (seqs,)))
+    (_, heads, head), (_, groups, size) = x.shape, b.shape
     together, lanes, cells = _tile(chip_of(x.device), heads, head, size)
     # What is missing gets a stand-in that is never read, so that one compiled kernel serves all.
     given = [int(each is not None) for each in (dt_bias, skip, gate)]
