@@ -1,7 +1,9 @@
 """Mamba-2's recurrence for a prefill, in chunks of 64 tokens on tensor cores.
 
 Let S be the state before a chunk, g the running sum of its a d, and D[i, j] = exp(g_i - g_j) for
-j <= i. Then y = exp(g) C S^T + (D * C B^T * d) X, and S = exp(g_last) S + X^T (exp(g_last - g) d B).
+j <= i. Then
+
+    y = exp(g) C S^T + (D * C B^T * d) X;    S = exp(g_last) S + X^T (exp(g_last - g) d B)
 """
 
 import triton
