@@ -53,10 +53,7 @@ def _kernel(parts: list[KernelReport]) -> KernelReport:
         planned=due if any(each.planned for each in parts) else 0,
         findings=findings,
         laws=_sums(each.laws for each in parts),
-        configurations={
-            name: sum(each.configurations.get(name, 0) for each in parts)
-            for name in _union(list(each.configurations) for each in parts)
-        },
+        configurations=_sums(each.configurations for each in parts),
         notes=_union(each.notes for each in parts),
         worst_share=max(each.worst_share for each in parts),
         traits=_least(each.traits for each in parts),
@@ -119,7 +116,11 @@ def _union(lists: Iterable[list[T]]) -> list[T]:
 
 
 def _sums(counts: Iterable[dict[str, int]]) -> dict[str, int]:
-    return dict(sum(map(Counter, counts), Counter[str]()))
+    """A count of 0 stays, since it says that something was not checked."""
+    total = Counter[str]()
+    for each in counts:
+        total.update(each)
+    return dict(total)
 
 
 def _least(traits: Iterable[dict[str, bool]]) -> dict[str, bool]:
