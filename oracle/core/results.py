@@ -122,7 +122,7 @@ class Outcome(Record):
     measures: dict[str, float] = field(default_factory=dict)
     needs_restart: bool = False  # the worker can no longer be trusted
     compiled_for: list[str] = field(default_factory=list)
-    sources: dict[str, str] = field(default_factory=dict)  # those that were new to the worker
+    sources: dict[str, str] = field(default_factory=dict)  # that the worker has used so far
     configurations: dict[str, str] = field(default_factory=dict)  # what became of each autotuned
     unproved: bool = False  # the calls were right, but tell nothing of the trial's law
     held: int = 0  # bytes that the worker has gained since the kernel's first call

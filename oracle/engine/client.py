@@ -80,6 +80,7 @@ class Worker:
         self.printed = ""  # in the last trial
         self._errors: list[str] = []  # our own, in extras that a finding can do without
         self._held = 0  # bytes that its process had gained by the last trial
+        self._sources: dict[str, str] = {}  # all that its process has told of
         self._channel: Channel | None = None
         self._dismissed = False
         self._calling = self._called = False
@@ -145,6 +146,7 @@ class Worker:
 
     def close(self) -> None:
         channel, self._channel, self.history, self._held = self._channel, None, [], 0
+        self._sources = {}
         if channel:
             channel.close()
 
@@ -192,6 +194,9 @@ class Worker:
             self._timeout = None
         self.history += [*trial.before, trial.case]
         self._held, self.printed = outcome.held, self._channel.printed() if self._channel else ""
+        if outcome.sources:  # the process tells of a file once, and that outcome may be dropped
+            self._sources = self._sources | outcome.sources
+        outcome = replace(outcome, sources=self._sources)
         if outcome.needs_restart:
             self.reset()
         return outcome

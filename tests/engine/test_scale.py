@@ -16,6 +16,7 @@ import pytest
 
 import oracle
 from oracle.core import digests
+from oracle.core.results import MATCHES, STREAM_ORDER, KernelReport
 from oracle.engine import run
 from oracle.engine.finder import KernelFinder
 from oracle.engine.fork_server import ForkServer
@@ -54,6 +55,14 @@ def test_shards_add_up_to_the_whole(search, name):
     assert [each.shard for each in shards] == ["1/3", "2/3", "3/3"]
     assert all(0 < each.kernels[0].cases < whole.kernels[0].cases for each in shards)
     assert essence(merged(shards)) == essence(whole)
+
+
+def test_what_no_shard_judged_stays_in_the_merged_report():
+    counts = {"laws": {MATCHES: 9, STREAM_ORDER: 0}, "configurations": {"a": 9, "b": 0}}
+    kernel = KernelReport("mine.py", "mine", cases=9, **counts)
+    (whole,) = merged([replace(run.new_report(Settings()), kernels=[kernel])] * 2).kernels
+    assert whole.laws == {MATCHES: 18, STREAM_ORDER: 0}
+    assert whole.configurations == {"a": 18, "b": 0}
 
 
 def test_a_shard_without_cases_is_no_pass(search):
@@ -192,6 +201,19 @@ def test_a_report_goes_stale_with_any_file_of_the_kernel(search, tmp_path, edite
     (tmp_path / edited).write_text(files[edited] + "# changed\n")
     assert edited in stale(report, report.kernels[0], tmp_path)
     assert "checks" in stale(replace(report, checks="0"), report.kernels[0], tmp_path)
+
+
+def test_a_file_that_a_refused_call_imported_is_a_source(search, tmp_path):
+    (tmp_path / "lazy.py").write_text("calls = []\n")
+    (tmp_path / "mine.py").write_text(
+        "import oracle\nfrom tests.engine.scaled_kernels import norm_kernel, right\n"
+        "@norm_kernel\ndef mine(q, k, q_weight, k_weight):\n"
+        "    import lazy\n    lazy.calls.append(1)\n"
+        "    if len(lazy.calls) == 1:\n        raise oracle.Unsupported\n"
+        "    return right(q, k, q_weight, k_weight)\n"
+    )
+    sources = search(tmp_path / "mine.py", shard="1/50").kernels[0].sources
+    assert "lazy.py" in {Path(name).name for name in digests.files(sources)}
 
 
 def test_a_compilers_temporary_files_are_no_sources(search, tmp_path):
