@@ -10,7 +10,7 @@ from oracle.core.results import MATCHES, Trial
 from oracle.engine.client import Worker
 from oracle.engine.foresight import Rehearsals
 from oracle.engine.messages import Outline
-from oracle.engine.search import Attempt, Attempts, Search
+from oracle.engine.search import Attempt, Attempts, Search, extra_attempt
 from oracle.engine.shrink import HANG_TIMEOUT
 from oracle.engine.steering import Steering
 from oracle.engine.worker_pool import Block, WorkerPool
@@ -38,7 +38,7 @@ class Check(Search):
                     self.listener.advanced(self.report)
             if not self.report.unexpected:
                 yield from steering.attempts(pool, self.triage.avoid())
-            self._measure_waivers(pool)
+            yield from self._measure_waivers(pool)
 
     def shortfall(self) -> str | None:
         return super().shortfall() or self.configurations.conclude()
@@ -98,17 +98,23 @@ class Check(Search):
 
         return attempts
 
-    def _measure_waivers(self, pool: WorkerPool) -> None:
-        """What a kernel waives is still measured: it is a trait, and never a finding."""
+    def _measure_waivers(self, pool: WorkerPool) -> Attempts:
+        """What a kernel waives is still measured: it is a trait, and never a finding.
+
+        Alignment is measured for every kernel, and is a finding only for one that promises it.
+        """
         report, spec = self.report, self.worker.spec
-        if report.cases and self.settings.leads and not (spec.compiled_only or report.unexpected):
-            avoid = [name for each in report.findings for name in each.needs[:1]]
-            waivers = dict.fromkeys([*report.waived, "aligned_rows"])  # which is waived by default
-            blocks = (functools.partial(_tolerance, waiver, avoid) for waiver in waivers)
-            tolerates = dict(pool.in_order(blocks, _BLOCKS_AHEAD))
-            report.tolerates = {x: y for x, y in tolerates.items() if x in report.waived}
-            if "aligned_rows" in tolerates:
-                report.traits["alignment_safe"] = tolerates["aligned_rows"]
+        if not (report.cases and self.settings.leads) or spec.compiled_only or report.unexpected:
+            return
+        avoid = [name for each in report.findings for name in each.needs[:1]]
+        waivers = dict.fromkeys([*report.waived, "aligned_rows"])
+        blocks = (functools.partial(_tolerance, waiver, avoid) for waiver in waivers)
+        tolerates = dict(pool.in_order(blocks, _BLOCKS_AHEAD))
+        report.tolerates = {x: y for x, y in tolerates.items() if x in report.waived}
+        if "aligned_rows" in tolerates:
+            report.traits["alignment_safe"] = tolerates["aligned_rows"]
+            if not tolerates["aligned_rows"]:
+                yield from pool.in_order(iter([functools.partial(_broken_promise, avoid)]), 1)
 
 
 def planned_attempt(
@@ -137,8 +143,15 @@ def _after(index: int, share: list[range]) -> list[range]:
 
 
 def _again(trial: Trial, worker: Worker) -> Iterator[Attempt]:
-    history = worker.history[:]
-    yield Attempt(trial, worker.run(trial), history, extra=True)
+    yield extra_attempt(worker, trial)
+
+
+def _broken_promise(avoid: list[str], worker: Worker) -> Iterator[Attempt]:
+    """The first unaligned case that fails. Without `alignment_safe`, all of them are refused."""
+    for case, _ in worker.ask.exposing("aligned_rows", avoid):
+        if (attempt := extra_attempt(worker, Trial(MATCHES, case))).outcome.status == "failed":
+            yield attempt
+            return
 
 
 def _tolerance(waiver: str, avoid: list[str], worker: Worker) -> Iterator[tuple[str, bool]]:

@@ -123,7 +123,7 @@ class Search(ABC):
             # A law that is never drawn has no pytest test, so the first law's test takes its cases.
             owner = trial.law if trial.law in outline.laws else outline.laws[0]
             if law in (None, owner) and self._is_valid(trial):
-                yield self.attempt(trial)._replace(extra=True)
+                yield extra_attempt(self.worker, trial)
 
     def attempt(self, trial: Trial, index: int = 0) -> Attempt:
         history = self.worker.history[:]
@@ -261,6 +261,12 @@ class Search(ABC):
 
     def _short_of_a_pass(self, reason: str) -> Ending:
         return "incomplete" if told_anything(self.report) else "not_run", reason
+
+
+def extra_attempt(worker: Worker, trial: Trial, index: int = 0) -> Attempt:
+    """Run a trial that is no part of the plan."""
+    history = worker.history[:]
+    return Attempt(trial, worker.run(trial), history, index, extra=True)
 
 
 def mode_of(worker: Worker) -> Mode | None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from oracle.core.aim import FIRST_VARIATION
 from oracle.core.results import MATCHES, KernelReport, Trial
 from oracle.engine.client import Worker
-from oracle.engine.search import Attempt
+from oracle.engine.search import Attempt, extra_attempt
 from oracle.engine.worker_pool import WorkerPool
 
 if TYPE_CHECKING:
@@ -47,8 +47,10 @@ class Steering:
         chosen: dict[int, str] = {}  # by the index of the case to vary
         while rare and (room := round(cases / _CASES_PER_PATH) - len(chosen)) > 0:
             blocks = [functools.partial(self._again, path) for path in rare[:room]]
-            for path in pool.in_order(iter(blocks), room):
-                chosen.setdefault(self._first[path].at, path)
+            for path, calls in pool.in_order(iter(blocks), room):
+                yield from (each for each in calls if each.outcome.status == "failed")
+                if not calls or calls[-1].outcome.path.get(path):
+                    chosen.setdefault(self._first[path].at, path)
             rare = [path for path in rare[room:] if self._first[path].at not in chosen]
         self.report.rare_paths = list(chosen.values())
         variations = [functools.partial(_variations, index, avoid) for index in chosen]
@@ -56,24 +58,26 @@ class Steering:
             self.note(attempt)
             yield attempt
 
-    def _again(self, path: str, worker: Worker) -> Iterator[str]:
-        """A miss in a cache of the kernel's depends on the worker, and is gone in a second call."""
-        case = self._first[path].trial.case
-        if worker.call(_worth, self._first[path].at) and (
-            _is_variant(path) or worker.run(Trial(MATCHES, case, [case])).path.get(path)
-        ):
-            yield path
+    def _again(self, path: str, worker: Worker) -> Iterator[tuple[str, list[Attempt]]]:
+        """The path, if it is worth more cases. For a branch, also two more calls of its case.
+
+        A branch that the second does not take was only a miss in a cache of the kernel's.
+        """
+        first, calls = self._first[path], range(0 if _is_variant(path) else 2)
+        if worker.call(_worth, first.at):
+            trial = Trial(MATCHES, first.trial.case)
+            yield path, [extra_attempt(worker, trial, first.at) for _ in calls]
 
 
 def _is_variant(path: str) -> bool:
+    """Whether it names the constexpr values of a launch. A branch is named as "file:line"."""
     return not path.rpartition(":")[2].isdigit()
 
 
 def _variations(index: int, avoid: Sequence[str], worker: Worker) -> Iterator[Attempt]:
     for turn in range(worker.call(_worth, index)):
         trial = replace(worker.ask.draw(index, FIRST_VARIATION + turn, None, avoid), law=MATCHES)
-        history = worker.history[:]
-        yield Attempt(trial, worker.run(trial), history, index, extra=True)
+        yield extra_attempt(worker, trial, index)
 
 
 def _worth(service: Service, index: int) -> int:

@@ -108,3 +108,15 @@ def floors_its_products(q, k_cache, v_cache, block_table, seq_lens, scale):
     """A small scale makes q.k large, but the fault does not need one."""
     out, lse = paged(q, k_cache, v_cache, block_table, seq_lens, scale=scale)
     return (out * (lse / scale > -5e4)[..., None]).to(q.dtype)
+
+
+def needs_aligned_rows(*promises):
+    def normalise(x, weight, eps):
+        return norm(x, weight, eps) + (3 if x.data_ptr() % 16 else 0)
+
+    declared = oracle.kernel("rms_norm", device="cpu", dtypes=["bfloat16"], promises=promises)
+    return declared(normalise)
+
+
+ALIGNED_ONLY = needs_aligned_rows()
+PROMISES_ANY_ALIGNMENT = needs_aligned_rows("alignment_safe")

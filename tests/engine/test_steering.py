@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+from oracle.core.results import MATCHES
 from oracle.report.text import verdict_text
 from oracle.runtimes import paths
 
@@ -20,6 +21,20 @@ def test_a_rare_branch_gets_more_cases_whatever_the_workers_and_an_untaken_one_i
     assert one.verdict == "pass" and one.constants == [2000, 333]
     assert one.rare_paths == two.rare_paths == [line_of(KERNELS, "rare")]
     assert f"Branches not seen taken: {line_of(KERNELS, 'never')}\n" in verdict_text(one) + "\n"
+
+
+def test_a_failure_that_steering_meets_on_its_way_is_a_finding(search, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import oracle, torch\nfrom tests.engine.steered_kernels import SMALL, doubled\n"
+        "earlier = []\n"
+        "@oracle.kernel(doubled, **SMALL)\ndef mine(x):\n"
+        "    if len(x) == 333:\n"
+        "        earlier.append(x.clone())\n"
+        "        return 2 * x + any(torch.equal(x, each) for each in earlier[:-1])\n"
+        "    return 2 * x\n"
+    )
+    (kernel,) = search(tmp_path / "mine.py", law=MATCHES, fail_fast=True, jobs=1).kernels
+    assert [each.cause for each in kernel.findings] == ["previous-call"]
 
 
 def test_a_debugger_keeps_its_tracer():

@@ -102,6 +102,16 @@ def test_under_half_of_the_plan_is_incomplete(check):
     assert "not that length" in kernel.reason
 
 
+@pytest.mark.parametrize(
+    ("name", "verdict", "causes"),
+    [("ALIGNED_ONLY", "pass", []), ("PROMISES_ANY_ALIGNMENT", "fail", ["unaligned-x"])],
+)
+def test_unaligned_rows_that_the_plan_missed_fail_only_a_promise(check, name, verdict, causes):
+    kernel = check(name, shard="1/50")
+    assert (kernel.verdict, [each.cause for each in kernel.findings]) == (verdict, causes)
+    assert kernel.traits["alignment_safe"] is False
+
+
 def test_leaking_until_a_small_case_fails_is_a_finding(check, tmp_path):
     (finding,) = check("leaks").findings
     assert finding.cause == "leaks-memory"
