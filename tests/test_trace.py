@@ -1,6 +1,7 @@
 """FlashInfer Trace files as targets."""
 
 import json
+import sys
 
 import pytest
 
@@ -11,7 +12,7 @@ from oracle.declare import UsageError, declaration
 from oracle.engine.targets import resolve
 from oracle.engine.worker.plan import Plan
 from oracle.runtimes.faults import Fault
-from oracle.trace import files, programs, target
+from oracle.trace import files, programs, target, wheel
 
 NORM = """import torch
 def run(x, weight):
@@ -90,6 +91,11 @@ SAMPLER = definition(
         TOP_K,
     ),
 )
+SCALAR_FIRST = definition(
+    *("best", {"rows": 0, "width": 8}),
+    *({"top_k": "int32", "x": "float32 rows width"}, {"y": "float32 rows"}),
+    "def run(top_k, x):\n    return x.topk(top_k).values[:, -1]",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -135,6 +141,7 @@ def op_of(path):
         (decode(DECODE.replace("[:, 0]", "[-5000:, 0]")), "decode"),
         (SEQUENCE_SUMS, "sums"),
         (SAMPLER, "sampler"),
+        (SCALAR_FIRST, "best"),
     ],
 )
 def test_a_definition_is_our_op_only_if_the_references_agree(tmp_path, solved, op):
@@ -158,6 +165,57 @@ def test_a_faulty_solution_fails(tmp_path, solved, right, wrong):
         try_out(write(tmp_path, solved, solved["reference"].replace(right, wrong)), 60)
 
 
+def test_a_norm_with_a_residual_may_work_in_place(tmp_path):
+    """As FlashInfer's `fused_add_rmsnorm` does."""
+    added = NORM.replace("x, weight", "x, residual, weight").replace(
+        "x.float()", "x.float() + residual"
+    )
+    solved = norm(added, residual="bfloat16 rows width")
+    solved["inputs"]["weight"] = solved["inputs"].pop("weight")
+    source = added.replace("def run", "def f") + (
+        "def run(x, residual, w):\n    y = f(x, residual, w)\n"
+        "    residual += x\n    x.copy_(y)\n    return x\n"
+    )
+    path = write(tmp_path, solved, source)
+    assert op_of(path) == "rms_norm"
+    try_out(path)
+    for wrong in (source.replace("return x", "return y"), source.replace("_(y)", "_(2 * y)")):
+        with pytest.raises(Violation):
+            try_out(write(tmp_path, solved, wrong))
+
+
+@pytest.mark.parametrize("more", [{}, {"alpha": "float32"}])
+def test_a_reference_gets_the_inputs_that_it_takes_as_keywords(tmp_path, more):
+    reference = "def run(x, weight, **rest):\n    return x * rest.get('gain', 1)"
+    solved = norm(reference, gain="float32", **more)
+    try_out(write(tmp_path, solved, "def run(x, w, gain, *_):\n    return x * gain"))
+    with pytest.raises(Violation):
+        try_out(write(tmp_path, solved, "def run(x, w, gain, *_):\n    return x.clone()"))
+
+
+@pytest.mark.parametrize("name", ["reference", "beside"])
+def test_a_solution_imports_its_own_files_before_any_other(tmp_path, monkeypatch, name):
+    (tmp_path / "beside.py").write_text(NORM)
+    monkeypatch.syspath_prepend(tmp_path)
+    path = write(tmp_path, norm(), f"from {name} import run")
+    solution = json.loads(path.read_bytes())
+    solution["sources"].append({"path": f"{name}.py", "content": NORM.replace("* weight", "")})
+    path.write_text(json.dumps(solution))
+    with pytest.raises(Violation):
+        try_out(path)
+    del sys.modules[name]
+
+
+def test_a_written_reference_passes_and_replaces_no_solution(tmp_path):
+    write(tmp_path, norm(NORM.replace("weight", "w")))
+    solved, path = tmp_path / "definitions/a/any.json", tmp_path / "solutions/any.json"
+    wheel.write_reference(solved, tmp_path)
+    try_out(path, 4)
+    path.write_text("edited")
+    wheel.write_reference(solved, tmp_path)
+    assert path.read_text() == "edited"
+
+
 def test_every_planned_case_meets_the_constraints(tmp_path):
     op = registry.bind(declaration(target.load(write(tmp_path, SEQUENCE_SUMS)).mine_v1))
     plan = Plan(op, "quick", 0, interpreted=True)
@@ -179,6 +237,7 @@ def test_outputs_may_be_passed_in(tmp_path):
         (norm(NORM.replace("weight)", "weight, rank)", 1), rank="int32 rows"), "tensor rank"),
         (norm(x="float4_e2m1 rows width"), "dtype float4_e2m1"),
         (norm(x="bfloat16 rows depth"), "axis 'depth'"),
+        (norm() | {"axes": {"rows": {"type": "const", "value": 0}}}, "rows needs a value of 1"),
         (norm("def run(x, weight):\n    return missing(x)"), "NameError"),
         (norm("def run(x, weight):\n    return x * x.itemsize"), "other results"),
         (norm("def run(x, weight):\n    return x.mul_(weight)"), "changes its input x"),
@@ -209,6 +268,11 @@ def test_a_folder_gives_its_solutions_and_hides_no_broken_one(tmp_path):
     assert [each.label for each in resolve(tmp_path / "definitions")] == [
         str(tmp_path / "definitions/a/any.json")
     ]
+
+
+def test_a_solution_without_sources_is_not_passed_over(tmp_path):
+    (path := tmp_path / "mine.json").write_text(json.dumps({"definition": "norm", "spec": {}}))
+    assert files.in_folder(tmp_path) == [path]
 
 
 def test_a_finding_replays_and_its_report_rests_on_both_files(tmp_path, monkeypatch):

@@ -174,7 +174,7 @@ def _op(reference: Reference, drawn: Drawn) -> ops.Definition:
     named(exact, name + "_trace" * (name in registry.ops()), arguments)
     op = ops.Definition(exact, **_keywords(drawn))
     bases = (sampling.Sampler, TraceOp) if samples else (TraceOp,)
-    op.extend(type(op.name, bases, {"ordered": drawn.ordered()}))
+    op.extend(type(op.name, bases, {"ordered": drawn.ordered(), "trace_reference": reference}))
     sizes = op.signature.size_names
     for text in drawn.sizes.conditions:
         op.requires(named(_condition(text, drawn), f"`{text}`", [*sizes, *op.signature.scalars]))
@@ -199,7 +199,7 @@ def _keywords(drawn: Drawn) -> dict[str, object]:
 
     given, results = axes(drawn.tensors.values()), axes(drawn.definition.outputs.values())
     constants = {drawn.axes[x]: [size] for x, size in drawn.sizes.constants.items()}
-    for axis in sorted(results - given - constants.keys()):
-        raise UsageError(f"no input or constraint gives the size of the output's axis {axis}")
+    if free := results - given - constants.keys():
+        raise UsageError(f"no input or constraint gives the size of the output's axis {min(free)}")
     scalars = {drawn.arguments[name]: values for name, values in drawn.scalars.items()}
     return {**{x: size for x, size in constants.items() if x in given | results}, **scalars}

@@ -42,7 +42,7 @@ class Definition:
 
     def shape(self, name: str) -> tuple[str, ...]:
         """The axes of an input. There are none if it is a scalar, or absent."""
-        return self.inputs[name].shape or () if name in self.inputs else ()
+        return (self.inputs[name].shape or ()) if name in self.inputs else ()
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def identifier(text: str) -> str:
 
 def read(path: Path) -> Definition | Solution:
     data = _json(path)
-    if "definition" in data and ("spec" in data or "sources" in data):
+    if _is_solution(data):
         return _solution(data)
     if "axes" in data or "op_type" in data:
         return definition(data)
@@ -71,6 +71,10 @@ def read(path: Path) -> Definition | Solution:
         f"{path.name} is neither a FlashInfer Trace solution, which has `definition`, `spec` and"
         " `sources`, nor a definition, which has `axes`, `inputs`, `outputs` and `reference`"
     )
+
+
+def _is_solution(data: Json) -> bool:
+    return "definition" in data and ("spec" in data or "sources" in data)
 
 
 def _json(path: Path) -> Json:
@@ -112,7 +116,11 @@ def _axis(name: str, axis: object) -> int | None:
     kind = _field(axis, "type", str, f"the axis {name}")
     if kind not in ("const", "var") or not name.isidentifier() or keyword.iskeyword(name):
         raise UsageError(f"the axis {name!r} needs a plain name, and the type const or var")
-    return _field(axis, "value", int, f"the constant axis {name}") if kind == "const" else None
+    if kind == "var":
+        return None
+    if (size := _field(axis, "value", int, f"the constant axis {name}")) < 1:
+        raise UsageError(f"the constant axis {name} needs a value of 1 or more")
+    return size
 
 
 def _argument(name: str, given: object, axes: Json) -> Argument:
@@ -191,7 +199,7 @@ def in_folder(folder: Path) -> list[Path]:
         data, above = _peek(path), path.resolve().parents
         # A file in a data set's `solutions` that cannot be read must not pass unnoticed.
         listed = any(x.name == "solutions" and x.with_name("definitions").is_dir() for x in above)
-        if {"definition", "sources"} <= data.keys() or listed:
+        if _is_solution(data) or listed:
             solutions.append(path)
         elif {"axes", "inputs", "outputs"} <= data.keys():
             definitions.append(path)

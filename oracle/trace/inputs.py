@@ -41,7 +41,8 @@ def scalar_values(name: str, definition: Definition) -> list[Value]:
         return [False, True]
     found = next((x for pattern, x in _SCALARS.items() if re.fullmatch(pattern, name)), [])
     if name in ("top_k", "topk"):
-        width = definition.axes.get(definition.shape(next(iter(definition.inputs)))[-1]) or 1
+        last_axes = (shape[-1] for shape in map(definition.shape, definition.inputs) if shape)
+        width = definition.axes.get(next(last_axes, "")) or 1
         return list(dict.fromkeys(min(k, width) for k in found if isinstance(k, int)))
     return found
 
@@ -76,9 +77,11 @@ def _probabilities(x: Tensor, _: Values, random: Stream) -> Tensor:
 
 def _between(low: float, high: float, top: float = 0) -> Maker:
     """`top` is the share of values that are `high` itself."""
-    return lambda x, _, random: (low + random.uniform(*x.shape) * (high - low) / (1 - top)).clamp(
-        max=high
-    )
+
+    def make(x: Tensor, _: Values, random: Stream) -> Tensor:
+        return (low + random.uniform(*x.shape) * (high - low) / (1 - top)).clamp(max=high)
+
+    return make
 
 
 _FLOATS: dict[str, Maker] = {
@@ -95,28 +98,24 @@ def _integers(name: str, definition: Definition) -> Maker:
         shapes = (definition.shape(x) for x in definition.inputs if re.search(pattern, x))
         return next((shape[place] for shape in shapes if len(shape) > 1), None)
 
-    pages, page_size = axis_of("cache$", 0), "page_size" if "page_size" in definition.axes else None
+    pages = axis_of("cache$", 0)
+    page_size = "page_size" if "page_size" in definition.axes else None
     vocabulary = next((axis for axis in definition.axes if "vocab" in axis), None)
     table = axis_of("^(page|block)_tables?$", 1)
     writes = any(output.param in definition.inputs for output in definition.outputs.values())
     writes |= not definition.inputs.keys().isdisjoint(definition.outputs)
-    paged = pages and page_size and not writes  # where two tokens have one slot, writes would race
-    if re.fullmatch("kv_indices|page_indices|(page|block)_tables?", name) and pages and paged:
-        return _below(pages)
+    if re.fullmatch("kv_indices|page_indices|(page|block)_tables?", name) and pages and page_size:
+        # Pages are drawn with repeats, and two writes to one slot would race.
+        return _unknown(name) if writes else _below(pages)
     if name.endswith("last_page_len") and page_size:
         return _up_to(page_size)
-    if (
-        re.fullmatch("(seq|kv)_lens", name)
-        and table
-        and page_size
-        and "qo_indptr" not in definition.inputs
-    ):
-        return _up_to(table, page_size) if len(definition.shape("q")) == 3 else _unknown(name)
-    if re.fullmatch("pos(ition)?_ids|positions", name) and (rows := axis_of("cos|sin|freqs", 0)):
+    decodes = "qo_indptr" not in definition.inputs and len(definition.shape("q")) == 3
+    if re.fullmatch("(seq|kv)_lens", name) and table and page_size and decodes:
+        return _up_to(table, page_size)
+    positions = re.fullmatch("pos(ition)?_ids|positions", name)
+    if positions and (rows := axis_of("cos|sin|freqs", 0)):
         return _below(rows)
-    if re.fullmatch("pos(ition)?_ids|positions", name) or (
-        name == "offsets" and "indptr" in definition.inputs
-    ):
+    if positions or (name == "offsets" and "indptr" in definition.inputs):
         return lambda x, *_: x
     if re.fullmatch("(token|input)_ids", name) and vocabulary:
         return _below(vocabulary)

@@ -107,8 +107,11 @@ def _norms(definition: Definition, inputs: list[str], numbers: list[float]) -> I
             values |= dict.fromkeys(eps or ["eps"], given.get("eps", fixed))
             if not adds:
                 return _call(program, definition, values, given["out"])
-            total = given["x"] + given["residual"]
+            before, total = given["x"].clone(), given["x"] + given["residual"]
             results = _call(program, definition, values, given["out"], given["residual"].clone())
+            if results and results[0] is given["x"]:  # in place, as FlashInfer's own function works
+                results[0] = given["x"].clone()
+                given["x"].copy_(before)
             return results if owed or len(results) > 1 else [*results, total]
 
         return body
@@ -220,15 +223,12 @@ def _delta_rules(definition: Definition, inputs: list[str]) -> Iterator[Mapped]:
         def body(program: Program, given: Values) -> object:
             values = {name: given[_DELTA[name]] for name in inputs}
             values |= {name: values[name][:, None] for name in rows}
-            pool, slots = (
-                given["state"].mT if transposed else given["state"],
-                given["state_slots"].long(),
-            )
+            pool = given["state"].mT if transposed else given["state"]
+            slots = given["state_slots"].long()
             values["state"] = pool[slots].contiguous()
             out = given["out"][:, None] if decodes else given["out"]
-            out, state = _call(
-                program, definition, values, out, torch.full_like(values["state"], math.nan)
-            )
+            unwritten = torch.full_like(values["state"], math.nan)
+            out, state = _call(program, definition, values, out, unwritten)
             pool[slots] = state
             return out.squeeze(1) if decodes else out
 

@@ -10,6 +10,7 @@ import inspect
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -27,7 +28,7 @@ from oracle.trace.files import NOT_RUN, Definition, Solution
 Values = Mapping[str, Any]
 # It takes the inputs and buffers for the outputs, by name, and gives the results in order.
 Program = Callable[[Values, Mapping[str, Tensor]], Sequence[Any]]
-_REQUIRED = inspect.Parameter.empty
+_REQUIRED = Parameter.empty
 
 
 def digest(*parts: object) -> str:
@@ -38,15 +39,20 @@ def folder() -> Path:
     return releases.cache_folder() / "trace"
 
 
-def _imported(sources: Mapping[str, str], entry: str) -> ModuleType:
-    """The sources become a package in the cache, where Triton and tracebacks can read them."""
+def _unpacked(sources: Mapping[str, str]) -> Path:
+    """The sources as a package in the cache, where Triton and tracebacks can read them."""
     home = folder() / f"trace_{digest(sources)}"
     try:
         if not home.is_dir():
             _write(sources, home)
     except (OSError, UnicodeError) as error:
         raise UsageError(f"its sources cannot be written to {home.parent}: {error}") from None
-    sys.path += [str(each) for each in (home.parent, (home / entry).parent, home)]
+    return home
+
+
+def _imported(home: Path, entry: str) -> ModuleType:
+    if str(home.parent) not in sys.path:
+        sys.path.append(str(home.parent))
     importlib.invalidate_caches()
     return importlib.import_module(".".join([home.name, *Path(entry).with_suffix("").parts]))
 
@@ -71,27 +77,24 @@ class Reference:
         tree = ast.parse(source, f"the reference of {definition.name}")
         names = [node.name for node in tree.body if isinstance(node, ast.FunctionDef)]
         require(names, "its reference defines no function")
-        module = _imported({"reference.py": source}, "reference.py")
-        self._run = getattr(module, "run" if "run" in names else names[-1])
-        taken = inspect.signature(self._run).parameters
-        known = any(name in definition.inputs for name in taken)
-        by_place = len(taken) == len(definition.inputs) and set(taken) - set(definition.inputs)
-        self._inputs = list(definition.inputs) if by_place or not known else list(taken)
-        self._parameters = dict(zip(self._inputs, taken.values(), strict=False))
+        module = _imported(_unpacked({"reference.py": source}), "reference.py")
+        self.name = "run" if "run" in names else names[-1]
+        self._run = getattr(module, self.name)
+        self.parameters = _parameters(self._run, definition)
         self._returned: list[torch.dtype] = []
         constants = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
         self.numbers = {each for each in constants if isinstance(each, int | float)}
 
     def takes(self, name: str) -> bool:
-        return name in self._parameters
+        return name in self.parameters
 
     def needs(self, name: str) -> bool:
-        return self.takes(name) and self._parameters[name].default is _REQUIRED
+        return self.takes(name) and self.parameters[name].default is _REQUIRED
 
     def default(self, name: str) -> object:
         """What stands for an optional input that is not drawn."""
         if self.takes(name) and not self.needs(name):
-            return self._parameters[name].default
+            return self.parameters[name].default
         return True if name == "return_lse" else None
 
     def __call__(self, values: Values, _: object = None) -> list[Any]:
@@ -99,10 +102,8 @@ class Reference:
         return self._on(_copies(values))
 
     def _on(self, given: Values) -> list[Any]:
-        named = [x for x in self._parameters if x in self.definition.inputs]
-        returned = self._run(
-            **{self._parameters[x].name: given.get(x, self.default(x)) for x in named}
-        )
+        keywords = {y.name: given.get(x, self.default(x)) for x, y in self.parameters.items()}
+        returned = self._run(**keywords)
         if returned is None:
             return [given.get(name) for name in self.definition.outputs]
         return _listed(returned, self.definition)
@@ -110,7 +111,7 @@ class Reference:
     def as_solution(self, values: Values, _: object) -> list[Any]:
         """With results in the dtypes that the definition states."""
         pairs = zip(self._on(given := _copies(values)), self._stated, strict=False)
-        for name in given.keys() - self.definition.outputs.keys():
+        for name in sorted(given.keys() - self.definition.outputs.keys()):
             if isinstance(given[name], Tensor):
                 same = torch.equal(bits(given[name]), bits(values[name]))
                 require(same, f"it changes its input {name}, and no output has that name")
@@ -132,6 +133,19 @@ class Reference:
         return [getattr(torch, each.dtype) for each in self.definition.outputs.values()]
 
 
+def _parameters(run: Callable[..., object], definition: Definition) -> dict[str, Parameter]:
+    """The one that takes each input: by name or, if the reference has other names, by place."""
+    inputs, every = definition.inputs, inspect.signature(run).parameters.values()
+    taken = {x.name: x for x in every if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)}
+    if any(x.kind is x.VAR_KEYWORD for x in every) and taken.keys() <= inputs.keys():
+        required = [name for name, each in inputs.items() if not each.optional]
+        return {name: Parameter(name, Parameter.KEYWORD_ONLY) for name in required} | taken
+    renamed = len(taken) == len(inputs) and taken.keys() != inputs.keys()
+    if renamed or taken.keys().isdisjoint(inputs):
+        return dict(zip(inputs, taken.values(), strict=False))
+    return {name: each for name, each in taken.items() if name in inputs}
+
+
 def _copies(values: Values) -> Values:
     return {x: y.clone() if isinstance(y, Tensor) else y for x, y in values.items()}
 
@@ -146,7 +160,10 @@ def of_solution(solution: Solution, reference: Reference) -> Program:
     """It is called by position: every input and, in destination-passing style, every output."""
     definition, entry = reference.definition, f"{solution.entry_file}::{solution.entry_function}"
     require(solution.entry_file.endswith(".py"), f"its entry point {entry} is not in a .py file")
-    module = _imported(solution.sources, solution.entry_file)
+    home = _unpacked(solution.sources)
+    # Its own files come before any others of the same name, as they do for a script.
+    sys.path[:0] = [str((home / solution.entry_file).parent), str(home)]
+    module = _imported(home, solution.entry_file)
     function: Any = getattr(module, solution.entry_function, None)
     require(callable(function), f"its entry point {entry} is not a function")
     names, takes_outputs = _convention(function, solution, definition)
@@ -240,8 +257,7 @@ def _matched(signature: inspect.Signature, definition: Definition, values: Value
 
 def named(function: Callable[..., object], name: str, parameters: Sequence[str]) -> Any:
     """A function of keywords, made to list them as its parameters."""
-    kind = inspect.Parameter.KEYWORD_ONLY
-    listed = [inspect.Parameter(each, kind) for each in dict.fromkeys(parameters)]
+    listed = [Parameter(each, Parameter.KEYWORD_ONLY) for each in dict.fromkeys(parameters)]
     vars(function)["__signature__"] = inspect.Signature(listed)
     function.__name__ = function.__qualname__ = name
     return function

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -99,7 +99,6 @@ def predicate(reference: Reference, arguments: Sequence[str]) -> Callable[..., T
             found.append(0 <= token < len(scores) and float(scores[token]) >= least - _tie(least))
         return torch.tensor(found)
 
-    vars(can_be_drawn)["reference"] = reference
     return named(can_be_drawn, "can_be_drawn", ["got", *arguments])
 
 
@@ -109,23 +108,22 @@ def _tie(score: float) -> float:
 
 
 class Sampler(DefinedOp[DefinedCase]):
+    trace_reference: ClassVar[Reference]
+
     def laws(self) -> Sequence[Law]:
         return [Law("tokens come as often as they should", self._frequencies, 3)]
 
     def _frequencies(self, caller: Caller, case: DefinedCase) -> None:
         """Many equal rows, in which four tokens have all the weight."""
-        inputs = self._equal_rows(case)
-        reference = vars(next(iter(self.definition.predicates.values())))["reference"]
+        inputs, reference = self._equal_rows(case), self.trace_reference
         named = self.named(inputs)
         values = {name: named[name] for name in self.signature.parameters}
         chances = distribution(reference, _row(reference, values, 0))
         (tokens,) = caller.call(inputs).values()
         for token in chances.topk(min(len(_SHARES), len(chances))).indices.tolist():
             count, chance = int((tokens == token).sum()), float(chances[token])
-            if (
-                1e-6 < chance < 1 - 1e-6
-                and _DRAWS * _divergence(count / _DRAWS, chance) > _SURPRISE
-            ):
+            uncertain = 1e-6 < chance < 1 - 1e-6
+            if uncertain and _DRAWS * _divergence(count / _DRAWS, chance) > _SURPRISE:
                 facts = (
                     f"In {_DRAWS} equal rows, token {token} has the probability {chance:.2f},"
                     f" and the kernel drew it {count} times."

@@ -30,13 +30,13 @@ def load(path: Path) -> ModuleType:
         raise UsageError(f"its language is {found.language}, and {built}, {files.NOT_RUN}")
     definition = files.definition_of(found, path) if isinstance(found, Solution) else found
     reference, mapped = mapping(definition)
+    assumes = mapped.options["assumes"]
     if isinstance(found, Solution):
         program = programs.of_solution(found, reference)
+        if found.language == "python":
+            assumes = [*assumes, "small_pool"]  # torch code converts a whole pool, as references do
     else:
         program = programs.of_flashinfer(reference.definition)
-    assumes = mapped.options["assumes"]
-    if isinstance(found, Solution) and found.language == "python":
-        assumes = [*assumes, "small_pool"]  # torch code converts a whole pool, as references do
     module = ModuleType(name := files.identifier(found.name))
     setattr(module, name, mapped.kernel(program, assumes=assumes))
     return module
@@ -65,9 +65,8 @@ def _typed(name: str, argument: Argument, needed: bool) -> Argument:
 def _chosen(reference: Reference) -> Mapped:
     """Every worker asks this, so the answer is kept for as long as none of its grounds change."""
     code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    memo = (
-        programs.folder() / f"{programs.digest(reference.definition, code, torch.__version__)}.txt"
-    )
+    grounds = programs.digest(reference.definition, code, torch.__version__)
+    memo = programs.folder() / f"{grounds}.txt"
     candidates = list(ours.candidates(reference))
     with contextlib.suppress(OSError, ValueError):
         index = int(memo.read_text())

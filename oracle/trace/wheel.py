@@ -21,6 +21,7 @@ from oracle.core.case import require
 from oracle.declare import UsageError, choose
 from oracle.runtimes import releases
 from oracle.trace import files, target
+from oracle.trace.programs import Reference
 
 _TEMPLATES = "flashinfer.trace.templates"
 _DECORATED = re.compile(r"^( *)@flashinfer_api\(\s*trace=(\w+)(?s:.*?)^ *def (\w+)", re.MULTILINE)
@@ -56,24 +57,21 @@ def write(folder: Path, version: str | None, names: Collection[str] = ()) -> Ite
 
 
 def write_reference(definition: Path, folder: Path) -> None:
-    """As a solution: one that runs anywhere, and a start for a real one."""
+    """As a solution that runs anywhere. It is a start for a real one, so none is replaced."""
+    if (path := folder / "solutions" / definition.name).exists():
+        return
     data = json.loads(definition.read_bytes())
-    *_, last = (x for x in ast.parse(data["reference"]).body if isinstance(x, ast.FunctionDef))
-    taken = [each.arg for each in (*last.args.args, *last.args.kwonlyargs)]
-    passed = [f"{name}={name}" for name in data["inputs"] if name in taken]
-    if len(taken) == len(data["inputs"]) > len(passed):  # it has other names for them
-        passed = list(data["inputs"])
-    run = (
-        f"\n\ndef run({', '.join(data['inputs'])}):\n    return {last.name}({', '.join(passed)})\n"
-    )
+    reference = Reference(files.definition(data))
+    passed = ", ".join(f"{each.name}={name}" for name, each in reference.parameters.items())
+    entry = f"\n\ndef solve({', '.join(data['inputs'])}):\n    return {reference.name}({passed})\n"
     spec = {"language": "python", "target_hardware": ["cpu"], "destination_passing_style": False}
     solution = {
         **{"name": "reference", "definition": data["name"], "author": "flashinfer"},
-        "spec": spec | {"entry_point": "main.py::run"},
-        "sources": [{"path": "main.py", "content": data["reference"] + run}],
+        "spec": spec | {"entry_point": "main.py::solve"},
+        "sources": [{"path": "main.py", "content": data["reference"] + entry}],
     }
-    (folder / "solutions").mkdir(exist_ok=True)
-    (folder / "solutions" / definition.name).write_text(json.dumps(solution, indent=2) + "\n")
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(solution, indent=2) + "\n")
 
 
 def _templates(release: releases.Release) -> dict[str, tuple[str, Any]]:
