@@ -3,6 +3,7 @@
 import os
 
 import torch
+from jaxtyping import Float
 
 import oracle
 from tests.support import norm, paged
@@ -120,3 +121,13 @@ def needs_aligned_rows(*promises):
 
 ALIGNED_ONLY = needs_aligned_rows()
 PROMISES_ANY_ALIGNMENT = needs_aligned_rows("alignment_safe")
+
+
+@oracle.op
+def gram(x: Float[torch.Tensor, "n m"]) -> Float[torch.Tensor, "n n"]:
+    return x @ x.T
+
+
+@oracle.kernel(gram, device="cpu", dtypes=["float32"])
+def stores_three_rows(x):
+    return (x @ x.T).index_fill(0, torch.arange(len(x))[3:], 0)

@@ -112,6 +112,11 @@ def test_unaligned_rows_that_the_plan_missed_fail_only_a_promise(check, name, ve
     assert kernel.traits["alignment_safe"] is False
 
 
+def test_the_axes_of_a_square_result_are_told_apart(check):
+    (finding,) = check("stores_three_rows").findings
+    assert finding.headline == "out is left at 0 in axis-0 positions from 3 on."
+
+
 def test_leaking_until_a_small_case_fails_is_a_finding(check, tmp_path):
     (finding,) = check("leaks").findings
     assert finding.cause == "leaks-memory"

@@ -48,7 +48,9 @@ def nouns(dims: Sequence[str], rank: int) -> Iterator[str]:
         yield from _BY_RANK.get(rank) or (f"axis-{axis} position" for axis in range(rank))
         return
     for axis, dim in enumerate(dims):
-        if dim in _NOUNS:
+        if dims.count(dim) > 1:  # as in a square matrix, whose axes must be told apart
+            yield f"axis-{axis} position"
+        elif dim in _NOUNS:
             yield dim
         elif len(dim) > 3 and dim.endswith("s") and not dim.endswith(("ss", "es", "is")):
             yield dim[:-1]
