@@ -55,7 +55,7 @@ def test_each_dtype_and_group_meets_every_band_of_lengths(pace, seed):
 def test_a_long_constant_is_not_packed_beyond_what_an_interpreter_can_afford():
     plan = plan_of("attention_split_512", "interpreted")
     plan.marks = [448]
-    packed = [plan.case(index) for index, target in plan._targets.items() if target.beside]
+    packed = [plan.case(index) for index, wish in plan._wishes.items() if wish.beside]
     assert max(case.max_query_len * case.q_heads for case in packed) <= 71 * 64
     assert any(449 in case.seq_lens and case.num_seqs > 8 for case in packed)
 
@@ -81,7 +81,7 @@ def test_compiled_configurations_are_those_that_the_kernel_supports():
 )
 def test_a_constant_gets_cases_below_at_and_above_it(name, count, wanted):
     plan = plan_of(name, seed=3)
-    indices = [index for index, target in plan._targets.items() if target.cell is None]
+    indices = [index for index, wish in plan._wishes.items() if wish.cell is None]
     assert {wanted - 1, wanted, wanted + 1} <= {count(plan.case(x)) for x in indices if x < 600}
 
 

@@ -19,7 +19,7 @@ _MOST_MARKS = 12
 
 
 @dataclass(frozen=True)
-class Target:
+class Wish:
     """A case's extreme `axis` should have this `count`. `cell` numbers its dtype and group."""
 
     axis: str
@@ -68,7 +68,7 @@ def marks(constants: Sequence[int], most: int) -> list[int]:
 
 def bands(
     rng: Random, axes: Sequence[str], cell: int, near: Sequence[int], packs: int
-) -> Iterator[Target]:
+) -> Iterator[Wish]:
     """One cell's cases. The axes take turns, and the counts of each spread evenly over two tiles.
 
     Every other count is beside one of `near`, while there are any. The first `packs` cases of
@@ -84,7 +84,7 @@ def bands(
             count = math.ceil(2 * TILE * spread(starts[axis], turn))
             if turn % 2 == 0 and turn // 2 < len(close):
                 count = close[turn // 2]
-            yield Target(axis, max(count, 1), cell, beside)
+            yield Wish(axis, max(count, 1), cell, beside)
 
 
 def _comb(phase: int) -> list[int]:
@@ -95,15 +95,15 @@ def _comb(phase: int) -> list[int]:
 
 def thresholds(
     axes: Sequence[str], choices: Mapping[str, int], near: Sequence[int]
-) -> Iterator[Target]:
+) -> Iterator[Wish]:
     """Just above, at and just below each mark; then past twice it; then as a scaled threshold.
 
     Each size of one of the open `choices` may need a compilation, so only a few marks go there.
     """
     for side, mark in itertools.product((1, 0, -1), near):
         chosen = [x for x, most in choices.items() if mark < most and mark in near[:3]]
-        yield from (Target(axis, mark, side=side) for axis in (*chosen, *axes))
+        yield from (Wish(axis, mark, side=side) for axis in (*chosen, *axes))
     for mark, axis in itertools.product(near, axes):
-        yield Target(axis, 2 * mark, side=1)
+        yield Wish(axis, 2 * mark, side=1)
     for side, mark, axis in itertools.product((1, 0), near, axes):
-        yield Target(axis, mark, scaled=True, side=side)
+        yield Wish(axis, mark, scaled=True, side=side)

@@ -30,6 +30,8 @@ _LONG = 512  # a count past this needs a light configuration
 
 
 class Choosing(Schedule):
+    """A schedule with its configurations. `Plan` adds the cases."""
+
     @functools.cached_property
     def compiled_whole(self) -> set[int]:
         """The few indices at which interpreted Triton kernels go through the whole compiler.
@@ -64,12 +66,12 @@ class Choosing(Schedule):
         twinned = index >= BOUNDARY_CASES and self.law(index) == OTHER_DTYPE
         if self.pace == "accelerator":
             configs = known = self._known(supported)
-            target = self._target(index)
-            if grade >= LARGE or (target and target.cell is None and target.count > _LONG):
+            wish = self._wish(index)
+            if grade >= LARGE or (wish and wish.cell is None and wish.count > _LONG):
                 configs = rng.choices(known, k=rivals)
             elif not twinned:
                 return known[(index // self.block + 7 * attempt) % len(known)]
-        elif supported and (attempt >= AIMED_ATTEMPTS or not self._target(index)):
+        elif supported and (attempt >= AIMED_ATTEMPTS or not self._wish(index)):
             configs = rng.choices(supported, k=8 if twinned else rivals)
         else:
             pins = self._pins(index)
@@ -87,11 +89,11 @@ class Choosing(Schedule):
 
     def _rivals(self, rng: Random, index: int) -> int:
         """Large cases, and interpreted ones, need light configurations."""
-        (grade, extreme), target = self._grade(index), self._target(index)
+        (grade, extreme), wish = self._grade(index), self._wish(index)
         if index < BOUNDARY_CASES:
             return 8
-        if target:
-            return 10 if target.count > _LONG else 4 if target.beside else 2
+        if wish:
+            return 10 if wish.count > _LONG else 4 if wish.beside else 2
         if grade >= LARGE:
             turn = self._large[index][2] if index in self._large else index
             rivals = 100 if grade == GIANT else _RIVALS[turn % len(_RIVALS)]
@@ -103,8 +105,8 @@ class Choosing(Schedule):
         if index in self._large:
             grade, _, turn = self._large[index]
             return self._features[(turn + (grade == GIANT)) % len(self._features)]
-        target = self._target(index)
-        return {} if not target or target.cell is None else self._cells[target.cell]
+        wish = self._wish(index)
+        return {} if not wish or wish.cell is None else self._cells[wish.cell]
 
     @functools.cached_property
     def _features(self) -> list[Axes]:

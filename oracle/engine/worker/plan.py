@@ -14,7 +14,7 @@ from oracle.core.op import SWITCH, Config, Op
 from oracle.core.results import OTHER_LAYOUT
 from oracle.core.sizes import Size
 from oracle.engine.worker import aims
-from oracle.engine.worker.aims import Target
+from oracle.engine.worker.aims import Wish
 from oracle.engine.worker.choosing import AIMED_ATTEMPTS, Choosing
 from oracle.engine.worker.pairwise import pinned_config
 from oracle.engine.worker.schedule import (
@@ -67,8 +67,8 @@ class Plan(Choosing):
             config = self._config(self._rng(index), index, 0)
         else:
             config = self._config(rng, index, attempt)
-        target = self._target(index) if varied or attempt < AIMED_ATTEMPTS else None
-        if target and (aimed := self._aimed(rng, config, target)):
+        wish = self._wish(index) if varied or attempt < AIMED_ATTEMPTS else None
+        if wish and (aimed := self._aimed(rng, config, wish)):
             return aimed
         cases = (self.op.draw(rng, config, self._size(index)) for _ in range(_DRAWS))
         wants_views = index >= BOUNDARY_CASES and self.law(index) == OTHER_LAYOUT
@@ -104,20 +104,20 @@ class Plan(Choosing):
     def _has_views(self) -> bool:
         return any(self.case(index).views for index in range(BOUNDARY_CASES))
 
-    def _aimed(self, rng: Aim, config: Config, target: Target) -> Case | None:
-        """The case with the smallest allowance that reaches the target, if any does."""
-        count = target.count_in(rng, config)
-        if target.axis in config and target.axis not in self.op.extremes:
+    def _aimed(self, rng: Aim, config: Config, wish: Wish) -> Case | None:
+        """The case with the smallest allowance that grants the wish, if any does."""
+        count = wish.count_in(rng, config)
+        if wish.axis in config and wish.axis not in self.op.extremes:
             size = Size(*SIZES[self.pace][SMALL], interpreted=self.pace == "interpreted")
-            return self.op.draw(rng, {**config, target.axis: count}, size)
+            return self.op.draw(rng, {**config, wish.axis: count}, size)
         dearest = MEDIUM if count <= aims.TILE else SMALL
-        if target.cell is None:
-            dearest = LARGE if count > 2 * aims.TILE and not target.scaled else MEDIUM
+        if wish.cell is None:
+            dearest = LARGE if count > 2 * aims.TILE and not wish.scaled else MEDIUM
         for grade in (*range(SMALL, dearest + 1), dearest, dearest) if count > 0 else ():
             tokens, work = SIZES[self.pace][grade]
             tokens = min(tokens, 2**16) if count <= 2**16 else tokens  # or an op would aim past it
-            size = Size(tokens, work, target.axis, self.pace == "interpreted")
-            rng.count, rng.beside = count, target.beside
+            size = Size(tokens, work, wish.axis, self.pace == "interpreted")
+            rng.count, rng.beside = count, wish.beside
             with contextlib.suppress(OutOfReach):
                 return self.op.draw(rng, config, size)
         rng.count, rng.beside = None, ()

@@ -17,7 +17,7 @@ from oracle.core.results import MATCHES, OTHER_DTYPE, OTHER_LAYOUT, REPEATED
 from oracle.core.sizes import Size
 from oracle.engine.settings import EFFORTS, INTERPRETED_SHARE, JAX_SHARE
 from oracle.engine.worker import aims, pairwise, reading
-from oracle.engine.worker.aims import Target
+from oracle.engine.worker.aims import Wish
 from oracle.engine.worker.pairwise import Axes
 from oracle.runtimes.compiled import WHOLE_LAW
 
@@ -89,8 +89,8 @@ class Schedule(ABC):
 
     def variations(self, index: int) -> int:
         """How many cases like the one at an index a rare path is worth."""
-        target = self._target(index)
-        long = target and target.count > SIZES[self.pace][MEDIUM][0]
+        wish = self._wish(index)
+        long = wish and wish.count > SIZES[self.pace][MEDIUM][0]
         return _VARIATIONS[LARGE if long else self._grade(index)[0]]
 
     @functools.cached_property
@@ -154,11 +154,11 @@ class Schedule(ABC):
                 turns[grade, extreme] += 1
         return found
 
-    def _target(self, index: int) -> Target | None:
-        return None if index < self._warm_up or self.compiled_only else self._targets.get(index)
+    def _wish(self, index: int) -> Wish | None:
+        return None if index < self._warm_up or self.compiled_only else self._wishes.get(index)
 
     @functools.cached_property
-    def _targets(self) -> dict[int, Target]:
+    def _wishes(self) -> dict[int, Wish]:
         """Bands take the place of small cases, and thresholds of medium ones."""
         plain = [x for x in range(self._warm_up, self.total) if self.law(x) == MATCHES]
         grades = {index: self._grade(index) for index in plain}
