@@ -1,6 +1,5 @@
 """`oracle bisect`."""
 
-import functools
 import shutil
 import sys
 from pathlib import Path
@@ -81,11 +80,12 @@ def _over_releases(
     every = releases.released(named.place, first, last)
     states: dict[str, State] = {}
 
-    @functools.cache
     def judge(release: str) -> State:
-        tried = try_on(case, named.at(release), settings)
-        say(printable(f"{named.place} {release} {tried}"))
-        return states.setdefault(release, tried.state)
+        if release not in states:
+            tried = try_on(case, named.at(release), settings)
+            say(printable(f"{named.place} {release} {tried}"))
+            states[release] = tried.state
+        return states[release]
 
     found = list(releases.changes(every, named.release, judge))
     judged = [each for each in every if states.get(each, "skipped") != "skipped"]

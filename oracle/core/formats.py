@@ -95,6 +95,11 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_INTEGERS[tensor.itemsize])
 
 
+def fill_bytes(tensor: torch.Tensor, byte: int) -> None:
+    """Set each byte of each element. The gaps of a view stay as they are."""
+    bits(tensor).fill_(int.from_bytes(bytes([byte] * tensor.itemsize), signed=True))
+
+
 def as_float32(x: float) -> float:
     """x as a kernel would receive it, so that passing a scalar adds no error."""
     return struct.unpack("f", struct.pack("f", x))[0]

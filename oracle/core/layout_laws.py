@@ -9,9 +9,8 @@ from collections.abc import Iterator
 
 from oracle.core.caller import Caller
 from oracle.core.case import Case
-from oracle.core.op import C, Config, Law, Op
+from oracle.core.op import C, Config, Law, Op, takes
 from oracle.core.results import OTHER_DTYPE, OTHER_LAYOUT
-from oracle.declare import UsageError
 
 # For a dtype, one of the same width whose range is no narrower.
 _TWINS = {"float16": "bfloat16", "int8": "float8_e4m3fn", "float8_e4m3fn": "float8_e5m2"}
@@ -33,7 +32,7 @@ def another_layout(caller: Caller, case: Case) -> None:
         steps.insert(0, fewer[case.seed % len(fewer)])
     others = {name: _OTHER_VIEW[x] for name, x in case.views.items() if x in _OTHER_VIEW}
     last = case.but(views=others)
-    for each in steps + [last] * (bool(others) and not case.huge and _takes(op, last)):
+    for each in steps + [last] * (bool(others) and not case.huge and takes(op, last)):
         caller.call(op.build(each))
 
 
@@ -43,14 +42,14 @@ def _with_a_view_less(op: Op, case: C) -> list[C]:
         case.but(views={x: y for x, y in case.views.items() if x != name}) for name in case.views
     )
     together = (x.without for x in op.conditions(case) if len(x.without.views) < len(case.views))
-    return [x for x in singly if _takes(op, x)] or [x for x in together if _takes(op, x)]
+    return [x for x in singly if takes(op, x)] or [x for x in together if takes(op, x)]
 
 
 def another_dtype(caller: Caller, case: Case) -> None:
     op = caller.op
     caller.call(op.build(case))
     for axis, dtype in twins(op, op.config(case)).items():
-        if _takes(op, other := op.reconfigure(case, axis, dtype)):
+        if takes(op, other := op.reconfigure(case, axis, dtype)):
             caller.call(op.build(other))
 
 
@@ -60,11 +59,3 @@ def twins(op: Op, config: Config) -> dict[str, str]:
     return {
         axis: _TWINS[dtype] for axis, dtype in dtypes.items() if _TWINS.get(dtype) in axes[axis]
     }
-
-
-def _takes(op: Op, case: Case) -> bool:
-    try:
-        case.validate()
-    except UsageError:
-        return False
-    return not op.refusal(case)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from oracle.core.buffer import FAR, POISON, Buffer, SparseBuffer, SparseScratch, span
-from oracle.core.formats import bits
+from oracle.core.formats import bits, fill_bytes
 from oracle.core.violation import Violation
 
 
@@ -79,7 +79,7 @@ class Memory:
         """A tensor for the kernel to fill."""
         tensor = self.empty(name, shape, dtype, poison=self.poison)
         if isinstance(self.buffers[name], SparseBuffer):
-            _fill(tensor, self.poison)
+            fill_bytes(tensor, self.poison)
         return tensor
 
     def put(self, name: str, values: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ class Memory:
                 self._kept[name] = buffer
                 bits(buffer.tensor).zero_()
         if not zeroed:
-            _fill(buffer.tensor, self.leftover)
+            fill_bytes(buffer.tensor, self.leftover)
         self._scratch[name] = buffer
         self.tensors[name] = buffer.tensor
         return buffer.tensor
@@ -177,10 +177,6 @@ def _suspects(buffers: Mapping[str, Buffer]) -> Mapping[str, Buffer]:
 
 def _is_far(shape: Sequence[int], view: str) -> bool:
     return view in FAR and len(shape) > 1
-
-
-def _fill(tensor: Tensor, byte: int) -> None:
-    bits(tensor).fill_(int.from_bytes(bytes([byte] * tensor.itemsize), signed=True))
 
 
 def _fits(buffer: Buffer, shape: Sequence[int], dtype: torch.dtype) -> bool:

@@ -397,6 +397,15 @@ class Op(Roles[C], ABC, Generic[C, Inputs]):
         return tensor
 
 
+def takes(op: Op, case: Case) -> bool:
+    """Whether the case is valid and within what the kernel declares."""
+    try:
+        case.validate()
+    except UsageError:
+        return False
+    return not op.refusal(case)
+
+
 class _DtypeName(str):
     """A dtype's name that also equals any framework's object for that dtype."""
 

@@ -29,6 +29,10 @@ COMPILES = "compiles"
 NO_SHARE = "no case of the plan falls to this part of the run"
 OTHER_STREAM = "other-stream"
 LEAKS = "leaks-memory"
+RACE, UNINITIALISED = "race", "uninitialised-memory"
+INTERMITTENT, PREVIOUS_CALL, UNREPEATABLE = "intermittent", "previous-call", "unrepeatable"
+# These causes say that a case does not always fail, and not where the fault lies.
+NOT_ALWAYS = (INTERMITTENT, PREVIOUS_CALL, UNREPEATABLE)
 ONE_LAW = "one law"  # the scope of a pytest test's own report; the run's report is in its parent
 # A case file has these keys beside the fields of its case.
 ENVELOPE = (
@@ -123,7 +127,7 @@ class Outcome(Record):
     needs_restart: bool = False  # the worker can no longer be trusted
     compiled_for: list[str] = field(default_factory=list)
     sources: dict[str, str] = field(default_factory=dict)  # that the worker has used so far
-    configurations: dict[str, str] = field(default_factory=dict)  # what became of each autotuned
+    configurations: dict[str, str] = field(default_factory=dict)  # each autotuned one's state
     unproved: bool = False  # the calls were right, but tell nothing of the trial's law
     held: int = 0  # bytes that the worker has gained since the kernel's first call
     path: dict[str, bool] = field(default_factory=dict)  # whether it took each branch that it met
@@ -278,7 +282,7 @@ class KernelReport(Record):
     printed: str = ""  # by the kernel, in a replay
     python: str | None = None  # as `--python` gave it
     siblings: dict[str, str] = field(default_factory=dict)  # the op of each kernel of its target
-    configurations: dict[str, int] = field(default_factory=dict)  # the cases of each autotuned
+    configurations: dict[str, int] = field(default_factory=dict)  # each autotuned one's cases
     notes: list[str] = field(default_factory=list)  # such as what was not looked for
 
     @property

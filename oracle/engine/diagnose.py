@@ -7,7 +7,16 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from oracle.core.results import Finding, Recipe, When, slug
+from oracle.core.results import (
+    PREVIOUS_CALL,
+    RACE,
+    UNINITIALISED,
+    UNREPEATABLE,
+    Finding,
+    Recipe,
+    When,
+    slug,
+)
 from oracle.engine.causes import NARROW, clues_to, own_cause
 from oracle.engine.client import Worker
 from oracle.engine.clues import Clues
@@ -16,16 +25,7 @@ from oracle.engine.messages import Cause, Feature, Stage
 from oracle.engine.needs import by_design, is_telling, refute
 from oracle.engine.shrink import REPEATS, Failure, Shrinker
 from oracle.engine.tuning import blame
-from oracle.engine.unsteady import (
-    PREVIOUS_CALL,
-    RACE,
-    UNINITIALISED,
-    is_steady,
-    race,
-    uninitialised,
-    unsteady_cause,
-    variation,
-)
+from oracle.engine.unsteady import is_steady, race, uninitialised, unsteady_cause, variation
 from oracle.engine.when import among, facts_of, size_of
 
 _SMALLER = (Stage.ITEMS, Stage.SIZES)
@@ -133,7 +133,7 @@ def unrepeatable(worker: Worker, failure: Failure) -> Finding:
         cause = race(seen, failure.trial) if seen.varies else uninitialised(seen)
         return _by_luck(worker, failure, cause)
     finding = failure.described(worker)
-    finding.cause = "unrepeatable"
+    finding.cause = UNREPEATABLE
     finding.details = ["It failed once, and not again in new processes: a race, or kept state."]
     return finding
 

@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from oracle.core.results import Finding, KernelReport, Outcome, Signature, Trial, slug
+from oracle.core.results import (
+    NOT_ALWAYS,
+    RACE,
+    UNINITIALISED,
+    Finding,
+    KernelReport,
+    Outcome,
+    Signature,
+    Trial,
+    slug,
+)
 from oracle.declare import UsageError
 from oracle.engine import when
 from oracle.engine.causes import NARROW, clues_to, coarser, own_cause
@@ -14,7 +24,7 @@ from oracle.engine.known import Accepted
 from oracle.engine.messages import Cause
 from oracle.engine.needs import GARBAGE
 from oracle.engine.shrink import Failure, Shrinker
-from oracle.engine.unsteady import INTERMITTENT, PREVIOUS_CALL, RACE, UNINITIALISED, variation
+from oracle.engine.unsteady import variation
 
 
 @dataclass
@@ -26,7 +36,7 @@ class _Claim:
     finding: Finding | None = None
     forms: list[Finding] = field(default_factory=list)  # each diagnosis that gave its cause
     confirmed: set[str] = field(default_factory=set)  # traits of the cases that were explained
-    general: bool | None = None  # whether its account is none of its op's own, once that is known
+    general: bool | None = None  # whether its op has no account of it; None until that is asked
     mended: bool = False  # its saved case passes
 
 
@@ -103,9 +113,8 @@ class Excuses:
         """Mark a diagnosed failure if it is known. Gives the finding that it counts under."""
         features = self._features(first.trial) if self._claims else set()
         for claim in self._claims:
-            entry = claim.entry
-            named = self._names(entry, finding, first, features)
-            if named and self._admits(claim, first, features):
+            admitted = self._admits(claim, first, features)
+            if admitted and self._names(claim.entry, finding, first, features):
                 claim.forms.append(finding)
                 claim.confirmed |= when.traits(finding.trial.case, finding.needs)
                 return claim.finding or self._accept(claim, finding)
@@ -161,11 +170,11 @@ class Excuses:
         if claim.entry.cause in (RACE, UNINITIALISED) and (seen := variation(self.worker, failure)):
             rare = not any(seen.wrong)  # it has just failed, and now passes
             return seen.varies or rare if claim.entry.cause == RACE else seen.follows_memory
+        first = replace(failure, trial=claim.forms[0].trial)
         if claim.general is None:
-            claim.general = not own_cause(self.worker, replace(failure, trial=claim.forms[0].trial))
+            claim.general = not own_cause(self.worker, first)
         cause = own_cause(self.worker, failure)
         if not cause and claim.general:
-            first = replace(failure, trial=claim.forms[0].trial)
             cause = clues_to(self.worker, failure, first).cause
         if not cause and any(each.needs for each in claim.forms):
             cause = self._cause_with_plainer_values(failure)
@@ -198,6 +207,5 @@ class Excuses:
 
 
 def _includes(listed: str, found: str) -> bool:
-    """A cause that says only that the case alone does not decide includes those that say why."""
-    vague = listed in (INTERMITTENT, PREVIOUS_CALL, "unrepeatable")
-    return listed == found or (vague and found in (RACE, UNINITIALISED))
+    """A cause that says only that a case does not always fail includes those that say why."""
+    return listed == found or (listed in NOT_ALWAYS and found in (RACE, UNINITIALISED))

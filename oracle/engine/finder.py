@@ -124,7 +124,7 @@ class KernelFinder:
 
     def _of_each(self, targets: list[Target]) -> list[list[FoundKernel]]:
         """Several at once, since a target takes seconds to load."""
-        _ = self.environment
+        _ = self.environment  # now, or each thread would ask for it
         return in_threads(self._of, targets, self.settings.workers)
 
     def _of_group(

@@ -14,6 +14,7 @@ from oracle.core.results import (
     ENVELOPE,
     LEAKS,
     MATCHES,
+    NOT_ALWAYS,
     Finding,
     KernelReport,
     Mode,
@@ -27,12 +28,11 @@ from oracle.engine import targets, when
 
 # These say how a call ended or when it fails, and nothing of why. Features may follow them.
 _SYMPTOMS = ("wrong-value", "raises", "exits", "crash", "hang", "sanitizer", "out-of-memory", LEAKS)
-_UNSTEADY = ("intermittent", "previous-call", "unrepeatable")
 
 
 def is_broad(cause: str) -> bool:
     """Whether any number of faults could have this cause. A scenario puts an op's name first."""
-    return any(f"-{each}-" in f"-{cause}-" for each in (*_SYMPTOMS, *_UNSTEADY))
+    return any(f"-{each}-" in f"-{cause}-" for each in (*_SYMPTOMS, *NOT_ALWAYS))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from dataclasses import replace
 from oracle.core.results import (
     AFTER_A_CALL,
     LEAKS,
+    NOT_ALWAYS,
+    RACE,
     SANITIZERS,
     Finding,
     KernelReport,
@@ -31,12 +33,11 @@ from oracle.engine.shrink import (
     on_its_own,
     reproduce,
 )
-from oracle.engine.unsteady import INTERMITTENT, PREVIOUS_CALL, RACE
 
 MAX_FINDINGS = 10
 # What each step may cost in all, for a kernel on hardware and for an interpreted one.
 _BUDGETS = {"recheck": (200, 40), "strip": (30, 10), "shrink": (14, 8)}
-_UNSTEADY = (RACE, INTERMITTENT, PREVIOUS_CALL, "unrepeatable", "hang", LEAKS)
+_UNSTEADY = (*NOT_ALWAYS, RACE, "hang", LEAKS)
 _SECONDS_FOR_CRASHES = 45  # after which a crash that looks like an earlier one is taken for it
 _SECOND_LOOKS = (10, 40)  # failures that are shrunk although they look like an earlier one
 

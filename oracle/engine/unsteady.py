@@ -6,12 +6,16 @@ from dataclasses import replace
 
 from oracle.core.results import (
     AFTER_A_CALL,
+    INTERMITTENT,
     MATCHES,
     OTHER_DTYPE,
     OTHER_LAYOUT,
     OTHER_STREAM,
+    PREVIOUS_CALL,
+    RACE,
     REPEATED,
     SECOND_CALL,
+    UNINITIALISED,
     Trial,
 )
 from oracle.engine.client import Worker
@@ -19,9 +23,7 @@ from oracle.engine.clues import Variation
 from oracle.engine.messages import Cause
 from oracle.engine.shrink import GLANCE, Failure, afresh
 
-RACE, UNINITIALISED = "race", "uninitialised-memory"
-INTERMITTENT, PREVIOUS_CALL = "intermittent", "previous-call"
-_STUDY = 20, 3.0  # as GLANCE, for a close look
+_STUDY = 20, 3.0  # rounds and seconds, as in GLANCE, for a close look
 _DIFFERENCES = {
     SECOND_CALL: " with other contents",
     OTHER_LAYOUT: " with other strides",

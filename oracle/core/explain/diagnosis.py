@@ -16,9 +16,9 @@ from oracle.core.caller import Caller, Launch, match_results
 from oracle.core.case import Case
 from oracle.core.explain.hypotheses import Fit, Hypothesis
 from oracle.core.memory import Memory
-from oracle.core.op import Explanation, Op, Outputs
+from oracle.core.op import Explanation, Op, Outputs, takes
 from oracle.core.violation import Violation
-from oracle.declare import Unsupported, UsageError
+from oracle.declare import Unsupported
 
 MAX_CALLS = 96
 MAX_SECONDS = 60.0  # of CPU time: a finding's cause must not depend on how busy the machine is
@@ -62,11 +62,7 @@ class Diagnosis:
 
     def build(self, case: Case) -> Any:
         """The case's inputs, or None if the kernel cannot be called on them."""
-        try:
-            case.validate()
-        except UsageError:
-            return None
-        return self.op.build(case) if self.caller and not self.op.refusal(case) else None
+        return self.op.build(case) if self.caller and takes(self.op, case) else None
 
     def launch(self, inputs: Any, memory: Memory | None = None) -> Launch | None:
         """A call that is ready, and whose arguments may still be tampered with."""

@@ -7,7 +7,15 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
-from oracle.core.results import MATCHES, Finding, KernelReport
+from oracle.core.results import (
+    INTERMITTENT,
+    MATCHES,
+    RACE,
+    UNINITIALISED,
+    UNREPEATABLE,
+    Finding,
+    KernelReport,
+)
 from oracle.engine.client import Worker, WorkerSpec
 from oracle.engine.excuses import Excuses
 from oracle.engine.listener import Listener
@@ -15,7 +23,6 @@ from oracle.engine.sanitizer.reports import plain_name
 from oracle.engine.sanitizer.watch import Watch, is_a_complaint
 from oracle.engine.sanitizer.watching import program
 from oracle.engine.shrink import Failure
-from oracle.engine.unsteady import INTERMITTENT, RACE, UNINITIALISED
 from oracle.engine.verdict import CannotRun, give
 
 _SECONDS_AFTER_A_FINDING = 60  # a kernel that hangs would take far longer
@@ -26,7 +33,7 @@ _SOUGHT = {
     "initcheck": "reads of unwritten memory",
 }
 # What the search makes of a fault that a tool can place in the source.
-_VAGUE = (RACE, UNINITIALISED, INTERMITTENT, "unrepeatable", "wrong-value", "crash", "hang")
+_VAGUE = (RACE, UNINITIALISED, INTERMITTENT, UNREPEATABLE, "wrong-value", "crash", "hang")
 
 
 @contextlib.contextmanager

@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from oracle.core.results import Outcome
-from oracle.engine.unsteady import UNINITIALISED
+from oracle.core.results import UNINITIALISED, Outcome
 
 # The kernels of torch and of NVIDIA's libraries, which the target at most calls. Only those that
 # are certainly theirs: the names are matched both mangled and plain.

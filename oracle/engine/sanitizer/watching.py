@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 
-from oracle.core.results import Outcome, Trial
+from oracle.core.results import UNINITIALISED, Outcome, Trial
 from oracle.engine.client import Worker, WorkerSpec
 from oracle.engine.fork_server import ForkServer, Lost
 from oracle.engine.sanitizer.reports import (
@@ -22,7 +22,6 @@ from oracle.engine.sanitizer.reports import (
     is_library,
 )
 from oracle.engine.settings import cores
-from oracle.engine.unsteady import UNINITIALISED
 from oracle.engine.verdict import CannotRun
 
 _PRINT_LIMIT = 1000  # for the life of a sanitizer. One bad launch has an error for each thread

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from oracle.core.caller import Caller, Launch
-from oracle.core.formats import bits
+from oracle.core.formats import fill_bytes
 from oracle.core.memory import Memory
 from oracle.core.op import Outputs
 
@@ -34,8 +34,7 @@ def call_with_fresh(byte: int, caller: Caller, inputs: object) -> Outputs:
 
 def _fill(tensor: Tensor, byte: int) -> Tensor:
     if tensor.nbytes <= _MOST_BYTES and not tensor.is_complex():
-        word = int.from_bytes(bytes([byte] * tensor.itemsize), signed=True)
-        bits(tensor.detach()).fill_(word)
+        fill_bytes(tensor.detach(), byte)
     return tensor
 
 

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator, Sequence
 from random import Random
 
 from oracle.core.case import Case
-from oracle.core.op import C, Op
+from oracle.core.op import C, Op, takes
 from oracle.core.sizes import Size
 from oracle.engine.when import size_of
-from oracle.engine.worker.neighbours import stripped, takes
+from oracle.engine.worker.neighbours import stripped
 
 SMALL = (Size(24, 2**18), Size(150, 2**19))
 SMALL_IF_INTERPRETED = (Size(20, 40, interpreted=True),)

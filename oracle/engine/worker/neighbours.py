@@ -5,20 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from oracle.core.case import Case
-from oracle.core.op import C, Op
-from oracle.declare import UsageError
+from oracle.core.op import C, Op, takes
 from oracle.engine.messages import Move, Stage
 
 _SEEDS = 6
-
-
-def takes(op: Op, case: Case) -> bool:
-    """Whether the case is valid and within what the kernel declares."""
-    try:
-        case.validate()
-    except UsageError:
-        return False
-    return not op.refusal(case)
 
 
 def simpler(op: Op, case: C) -> Iterator[tuple[Move, C]]:

@@ -12,7 +12,7 @@ import torch
 from oracle.core import registry
 from oracle.core.buffer import VIEWS
 from oracle.core.case import Case, digest, tensors_in
-from oracle.core.op import OPTIONS, Op
+from oracle.core.op import OPTIONS, Op, takes
 from oracle.core.results import Recipe, SavedCase, Trial
 from oracle.core.sizes import Size
 from oracle.engine.clues import Clues, Variation
@@ -151,7 +151,7 @@ class Questions:
 
     def _recipe(self, case: Case, origin: Recipe) -> Recipe | None:
         """A neighbour of the case `origin`, if the kernel takes it."""
-        return case.to_json() if neighbours.takes(self.op, case) else None
+        return case.to_json() if takes(self.op, case) else None
 
     def _neighbours(self, case: Recipe) -> Iterator[tuple[Move, Case]]:
         return neighbours.simpler(self.op, self._case(case))
