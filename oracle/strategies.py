@@ -16,7 +16,7 @@ from oracle.core.op import Op
 from oracle.core.sizes import Size
 from oracle.declare import UsageError, declaration
 from oracle.engine.worker.pairwise import random_config
-from oracle.engine.worker.plan import SIZES, SMALL, TINY
+from oracle.engine.worker.schedule import SIZES, SMALL, TINY
 from oracle.runtimes.frameworks import FRAMEWORKS
 
 __all__ = ["arguments", "cases"]

@@ -80,6 +80,8 @@ def torch_dtype(name: str) -> torch.dtype:
 
 def limits(dtype: torch.dtype) -> tuple[float, float]:
     """The least and the greatest finite value."""
+    if dtype == torch.bool:
+        return 0, 1
     info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
     return info.min, info.max
 

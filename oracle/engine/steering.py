@@ -81,4 +81,5 @@ def _variations(index: int, avoid: Sequence[str], worker: Worker) -> Iterator[At
 
 
 def _worth(service: Service, index: int) -> int:
-    return service.plan.variations(index)
+    plan, index = service.plan.locate(index)
+    return plan.variations(index)

@@ -132,6 +132,8 @@ class LawTest(pytest.Item):
             if kernel.unexpected and self.settings.fail_fast:
                 self.session.shouldfail = "stopping at the first finding"
             pytest.fail(failure_text(kernel, report, out), pytrace=False)
+        if kernel.laws.get(self.law) == 0:
+            pytest.skip("not checked: no case could prove this law")
         if kernel.findings:
             pytest.xfail(printable("; ".join(f"{f.cause}: {f.known}" for f in kernel.findings)))
 

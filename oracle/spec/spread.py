@@ -194,7 +194,7 @@ class Spread:
 
 def _distance(values: Tensor, others: Tensor) -> Tensor:
     """Equal infinities are 0 apart."""
-    return (values - others).abs_().masked_fill_(values == others, 0)
+    return (values.double() - others).abs_().masked_fill_(values == others, 0)
 
 
 class Verdicts:

@@ -16,7 +16,8 @@ from oracle.core.sizes import Size
 from oracle.core.workloads import PARTS, Values
 from oracle.declare import UsageError
 from oracle.engine.worker.pairwise import random_config
-from oracle.engine.worker.plan import SIZES, TINY, Plan
+from oracle.engine.worker.plan import Plan
+from oracle.engine.worker.schedule import SIZES, TINY
 from oracle.models.needs import goal
 from oracle.spec.one_kind import DefinedKind
 from oracle.spec.op import DefinedOp

@@ -13,13 +13,12 @@ from typing import TYPE_CHECKING
 
 from oracle.core import registry
 from oracle.core.case import Case, require
-from oracle.core.op import SWITCH, Config, Op
+from oracle.core.op import SWITCH, Config, Op, takes
 from oracle.core.recorded.excerpt import RECORDED, Excerpt, load
 from oracle.core.recorded.op import RECORDERS, Recorded
 from oracle.core.recorded.tensors import encode
 from oracle.core.results import Recipe
 from oracle.declare import Kernel, Options, UsageError
-from oracle.engine.worker.neighbours import takes
 from oracle.engine.worker.plan import Plan, tag
 from oracle.traffic import recorded
 from oracle.traffic.files import SUFFIX, checksum, read_capture, sealed

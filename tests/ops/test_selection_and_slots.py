@@ -11,9 +11,9 @@ import torch
 import oracle
 from oracle.core import registry
 from oracle.core.caller import Caller, match_results
+from oracle.core.op import takes
 from oracle.core.violation import Violation
 from oracle.declare import UsageError, declaration
-from oracle.engine.worker.neighbours import takes
 from oracle.engine.worker.plan import Plan
 from oracle.reference.selection import indexer_logits
 from oracle.tools.zoo import ENTRIES

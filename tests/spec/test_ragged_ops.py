@@ -11,8 +11,9 @@ from torch import Tensor
 
 import oracle
 from oracle.core import registry
+from oracle.core.op import takes
 from oracle.declare import UsageError, declaration
-from oracle.engine.worker.neighbours import simpler, takes
+from oracle.engine.worker.neighbours import simpler
 from oracle.engine.worker.plan import Plan
 from oracle.spec.keywords import Axis, Offsets
 

@@ -107,3 +107,29 @@ def test_verify_judges_a_whole_pool():
     after[2, 3] = 0
     with pytest.raises(AssertionError, match=r"state\[2, 3\] is 0"):
         oracle.verify(pieces.moving_average, (out.half(), after), **given)
+
+
+TRUTHS = """
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+import oracle
+
+
+@oracle.op
+def positive(x: Float[Tensor, "rows width"]) -> Bool[Tensor, "rows width"]:
+    return x > 0
+
+
+@oracle.kernel(positive, device="cpu")
+def muddled(x):
+    return (x > 0) ^ (x.roll(3, 1) > 0.5)
+"""
+
+
+def test_a_wrong_result_of_truth_values_gets_a_script_and_no_false_cause(tmp_path):
+    (tmp_path / "truths.py").write_text(TRUTHS)
+    report = oracle.check(tmp_path / "truths.py", fail_fast=True, jobs=1, out=tmp_path / "out")
+    [finding] = report.kernels[0].findings
+    assert (report.errors, finding.cause) == ([], "wrong-value")
+    assert list((tmp_path / "out/scripts").iterdir())

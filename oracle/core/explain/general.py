@@ -62,7 +62,9 @@ class GeneralStudy:
             return _one_of(found)
         if found := self._scaled_rows():
             return found[0]
-        if sum(int(whereabouts.wrong_of(call).sum()) for call in self.wrong) < _FEWEST_WRONG:
+        count = sum(int(whereabouts.wrong_of(call).sum()) for call in self.wrong)
+        # A wrong truth value can be only one thing, so whatever flips it would fit.
+        if count < _FEWEST_WRONG or self.calls[0].outputs[self.name].dtype == torch.bool:
             return None
         partly = _one_of(self._survivors([each for each in guesses if each.in_parts], whole=False))
         detail = "That gives each wrong element. Elsewhere the result is right."

@@ -23,10 +23,7 @@ from oracle.engine.worker.schedule import (
     MEDIUM,
     SIZES,
     SMALL,
-    TINY,
 )
-
-__all__ = ["BOUNDARY_CASES", "SIZES", "SMALL", "TINY", "Plan", "Planner", "tag"]
 
 _DRAWS = 12  # for a case that must have views
 

@@ -18,7 +18,8 @@ from oracle.core.results import SANITIZERS, Outcome
 from oracle.core.sizes import Size
 from oracle.engine.worker import reading
 from oracle.engine.worker.neighbours import stripped
-from oracle.engine.worker.plan import BOUNDARY_CASES, Plan
+from oracle.engine.worker.plan import Plan
+from oracle.engine.worker.schedule import BOUNDARY_CASES
 
 # 9,001 rows are more than a persistent grid has blocks, and 521 keys are several tiles.
 _COUNTS = (9001, 4501, 2101, 1101, 521, 261, 131, 67, 33, 9, 3)

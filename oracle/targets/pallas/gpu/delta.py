@@ -71,10 +71,10 @@ def _step(
 
     k_head = lax.div(head, heads // k.shape[1])
     vectors = (load_rows(ref, (seq, k_head), column(1) == 0) for ref in (q, k))
+    query, key = (jnp.where(l2norm[...] > 0, unit(x), x) for x in vectors)
     read, state = delta_step(
         load_rows(pool, place, live & (has_state[seq] > 0)),
-        *(jnp.where(l2norm[...] > 0, unit(x), x) for x in vectors),
-        *(load_rows(v, (seq, head, row), live), beta[seq, head], log_decay[seq, head]),
+        *(query, key, load_rows(v, (seq, head, row), live), beta[seq, head], log_decay[seq, head]),
     )
     store_rows(pool, place, live, state)
     store_rows(out, (seq, head, row), live, scale[...] * read)
