@@ -235,6 +235,7 @@ def test_outputs_may_be_passed_in(tmp_path):
     "solved, reason",
     [
         (norm(NORM.replace("weight)", "weight, rank)", 1), rank="int32 rows"), "tensor rank"),
+        (json.loads(json.dumps(norm(), sort_keys=True)), r"by position with \(weight, x\)"),
         (norm(x="float4_e2m1 rows width"), "dtype float4_e2m1"),
         (norm(x="bfloat16 rows depth"), "axis 'depth'"),
         (norm() | {"axes": {"rows": {"type": "const", "value": 0}}}, "rows needs a value of 1"),

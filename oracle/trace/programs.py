@@ -186,6 +186,12 @@ def _convention(
 ) -> tuple[list[str], bool]:
     """The inputs that it takes, and whether the outputs follow. It may omit optional last ones."""
     signature, names = inspect.signature(function), list(definition.inputs)
+    own = list(signature.parameters)[: len(names)]
+    require(
+        own == names or sorted(own) != sorted(names),
+        f"it takes ({', '.join(own)}) and is called by position with ({', '.join(names)}), the"
+        " order of the definition's `inputs`. Were the file's keys sorted?",
+    )
     while True:
         for style in (False, True) if solution.takes_outputs is None else (solution.takes_outputs,):
             with contextlib.suppress(TypeError):
