@@ -75,9 +75,11 @@ def target(tmp_path, monkeypatch):
     monkeypatch.setenv("FLASHINFER_NO_DOWNLOAD", "1")
     monkeypatch.setenv("FLASHINFER_DISABLE_JIT", "1")
     module = importlib.import_module("oracle.targets.flashinfer")
-    module.api, module.WORKSPACE = lambda name, home: API[name], 64
+    module.attention.api = module.cache.api = lambda name, home: API[name]
+    module.attention.WORKSPACE = 64
     yield module
-    del sys.modules[module.__name__]
+    for name in [each for each in sys.modules if each.startswith(module.__name__)]:
+        del sys.modules[name]
 
 
 @pytest.mark.parametrize("name", ["decode", "prefill", "append"])
