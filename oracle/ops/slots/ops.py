@@ -102,10 +102,11 @@ class Slots(TableOp[SlotsCase]):
     def draw_shape(self, rng: Random, case: SlotsCase, size: Size) -> SlotsCase:
         """A few long rows cost little, and with large pages their positions pass 2^24."""
         case = super().draw_shape(rng, case, size)
-        if case.sizes["seqs"] > 4 or not chance(rng, 0.1):
-            return case
         wide = case.having(width=_WIDEST)
-        return self.draw_firsts(rng, wide, wide.room)
+        if case.sizes["seqs"] > 4 or not chance(rng, 0.5 if wide.room > 2**24 else 0.1):
+            return case
+        # Before the table's last page, a column that is rounded up is not hidden by a clamp.
+        return self.draw_firsts(rng, wide, wide.room - rng.choice((0, 1)) * case.sizes["page_size"])
 
     def draw_values(self, rng: Random, case: SlotsCase) -> SlotsCase:
         bits = rng.choice((16, 17, 24, 25, 31, 31, 31) if chance(rng, 0.4) else (4, 15, 15))
