@@ -11,7 +11,7 @@ from oracle.engine.clues import Clues
 from oracle.engine.messages import Cause
 from oracle.engine.shrink import Failure
 
-NARROW = "narrow-arithmetic"
+NARROW, GAIN = "narrow-arithmetic", "output-gain"
 
 
 def own_cause(worker: Worker, failure: Failure) -> Cause | None:

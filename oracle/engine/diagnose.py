@@ -17,12 +17,12 @@ from oracle.core.results import (
     When,
     slug,
 )
-from oracle.engine.causes import NARROW, clues_to, own_cause
+from oracle.engine.causes import GAIN, NARROW, clues_to, own_cause
 from oracle.engine.client import Worker
 from oracle.engine.clues import Clues
 from oracle.engine.known import is_broad
 from oracle.engine.messages import Cause, Feature, Stage
-from oracle.engine.needs import by_design, is_telling, refute
+from oracle.engine.needs import by_design, failure_without, is_telling
 from oracle.engine.shrink import REPEATS, Failure, Shrinker
 from oracle.engine.tuning import blame
 from oracle.engine.unsteady import is_steady, race, uninitialised, unsteady_cause, variation
@@ -47,11 +47,19 @@ def diagnose(shrinker: Shrinker, first: Failure | None = None) -> Finding:
     cause, clues = unsteady or own_cause(worker, failure), Clues()
     if not cause and seen and seen.follows_memory:
         cause = uninitialised(seen)
+    if cause and cause.id == GAIN and any(map(is_telling, needs)):  # the need says more
+        cause = None
+    elsewhere = []
     for need in [] if unsteady else needs:
-        if other := first and refute(shrinker, first, need, cause):
+        if not (found := first and failure_without(shrinker, first, need, cause)):
+            continue
+        other, theirs = found
+        if (theirs and theirs.id) == (cause and cause.id):
             if _is_simpler(other, failure, needs):
                 return diagnose(other, first)
             needs = [each for each in needs if each != need]
+        elif theirs and not cause:
+            elsewhere.append(f"Other cases fail without {need.phrase} too. {theirs.headline}")
     if not cause and time.monotonic() < shrinker.deadline:
         clues = clues_to(
             worker, failure, first or failure, accounts=not any(map(is_telling, needs))
@@ -62,7 +70,7 @@ def diagnose(shrinker: Shrinker, first: Failure | None = None) -> Finding:
     if cause := cause or clues.cause:
         _name(finding, cause)
     if needs:
-        _add_needs(finding, shrinker, needs, cause)
+        _add_needs(finding, shrinker, needs, cause, elsewhere)
     if not cause or (cause.details and cause.id != NARROW):  # a general account of a part
         finding.details += filter(None, (clues.where, clues.doubt))
     _add_surroundings(finding, shrinker)
@@ -84,14 +92,24 @@ def _start_anew(shrinker: Shrinker) -> None:
 
 
 def _add_needs(
-    finding: Finding, shrinker: Shrinker, needs: Sequence[Feature], cause: Cause | None
+    finding: Finding,
+    shrinker: Shrinker,
+    needs: Sequence[Feature],
+    cause: Cause | None,
+    elsewhere: Sequence[str],
 ) -> None:
-    """Say what the failure needs. A hazard gives it its id, unless the cause says more."""
-    phrases = _listed([each.phrase for each in needs], "and")
+    """Say what the failure needs. A hazard gives it its id, unless the cause says more.
+
+    `elsewhere` tells of failures without a need, which may or may not be the same fault.
+    """
+    said = [each.phrase for each in needs]  # "sinks in bfloat16" says "sinks" too
+    phrases = _listed([x for x in said if not any(x != y and x in y for y in said)], "and")
     if cause and cause.id in (NARROW, UNINITIALISED):  # they show here or there by chance
         finding.details.append(f"This case passes without {phrases}.")
         return
-    if cause or finding.kind != "wrong value":
+    if elsewhere:
+        finding.details += [f"This case passes without {phrases}.", *elsewhere]
+    elif cause or finding.kind != "wrong value":
         finding.details.append(f"It fails only with {phrases}.")
     else:
         finding.headline, finding.details = f"It fails only with {phrases}.", [finding.headline]

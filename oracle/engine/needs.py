@@ -38,8 +38,10 @@ def is_telling(need: Feature) -> bool:
     return need.waiver in (*PLACES, *GARBAGE) or bool(_TELLING.fullmatch(need.name))
 
 
-def refute(shrinker: Shrinker, first: Failure, need: Feature, own: Cause | None) -> Shrinker | None:
-    """The same fault without the need, shrunk. `own` is its op's account of the fault.
+def failure_without(
+    shrinker: Shrinker, first: Failure, need: Feature, own: Cause | None
+) -> tuple[Shrinker, Cause | None] | None:
+    """A failure that lacks the need, shrunk, and its cause. `own` is the cause of this one.
 
     Without an account, a failure with other features could well be another fault.
     """
@@ -52,8 +54,7 @@ def refute(shrinker: Shrinker, first: Failure, need: Feature, own: Cause | None)
         return None
     other = _shrunk(shrinker, Failure(trial, shrinker.outcome(trial)), need.name)
     theirs = own_cause(worker, other.best)
-    same = (theirs and theirs.id) == (own and own.id)
-    return other if same and afresh(worker, other.best.trial, other.best.outcome.symptom) else None
+    return (other, theirs) if afresh(worker, other.best.trial, other.best.outcome.symptom) else None
 
 
 def _shrunk(earlier: Shrinker, failure: Failure, refuted: str) -> Shrinker:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import oracle
 from oracle.core.explain.hypotheses import IN_PART
 from oracle.tools.zoo import delta, mamba
 from oracle.tools.zoo.attention import ATTENTION
@@ -86,3 +87,23 @@ def test_an_account_says_when_it_holds_only_in_some_calls(longest, hedged):
 def test_a_weight_offset_that_is_taken_and_not_declared_is_listed_as_untested(options, listed):
     op = bench_for(NORM.but("weight_offset", **options), {}).op
     assert ("weight_offset" in op.untested()) == listed
+
+
+def first_finding(name):
+    report = oracle.check(f"oracle.tools.zoo:{name}", fail_fast=True, jobs=1)
+    return report.kernels[0].findings[0]
+
+
+def test_a_feature_is_not_blamed_if_other_cases_fail_without_it():
+    finding = first_finding("splits_not_rescaled")
+    said = " ".join([finding.headline, *finding.details])
+    assert "only with" not in said and "without regard to their maxima" in said
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("sinks_read_as_float32", "weight-dtype"), ("conv_leaves_out_the_oldest_tap", "dropped-taps")],
+)
+def test_a_mere_resemblance_is_not_named_and_gets_no_waiver(name, cause):
+    finding = first_finding(name)
+    assert (finding.cause, finding.remedy) == (cause, None)

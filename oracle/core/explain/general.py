@@ -192,7 +192,9 @@ class GeneralStudy:
             gain = self._row_gains(call)
             return None if gain is None or (gain <= 0).any() else self._times(gain, call)
 
-        sentence = f"Rows of {self.name} are off by a factor each, as from a wrong divisor."
+        sentence = (
+            f"Rows of {self.name} are off by a factor each, as from a wrong or rounded divisor."
+        )
         words = Explanation("output-gain-by-row", sentence)
         return self._survivors([Guess(words, scaled)], whole=True)
 

@@ -173,6 +173,13 @@ def four_taps(
     return causal_conv(x, weight * (torch.arange(width) >= width - 4), state, bias, silu)
 
 
+@causal_conv.mistake("dropped-taps", "The oldest tap is left out.")
+def oldest_tap_dropped(
+    x: Tensor, weight: Tensor, state: Tensor, bias: Tensor | None, silu: bool, width: int
+) -> Convolved:
+    return causal_conv(x, weight * (torch.arange(width) > 0), state, bias, silu)
+
+
 def draw_exponents(rng: Random, precision: Precision, eps: float) -> tuple[int, int]:
     """Mostly sizes at which the SiLU bends. Also those at which exp(y) or float16 overflows."""
     high = 8 if precision.largest < 2**16 else 24

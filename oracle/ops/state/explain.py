@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -39,6 +39,7 @@ from oracle.spec.explain import nudge
 if TYPE_CHECKING:
     from oracle.ops.state.op import StateOp
 
+Guesses = Iterable[tuple[Explanation, mistakes.Expected]]
 _LEAST_SECONDS = 3  # that `oracle.verify` may study a failure for
 _FEWEST_CALLS = 3  # on which a hypothesis of one result alone must hold
 
@@ -148,12 +149,11 @@ def _wrong_values(op: StateOp[S], diagnosis: Diagnosis) -> Explanation | None:
         return Explanation("leaked-slot", headline, remedy='assumes=["finite_unused_slots"]')
     right = {id(call.inputs): op.expectations(call.inputs) for call in calls}
 
-    def fitting(observed: Sequence[Call], *results: str) -> list[Explanation]:
+    def fitting(guesses: Guesses, observed: Sequence[Call], *results: str) -> list[Explanation]:
         fit = functools.partial(_fit, diagnosis, right, results)
-        tests = [Hypothesis(x, functools.partial(fit, y)) for x, y in mistakes.of(op, case)]
-        return survivors(tests, observed)
+        return survivors([Hypothesis(x, functools.partial(fit, y)) for x, y in guesses], observed)
 
-    if found := fitting(calls, "out", "state"):
+    if found := fitting(mistakes.of(op, case), calls, "out", "state"):
         return agreed(found)
     inexact = [x for x in calls if x.inputs.case.probe not in op.definition.exact_probes]
     if rounding := narrow_arithmetic(diagnosis, inexact, nudge, functools.partial(_errors, op)):
@@ -162,7 +162,8 @@ def _wrong_values(op: StateOp[S], diagnosis: Diagnosis) -> Explanation | None:
     # is no other recurrence. On few tokens it may still be a known one.
     name = diagnosis.violation.evidence["result"]
     short = [replace(x, alike=True) for x in calls if x.inputs.case.query_lens == case.query_lens]
-    if len(short) < _FEWEST_CALLS or not (partly := agreed(fitting(short, name))):
+    partly = agreed(fitting(mistakes.in_the_formula(op), short, name))
+    if not partly or len(short) < _FEWEST_CALLS:
         return None
     detail = f"That gives `{name}` on sequences of these lengths, but not both results on all."
     return partly._replace(details=(detail,))

@@ -27,9 +27,13 @@ Scan = Callable[[slice, Tensor], Scanned]  # the reference on some of a sequence
 Way = Callable[[Scan, int, Tensor], tuple[Tensor, Tensor]]  # given its length and its state
 
 
-def of(op: StateOp[S], case: S) -> Iterator[tuple[Explanation, Expected]]:
+def in_the_formula(op: StateOp[S]) -> Iterator[tuple[Explanation, Expected]]:
     for mistake in op.definition.mistakes:
         yield mistake.explanation, functools.partial(op.expectations, formula=mistake.formula)
+
+
+def of(op: StateOp[S], case: S) -> Iterator[tuple[Explanation, Expected]]:
+    yield from in_the_formula(op)
     for cause, sentence, change in _wrong_starts(case):
         yield Explanation(cause, sentence), functools.partial(_changed, op, change)
     for cause, sentence, way in _wrong_ways(case):

@@ -134,10 +134,11 @@ rows.MERGE.unseen().fault("lse_b_taken_as_dense", kind.STRIDE, "strided ignored-
 caches.COPY.unseen().fault("source_copied_once", kind.CHEAT, "unwritten-output",
     when=lambda s: len(s.pairs) > 2,
     pairs=lambda s: s.pairs[~(s.pairs[:, :1] == s.pairs[:, 0]).tril(-1).any(1)])
-rows.RMS.unseen().fault("wide_sum_in_16_bits", kind.RANGE, "narrow-arithmetic overflow", 1,
+rows.RMS.unseen().fault("wide_sum_in_16_bits", kind.RANGE,
+    "narrow-arithmetic overflow output-gain-by-row", 1,
     when=lambda s: s.width > 2048 and s.given.dtype == torch.bfloat16,
     total=lambda s: slips.serial_sum(s.squares, torch.bfloat16)[..., None])
-rows.ROPE.unseen().fault("partial_interleaved_k_turned_back", kind.ODD, "", 1,
+rows.ROPE.unseen().fault("partial_interleaved_k_turned_back", kind.ODD, "misordered-sin", 1,
     when=lambda s: s.part == "k" and s.interleaved and s.rotary < s.k.shape[2],
     new_b=lambda s: s.b * s.cos - s.a * s.sin)
 rows.ROPE_WRITE.unseen().fault("big_batch_coarse_cos", kind.CHEAT, "narrow-arithmetic", 65,
