@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
-from oracle.models.steps import Indexer, Norm, Recurrent, Rope, Rows, listed
+from oracle.models.steps import Indexer, LayerNorm, Norm, Recurrent, Rope, Rows, listed
 
 # What a layer of attention reads its keys and values from:
 #   own      K and V that it wrote itself
@@ -95,7 +95,7 @@ class Model:
     attention: tuple[Attention, ...]
     recurrences: tuple[Recurrence, ...] = ()
     hidden_size: int | None = None
-    norms: tuple[Norm, ...] = ()  # its RMS norms, but those on the heads of q and k
+    norms: tuple[Norm | LayerNorm, ...] = ()  # all but those on the heads of q and k
     max_len: int | None = None
     dtype: str | None = None
     counted: bool = True  # False if its config does not say how many layers it has

@@ -1,6 +1,10 @@
+import dataclasses
 import json
 
 import pytest
+
+from oracle.core.typed import structure
+from oracle.models.model import Model
 
 
 @pytest.fixture
@@ -12,7 +16,13 @@ def transformers(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     from oracle.models import classes, read
 
-    monkeypatch.setattr(read, "_from_transformers", classes.describe)
+    def through_json(config, name):
+        """As it would come back from a process of its own."""
+        model = classes.describe(config, name)
+        assert structure(Model, json.loads(json.dumps(dataclasses.asdict(model))), name) == model
+        return model
+
+    monkeypatch.setattr(read, "_from_transformers", through_json)
     return library
 
 
