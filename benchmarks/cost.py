@@ -24,8 +24,9 @@ CPU = {
 }
 # One plain torch kernel of the zoo for each further op.
 ZOO = """delta_chunks_of_64 delta_stepwise conv_rounded_products ssm_chunks_of_256 top_k indexer
-masks_online_64 sparse_mla narrow_v nvfp4_write token_scales_attention mrope_in_the_dtype
-norm_rope_rounds_once gated_norm_every_rounding merge_many_online slot_mapping key_slots"""
+masks_online_64 sparse_mla narrow_v nvfp4_write token_scales_attention rotated_attention
+mrope_in_the_dtype norm_rope_rounds_once gated_norm_every_rounding layer_norm_of_torch
+merge_many_online slot_mapping key_slots"""
 OPS = {f"`{name}`, standard": ["--target", f"oracle.tools.zoo:{name}"] for name in ZOO.split()}
 GPU = {"`triton` attention, standard": ["--target", "triton:paged_attention", "--require-hardware"]}
 

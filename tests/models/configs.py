@@ -1,4 +1,4 @@
-"""The sizes that eight models' makers publish, each cut to one period of its layers."""
+"""The sizes of eight models, model-written, and each cut to one period of its layers."""
 
 QWEN_3_5 = {  # 397B-A17B
     "model_type": "qwen3_5_moe",
