@@ -80,7 +80,7 @@ def hazards(
         # Other kernels get one hazard for one view, so that a finding names the right one.
         special = view in (*FAR, *UNALIGNED)
         if not special or (view != "shifted" and "dense_inputs" in kernel.options.assumes):
-            yield f"strided_{name}", f"{both} given as {VIEWS[view]}", dense, "dense_inputs"
+            yield f"strided_{name}", f"strided {both} (here {VIEWS[view]})", dense, "dense_inputs"
 
 
 def _with_view(views: Views, names: Sequence[str], view: str | None) -> Views:

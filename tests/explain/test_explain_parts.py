@@ -43,6 +43,8 @@ FAULTS = [
      {"halves": lambda s: (slice(8, 20), slice(20, 32))}, TURNED),
     ("stale-state", delta.STEPWISE, {"has_state": None},
      {**DELTA, "probe": "dictionary", "fresh": (0,)}),
+    ("wrong-slot-read", delta.STEPWISE, {"held": lambda s: s.state[s.seq].float()},
+     {**DELTA, "null_slot": True}),
     ("ignored-decay: The decay is ignored. That gives `state` on sequences of these lengths",
      mamba.CHUNKED, {"final": undecayed_state}, {**STEP, "state_size": 4}),
 ]

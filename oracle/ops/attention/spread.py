@@ -1,4 +1,4 @@
-"""How far honest rounding spreads attention on ordinary data. docs/verdicts.md derives it.
+"""How far honest rounding spreads attention on ordinary data. docs/spread.md derives it.
 
 The bound lets all roundings err the same way. Here they are noise: each is uniform within its
 unit, and equal values round alike. Nothing but `Trend.excess` looks at a kernel's result.

@@ -57,7 +57,8 @@ def _wrong_starts(case: S) -> Iterator[tuple[str, str, Callable[[Tensors], Tenso
         yield "stale-state", sentence, changed("has_state", lambda x: x[:1].expand(len(x)))
     sentence = "A sequence starts from zeros, and not from its state."
     yield "ignored-state", sentence, changed("has_state", torch.zeros_like)
-    yield "wrong-slot", "Sequence s starts from slot s, and not from its own.", _from_own_index
+    sentence = "Sequence s starts from slot s, and not from its own."
+    yield "wrong-slot-read", sentence, _from_own_index
     if case.drafts > 1:
         sentence = "num_accepted is ignored: a sequence starts from its first draft."
         yield "wrong-draft", sentence, changed("num_accepted", torch.ones_like)
