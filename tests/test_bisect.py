@@ -9,6 +9,7 @@ import pytest
 from oracle.declare import UsageError
 from oracle.runtimes import wheels
 from oracle.tools.bisect import releases
+from tests.report.sample import command
 
 STATES = {"p": "passes", "f": "fails", "s": "skipped"}
 
@@ -107,3 +108,10 @@ def test_the_fixing_commit_is_named_and_the_checkout_is_left_alone(tmp_path):
     assert done.stdout.splitlines()[-1].startswith("The case ceased to fail in ")
     assert done.stdout.endswith(" mended\n")
     assert (git("status"), (tmp_path / "norms.py").read_text()) == (before, "unsaved work")
+
+
+@pytest.mark.parametrize("flags", ["", "--no-such-flag", "--timeout soon", "--timeout -1"])
+def test_bad_input_to_a_step_stops_git(flags):
+    assert command("bisect", "missing.json", *flags.split(), "--step", "began") == 128
+    assert command("bisect", "missing.json", *flags.split(), "--step=began") == 128
+    assert command("bisect", "missing.json", *flags.split()) == 2

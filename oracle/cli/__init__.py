@@ -27,6 +27,7 @@ from oracle.cli import (
 from oracle.core.results import Exit
 from oracle.declare import UsageError
 from oracle.report.text import printable
+from oracle.tools.bisect.commits import ABORT
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -61,6 +62,15 @@ def _root(
 def main() -> None:
     for stop in (signal.SIGINT, signal.SIGTERM):  # a CI job is cancelled with either
         signal.signal(stop, signal.default_int_handler)
+    try:
+        _run()
+    except SystemExit as ended:
+        if ended.code in (Exit.USAGE, Exit.OUR_ERROR) and bisect.is_step(sys.argv[1:]):
+            sys.exit(ABORT)  # git would take either code for a verdict on the commit
+        raise
+
+
+def _run() -> None:
     try:
         app(prog_name="oracle")
     except UsageError as error:

@@ -1,7 +1,6 @@
 """`oracle bisect`."""
 
 import shutil
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -55,15 +54,15 @@ def _named(case: Path, target: str | None) -> Named:
 
 
 def _one_step(case: Path, target: str | None, step: str, settings: Settings) -> int:
-    """Bad input must stop git, which would take its usual exit code for a verdict."""
-    try:
-        old: State = "passes" if choose("step", step, ("began", "ceased")) == "began" else "fails"
-        tried = try_on(case, _named(case, target).at(None), settings)
-    except UsageError as error:
-        print(f"oracle: {printable(str(error))}", file=sys.stderr)
-        return commits.ABORT
+    old: State = "passes" if choose("step", step, ("began", "ceased")) == "began" else "fails"
+    tried = try_on(case, _named(case, target).at(None), settings)
     say(printable(str(tried)))
     return commits.step_code(tried.state, old)
+
+
+def is_step(arguments: list[str]) -> bool:
+    """Whether this command line judges one commit for git, even if it cannot be parsed."""
+    return arguments[:1] == ["bisect"] and any(x.split("=")[0] == "--step" for x in arguments)
 
 
 def _flags(settings: Settings) -> list[str]:
