@@ -158,3 +158,11 @@ def test_a_function_is_checked_where_it_stands_and_no_process_is_left():
     assert report["kernels"][0]["name"] == report.kernels[0].name == "doubles"
     assert (report.exit_code, report.passed) == (1, False)
     assert set(psutil.Process().children(recursive=True)) <= set(before)
+
+
+def test_a_misspelling_is_not_placed_in_our_own_source(search, tmp_path):
+    target = tmp_path / "mine.py"
+    target.write_text('import oracle\n@oracle.kernel("rms_norm")\ndef norm(x, wieght): return x\n')
+    (kernel,) = search(str(target), tmp_path / "out").kernels
+    assert "Did you mean 'weight'?" in kernel.reason
+    assert str(Path(oracle.__file__).parent) not in kernel.reason

@@ -25,7 +25,7 @@ _EXTRAS = {"triton": "triton", "jax": "pallas", "jaxlib": "pallas"}
 _PLUMBING = (
     *(
         str(Path(oracle.__file__).parent / part)
-        for part in ("engine", "core", "declare", "runtimes", "trace")
+        for part in ("engine", "core", "declare", "ops", "spec", "runtimes", "trace")
     ),
     *("<frozen", importlib.__file__, contextlib.__file__),
 )

@@ -39,7 +39,7 @@ head_norm = functools.partial(kernel, "rms_norm", dtypes=HALVES, head_sizes=[128
 
 if guarded := launcher("rmsnorm_fn", f"{FLA}.layernorm_guard", since="activation"):
 
-    @kernel("rms_norm", dtypes=DTYPES, supports=fits_one_program)
+    @kernel("rms_norm", dtypes=DTYPES, supports=fits_one_program, assumes=["no_empty_sequences"])
     def delta_norm(
         x: Tensor, weight: Tensor, eps: float, gate: Tensor | None, activation: str,
         gate_first: bool, group_size: int | None,
