@@ -76,7 +76,7 @@ def paged_attention(
     "paged_attention",
     dtypes=DTYPES,
     cache_dtypes=CACHE_DTYPES,
-    promises=[*PAGED, "batch_invariant"],
+    promises=[*PAGED, "batch_invariant", "chunk_invariant"],
 )
 def invariant_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor,
