@@ -39,7 +39,7 @@ HAZARDS = (
     "padded_table",
     "open_prefix",
     "causal_mask",
-    "scratch_null_slot",
+    *("scratch_null_slot", "unsigned_zeros"),
     "small_tensors",
     "moderate_values",
     "aligned_rows",

@@ -102,7 +102,7 @@ def widened(states: Tensor) -> Tensor:
     return torch.nn.functional.pad(states, (1, 0)).contiguous()
 
 
-@kernel("causal_conv", sizes={"width": [2, 4], "channels": [328, 1024]})
+@kernel("causal_conv", sizes={"width": [2, 4], "channels": [328, 1024]}, assumes=["unsigned_zeros"])
 def conv_prefill(
     x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor, state_slots: Tensor,
     query_start: Tensor, has_state: Tensor,

@@ -98,6 +98,16 @@ def test_only_the_zeros_of_a_sequence_without_a_state_may_have_either_sign():
         bench_for(CONV, {"kept": lambda s: s.kept + 0}).call(zeros)
 
 
+def test_unsigned_zeros_waives_the_sign_of_a_zero_and_nothing_else():
+    waiving = CONV.but(assumes=["unsigned_zeros"])
+    caller = bench_for(waiving, {"kept": lambda s: s.kept + 0})
+    inputs = inputs_of(caller.op)
+    zeros = inputs.having(x=torch.full_like(inputs.tensors["x"], -0.0))
+    assert caller.call(zeros)["state"][..., -1].eq(0).all()
+    with pytest.raises(Violation, match="state"):
+        bench_for(waiving, {"kept": lambda s: s.kept.abs()}).call(inputs)
+
+
 def test_dripping_shows_a_state_that_is_rounded_between_chunks():
     caller = bench_for(CHUNKED, {"carried": lambda s: s.carried.bfloat16().float()})
     with pytest.raises(Violation):

@@ -180,6 +180,13 @@ def oldest_tap_dropped(
     return causal_conv(x, weight * (torch.arange(width) > 0), state, bias, silu)
 
 
+@causal_conv.mistake("signed-zero", "The state keeps -0 as 0.", 'assumes=["unsigned_zeros"]')
+def zeros_unsigned(
+    x: Tensor, weight: Tensor, state: Tensor, bias: Tensor | None, silu: bool
+) -> Convolved:
+    return causal_conv(x + 0.0, weight, state + 0.0, bias, silu)
+
+
 def draw_exponents(rng: Random, precision: Precision, eps: float) -> tuple[int, int]:
     """Mostly sizes at which the SiLU bends. Also those at which exp(y) or float16 overflows."""
     high = 8 if precision.largest < 2**16 else 24
@@ -194,6 +201,9 @@ class CausalConv(StateOp):
 
     def judge(self, inputs: Tensors[StateCase], outputs: Outputs) -> Score:
         """The zeros that a sequence without a state starts from may have either sign."""
+        if "unsigned_zeros" in self.waived:  # so may all. Adding 0 makes each of them positive
+            inputs = inputs.having(**{name: inputs.tensors[name] + 0.0 for name in ("x", "state")})
+            return super().judge(inputs, {**outputs, "state": outputs["state"] + 0.0})
         runs = batch.runs(inputs) if inputs.case.fresh else []
         state, slots = outputs["state"].clone(), batch.written(runs)
         for run in runs:

@@ -48,15 +48,15 @@ def lfm_conv_prefill(
     x: Tensor, weight: Tensor, state: Tensor, state_slots: Tensor, query_start: Tensor,
     has_state: Tensor,
 ) -> Tensor:
-    """LFM2's convolution, with both of its gates at 1."""
+    """LFM2's convolution, with both of its gates at 1. Its backend has int64 slots."""
     ones, longest = torch.ones_like(x), int(query_start.diff().max())
-    return lfm_fn(ones, ones, x, weight, state, query_start, state_slots, has_state, longest)
+    return lfm_fn(ones, ones, x, weight, state, query_start, state_slots.long(), has_state, longest)
 
 
 @kernel("causal_conv", **LFM)
 def lfm_conv_decode(x: Tensor, weight: Tensor, state: Tensor, state_slots: Tensor) -> Tensor:
     ones = torch.ones_like(x)
-    return lfm_update(ones, ones, x, weight, state, state_slots)
+    return lfm_update(ones, ones, x, weight, state, state_slots.long())
 
 
 @kernel("ssm", **SSM, dtypes=["bfloat16"], assumes=["no_empty_sequences", "no_padding_slots"])
