@@ -31,6 +31,8 @@ _UNSUPPORTED = {
     "open_prefix": ("extra-key", "ignored-mask"),
     "causal_mask": ("missed-key", "ignored-mask"),
 }
+# A kernel that mostly copes with these was written for them, and its failure is a fault.
+_IDLE_ROWS = ("no_padding_slots", "no_empty_sequences")
 
 
 def is_telling(need: Feature) -> bool:
@@ -72,11 +74,12 @@ def _shrunk(earlier: Shrinker, failure: Failure, refuted: str) -> Shrinker:
 
 def by_design(shrinker: Shrinker, hazard: Feature, cause: Cause | None) -> bool:
     """Whether the hazard may be one that the kernel was not written for, and not a fault's door."""
-    if hazard.waiver not in _UNSUPPORTED:
+    if hazard.waiver in _UNSUPPORTED:
+        unexplained = not cause and shrinker.best.outcome.kind == "wrong value"
+        if unexplained or (cause and cause.id not in _UNSUPPORTED[hazard.waiver]):
+            return False
+    elif hazard.waiver not in _IDLE_ROWS:
         return True
-    unexplained = not cause and shrinker.best.outcome.kind == "wrong value"
-    if unexplained or (cause and cause.id not in _UNSUPPORTED[hazard.waiver]):
-        return False
     worker, case = shrinker.worker, shrinker.best.trial.case
     others = worker.extra(lambda: worker.ask.typical(case)) or []
     return 3 * sum(map(shrinker.passes, others)) <= 2 * len(others) and shrinker.can_try

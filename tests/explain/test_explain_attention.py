@@ -110,6 +110,10 @@ FAULTS = [
     ("misordered-alibi: The ALiBi bias is 0 at the first key", ATTENTION,
      {"bias": lambda s: s.alibi_slopes[:, None, None] * s.j},
      {"alibi_slopes": (0.25,), "sinks": (2.0,)}),
+    ("misordered-alibi: The positions of the ALiBi bias are rounded to bfloat16", ATTENTION,
+     {"bias": lambda s: s.alibi_slopes[:, None, None]
+        * (s.j.bfloat16().int() - s.p.bfloat16().int())},
+     {"alibi_slopes": (0.5,), "seq_lens": (300,)}),
     ("ignored-sinks", ATTENTION, {"sinks": None}, {"sinks": (2.0,)}),
     ("misordered-sinks: The sink is counted more than once. Query 0 counted it 2", ATTENTION,
      {"sink": lambda s: s.sink + math.log(2)}, {"sinks": (2.0,)}),

@@ -8,6 +8,7 @@ from oracle.core.explain.hypotheses import IN_PART
 from oracle.tools.zoo import delta, mamba
 from oracle.tools.zoo.attention import ATTENTION
 from oracle.tools.zoo.caches import WRITE
+from oracle.tools.zoo.faults.mrope import MROPE
 from oracle.tools.zoo.rows import NORM, ROPE
 from tests.explain.planting import bench_for, explained, words
 
@@ -109,3 +110,25 @@ def test_a_feature_is_not_blamed_if_other_cases_fail_without_it():
 def test_a_mere_resemblance_is_not_named_and_gets_no_waiver(name, cause):
     finding = first_finding(name)
     assert (finding.cause, finding.remedy) == (cause, None)
+
+
+def test_a_kernel_that_copes_with_most_padding_is_offered_no_waiver_for_it():
+    finding = first_finding("stale_rows_to_8192")
+    assert (finding.kind, finding.remedy) == ("wrong value", None)
+
+
+def test_a_rule_about_tiles_names_a_tile_of_which_it_is_true():
+    def lost_past_128(s):
+        return s.visible & ((s.j < s.length - 1) | torch.tensor(s.length % 128 != 1))
+
+    found = explained(ATTENTION, {"visible": lost_past_128}, {**KEYS, "seq_lens": (129,)})
+    assert "tile of 128" in found.headline
+
+
+def test_pairs_that_turn_by_another_axis_are_named():
+    hooks = {"axes": lambda s: s.axes.where(torch.arange(len(s.axes)) != 1, 2)}
+    found = explained(
+        MROPE, hooks, {**ROWS, "tokens": 9, "sections": (8, 4, 4), "max_position": 40}
+    )
+    assert found.cause == "wrong-sections"
+    assert "1 of the 16 do. Pair 1 turns by width, and should turn by time." in found.details

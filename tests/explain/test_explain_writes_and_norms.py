@@ -34,6 +34,8 @@ FAULTS = [
     ("misordered-scales: K is divided by V's", WRITE_8, {"k_scale": lambda s: s.v_scale}, FP8),
     ("misordered-scales: K is multiplied", WRITE_8, {"ratio": lambda s: s.x * s.x_scale}, FP8),
     ("missing-saturation", WRITE_8, {"clamped": lambda s: s.ratio}, INT8),
+    ("wrong-saturation: Values are clamped to 448", WRITE_8,
+     {"clamped": lambda s: s.ratio.clamp(-448, 448)}, {**FP8, "cache_dtype": "float8_e5m2"}),
     ("truncation: Values are rounded toward zero", WRITE_8,
      {"code": lambda s: s.clamped.to(torch.int8)}, INT8),
     ("truncation: Values are rounded down", WRITE_8,
@@ -67,7 +69,7 @@ FAULTS = [
 ]
 
 LOOKALIKES = {
-    "a clamp at the wrong limit": (WRITE_8, {"clamped": lambda s: s.ratio.clamp(-240, 240)}, FP8),
+    "a clamp at the wrong limit": (WRITE_8, {"clamped": lambda s: s.ratio.clamp(-320, 320)}, FP8),
     "a clamp one code short": (WRITE_8, {"clamped": lambda s: s.ratio.clamp(-127, 127)}, INT8),
     "a scale 1% off": (WRITE_8, {"ratio": lambda s: s.ratio * 0.99}, INT8),
     "zeros for a token": (WRITE, {"new_k": lambda s: changed(s.new_k, 1)}, TOKENS),

@@ -231,8 +231,10 @@ class PagedOp(Op[P, Inputs]):
         if case.min_offset > 2**31:
             yield "pool", case.but(min_offset=2**31)
         for min_page in (1, 2**7, 2**8, 2**15, 2**16):
-            if min_page < case.min_page:
-                yield "pool", case.but(min_page=min_page)
+            # What fails far into the pool may need only a high id, at which no offset overflows.
+            near = min_page < case.first_page and min_page * case.page_elements < 2**28
+            if near or min_page < case.min_page:
+                yield "pool", case.but(min_page=min_page, min_offset=0)
         for name in ("spare_columns", "shared_pages"):
             if getattr(case, name) > 1:
                 yield name, case.but(**{name: 1})

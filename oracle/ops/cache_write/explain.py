@@ -34,6 +34,7 @@ from oracle.ops.cache_write.explain_blocks import wrong_blocks
 from oracle.ops.cache_write.judge import STORED, judge_stored
 
 _MOST_TOKENS = 256
+_OTHER_LIMITS = (127, 224, 240, 448)  # of int8, of AMD's e4m3 as it is used and as it is, of e4m3
 
 
 @dataclass(frozen=True)
@@ -141,6 +142,10 @@ def _roundings(case: WriteCase) -> Iterator[tuple[str, str, Explains]]:
     if case.stored != torch_dtype(case.dtype):
         headline = f"Values beyond the range of {dtype_name(case.stored)} are not clamped to it."
         yield "missing-saturation", headline, _unclamped
+        for most in _OTHER_LIMITS:
+            if most < limits(case.stored)[1]:
+                headline = f"Values are clamped to {most:g}, and not to the cache's own range."
+                yield "wrong-saturation", headline, _clamped(most)
         headline = "Values are rounded {}, not to the nearest."
         yield "truncation", headline.format("toward zero"), lambda s: s.holds(s.exact, _toward_zero)
         yield "truncation", headline.format("down"), lambda s: s.holds(s.exact, _down)
@@ -186,6 +191,10 @@ def _unclamped(side: Side) -> Tensor:
     short = side.stored / side.exact.clamp(low, high)
     other_clamp = side.wrong and bool((short[beyond] > 0.9).all() & (short[beyond] <= 1).all())
     return side.holds(side.exact) | (beyond & (not other_clamp))
+
+
+def _clamped(most: float) -> Explains:
+    return lambda side: side.holds(side.exact.clamp(-most, most))
 
 
 def _flushed(side: Side) -> Tensor:

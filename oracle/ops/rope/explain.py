@@ -73,9 +73,42 @@ def wrong_rotation(diagnosis: Diagnosis, longer: Rotary) -> Explanation | None:
     only_k = diagnosis.violation.evidence["result"] == "k"
     return _wrapped(diagnosis) or in_k_alone(
         agreed(survivors(_hypotheses(diagnosis, but=["q"] * only_k), calls))
-        or agreed(survivors(_misturned(diagnosis), calls)),
+        or agreed(survivors(_misturned(diagnosis), calls))
+        or _on_other_axes(diagnosis, calls, but=["q"] * only_k),
         calls,
     )
+
+
+def _on_other_axes(
+    diagnosis: Diagnosis, calls: Sequence[Call], but: Sequence[str]
+) -> Explanation | None:
+    """Each pair's axis is read off the results, and one map must then account for all of them."""
+    right, name = vars(diagnosis.inputs).get("axis_map"), diagnosis.violation.evidence["result"]
+    if right is None:
+        return None
+    calls = [x for x in calls if x.inputs.axis_map is not None and x.inputs.axis_map.equal(right)]
+    pair = torch.arange(len(right))
+
+    def errors(call: Call, axis: int) -> Tensor:
+        got, inputs = call.outputs[name], replace(call.inputs, axis_map=right * 0 + axis)
+        turned = diagnosis.op.expectations(inputs)[name].estimate(got.dtype)
+        assert turned
+        by_lane = (got.double() - turned.values).abs().nan_to_num(0, 0).sum((0, 1))
+        lanes = (2 * pair, 2 * pair + 1) if inputs.case.interleaved else (pair, pair + len(pair))
+        return by_lane[lanes[0]] + by_lane[lanes[1]]
+
+    by_axis = torch.stack([sum((errors(x, axis) for x in calls), pair * 0.0) for axis in range(3)])
+    found = by_axis.argmin(0).where(by_axis.amin(0) < by_axis[right, pair], right).to(right.dtype)
+    if not (moved := (found != right).nonzero().flatten().tolist()):
+        return None
+    first = moved[0]
+    detail = (
+        f"{len(moved)} of the {len(right)} do. Pair {first} turns by {_AXES[found[first]]},"
+        f" and should turn by {_AXES[right[first]]}."
+    )
+    words = Explanation("wrong-sections", "Some pairs turn by another axis's position.", (detail,))
+    hypothesis = diagnosis.changed(words, lambda inputs: replace(inputs, axis_map=found), but)
+    return agreed(survivors([hypothesis], calls))
 
 
 def _misturned(diagnosis: Diagnosis) -> Iterator[Hypothesis[Call]]:

@@ -7,6 +7,7 @@ import functools
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -79,7 +80,8 @@ def _misplaced(diagnosis: Diagnosis) -> Explanation | None:
     counts = [("the slot", 1, power) for power in (7, 8, 15, 16, 24)]
     counts += [("the offset in elements", elements, power) for power in (31, 24)]
     counts += [("the offset in bytes", elements * itemsize, power) for power in (31, 32)]
-    for slot, what, power in sorted((-(-(2**n) // step), x, n) for x, step, n in counts):
+    limits = [(-(-(2**n) // step), x, n) for x, step, n in counts]
+    for slot, what, power in sorted(limits, key=itemgetter(0)):  # of equals, the usual one first
         inside = case.num_slots < slot <= case.first_slot + case.num_slots
         if inside and diagnosis.passes(case.but(first_slot=slot + 1)) is False:
             if not diagnosis.passes(case.but(first_slot=slot - case.num_slots)):

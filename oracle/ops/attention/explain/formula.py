@@ -140,14 +140,19 @@ def _alibi(query: Query) -> Iterator[tuple[str, str, Change]]:
         origin.format("the first new token"): lambda x, b: b - b[x.past],
         origin.format("the key after the query"): lambda x, b: b - x.slope,
         origin.format("the query's index among the new tokens"): lambda x, b: b - b[x.index],
-        "The positions of the ALiBi bias wrap at 16 bits.": _short_positions,
+        "The positions of the ALiBi bias wrap at 16 bits.": _positions_in(torch.int16),
+        "The positions of the ALiBi bias are rounded to bfloat16.": _positions_in(torch.bfloat16),
+        "The positions of the ALiBi bias are rounded to float16.": _positions_in(torch.float16),
     }.items():
         yield "misordered-alibi", headline, bias(change)
 
 
-def _short_positions(query: Query, bias: Tensor) -> Tensor:
-    keys = torch.arange(query.keys).short().double()
-    return query.slope * (keys - keys[query.position])
+def _positions_in(dtype: torch.dtype) -> Callable[[Query, Tensor], Tensor]:
+    def bias(query: Query, _: Tensor) -> Tensor:
+        keys = torch.arange(query.keys).to(dtype).double()
+        return query.slope * (keys - keys[query.position])
+
+    return bias
 
 
 def _sinks(query: Query) -> Iterator[tuple[str, str, Change]]:

@@ -124,6 +124,9 @@ def _other_sizes(query: Query) -> Iterator[AttentionCase]:
     steps += [(0, total + page + 3), (0, page + TILES[-1] + 37)] if total < _LONG_SEQUENCE else []
     for queries, keys in dict.fromkeys(steps):
         yield _resized(query, case, new + queries, total + keys)
+    for tile in TILES:  # a rule about tiles must hold of the second tile too
+        if new <= tile <= total / 2:
+            yield _resized(query, case, new, tile + total % tile)
     if case.window:  # a longer one, which begins at the same key
         yield _resized(query, case.but(window=case.window + 5), new, total + 5)
     larger = [n for n in query.op.axes()["page_size"] if isinstance(n, int) and n >= 16]
