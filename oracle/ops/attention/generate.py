@@ -84,7 +84,8 @@ def with_values(rng: Random, case: A, precision: Precision, size: Size) -> A:
     """Draw the probe and the magnitudes, within what the declared arithmetic can hold."""
     probe = rng.choices(list(PEAKS), [weight for weight, _ in PEAKS.values()])[0]
     if size.edge is not None:
-        probe = ("weights", "census", "needle")[size.edge % 3]
+        long = case.max_seq_len > 256  # among so many keys, only a census shows one too many
+        probe = "census" if long else ("weights", "census", "needle")[size.edge % 3]
     elif isinstance(rng, Aim) and rng.beside:  # it may be the only case with these lengths
         probe = "weights"
     elif size.extreme and chance(rng, 0.25):  # large cases are few, and a census sees the most

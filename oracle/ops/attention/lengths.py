@@ -65,7 +65,9 @@ class Batcher:
         edge = (self.page, 2 * self.page, 32, 64, 128, 256, 512)[(index - 2) // 2 % 7]
         totals = [2 + index] if index < 2 else [edge, edge + 1, max(edge - 1, 1)]
         news = (1, 2, 17) if self.ragged and index % 2 else (1, 1, 1)
-        return [(min(new, total), total) for new, total in zip(news[::-1], totals, strict=False)]
+        lengths = [(min(new, total), total) for new, total in zip(news[::-1], totals, strict=False)]
+        # Drafts that lie across the edge: some of them see no key past it.
+        return lengths + [(4, edge + 1)] * (news[0] != news[-1] and index > 2 and edge > 2)
 
     def _aimed(self, aim: Aim) -> list[Lengths]:
         """The count is that of the longest sequence's queries, or of its keys."""
@@ -106,7 +108,8 @@ class Batcher:
             return lengths[:1] * count
         if chance(rng, 0.08):  # speculative decoding: the same few queries in each
             new = min(rng.randint(2, 5), *(total for _, total in lengths)) if self.ragged else 1
-            return [(new, total) for _, total in lengths]
+            totals = [total for _, total in lengths]
+            return [(new, _across_an_edge(rng, new, n) if chance(rng, 0.5) else n) for n in totals]
         return sorted(lengths, reverse=chance(rng, 0.5)) if chance(rng, 0.1) else lengths
 
     def _fitted(self, kind: str, tokens: int, work: float) -> Lengths:
@@ -161,3 +164,8 @@ class Batcher:
         """The largest count that `work` pays for, and at least 1."""
         limit = max(self.size.tokens, 2 * self.page + 1)
         return max(bisect(range(1, limit + 1), work, key=cost), 1)
+
+
+def _across_an_edge(rng: Random, new: int, total: int) -> int:
+    """A length near the total, at which a power of two lies among the new tokens."""
+    return max((1 << total.bit_length() - 1) + rng.randrange(1, max(new, 2)), new)
