@@ -29,9 +29,17 @@ def matches_the_reference(caller: Caller, case: Case) -> None:
 
 def second_call(caller: Caller, case: Case) -> None:
     """New contents, and new scalars, at the same addresses and shapes get their own answer."""
-    first = Launch(caller, caller.op.build(case))
-    first.run()
-    Launch(caller, caller.op.build(follower(caller.op, case)), first.memory).run()
+    memory = None
+    for each in in_succession(caller.op, case):
+        launch = Launch(caller, caller.op.build(each), memory)
+        launch.run()
+        memory = launch.memory
+
+
+def in_succession(op: Op, case: Case) -> list[Case]:
+    """The calls of that law. A plan that is kept from a lighter call is too small for the case."""
+    lighter = op.precursor(case)
+    return [*([lighter] if lighter and not op.refusal(lighter) else []), case, follower(op, case)]
 
 
 def follower(op: Op, case: Case) -> Case:
@@ -101,18 +109,19 @@ def laws_of(op: Op) -> dict[str, Law]:
     """The laws that apply to this kernel on its device. The first gets the cases that are left."""
     others = [
         Law(SECOND_CALL, second_call, 9),
-        Law(REPEATED, repeated_calls, op.weight_of("deterministic")),
+        op.measuring("deterministic", REPEATED, repeated_calls),
         *layout_laws(op),
         *op.laws(),
     ]
     if op.device == "cuda" and op.options.framework == "torch":
+        promised = "graph_safe" in op.options.promises
         others += [
             *(
                 Law(name, gpu_laws.unguarded if tool == "memcheck" else gpu_laws.unpoisoned, 0)
                 for name, tool in SANITIZERS.items()
             ),
             Law(STREAM_ORDER, gpu_laws.stream_order, 2),
-            Law("graph replay", graph_replay, 1 + 3 * ("graph_safe" in op.options.promises)),
+            Law("graph replay", graph_replay, 1 + 3 * promised, "graph_safe"),
         ]
     first = Law(MATCHES, matches_the_reference, 100 - sum(law.weight for law in others))
     return {law.name: law for law in (first, *others)}

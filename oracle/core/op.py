@@ -53,6 +53,7 @@ class Law(NamedTuple):
     name: str
     check: Callable[[Caller, Any], None]
     weight: int
+    trait: str | None = None  # that it measures
 
 
 class AnyWidth(tuple[int, ...]):
@@ -275,6 +276,10 @@ class Op(Roles[C], ABC, Generic[C, Inputs]):
         """A case with the same shapes and scalars, and other contents."""
         return case.but(seed=case.seed + 1)
 
+    def precursor(self, case: C) -> C | None:
+        """A case with the same shapes and less work, which an engine could have run before."""
+        return None
+
     @property
     def goals(self) -> Sequence[str]:
         """The sizes that a search should reach. The report lists those that it did not."""
@@ -368,9 +373,11 @@ class Op(Roles[C], ABC, Generic[C, Inputs]):
         """The op's own laws, beyond those that hold for every op."""
         return ()
 
-    def weight_of(self, trait: str) -> int:
-        """The weight of a law that measures this trait: a promise is worth more cases."""
-        return 12 if trait in self.options.promises else 3
+    def measuring(
+        self, trait: str, name: str, check: Callable[[Caller, C], None], weight: int = 3
+    ) -> Law:
+        """A law that measures this trait. A promise is worth more cases."""
+        return Law(name, check, 12 if trait in self.options.promises else weight, trait)
 
     def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
         """Why the call failed, if that can be tested. Without a caller, no call can be made.

@@ -111,6 +111,7 @@ class Outline(NamedTuple):
     not_applicable: Sequence[str] = ()
     untested: Sequence[str] = ()
     constants: Sequence[int] = ()  # of the kernel's code, that cases are aimed at
+    promised: Mapping[str, str] = {}  # further required goals, each with the law that reaches it
 
 
 class Feature(NamedTuple):

@@ -155,7 +155,10 @@ class Search(ABC):
 
     def unmet(self) -> list[str]:
         required = self.outline.required if self._has_main_law else ()
-        return [goal for goal in required if goal not in self._reached]
+        promised = [
+            x for x, law in self.outline.promised.items() if self.settings.law in (None, law)
+        ]
+        return [goal for goal in (*required, *promised) if goal not in self._reached]
 
     def shortfall(self) -> str | None:
         """Why the attempts, of which none failed, are not enough for a pass."""

@@ -31,7 +31,7 @@ def of(op: DefinedOp) -> list[Law]:
     for name, axis in op.signature.axes.items():
         if axis.batch and not op.signature.pools:
             check = functools.partial(_alone_against_batched, op, name)
-            return [Law("alone against batched", check, op.weight_of("batch_invariant")), *laws]
+            return [op.measuring("batch_invariant", "alone against batched", check), *laws]
     return laws
 
 

@@ -169,6 +169,10 @@ class ModelPlan(Plan):
     def required(self) -> dict[str, Config]:
         return {name: pin for each in self.plans for name, pin in each.required.items()}
 
+    def promised(self) -> dict[str, str]:
+        """A model's layers may offer no test of a promise, as an encoder's of chunks."""
+        return {}
+
     def goals(self) -> list[str]:
         return list(dict.fromkeys(name for each in self.plans for name in each.goals()))
 

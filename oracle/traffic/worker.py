@@ -144,6 +144,10 @@ class InputsPlan(Plan):
         """A pass must have judged each size and each feature that was recorded."""
         return {kind: {} for kinds in self._kinds for kind in kinds}
 
+    def promised(self) -> dict[str, str]:
+        """The recorded calls may offer no test of a promise."""
+        return {}
+
     def goals(self) -> list[str]:
         usual = [goal for goal in super().goals() if goal.startswith(_DRAWN)]
         return list(dict.fromkeys([*self.required, *usual]))

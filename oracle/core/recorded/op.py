@@ -125,6 +125,9 @@ class Recorded(Op[E, Inputs]):
         other = super().twin(case)
         return other.but(probe="normal") if case.recorded else other
 
+    def precursor(self, case: E) -> E | None:
+        return None if case.recorded else super().precursor(case)
+
     def plainer(self, case: E) -> Iterator[E]:
         return iter(()) if case.recorded else super().plainer(case)
 

@@ -55,7 +55,7 @@ class Plan(Choosing):
         """
         if goal:
             rng = Random(f"case {self.seed} {index} {attempt} {goal}")
-            pins = {axis: [value] for axis, value in self.required[goal].items()}
+            pins = {axis: [value] for axis, value in self.required.get(goal, {}).items()}
             return self.op.draw(rng, pinned_config(rng, self.op, pins), self._size(BOUNDARY_CASES))
         rng, varied = self._rng(index, attempt), attempt >= FIRST_VARIATION
         if index in self.far and (varied or attempt < AIMED_ATTEMPTS):
@@ -86,6 +86,16 @@ class Plan(Choosing):
             for name in self.op.named_features()
         }
         return sizes | features | {goal: {} for goal in self.op.weight_dtypes.goals}
+
+    def promised(self) -> dict[str, str]:
+        """A pass must have put each promise to the test: these goals, and the law for each."""
+        laws = (law for law in self.laws.values() if law.trait in self.op.options.promises)
+        return {trial_of(law.trait): law.name for law in laws if law.trait}
+
+    def untested(self) -> list[str]:
+        """The op's, and the promises that no law can test here. Alignment needs no law."""
+        tested = {"alignment_safe", *(law.trait for law in self.laws.values())}
+        return self.op.untested() + [x for x in self.op.options.promises if x not in tested]
 
     def goals(self) -> list[str]:
         """All that the report accounts for: the required, the default sizes, and the op's goals."""
@@ -127,3 +137,7 @@ Planner = Callable[[Op, str, int, bool, bool], Plan]
 
 def tag(axis: str, value: object) -> str:
     return f"{axis}={value}"
+
+
+def trial_of(trait: str) -> str:
+    return f"a test of the promise {trait}"

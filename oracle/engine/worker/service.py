@@ -178,13 +178,14 @@ class Service(Questions):
     def outline(self) -> Outline:
         op, plan = self.op, self.plan
         laws, waived = list(plan.weights), op.options.assumes
-        goals, limits = (plan.goals(), list(plan.required)), (op.not_applicable(), op.untested())
-        return Outline(laws, plan.total, plan.block, *goals, waived, *limits, plan.marks)
+        goals, limits = (plan.goals(), list(plan.required)), (op.not_applicable(), plan.untested())
+        outline = Outline(laws, plan.total, plan.block, *goals, waived, *limits, plan.marks)
+        return outline._replace(promised=plan.promised())
 
     def law(self, index: int, goal: str | None = None) -> str:
         """The law that is planned for an index."""
         plan, index = self.plan.locate(index)
-        return plan.first_law if goal else plan.law(index)
+        return plan.promised().get(goal, plan.first_law) if goal else plan.law(index)
 
     def draw(
         self, index: int, attempt: int = 0, goal: str | None = None, avoid: Sequence[str] = ()

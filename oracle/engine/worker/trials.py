@@ -19,7 +19,7 @@ from oracle.core.op import Op
 from oracle.core.results import MATCHES, Outcome, Trial
 from oracle.core.violation import Violation
 from oracle.declare import Unsupported
-from oracle.engine.worker.plan import Plan
+from oracle.engine.worker.plan import Plan, trial_of
 from oracle.engine.worker.runner import Interpreted, KernelOutOfMemory, Runner, out_of_memory
 from oracle.runtimes import autotune, compiled
 
@@ -76,15 +76,18 @@ def attempt(plan: Plan, runner: Runner, trial: Trial, on_violation: OnViolation)
             on_violation(violation)
             raise
         outcome = passed(caller.score, plan.reached(case))
-        return replace(outcome, traits=caller.traits, measures=caller.measures)
+        reached = [*outcome.reached, *map(trial_of, caller.traits)]
+        return replace(outcome, reached=reached, traits=caller.traits, measures=caller.measures)
 
     depth: compiled.Depth = "whole" if trial.law == compiled.WHOLE_LAW else "resources"
     with runner.exclusive(case), compiled.as_far_as(depth), _tuning(op, case, trial) as tuning:
         outcome = outcome_of(calls)
     benchmark = {autotune.BENCHMARKED: "run"} if tuning.benchmarked else {}
     outcome = replace(outcome, configurations={**tuning.states, **benchmark})
-    failed = outcome.status == "failed"
-    return replace(outcome, reached=sorted(plan.reached(case))) if failed else outcome
+    if outcome.status != "failed":
+        return outcome
+    promises = [goal for goal, law in plan.promised().items() if law == trial.law]
+    return replace(outcome, reached=[*sorted(plan.reached(case)), *promises])
 
 
 def _tuning(op: Op, case: Case, trial: Trial) -> AbstractContextManager[autotune.Tuning]:

@@ -16,6 +16,7 @@ from oracle.core.memory import Memory
 from oracle.core.op import SWITCH, Condition, Config, Explanation, Law, Outputs
 from oracle.core.paged.forms import FORMS, number, table_form
 from oracle.core.paged.op import CACHES, POOL_GOALS, heads_in_words
+from oracle.core.paged.placement import place
 from oracle.core.paged.pool import Pool, cache_names
 from oracle.core.sizes import Size, chance, counted
 from oracle.core.views import TOKEN_VIEWS
@@ -193,6 +194,17 @@ class PagedAttention(AttentionRoles[A]):
             other = mask.moved(other)
         return other
 
+    def precursor(self, case: A) -> A | None:
+        """The same batch at a quarter of its lengths, in a table and a pool of the same sizes."""
+        if case.huge or case.shared_pages or any(mask.irregular for mask in case.masks):
+            return None
+        early = self.twin(case)
+        early = early.with_lengths((new, max(min(new, n), -(-n // 4))) for new, n in early.lengths)
+        columns = case.pages(case.max_seq_len) - case.pages(early.max_seq_len)
+        pages = place(case).num_pages - place(early).num_pages
+        early = early.but(spare_columns=case.spare_columns + columns)
+        return early.but(min_page=case.first_page + max(pages, 0)) if columns else None
+
     def reached(self, case: A) -> set[str]:
         met = {goal for goal, test in _GOALS.items() if test(case)}
         ragged = {"query_start"} if case.query_len != 1 or not self.ragged else set()
@@ -255,14 +267,11 @@ class PagedAttention(AttentionRoles[A]):
         return arguments(inputs, self.waived)
 
     def laws(self) -> Sequence[Law]:
+        chunks = "chunk_invariant", "chunked against whole", laws.chunked_against_whole
         return [
-            Law("pages moved", laws.pages_moved, self.weight_of("page_invariant")),
-            Law(
-                "alone against batched",
-                laws.alone_against_batched,
-                self.weight_of("batch_invariant"),
-            ),
-            *([Law("chunked against whole", laws.chunked_against_whole, 3)] if self.ragged else []),
+            self.measuring("page_invariant", "pages moved", laws.pages_moved),
+            self.measuring("batch_invariant", "alone against batched", laws.alone_against_batched),
+            *([self.measuring(*chunks)] if self.ragged else []),
         ]
 
     def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:

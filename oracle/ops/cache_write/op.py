@@ -197,8 +197,7 @@ class CacheWrite(ScaledOp[WriteCase, Write]):
         return expect_written(inputs.case, inputs.key[real], inputs.value[real])
 
     def laws(self) -> Sequence[Law]:
-        weight = self.weight_of("batch_invariant")
-        return [Law("alone against batched", _alone_against_batched, weight)]
+        return [self.measuring("batch_invariant", "alone against batched", _alone_against_batched)]
 
     def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
         return explain(self, violation, caller)

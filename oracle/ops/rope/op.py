@@ -209,7 +209,7 @@ class Rope(RotaryOp[C, Rotation]):
         return expect_rope(inputs, self.precision(inputs.case.dtype))
 
     def laws(self) -> Sequence[Law]:
-        return [Law("alone against batched", self._alone, self.weight_of("batch_invariant"))]
+        return [self.measuring("batch_invariant", "alone against batched", self._alone)]
 
     def _alone(self, caller: Caller, case: C) -> None:
         """The last token alone gives the rows that it gives in the batch."""

@@ -130,7 +130,7 @@ class RopeWrite(RotaryOp[RopeWriteCase, RotatedWrite], CacheWrite):
         return {**rotated, **super().expectations(inputs), STORED[0]: key}
 
     def laws(self) -> Sequence[Law]:
-        return [Law("alone against batched", self._alone, self.weight_of("batch_invariant"))]
+        return [self.measuring("batch_invariant", "alone against batched", self._alone)]
 
     def _alone(self, caller: Caller, case: RopeWriteCase) -> None:
         """The first sequence alone is rotated as it is in the batch."""

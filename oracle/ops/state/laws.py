@@ -26,18 +26,21 @@ from oracle.spec.case import Tensors
 if TYPE_CHECKING:
     from oracle.ops.state.op import StateOp
 
+_CHUNKED = "chunked against whole"
+
 
 def of(op: StateOp[S]) -> list[Law]:
     listed = [
-        ("alone against batched", alone_against_batched, op.weight_of("batch_invariant")),
-        ("slots moved", slots_moved, op.weight_of("page_invariant")),
+        ("batch_invariant", "alone against batched", alone_against_batched, 3),
+        ("page_invariant", "slots moved", slots_moved, 3),
     ]
-    weight = max(op.weight_of("chunk_invariant"), 7)
     if op.kernel.names("num_accepted"):
-        listed.append(("draft then accept", draft_then_accept, weight))
+        listed.append(("chunk_invariant", "draft then accept", draft_then_accept, 7))
     elif op.kernel.names("query_start"):
-        listed.append(("chunked against whole", chunked_against_whole, weight))
-    return [Law(name, functools.partial(law, op), weight) for name, law, weight in listed]
+        listed.append(("chunk_invariant", _CHUNKED, chunked_against_whole, 7))
+    laws = [op.measuring(x, name, functools.partial(law, op), n) for x, name, law, n in listed]
+    rounds = not op.sliding and "float32" not in op.axes()["state_dtype"]  # so no bits can agree
+    return [x._replace(trait=None) if rounds and x.name == _CHUNKED else x for x in laws]
 
 
 def slots_moved(op: StateOp[S], caller: Caller, case: S) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from oracle.core.buffer import POISON
 from oracle.core.caller import Caller, packed_arguments
 from oracle.core.case import Case, digest
-from oracle.core.laws import follower, laws_of
+from oracle.core.laws import in_succession, laws_of
 from oracle.core.memory import Memory
 from oracle.core.op import Op
 from oracle.core.results import MATCHES, REPEATED, SANITIZERS, SECOND_CALL, STREAM_ORDER, Trial
@@ -211,7 +211,7 @@ class Finder:
         aligned = case.but(views={x: y for x, y in case.views.items() if y not in UNALIGNED})
         cases = [aligned, last] if aligned != case and law == MATCHES else [last]
         if law == SECOND_CALL:
-            cases = [case, follower(op, case)]
+            cases = in_succession(op, case)
         if law == GRAPH_REPLAY:  # only the values change, as they may under any plan
             cases = [case, last if last != case else case.but(seed=case.seed + 1)]
         return [op.build(each) for each in cases], []
