@@ -103,7 +103,7 @@ def score(s: Steps) -> None:
     s.dots = torch.einsum("nkgd,jkd->kgnj", grouped, s.keys).flatten(0, 1)
     s.scaled = s.dots * s.softmax_scale
     s.capped = s.softcap * (s.scaled / s.softcap).tanh() if s.softcap else s.scaled
-    s.bias = 0 if s.alibi_slopes is None else -s.alibi_slopes[:, None, None] * s.behind
+    s.bias = 0 if s.alibi_slopes is None else -s.alibi_slopes.float()[:, None, None] * s.behind
     s.logits = (s.capped + s.bias).to(s.real).masked_fill(~s.visible, -math.inf)
 
 
