@@ -10,6 +10,7 @@ import oracle
 from oracle.core import registry
 from oracle.core.expectations import judge
 from oracle.core.paged.formats import ROWS, format_of
+from oracle.core.paged.formats.by_token import ByToken
 from oracle.core.stream import Stream
 from oracle.core.violation import Violation
 from oracle.declare import declaration
@@ -132,6 +133,13 @@ def test_attention_after_its_own_write_takes_8_bit_scales(form):
     assert first_violation(declared(plain.function({})), 25) is None
     rolled = plain.function({"new_codes": lambda s: s.new_codes.roll(1, 2)})
     assert "stored_key[" in first_violation(declared(rolled), 25).facts
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_a_row_that_attention_writes_itself_gets_a_power_of_two_as_its_scale(dtype):
+    stored = ByToken(dtype=dtype, bits=1)
+    rows = stored.rounded(torch.randn(200, 2, 32, generator=torch.Generator().manual_seed(0)))
+    assert (rows.abs().amax(-1) / stored.code.top).frexp().mantissa.eq(0.5).all()
 
 
 @pytest.mark.parametrize("name", ["token_scales_attention", "nvfp4_attention", "ds_656_attention"])

@@ -31,8 +31,11 @@ class ByToken(BlockScaled):
         return truncated(self._exact(blocks), self.bits)
 
     def rounded(self, x: Tensor) -> Tensor:
-        if self.bits == 1:  # a write would give a tiny row the scale 1e-6, which has more bits
+        if self.bits == 1:
+            # A write would give a scale of more bits to a tiny row, and to one with int8's -128.
             x = x * (peaks(x) >= 2 * LEAST_SCALE * self.code.top)[..., None]
+            most = self.steps(x) * self.code.top
+            x = x.clamp(-most, most)
         return super().rounded(x)
 
     def allowed_scales(self, blocks: Tensor) -> Between:
