@@ -19,7 +19,9 @@ EVIDENCE := reports/ci
 # The laws on each of our kernels, the manual's commands, and other tests that start many checks.
 LONG_TESTS := properties/test_targets.py tests/test_docs.py tests/engine/test_scale.py \
 	tests/test_bench.py tests/test_examples.py tests/traffic/test_model.py \
-	tests/traffic/test_inputs.py tests/runtimes/test_suites.py
+	tests/traffic/test_inputs.py tests/runtimes/test_suites.py tests/test_scripts.py \
+	tests/targets/test_sglang_and_vllm.py tests/test_mutants.py tests/scenarios/test_hybrid.py \
+	tests/models/test_families.py tests/models/test_every_family.py
 
 .PHONY: check test test-long test-cuda test-tpu lint audit defects evidence gate $(CPU_ROWS)
 
