@@ -82,4 +82,5 @@ def by_design(shrinker: Shrinker, hazard: Feature, cause: Cause | None) -> bool:
         return True
     worker, case = shrinker.worker, shrinker.best.trial.case
     others = worker.extra(lambda: worker.ask.typical(case)) or []
-    return 3 * sum(map(shrinker.passes, others)) <= 2 * len(others) and shrinker.can_try
+    often_fails = 3 * sum(map(shrinker.passes, others)) <= 2 * len(others)
+    return often_fails and (shrinker.can_try or hazard.waiver in _IDLE_ROWS)

@@ -132,3 +132,16 @@ def test_pairs_that_turn_by_another_axis_are_named():
     )
     assert found.cause == "wrong-sections"
     assert "1 of the 16 do. Pair 1 turns by width, and should turn by time." in found.details
+
+
+def test_a_state_that_loses_the_sign_of_a_zero_is_offered_its_waiver():
+    sizes = {
+        "dtype": "bfloat16",
+        "seed": 1,
+        "tokens": 3,
+        "channels": 64,
+        "width": 4,
+        "query_lens": (3,),
+    }
+    found = explained(mamba.CONV, {"kept": lambda s: s.kept + 0}, {**sizes, "probe": "hollow"})
+    assert (found.cause, found.remedy) == ("signed-zero", 'assumes=["unsigned_zeros"]')
