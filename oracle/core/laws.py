@@ -12,7 +12,7 @@ from oracle.core.case import Case
 from oracle.core.compare import Score
 from oracle.core.formats import as_float32
 from oracle.core.layout_laws import layout_laws
-from oracle.core.op import Law, Op
+from oracle.core.op import Law, Op, takes
 from oracle.core.results import (
     COMPILES,
     MATCHES,
@@ -39,7 +39,7 @@ def second_call(caller: Caller, case: Case) -> None:
 def in_succession(op: Op, case: Case) -> list[Case]:
     """The calls of that law. A plan that is kept from a lighter call is too small for the case."""
     lighter = op.precursor(case)
-    return [*([lighter] if lighter and not op.refusal(lighter) else []), case, follower(op, case)]
+    return [*([lighter] if lighter and takes(op, lighter) else []), case, follower(op, case)]
 
 
 def follower(op: Op, case: Case) -> Case:

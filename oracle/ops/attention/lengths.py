@@ -64,10 +64,11 @@ class Batcher:
     def _boundary(self, index: int) -> list[Lengths]:
         edge = (self.page, 2 * self.page, 32, 64, 128, 256, 512)[(index - 2) // 2 % 7]
         totals = [2 + index] if index < 2 else [edge, edge + 1, max(edge - 1, 1)]
-        news = (1, 2, 17) if self.ragged and index % 2 else (1, 1, 1)
+        mixed = self.ragged and index % 2 == 1
+        news = (1, 2, 17) if mixed else (1, 1, 1)
         lengths = [(min(new, total), total) for new, total in zip(news[::-1], totals, strict=False)]
         # Drafts that lie across the edge: some of them see no key past it.
-        return lengths + [(4, edge + 1)] * (news[0] != news[-1] and index > 2 and edge > 2)
+        return lengths + [(4, edge + 1)] * (mixed and index > 2 and edge > 2)
 
     def _aimed(self, aim: Aim) -> list[Lengths]:
         """The count is that of the longest sequence's queries, or of its keys."""

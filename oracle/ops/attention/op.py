@@ -201,9 +201,12 @@ class PagedAttention(AttentionRoles[A]):
         early = self.twin(case)
         early = early.with_lengths((new, max(min(new, n), -(-n // 4))) for new, n in early.lengths)
         columns = case.pages(case.max_seq_len) - case.pages(early.max_seq_len)
-        pages = place(case).num_pages - place(early).num_pages
-        early = early.but(spare_columns=case.spare_columns + columns)
-        return early.but(min_page=case.first_page + max(pages, 0)) if columns else None
+        if not columns:
+            return None
+        pages = max(place(case).num_pages - place(early).num_pages, 0)
+        return early.but(
+            spare_columns=case.spare_columns + columns, min_page=case.first_page + pages
+        )
 
     def reached(self, case: A) -> set[str]:
         met = {goal for goal, test in _GOALS.items() if test(case)}

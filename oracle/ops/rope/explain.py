@@ -94,7 +94,7 @@ def _on_other_axes(
         turned = diagnosis.op.expectations(inputs)[name].estimate(got.dtype)
         assert turned
         by_lane = (got.double() - turned.values).abs().nan_to_num(0, 0).sum((0, 1))
-        lanes = (2 * pair, 2 * pair + 1) if inputs.case.interleaved else (pair, pair + len(pair))
+        lanes = _lanes(pair, inputs.case.interleaved)
         return by_lane[lanes[0]] + by_lane[lanes[1]]
 
     by_axis = torch.stack([sum((errors(x, axis) for x in calls), pair * 0.0) for axis in range(3)])
@@ -121,7 +121,7 @@ def _misturned(diagnosis: Diagnosis) -> Iterator[Hypothesis[Call]]:
         if not right or right.bounds is None:
             return Fit.NO
         pair = torch.arange(case.rotary_size // 2)
-        lanes = (2 * pair, 2 * pair + 1) if case.interleaved else (pair, pair + len(pair))
+        lanes = _lanes(pair, case.interleaved)
         given = getattr(call.inputs, name).double()
         old, new = (
             torch.complex(*(x.double()[..., each] for each in lanes)) for x in (given, right.values)
@@ -137,6 +137,10 @@ def _misturned(diagnosis: Diagnosis) -> Iterator[Hypothesis[Call]]:
         yield Hypothesis(Explanation(cause, headline), partial(fit, formula, None))
     for headline, lanes in _WRONG_LANES.items():
         yield Hypothesis(Explanation("misordered-pairs", headline), partial(fit, _turned, lanes))
+
+
+def _lanes(pair: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
+    return (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + len(pair))
 
 
 def _turned(a: Tensor, b: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

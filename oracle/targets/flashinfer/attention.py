@@ -46,9 +46,10 @@ def takes(backend: str) -> Callable[..., bool]:
     return supports
 
 
-def need_hopper() -> None:
-    if torch.cuda.get_device_capability()[0] != 9:
+def workspace_for(scratch: Callable[..., Tensor], backend: str = "") -> Tensor:
+    if backend == "fa3" and torch.cuda.get_device_capability()[0] != 9:
         raise Unsupported("the fa3 backend needs compute capability 9.0")
+    return scratch("workspace", WORKSPACE, torch.uint8, zeroed=True)
 
 
 @refusals()
@@ -85,7 +86,7 @@ def attend_one(
     scratch: Callable[..., Tensor],
     options: dict[str, Any],
 ) -> Run:
-    workspace = scratch("workspace", WORKSPACE, torch.uint8, zeroed=True)
+    workspace = workspace_for(scratch)
     wrapper = api("BatchDecodeWithPagedKVCacheWrapper", "decode")(workspace, **options)
     plan = {"sm_scale": scale, "window": window, "logits_soft_cap": softcap}
     run = {"k_scale": k_scale, "v_scale": v_scale, "sinks": sinks, "out": out, "lse": lse}
@@ -113,9 +114,7 @@ def attend(
     scratch: Callable[..., Tensor],
     backend: str,
 ) -> Run:
-    if backend == "fa3":
-        need_hopper()
-    workspace = scratch("workspace", WORKSPACE, torch.uint8, zeroed=True)
+    workspace = workspace_for(scratch, backend)
     wrapper = api("BatchPrefillWithPagedKVCacheWrapper", "prefill")(workspace, backend=backend)
     table = (query_start, kv_indptr, kv_indices, last_page_len)
     plan = {"sm_scale": scale, "causal": causal, "window": window, "logits_soft_cap": softcap}
@@ -139,9 +138,7 @@ def attend_latent(
     scratch: Callable[..., Tensor],
     backend: str,
 ) -> Run:
-    if backend == "fa3":
-        need_hopper()
-    workspace = scratch("workspace", WORKSPACE, torch.uint8, zeroed=True)
+    workspace = workspace_for(scratch, backend)
     wrapper = api("BatchMLAPagedAttentionWrapper", "mla")(workspace, backend=backend)
     wrapper.plan(
         metadata=api("MLAPlanMetadata", "mla").csr(query_start, kv_indptr, kv_indices, seq_lens),
