@@ -2,15 +2,18 @@
 
 import json
 import os
+import py_compile
 import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import psutil
 import pytest
 
 from oracle.watch.changes import Changes, contents
+from oracle.watch.files import drop_bytecode
 from tests.test_cli import COMMAND, ENVIRONMENT, source
 
 IDLE = "Watching for a save"
@@ -105,3 +108,13 @@ def test_tritons_hash_follows_a_constant_of_another_module(tmp_path):
     """
     (tmp_path / "keys.py").write_text(textwrap.dedent(script))
     subprocess.run([sys.executable, tmp_path / "keys.py"], env=ENVIRONMENT, check=True)
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_bytecode_is_dropped_wherever_python_keeps_it(tmp_path, monkeypatch, elsewhere):
+    monkeypatch.setattr(sys, "pycache_prefix", str(tmp_path / "cache") if elsewhere else None)
+    (helper := tmp_path / "helper.py").write_text("")
+    compiled = Path(py_compile.compile(str(helper)))
+    assert compiled.exists()
+    drop_bytecode(helper)
+    assert not compiled.exists()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import glob
+import importlib.util
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -66,6 +67,7 @@ def imported(_: object) -> list[str]:
 
 def drop_bytecode(source: Path) -> None:
     """Python takes it for current after a second edit, of the same size, within one second."""
-    for compiled in source.parent.glob(f"__pycache__/{glob.escape(source.stem)}.*.pyc"):
+    folder = Path(importlib.util.cache_from_source(str(source))).parent
+    for compiled in folder.glob(f"{glob.escape(source.stem)}.*.pyc"):
         with contextlib.suppress(OSError):
             compiled.unlink()
