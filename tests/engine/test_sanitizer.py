@@ -1,5 +1,6 @@
 """What the oracle makes of compute-sanitizer's words. They are those of 2025.3 on an H100."""
 
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from oracle.core.results import Finding, KernelReport, Outcome, Trial
 from oracle.declare import declaration
 from oracle.engine import sanitizer
 from oracle.engine.client import Worker, WorkerSpec
+from oracle.engine.fork_server import ForkServer
 from oracle.engine.listener import Listener
 from oracle.engine.sanitizer.reports import complaints
 from oracle.engine.sanitizer.watching import Watched
@@ -35,6 +37,10 @@ MASK = "Barrier error detected. Invalid arguments.\n    at norm+0x1d70 in norm.c
 UNWRITTEN = "Uninitialized __global__ memory read of size 4 bytes\n    at add+0x600 in k.py:12"
 PLANT = RACE.replace("at norm", "at oracle_plant_racecheck")
 PASSED, HUNG = Outcome("passed"), Outcome("failed", "It hung.", "hang", "hang")
+
+
+def stall(_):
+    time.sleep(60)
 
 
 def printed(*reports):
@@ -109,6 +115,29 @@ def test_without_the_sanitizer_the_report_says_so(monkeypatch, tmp_path, flag, v
         pass
     assert report.verdict == verdict
     assert (report.reason or report.notes[0]).startswith("GPU races were not looked for")
+
+
+def test_a_search_is_no_pass_if_its_sanitizer_was_interrupted(monkeypatch):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(sanitizer, "program", lambda _: "compute-sanitizer")
+    monkeypatch.setattr(sanitizer.Watch, "run", interrupted)
+    report = KernelReport("k.py", "k", mode="hardware", verdict="pass", cases=9)
+    spec = WorkerSpec(None, Settings(), on_cpu=False)
+    with pytest.raises(KeyboardInterrupt), sanitizer.beside_the_search(spec, report, Listener()):
+        pass
+    assert (report.verdict, report.reason) == ("incomplete", "compute-sanitizer was cut short")
+
+
+def test_a_tool_that_stalls_is_given_up(monkeypatch):
+    monkeypatch.setattr("oracle.engine.sanitizer.watch._STALLED_SECONDS", 0)
+    with ForkServer() as fork_server:
+        spec = WorkerSpec(fork_server, Settings(timeout=0.2))
+        watching = sanitizer.Watch(spec)
+        monkeypatch.setattr(watching, "_deal_out", lambda scout: scout.call(stall))
+        watching.run()
+    assert all("timed out" in each.problem for each in watching.tools)
 
 
 def test_a_tool_s_words_join_a_vague_finding_of_the_search_and_no_other():

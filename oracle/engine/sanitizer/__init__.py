@@ -57,6 +57,10 @@ def beside_the_search(spec: WorkerSpec, report: KernelReport, listener: Listener
                 return
             running.result()
             _place_the_vague(watch, report)
+        except KeyboardInterrupt:
+            if report.verdict == "pass":
+                give(report, "incomplete", "compute-sanitizer was cut short")
+            raise
         finally:
             watch.cancel()
     _note(watch, report)

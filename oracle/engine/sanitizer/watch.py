@@ -17,6 +17,8 @@ from oracle.engine.sanitizer.watching import Watched, watched
 from oracle.engine.shrink import SHRINK_SECONDS, Failure, Shrinker
 from oracle.engine.verdict import CannotRun
 
+_STALLED_SECONDS = 120  # outside the kernel's calls. The tools' cases are quick to build and judge
+
 
 @dataclass
 class ToolRun:
@@ -115,6 +117,7 @@ class Watch:
     @contextlib.contextmanager
     def _using(self, worker: Worker) -> Iterator[Worker]:
         self._workers.append(worker)
+        worker.patience = max(_STALLED_SECONDS, self.spec.settings.timeout)
         try:
             if self._cancelled:
                 raise CannotRun("the search has ended")
