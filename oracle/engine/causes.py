@@ -14,10 +14,10 @@ from oracle.engine.shrink import Failure
 NARROW, GAIN = "narrow-arithmetic", "output-gain"
 
 
-def own_cause(worker: Worker, failure: Failure) -> Cause | None:
+def own_cause(worker: Worker, failure: Failure, experiments: bool = True) -> Cause | None:
     if failure.outcome.kind in ("crash", "hang"):
         return None
-    own = worker.explain(failure.trial, failure.outcome)
+    own = worker.explain(failure.trial, failure.outcome, experiments)
     return own and own._replace(id=slug(own.id))
 
 

@@ -23,7 +23,7 @@ _TOP_UP = 40  # cases for each size or feature that has had none
 class Check(Search):
     def attempts(self) -> Attempts:
         with WorkerPool(self.worker.spec) as pool:
-            self._rehearsals = Rehearsals(pool)
+            self._rehearsals = Rehearsals(pool, self.triage.excuses)
             # On an accelerator every worker is asked, so that all get ready at once.
             asked = 1 if self.worker.spec.on_cpu else pool.size
             outline = next(pool.in_order(iter([_outline] * asked), asked))

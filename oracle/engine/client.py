@@ -85,7 +85,7 @@ class Worker:
         self._dismissed = False
         self._calling = self._called = False
         self._timeout: float | None = None  # of the present trial's calls, if it has its own
-        self._limit: float = _OWN_WORK_SECONDS  # while the kernel's code is not running
+        self.patience: float = _OWN_WORK_SECONDS  # while the kernel's code is not running
 
     def call(
         self, function: Callable[Concatenate[Service, P], T], *args: P.args, **kwargs: P.kwargs
@@ -128,9 +128,9 @@ class Worker:
             return replace(outcome, status="failed", message=facts, symptom="out-of-memory")
         return outcome
 
-    def explain(self, trial: Trial, outcome: Outcome) -> Cause | None:
+    def explain(self, trial: Trial, outcome: Outcome, experiments: bool = True) -> Cause | None:
         """The op's experiments may bring the worker down, and then there is no explanation."""
-        return self.extra(lambda: self.ask.explain(trial))
+        return self.extra(lambda: self.ask.explain(trial, experiments))
 
     def complete(self, finding: Finding) -> None:
         """Give a finding all that its case needs in order to be saved and replayed."""
@@ -219,7 +219,7 @@ class Worker:
             self.call(spec.before_loading)
         if spec.target:
             path = [*filter(None, [] if settings.python else sys.path), str(Path.cwd())]
-            self._limit = settings.compile_timeout
+            patience, self.patience = self.patience, settings.compile_timeout
             try:
                 if self.ask.load(spec.target, path, spec.on_cpu, self.gpu):
                     spec.fork_server.ml_dtypes = True
@@ -228,20 +228,20 @@ class Worker:
                 how = slow if lost.status is None else _death(lost.status)
                 raise UsageError(f"importing it {how}. {_own_lines(lost.log)}".strip()) from None
             finally:
-                self._limit = _OWN_WORK_SECONDS
+                self.patience = patience
         if spec.name:
             mode = spec.interpreted, spec.compiled_only
             self.ask.select(spec.name, settings.effort, settings.seed, *mode, spec.planner)
 
     def _exchange(self, request: Request | NewService) -> object:
         assert self._channel
-        settings, timeout = self.spec.settings, self._limit
+        settings, timeout = self.spec.settings, self.patience
         self._calling = False
         self._channel.forget_printed()
         self._channel.send(request)
         while isinstance(message := self._channel.receive(timeout), Calling):
             self._calling, self._called = message.running, True
-            timeout = (self._timeout or settings.timeout) if self._calling else self._limit
+            timeout = (self._timeout or settings.timeout) if self._calling else self.patience
             if message.compiling:
                 timeout = max(timeout, settings.compile_timeout)
         if isinstance(message, Error):

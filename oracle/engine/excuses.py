@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -38,6 +39,11 @@ class _Claim:
     confirmed: set[str] = field(default_factory=set)  # traits of the cases that were explained
     general: bool | None = None  # whether its op has no account of it; None until that is asked
     mended: bool = False  # its saved case passes
+    foreseen: dict[str, Failure | bool] = field(default_factory=dict)
+
+    def key(self, failure: Failure) -> str:
+        """What was foreseen of a failure stands until the entry gets another form."""
+        return f"{len(self.forms)} {failure.trial}"
 
 
 class Excuses:
@@ -84,14 +90,16 @@ class Excuses:
         for claim in self._claims:
             if (needs := self._needs(claim, failure, features)) is None:
                 continue
-            if needs and (rest := self._without(failure, needs)):
-                return self.take(rest)
             traits = when.traits(failure.trial.case, features)
-            if claim.finding and not traits <= claim.confirmed:
-                if not self._explained(claim, failure):
-                    continue
-                claim.confirmed |= traits
+            holds = claim.foreseen.pop(claim.key(failure), None)
+            if holds is None:
+                holds = self._holds(claim, failure, needs, traits)
+            if isinstance(holds, Failure):
+                return self.take(holds)
+            if not holds and not traits <= claim.confirmed:
+                continue
             if claim.finding:
+                claim.confirmed |= traits
                 claim.finding.failures += 1
                 return None
             finding = failure.described(self.worker)
@@ -100,6 +108,26 @@ class Excuses:
             self.report.findings.append(self._accept(claim, finding))
             return finding
         return failure
+
+    def foresee(self, failure: Failure, worker: Worker) -> bool:
+        """Do the work of `take` beforehand, in another thread. False if no entry has any."""
+        ahead = copy.copy(self)
+        ahead.worker = worker
+        features = ahead._features(failure.trial)
+        for claim in self._claims:
+            if claim.finding and (needs := self._needs(claim, failure, features)) is not None:
+                key, traits = claim.key(failure), when.traits(failure.trial.case, features)
+                claim.foreseen[key] = ahead._holds(claim, failure, needs, traits)
+                return True
+        return False
+
+    def _holds(
+        self, claim: _Claim, failure: Failure, needs: list[str], traits: set[str]
+    ) -> Failure | bool:
+        """The failure that is left without the entry's needs, or else whether the entry fits."""
+        if needs and (rest := self._without(failure, needs)):
+            return rest
+        return not claim.finding or traits <= claim.confirmed or self._explained(claim, failure)
 
     def covers(self, failure: Failure) -> bool:
         """Whether a new failure would be a known one if it were shrunk to this."""
@@ -170,6 +198,8 @@ class Excuses:
         if claim.entry.cause in (RACE, UNINITIALISED) and (seen := variation(self.worker, failure)):
             rare = not any(seen.wrong)  # it has just failed, and now passes
             return seen.varies or rare if claim.entry.cause == RACE else seen.follows_memory
+        if self._shows_by_itself(claim.entry.cause, failure):
+            return True
         first = replace(failure, trial=claim.forms[0].trial)
         if claim.general is None:
             claim.general = not own_cause(self.worker, first)
@@ -179,6 +209,13 @@ class Excuses:
         if not cause and any(each.needs for each in claim.forms):
             cause = self._cause_with_plainer_values(failure)
         return cause is not None and cause.id == claim.entry.cause
+
+    def _shows_by_itself(self, listed: str, failure: Failure) -> bool:
+        """Whether the failing call alone gives this cause. Experiments cost dozens of its size."""
+        if failure.outcome.symptom != "wrong-value":
+            return False
+        cause = own_cause(self.worker, failure, experiments=False)
+        return cause is not None and cause.id == listed
 
     def _cause_with_plainer_values(self, failure: Failure) -> Cause | None:
         """Extreme values, or NaN in what a known fault reads, can leave no account that fits.

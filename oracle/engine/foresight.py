@@ -16,10 +16,12 @@ from dataclasses import replace
 from oracle.core.results import Finding, Outcome, Trial
 from oracle.declare import UsageError
 from oracle.engine.client import Worker, WorkerSpec
+from oracle.engine.excuses import Excuses
 from oracle.engine.fork_server import Lost, OurError
+from oracle.engine.shrink import Failure
 from oracle.engine.worker_pool import WorkerPool
 
-_MOST_REHEARSED = 200  # triage looks at no more
+_MOST_REHEARSED = 200  # triage looks at no more new failures
 
 
 class WorkerWithSpare(Worker):
@@ -63,34 +65,41 @@ class WorkerWithSpare(Worker):
 
 
 class Rehearsals:
-    """Triage runs each further failure without the conditions that its finding does not need.
+    """Triage runs each further failure again, with or without the conditions of a finding.
 
-    The pool runs those cases beforehand, many at a time, so that the compilers' caches have them.
+    The pool does that beforehand, many at a time. For a known failure its answer stands. For a new
+    one the compilers' caches then have the case.
     """
 
-    def __init__(self, pool: WorkerPool) -> None:
+    def __init__(self, pool: WorkerPool, excuses: Excuses) -> None:
         self._pool = pool
-        self._failures: collections.deque[tuple[Trial, Outcome]] = collections.deque()
+        self._excuses = excuses
+        self._failures: collections.deque[Failure] = collections.deque()
         self._left = _MOST_REHEARSED
 
     def note(self, trial: Trial, outcome: Outcome) -> None:
         """From the pool's threads, which are ahead of the search."""
-        if self._left > 0 and outcome.status == "failed" and outcome.kind not in ("crash", "hang"):
-            self._left -= 1
-            self._failures.append((trial, outcome))
+        if outcome.status == "failed" and outcome.kind not in ("crash", "hang"):
+            self._failures.append(Failure(outcome.pin(trial), outcome))
 
     def start(self, findings: Sequence[Finding]) -> None:
         blocks = []
         while findings and self._failures:
-            trial, outcome = self._failures.popleft()
-            if alike := [each.needs for each in findings if each.signature == outcome.signature]:
-                blocks.append(functools.partial(_rehearse, trial, alike))
+            failure = self._failures.popleft()
+            alike = [each for each in findings if each.signature == failure.outcome.signature]
+            if any(each.known for each in alike) or (alike and self._left > 0):
+                blocks.append(functools.partial(self._rehearse, failure, alike))
         if blocks and self._pool.size > 1:
             self._pool.put_first(blocks)
 
-
-def _rehearse(trial: Trial, alike: list[list[str]], worker: Worker) -> Iterator[Outcome]:
-    names = [each.name for each in worker.ask.conditions(trial.case)]
-    needs = max(filter(set(names).issuperset, alike), key=len, default=names)
-    if unwanted := [name for name in names if name not in needs]:
-        yield worker.run(replace(trial, case=worker.ask.strip(trial.case, unwanted)))
+    def _rehearse(
+        self, failure: Failure, alike: list[Finding], worker: Worker
+    ) -> Iterator[Outcome]:
+        if self._excuses.foresee(failure, worker) or self._left <= 0:
+            return
+        self._left -= 1
+        trial = failure.trial
+        names = [each.name for each in worker.ask.conditions(trial.case)]
+        needs = max((x.needs for x in alike if set(names) >= set(x.needs)), key=len, default=names)
+        if unwanted := [name for name in names if name not in needs]:
+            yield worker.run(replace(trial, case=worker.ask.strip(trial.case, unwanted)))

@@ -18,6 +18,7 @@ import oracle
 from oracle.core import digests
 from oracle.core.results import MATCHES, STREAM_ORDER, KernelReport
 from oracle.engine import run
+from oracle.engine.excuses import Excuses
 from oracle.engine.finder import KernelFinder
 from oracle.engine.fork_server import ForkServer
 from oracle.engine.listener import Listener
@@ -295,3 +296,24 @@ def test_what_is_prepared_for_an_accelerator_changes_no_finding(monkeypatch):
             reports.append([(x.trial, x.cause, x.failures) for x in kernel.report.findings])
             assert bool(rehearsed) != on_cpu
     assert reports[0] and reports[0] == reports[1]
+
+
+def test_the_pool_matches_known_failures_as_the_search_would(monkeypatch, tmp_path):
+    known, foreseen, reports = tmp_path / "known.toml", [], []
+    known.write_text(
+        '[[known]]\ntarget = "oracle.tools.zoo"\ncause = "ignored-softcap"\nreason = "no cap yet"\n'
+    )
+    foresee = Excuses.foresee
+    monkeypatch.setattr(Excuses, "foresee", lambda *x: foreseen.append(foresee(*x)) or foreseen[-1])
+    settings = Settings(effort="quick", jobs=2, shard="1/16", sanitize=False, known=known)
+    with ForkServer() as fork_server:
+        for on_cpu in (True, False):
+            (kernel,) = KernelFinder(fork_server, settings).candidates(
+                ["oracle.tools.zoo:softcap_ignored"]
+            )
+            run.search(replace(kernel, spec=replace(kernel.spec, on_cpu=on_cpu)), Listener())
+            reports.append([(x.cause, x.known, x.failures) for x in kernel.report.findings])
+            assert any(foreseen) != on_cpu
+    assert reports[0] == reports[1] and [x[:2] for x in reports[0]] == [
+        ("ignored-softcap", "no cap yet")
+    ]

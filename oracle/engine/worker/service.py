@@ -225,13 +225,14 @@ class Service(Questions):
         signs = ("oracle.runtimes.triton_repair.launch", "jax.experimental.pallas")
         return self.op.device == "cpu" and any(name in sys.modules for name in signs)
 
-    def explain(self, trial: Trial) -> Cause | None:
-        """Run a failing trial again, and ask the op why it failed."""
+    def explain(self, trial: Trial, experiments: bool = True) -> Cause | None:
+        """Run a failing trial again, and ask the op why it failed. It may make further calls."""
 
         def ask(violation: Violation) -> Cause | None:
             if "inputs" in violation.evidence and not self.runner.needs_restart:
                 with contextlib.suppress(Unsupported, MemoryError):
-                    found = self.op.explain(violation, Caller(self.op, self.runner))
+                    caller = Caller(self.op, self.runner) if experiments else None
+                    found = self.op.explain(violation, caller)
                     return Cause(*found) if found else None
             return None
 

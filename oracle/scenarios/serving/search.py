@@ -111,8 +111,8 @@ class ServingWorker(ScenarioWorker):
         named = [(each.target, each.report.name) for each in parts]
         self.new_service = NewService(f"{__package__}.service:ServingService", (named,))
 
-    def explain(self, trial: Trial, outcome: Outcome) -> Cause | None:
-        if len(trial.case["steps"]) == 1:
+    def explain(self, trial: Trial, outcome: Outcome, experiments: bool = True) -> Cause | None:
+        if not experiments or len(trial.case["steps"]) == 1:
             return None
         self.reset()
         if self.run(Trial(ALONE, trial.case)).status != "passed":
