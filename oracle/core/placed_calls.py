@@ -15,7 +15,7 @@ from oracle.core.case import Case
 from oracle.core.formats import bits
 from oracle.core.views import UNALIGNED
 from oracle.core.violation import Violation
-from oracle.declare import Unsupported
+from oracle.declare import Unsupported, UsageError
 
 STRIDED_OUTPUTS = "strided_outputs"
 _PIECE = 2**28  # elements that are compared at once
@@ -41,7 +41,7 @@ def _as_far_as_taken(caller: Caller, case: Case) -> Case:
         return case
     near = {name: view for name, view in case.views.items() if view not in FAR}
     caller.traits[STRIDED_OUTPUTS] = False
-    with contextlib.suppress(Violation, Unsupported):
+    with contextlib.suppress(Violation, Unsupported, UsageError):
         gapped = case.but(views=near | dict.fromkeys(names, "fused"))
         Caller(caller.op, caller.runner).call(caller.op.build(gapped))
         caller.traits[STRIDED_OUTPUTS] = True

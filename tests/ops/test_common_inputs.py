@@ -113,9 +113,12 @@ def test_even_a_quick_plan_reaches_past_2_to_the_32(interpreted):
     assert "activations past 2^32" in plan.reached(plan.case(next(iter(plan.far))))
 
 
-def test_a_kernel_may_take_its_output_to_be_contiguous():
+@pytest.mark.parametrize("complains", [False, True])
+def test_a_kernel_may_take_its_output_to_be_contiguous(complains):
     @oracle.kernel("rms_norm")
     def flat(x, weight, eps, out):
+        if complains and not out.is_contiguous():
+            raise oracle.UsageError("out must be contiguous")
         out.view(-1).copy_(norm(x, weight, eps).flatten())
 
     plan = plan_of(flat)
