@@ -5,7 +5,7 @@
 where the log decays between j and i are 0, or below the sum's last bit, g_i can exceed g_j by a
 rounding. The weight is then 0 and not 1, in the output and in the stored state. fla removed
 `safe_exp` in https://github.com/fla-org/flash-linear-attention/pull/463. Here the fourth token does
-not decay, and reads the value 1 of the third. It needs a GPU: the interpreter's scan is serial.
+not decay, and reads the value 1 of the third. It needs a GPU: Triton's interpreter adds serially.
 """
 
 from _verdict import verdict

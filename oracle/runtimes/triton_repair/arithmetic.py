@@ -149,4 +149,11 @@ class Reductions:
         )
 
     def cumsum(self, block: tl.tensor) -> list[tl.tensor]:
-        return [self.to_tensor(np.cumsum(_widened(block.handle), self.axis), block.dtype)]
+        """Floats are added in doubling steps, as in a warp, so sums of one sign may turn back."""
+        if not block.dtype.is_floating():
+            return [self.to_tensor(np.cumsum(block.handle.data, self.axis), block.dtype)]
+        axis = self.axis or 0
+        sums = _widened(block.handle).swapaxes(0, axis).copy()
+        for level in range((len(sums) - 1).bit_length()):
+            sums[1 << level :] = sums[1 << level :] + sums[: -(1 << level)]
+        return [self.to_tensor(np.ascontiguousarray(sums.swapaxes(0, axis)), block.dtype)]

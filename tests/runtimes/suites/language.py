@@ -92,6 +92,11 @@ def test_long_bfloat16_sums_do_not_stall():
     assert apply(lambda x, _: tl.cumsum(x, 0, reverse=True), ones)[0] == 1024
 
 
+def test_a_running_sum_of_one_sign_may_turn_back_as_on_a_gpu():
+    sums = apply(lambda x, _: tl.cumsum(x, 0), torch.tensor([-0.1, -0.1, -0.5, 0]))
+    assert 0 < sums[3] - sums[2] < 1e-7
+
+
 @triton.jit
 def larger(a, b):
     return tl.where(a > b, a, b)

@@ -12,12 +12,16 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from oracle.core.caller import Caller
 from oracle.core.case import require
-from oracle.core.op import Condition, Config
+from oracle.core.explain import investigate
+from oracle.core.op import Condition, Config, Explanation
 from oracle.core.sizes import Size, chance, counted
+from oracle.core.violation import Violation
 from oracle.declare import Kernel
 from oracle.ops.state.case import StateCase
 from oracle.ops.state.definition import recurrence
+from oracle.ops.state.delta.explain import no_decay
 from oracle.ops.state.op import StateOp
 from oracle.reference import delta
 from oracle.spec.keywords import Axis
@@ -202,6 +206,9 @@ class DeltaRule(StateOp[DeltaCase]):
 
     def reached(self, case: DeltaCase) -> set[str]:
         return super().reached(case) | set(case.given)
+
+    def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
+        return super().explain(violation, caller) or investigate(self, violation, caller, no_decay)
 
     def conditions(self, case: DeltaCase) -> Iterator[Condition[DeltaCase]]:
         covered = [*_GATES, *(() if case.raw else self._within_limits(case))]
