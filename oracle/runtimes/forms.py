@@ -39,6 +39,9 @@ def first_states(state: Tensor, state_slots: Tensor, has_state: Tensor) -> Tenso
 
 
 def store_states(state: Tensor, state_slots: Tensor, query_start: Tensor, final: Tensor) -> None:
-    """Put the last states of such a kernel into the pool, for the sequences that have tokens."""
-    live = query_start.diff() > 0
-    state[state_slots[live]] = final[live].to(state.dtype)
+    """Put the last states of such a kernel into the pool, for the sequences that have tokens.
+
+    The others get their own state back. Leaving them out would make the host wait, in a timing too.
+    """
+    live = (query_start.diff() > 0).view(-1, *[1] * (state.ndim - 1))
+    state[state_slots] = torch.where(live, final.to(state.dtype), state[state_slots])

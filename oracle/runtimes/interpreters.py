@@ -22,7 +22,7 @@ from oracle.runtimes.stand_ins.device import needs_gpu
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["Fault", "OutOfBounds", "needs_gpu", "prepare", "watch"]
+__all__ = ["Fault", "OutOfBounds", "needs_gpu", "on_a_gpu", "prepare", "watch"]
 
 TRITON_TESTED = ("3.6.0", "3.9.0")
 
@@ -37,6 +37,11 @@ _ALWAYS = {
     "DO_NOT_TRACK": "1",
 }
 _INTERPRETED = {"TRITON_INTERPRET": "1", "JAX_PLATFORMS": "cpu"}
+
+
+def on_a_gpu(*sizes: object) -> list[object]:
+    """These sizes for a declaration, or none where Triton is interpreted and they take too long."""
+    return [] if os.environ.get("TRITON_INTERPRET") == "1" else list(sizes)
 
 
 def prepare(interpret: bool, on_launch: Callable[[], None]) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from oracle.declare import kernel
 from oracle.runtimes import releases
 from oracle.runtimes.forms import first_states, one_each, store_states
+from oracle.runtimes.interpreters import on_a_gpu
 
 release = releases.load("fla")
 VERSION = release.version
@@ -25,6 +26,7 @@ conv, conv_update = (release.entry(x, CONV) for x in ("causal_conv1d", "causal_c
 rms_norm_gated = release.entry("rms_norm_gated", f"{NORM}.fused_norm_gate")
 rmsnorm_fn = release.entry("rmsnorm_fn", f"{NORM}.layernorm_gated")
 Rule = Callable[..., tuple[Tensor, Tensor]]
+Launch = Callable[[], Tensor]
 
 
 # The launchers take dozens of arguments, so they are not set one to a line.
@@ -32,20 +34,27 @@ Rule = Callable[..., tuple[Tensor, Tensor]]
 def run(
     rule: Rule, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, decay: Tensor, state: Tensor,
     state_slots: Tensor, query_start: Tensor, has_state: Tensor, l2norm: bool, **options: object,
-) -> Tensor:
-    out, final = rule(
-        q[None], k[None], v[None], g=decay[None], beta=beta[None], state_v_first=True,
-        initial_state=first_states(state, state_slots, has_state).float(), output_final_state=True,
-        use_qk_l2norm_in_kernel=l2norm, cu_seqlens=query_start.long(), **options,
-    )
-    store_states(state, state_slots, query_start, final)
-    return out[0]
+) -> Launch:
+    """fla remembers the chunks of a `cu_seqlens` that it has seen, as in all layers of a step."""
+    cu_seqlens = query_start.long()
+
+    def launch() -> Tensor:
+        out, final = rule(
+            q[None], k[None], v[None], g=decay[None], beta=beta[None], state_v_first=True,
+            initial_state=first_states(state, state_slots, has_state).float(),
+            output_final_state=True, use_qk_l2norm_in_kernel=l2norm, cu_seqlens=cu_seqlens,
+            **options,
+        )
+        store_states(state, state_slots, query_start, final)
+        return out[0]
+
+    return launch
 
 
 def by_head(
     rule: Rule, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor, state: Tensor,
     state_slots: Tensor, query_start: Tensor, has_state: Tensor, scale: float, l2norm: bool,
-) -> Tensor:
+) -> Launch:
     batch = state, state_slots, query_start, has_state
     return run(rule, q, k, v, beta, log_decay, *batch, l2norm, scale=scale)
 
@@ -54,7 +63,7 @@ def by_channel(
     rule: Rule, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, channel_log_decay: Tensor,
     state: Tensor, state_slots: Tensor, query_start: Tensor, has_state: Tensor, scale: float,
     l2norm: bool,
-) -> Tensor:
+) -> Launch:
     batch = state, state_slots, query_start, has_state
     return run(rule, q, k, v, beta, channel_log_decay, *batch, l2norm, scale=scale)
 
@@ -63,7 +72,7 @@ def raw(
     rule: Rule, q: Tensor, k: Tensor, v: Tensor, a_log: Tensor, dt_bias: Tensor, raw_decay: Tensor,
     raw_beta: Tensor, state: Tensor, state_slots: Tensor, query_start: Tensor, has_state: Tensor,
     l2norm: bool, max_beta: float,
-) -> Tensor:
+) -> Launch:
     return run(
         rule, q, k, v, raw_beta, raw_decay, state, state_slots, query_start, has_state, l2norm,
         A_log=a_log, dt_bias=dt_bias, use_gate_in_kernel=True, use_beta_sigmoid_in_kernel=True,
@@ -75,7 +84,7 @@ def raw_by_channel(
     rule: Rule, q: Tensor, k: Tensor, v: Tensor, a_log: Tensor, channel_dt_bias: Tensor,
     channel_raw_decay: Tensor, raw_beta: Tensor, state: Tensor, state_slots: Tensor,
     query_start: Tensor, has_state: Tensor, l2norm: bool, min_log_decay: float | None,
-) -> Tensor:
+) -> Launch:
     floor = {"safe_gate": min_log_decay is not None} if rule is CHUNK_KDA else {}
     return run(
         rule, q, k, v, raw_beta, channel_raw_decay, state, state_slots, query_start, has_state,
@@ -84,8 +93,9 @@ def raw_by_channel(
     )
 
 
+HEADS = [(4, 2), *on_a_gpu((32, 16))]  # the second is Qwen3.5-9B's
 delta = functools.partial(
-    kernel, "delta_rule", head_sizes=[128], heads=[(4, 2)], state_dtypes=["float32"]
+    kernel, "delta_rule", head_sizes=[128], heads=HEADS, state_dtypes=["float32"]
 )
 chunk_gated_delta_rule = delta(max_beta=2)(functools.partial(by_head, CHUNK_GDN))
 fused_recurrent_gated_delta_rule = delta(max_beta=2)(functools.partial(by_head, RECURRENT_GDN))

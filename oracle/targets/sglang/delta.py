@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oracle.runtimes.interpreters import on_a_gpu
 from oracle.targets.sglang.common import OPS, kernel, release
 
 FLA = f"{OPS}.attention.fla"
@@ -18,9 +19,10 @@ gating = release.entry(
     f"{OPS}.attention.linear.fused_sigmoid_gating_recurrent",
 )
 
-# Qwen3.5 and Kimi Linear on one of several GPUs. The kernels are compiled for each size.
-GDN: dict[str, Any] = {"heads": [(8, 4), (6, 2)], "head_sizes": [128], "padding_slot": -1}
-PREFILL = GDN | {"dtypes": ["bfloat16"], "heads": [(8, 4)], "assumes": ["no_empty_sequences"]}
+# Qwen3.5 and Kimi Linear on one GPU or one of several. The kernels are compiled for each size.
+QWEN = [(8, 4), *on_a_gpu((32, 16))]
+GDN: dict[str, Any] = {"heads": [*QWEN, (6, 2)], "head_sizes": [128], "padding_slot": -1}
+PREFILL = GDN | {"dtypes": ["bfloat16"], "heads": QWEN, "assumes": ["no_empty_sequences"]}
 KDA = PREFILL | {"heads": [(4, 4)], "supports": lambda l2norm: l2norm}
 
 

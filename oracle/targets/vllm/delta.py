@@ -6,11 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from oracle.runtimes.forms import first_states, one_each, packed, store_states
+from oracle.runtimes.interpreters import on_a_gpu
 from oracle.targets.vllm.common import FLA, HALVES, few_drafts, kernel, launcher
 
-# Each size is compiled for each of dozens of tuned configurations, so there is one: Qwen3.5's 64
-# heads on 16, as one of eight ranks has them. Its pool is float32.
-QWEN: dict[str, Any] = {"head_sizes": [128], "heads": [(8, 2)]}
+# Each size is compiled for each of dozens of tuned configurations, so there are few: Qwen3.5's 64
+# heads on 16, as one of eight ranks has them, and all of its 9B model's. Its pool is float32.
+QWEN: dict[str, Any] = {"head_sizes": [128], "heads": [(8, 2), *on_a_gpu((32, 16))]}
 PREFILL: dict[str, Any] = {
     "dtypes": ["bfloat16"], "state_dtypes": ["float32"],
     "assumes": ["no_empty_sequences", "no_padding_slots"],

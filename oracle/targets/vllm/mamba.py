@@ -1,23 +1,27 @@
 """vLLM's causal convolution and Mamba-2 kernels, called as `MambaMixer2` calls them."""
 
 import itertools
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
+from oracle.runtimes.forms import first_states
 from oracle.targets.vllm.common import DTYPES, LAYERS, MODELS, kernel, launcher
 
 OPS = f"{LAYERS}.mamba.ops"
 NULL_BLOCK: dict[str, Any] = {"dtypes": DTYPES, "padding_slot": 0}
 KDA_CONV = {"width": [4], "channels": [512, 1536]}  # of q, k or v in 4 heads and in 12
-# Nemotron-H's sizes on one of eight ranks. A GPU compiles the scan for dozens of configurations.
-SSM: dict[str, Any] = {"head_sizes": [64], "state_sizes": [128], "heads": [(16, 1)]}
-CONV: dict[str, Any] = {"sizes": {"width": [3, 4], "channels": [328, 1280]}}
+# Nemotron-H's sizes, whole and on one of eight ranks. The scan has dozens of tuned configurations.
+SSM: dict[str, Any] = {"head_sizes": [64], "state_sizes": [128], "heads": [(16, 1), (128, 8)]}
+CONV: dict[str, Any] = {"sizes": {"width": [3, 4], "channels": [328, 1280, 8192, 10240]}}
 if triton.knobs.runtime.interpret:
     SSM, CONV = {}, {}
 CHUNK = 128  # Nemotron-H's
+CONV_CHUNK = 8  # tokens
 
 
 def is_affordable(num_seqs: int, q_heads: int, head_size: int, state_size: int) -> bool:
@@ -34,10 +38,21 @@ if conv_fn := launcher("causal_conv1d_fn", f"{OPS}.causal_conv1d", since="suppor
     def conv_prefill(
         x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, state: Tensor,
         state_slots: Tensor, query_start: Tensor, has_state: Tensor,
-    ) -> Tensor:
+    ) -> Callable[[], Tensor]:
         """`causal_conv1d_fn`, which takes channels before tokens."""
-        activation = "silu" if silu else None
-        return conv_fn(x.T, weight, bias, state, query_start, state_slots, has_state, activation).T
+        rest = weight, bias, state, query_start, state_slots, has_state, "silu" if silu else None
+        metadata = conv_programs(query_start)
+        return lambda: conv_fn(x.T, *rest, metadata=metadata).T
+
+
+def conv_programs(query_start: Tensor) -> SimpleNamespace:
+    """The sequence and the chunk of each program, which the engine lists once for all layers."""
+    counts = -(-query_start.diff() // CONV_CHUNK)
+    seqs = torch.repeat_interleave(counts).int()
+    chunks = (torch.arange(len(seqs), device=seqs.device) - (counts.cumsum(0) - counts)[seqs]).int()
+    lists = {"batch_ptr": seqs, "token_chunk_offset_ptr": chunks}
+    sizes = {"tot": len(seqs), "mlist": seqs, "mlist_len": len(seqs), "offsetlist": chunks}
+    return SimpleNamespace(nums_dict={CONV_CHUNK: lists | sizes}, **lists)
 
 
 if conv_update := launcher("causal_conv1d_update", f"{OPS}.causal_conv1d", since="supports widths"):
@@ -71,14 +86,19 @@ if chunk_scan := launcher(
         x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, dt_bias: Tensor | None,
         skip: Tensor | None, gate: Tensor | None, state: Tensor, state_slots: Tensor,
         query_start: Tensor, has_state: Tensor, out: Tensor,
-    ) -> None:
+    ) -> Callable[[], None]:
         """The chunked scan. The layer gathers its first states, and it stores the last itself."""
-        initial = torch.where(has_state[:, None, None, None], state[state_slots], 0)
-        chunk_scan(
-            x, dt, a, b, c, CHUNK, query_start, *chunk_tables(query_start), out, D=skip, z=gate,
-            dt_bias=dt_bias, initial_states=initial if has_state.any() else None, dt_softplus=True,
-            state_dtype=state.dtype, final_states_out=state, final_state_indices=state_slots,
-        )
+        tables, resumed = chunk_tables(query_start), bool(has_state.any())
+
+        def launch() -> None:
+            initial = first_states(state, state_slots, has_state) if resumed else None
+            chunk_scan(
+                x, dt, a, b, c, CHUNK, query_start, *tables, out, D=skip, z=gate, dt_bias=dt_bias,
+                initial_states=initial, dt_softplus=True, state_dtype=state.dtype,
+                final_states_out=state, final_state_indices=state_slots,
+            )
+
+        return launch
 
 
 def chunk_tables(query_start: Tensor) -> list[Tensor]:

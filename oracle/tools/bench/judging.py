@@ -9,7 +9,7 @@ import functools
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from oracle.core.formats import bits
 from oracle.core.memory import Memory
 from oracle.core.op import Op, Outputs
 from oracle.core.workloads import work_of
+from oracle.ops.state.op import StateOp
 from oracle.spec.case import DefinedCase
 from oracle.spec.op import DefinedOp
 from oracle.tools.bench import repeating
@@ -79,11 +80,12 @@ def judge(launch: Launch, outputs: Outputs) -> Score:
     op, device = launch.caller.op, launch.memory.device
     if isinstance(op, DefinedOp) and isinstance(launch.inputs, repeating.Repeated):
         return repeating.judged(op, launch.inputs, outputs)
-    if device.type != "cuda" or isinstance(op, DefinedOp):
+    # A user's reference may keep to the CPU. There a recurrence's would take minutes.
+    if device.type != "cuda" or (isinstance(op, DefinedOp) and not isinstance(op, StateOp)):
         return op.judge(launch.inputs, outputs)
-    moved = _on(device, [launch.inputs, dict(outputs)], {})
+    given, returned = _on(device, [launch.inputs, dict(outputs)], {})
     with device:
-        return op.judge(*moved)
+        return op.judge(cast(Any, given), returned)
 
 
 def poison(launch: Launch, returned: Sequence[object]) -> list[Tensor]:
