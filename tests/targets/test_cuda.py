@@ -52,6 +52,10 @@ CALLS = {
     "cache_write_x_packed": WRITE | PACKED,
     "copy_pages": {"source": zeros(3, 8), "target": zeros(5, 8), "pairs": torch.tensor([[0, 1]])},
     "qk_norm": NORM | {"eps": 1e-6, "k_eps": 1e-6},
+    "top_k": {
+        **{"scores": zeros(2, 9), "lengths": DECODE["seq_lens"], "k": 4},
+        "out": zeros(2, 4, dtype=torch.int32),
+    },
 }
 
 
@@ -75,6 +79,8 @@ def test_each_kernel_compiles_and_fits_its_launcher(name):
         ("mla_attention", {"out": zeros(2, 4, 640)}, "out must have 1 to 576 lanes"),
         ("delta_rule", {"state": torch.zeros(3, 4, 64, 32)}, "state must have the shape"),
         ("delta_rule", dict.fromkeys("qk", zeros(2, 3, 64)), "3 heads of k do not divide 4"),
+        ("top_k", {"k": 0}, "k must be at least 1, not 0"),
+        ("top_k", {"k": 5}, r"out must have the shape \[2, 5\]"),
         ("paged_attention", PACKED, "v_cache must have the shape"),
         ("paged_attention_v1", {"k_cache": DECODE["k_cache"]}, r"\[3, 2, 8, 16, 8\]"),
         ("paged_attention_v2", {"partition_size": 24}, "whole pages of 16"),

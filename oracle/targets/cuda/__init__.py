@@ -9,6 +9,7 @@ from oracle.targets.cuda.attention import (
 from oracle.targets.cuda.cache import cache_write, cache_write_x_packed, copy_pages
 from oracle.targets.cuda.delta import delta_rule
 from oracle.targets.cuda.norm import qk_norm
+from oracle.targets.cuda.top_k import top_k
 
 __all__ = [
     "cache_write",
@@ -20,4 +21,5 @@ __all__ = [
     "paged_attention_v1",
     "paged_attention_v2",
     "qk_norm",
+    "top_k",
 ]

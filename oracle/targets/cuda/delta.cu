@@ -80,6 +80,8 @@ extern "C" __global__ void delta_step(Rows<const Element> q, Rows<const Element>
                                       Rows<const Element> v, Gates gates, Pool pool,
                                       Rows<Element> out, u32 group, int key_size, int value_size,
                                       float scale, int l2norm) {
+  await_last_kernel();
+  allow_next_kernel();
   const u32 seq = blockIdx.z, head = blockIdx.y;
   const int row = (blockIdx.x * blockDim.x + threadIdx.x) / TEAM, slot = pool.slots[seq];
   const bool has_state = !pool.has_state || pool.has_state[seq];

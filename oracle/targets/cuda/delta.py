@@ -9,7 +9,7 @@ from oracle.runtimes.nvrtc import Kernel
 from oracle.targets.cuda.common import PROMISES, SOURCES, ceil_div, expect, is_aligned, rows
 
 STEP = Kernel(SOURCES / "delta.cu", "delta_step")
-BLOCK, CHUNKS = 128, 4  # threads; and a thread's chunks of 4 lanes, as in the kernel
+BLOCK, CHUNKS = 64, 4  # threads; and a thread's chunks of 4 lanes, as in the kernel
 MAX_KEY_SIZE, MAX_SEQS = 512, 2**16 - 1
 NO_ROWS = None, 0, 0
 
@@ -60,4 +60,5 @@ def delta_rule(
             "ALIGNED": is_aligned(4, q, k, state),
             "TEAM": team,
         },
+        early=True,
     )
