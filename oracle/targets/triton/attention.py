@@ -157,6 +157,7 @@ def launch(
     tiling = choose_tiling(
         q, kv_heads, max_query_len, min(max_seq_len, window),
         tail=tail, latent=latent, aligned=aligned, invariant=scratch is None,
+        codes=k_cache.itemsize == 1,
     )  # fmt: skip
     states = [lse] * 3  # stand-ins that are never written
     if scratch and tiling.splits > 1:

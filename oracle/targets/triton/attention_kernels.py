@@ -85,12 +85,12 @@ def attend(
     peak = tl.full([ROWS], NOTHING, tl.float32)
     mass = tl.zeros([ROWS], tl.float32)
     total = tl.zeros([ROWS, LANES], tl.float32)
+    coming = pages_of(pages, begin, end, PAGE, KEYS)
     for start in range(begin, end, KEYS):
+        # Page ids are fetched a step ahead, so that they take no stage of the pipeline.
+        page, coming = coming, pages_of(pages, start + KEYS, end, PAGE, KEYS)
         key = start + tl.arange(0, KEYS)
-        # Keys are counted from the step's first page. If pages divide a step, that is a constant.
-        place = tl.arange(0, KEYS) + (0 if KEYS % PAGE == 0 else start % PAGE)
-        page = tl.load(pages + start // PAGE + place // PAGE, key < end, other=0)
-        used, slot = between(key, oldest, end), place % PAGE
+        used, slot = between(key, oldest, end), places_of(start, PAGE, KEYS) % PAGE
         k_starts = in_page(k_cache + slot * k_row_stride, page, k_page_bytes)
         v_starts = in_page(v_cache + slot * v_row_stride, page, v_page_bytes)
 
@@ -129,6 +129,21 @@ def attend(
         store_rows(totals + state * LANES, live, total, LANES, ALIGNED)
         tl.store(peaks + state, peak, live)
         tl.store(masses + state, mass, live)
+
+
+@triton.jit
+def places_of(start: tl.tensor, PAGE: tl.constexpr, KEYS: tl.constexpr) -> tl.tensor:
+    """A step's keys, counted from its first page. If pages divide a step, that is a constant."""
+    return tl.arange(0, KEYS) + (0 if KEYS % PAGE == 0 else start % PAGE)
+
+
+@triton.jit
+def pages_of(
+    pages: tl.tensor, start: tl.tensor, end: tl.tensor, PAGE: tl.constexpr, KEYS: tl.constexpr
+) -> tl.tensor:
+    """The page of each key of the step from `start` on, or 0 for a page that lies past `end`."""
+    first, index = start // PAGE, places_of(start, PAGE, KEYS) // PAGE
+    return tl.load(pages + first + index, index < tl.cdiv(end, PAGE) - first, other=0)
 
 
 @triton.jit

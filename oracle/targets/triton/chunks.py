@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from oracle.targets.triton.common import lanes_for, row_tile
+from oracle.targets.triton.common import chip_of, lanes_for, row_tile
+from oracle.targets.triton.softmax import LOG2_E
 
 CHUNK = tl.constexpr(64)  # tokens
 BLOCK = tl.constexpr(64)  # rows of a state in one program
@@ -23,12 +24,33 @@ def state_tiling(state: Tensor) -> dict[str, int]:
     return {"HEAD": state.shape[-1], "LANES": lanes, "num_warps": lanes // 32}
 
 
+def stages_for(lanes: int, state: Tensor, wanted: int) -> int:
+    """`wanted` buffers for a chunk's `lanes` 16-bit inputs a token, or one if they do not fit."""
+    needed = 2 * CHUNK.value * (wanted * lanes + state_tiling(state)["LANES"] + 2 * BLOCK.value)
+    return wanted if needed <= chip_of(state.device).shared_bytes else 1
+
+
+@triton.jit
+def chunk_at(
+    index: tl.tensor, query_start: tl.tensor, seqs: tl.tensor, seq_bits: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """A chunk's sequence and first token. Those of s are numbered from query_start[s] // 64 + s."""
+    seq, first = tl.zeros_like(index), index * CHUNK
+    for step in range(seq_bits):
+        guess = tl.minimum(seq + (1 << (seq_bits - 1 - step)), seqs - 1)
+        start = tl.load(query_start + guess)
+        within = index - (start // CHUNK + guess)
+        seq = tl.where(within >= 0, guess, seq)
+        first = tl.where(within >= 0, start + within * CHUNK, first)
+    return seq, first
+
+
 @triton.jit
 def decays_within(sums: tl.tensor) -> tl.tensor:
     """[i, j]: what is left at token i of what token j wrote. `sums` are running log decays."""
     index = tl.arange(0, CHUNK)
     earlier = index[:, None] >= index[None, :]
-    return tl.exp(tl.where(earlier, sums[:, None] - sums[None, :], -float("inf")))
+    return tl.exp2(tl.where(earlier, LOG2_E * (sums[:, None] - sums[None, :]), -float("inf")))
 
 
 @triton.jit
@@ -38,13 +60,3 @@ def block_tile(
     """As `row_tile`, for one block of the lanes of rows that have `SIZE`."""
     pointers, _ = row_tile(starts + block * BLOCK, live, BLOCK, BLOCK, ALIGNED)
     return pointers, live[:, None] & (block * BLOCK + tl.arange(0, BLOCK) < SIZE)[None, :]
-
-
-@triton.jit
-def state_tile(
-    state: tl.tensor, row_stride: tl.tensor, block: tl.tensor,
-    ROWS: tl.constexpr, HEAD: tl.constexpr, LANES: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Pointers [LANES, BLOCK] to a block of the rows of a state, transposed, and their mask."""
-    row, lane = block * BLOCK + tl.arange(0, BLOCK)[None, :], tl.arange(0, LANES)[:, None]
-    return state + row * row_stride + lane, (row < ROWS) & (lane < HEAD)

@@ -77,6 +77,16 @@ def is_aligned(*tensors: torch.Tensor) -> bool:
     )
 
 
+def aligned_like(pool: torch.Tensor, *inputs: torch.Tensor) -> tuple[bool, list[torch.Tensor]]:
+    """Whether a pool's rows allow wide loads, and the inputs, copied if only theirs would not.
+
+    Wide loads change the order of a sum. So that must not depend on where an input happens to lie.
+    """
+    aligned = pool.shape[-1] % 8 == 0 and is_aligned(pool)
+    dense = functools.partial(torch.clone, memory_format=torch.contiguous_format)
+    return aligned, [dense(x) if aligned and not is_aligned(x) else x for x in inputs]
+
+
 def lanes_for(head_size: int) -> int:
     """The width of a tile that holds one head: a power of two, and enough for a tensor core."""
     return max(16, triton.next_power_of_2(head_size))
@@ -104,6 +114,33 @@ def take_turn(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
+def place_in_grid(middle: tl.tensor, last: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's place in [any, middle, last]. Such programs run in the order of memory."""
+    program = tl.program_id(0).to(tl.uint32)
+    middle, last = middle.to(tl.uint32), last.to(tl.uint32)
+    places = program // last // middle, program // last % middle, program % last
+    return places[0].to(tl.int32), places[1].to(tl.int32), places[2].to(tl.int32)
+
+
+@triton.jit
+def in_eights(size: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+    """`size`, which is a multiple of 8 if ALIGNED. A mask allows wide loads only if that shows."""
+    return size // 8 * 8 if ALIGNED else size
+
+
+@triton.jit
+def moved(pointers: tl.tensor, offset: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+    """pointers + offset, a tile of two or three axes. If ALIGNED, so is each of its rows."""
+    pointers += offset
+    if ALIGNED:  # the hint must be here: it is dropped from a function's argument
+        if len(pointers.shape) == 2:
+            pointers = tl.multiple_of(pointers, [1, 16])
+        else:
+            pointers = tl.multiple_of(pointers, [1, 1, 16])
+    return pointers
+
+
+@triton.jit
 def rows_of(
     tile: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -122,10 +159,7 @@ def row_tile(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Pointers [rows, LANES] to the heads that begin at `starts`, and the mask of the real ones."""
     lane = tl.arange(0, LANES)[None, :]
-    pointers = starts[:, None] + lane
-    if ALIGNED:  # the hint must be here: it is dropped from a function's argument
-        pointers = tl.multiple_of(pointers, [1, 16])
-    return pointers, live[:, None] & (lane < HEAD)
+    return moved(starts[:, None], lane, ALIGNED), live[:, None] & (lane < HEAD)
 
 
 @triton.jit

@@ -11,13 +11,19 @@ from oracle.targets.triton.common import (
     ROW_PROMISES,
     WEIGHT_DTYPES,
     chip_of,
+    in_eights,
+    is_aligned,
+    moved,
+    overlapping,
     require_shapes,
+    take_turn,
     unspecialised_jit,
 )
+from oracle.targets.triton.softmax import LOG2_E
 
 PROMISES = (*ROW_PROMISES, "chunk_invariant")
-_ROWS = 8  # of one step of a prefill. Only the first step reaches back into the state
-_MOST_SPLITS = 64
+_ROWS, _STEPS = 8, 16  # tokens in a step of a prefill, and steps for one program
+_MOST_SPLITS, _MOST_WIDTH = 64, 8
 
 
 @kernel(
@@ -52,23 +58,23 @@ def _launch(
         query_start=(query_start, (seqs + 1,)), has_state=(has_state, (seqs,)),
         num_accepted=(num_accepted, (seqs,)),
     )  # fmt: skip
-    width, drafts = weight.shape[1], num_accepted is not None
-    if not 2 <= width <= _ROWS:
-        raise UsageError(f"weight must have 2 to {_ROWS} columns, not {width}")
+    width = weight.shape[1]
+    if not 2 <= width <= _MOST_WIDTH:
+        raise UsageError(f"weight must have 2 to {_MOST_WIDTH} columns, not {width}")
     if state.dim() != 3 or state.shape[1] != channels or state.shape[2] < width - 1:
         wanted = f"[any, {channels}, {width - 1} or more]"
         raise UsageError(f"state must have shape {wanted}, not {list(state.shape)}")
-    chip = chip_of(x.device)
-    columns = triton.next_power_of_2(state.shape[2] if drafts else width - 1)
-    lanes = max(chip.tile_elements // max(_ROWS, columns), 1)
+    chip, prefill = chip_of(x.device), tokens > seqs
+    lanes = chip.tile_elements // _ROWS
     if chip is INTERPRETER:  # it pays for masked lanes, and a GPU for each further compilation
         lanes = min(lanes, triton.next_power_of_2(channels))
-    splits = min(tokens // max(seqs, 1) // (8 * _ROWS) + 1, _MOST_SPLITS)
-    convolve[seqs, triton.cdiv(channels, lanes), splits](
+    splits = min(tokens // max(seqs, 1) // (_STEPS * _ROWS) + 1, _MOST_SPLITS)
+    convolve[seqs * triton.cdiv(channels, lanes), splits](
         x, x.stride(0), weight, weight.stride(0), x if bias is None else bias,
         state, *state.stride(), state_slots, query_start, has_state, num_accepted,
         out, out.stride(0), channels, int(bias is not None), int(silu),
-        WIDTH=width, ROWS=1 if tokens <= seqs else _ROWS, COLUMNS=columns, LANES=lanes,
+        WIDTH=width, ROWS=_ROWS if prefill else 1, LANES=lanes, STAGES=3 if prefill else 1,
+        ALIGNED=prefill and channels % 8 == 0 and is_aligned(x, out), **overlapping(x.device),
     )  # fmt: skip
 
 
@@ -78,50 +84,73 @@ def convolve(
     state: tl.tensor, slot_stride: tl.int64, channel_stride: tl.int64, column_stride: tl.int64,
     state_slots: tl.tensor, query_start: tl.tensor, has_state: tl.tensor, num_accepted: tl.tensor,
     out: tl.tensor, out_stride: tl.int64, channels: tl.int32, has_bias: tl.int32, silu: tl.int32,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, LANES: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr,
+    ALIGNED: tl.constexpr, OVERLAP: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """The splits of a sequence take its steps in turn. Split 0 alone reads and writes the slot."""
-    seq, split = tl.program_id(0), tl.program_id(2)
+    take_turn(OVERLAP)
+    blocks, split = tl.cdiv(channels, LANES), tl.program_id(1)
+    seq = tl.program_id(0) // blocks
+    channel = tl.program_id(0) % blocks * LANES + tl.arange(0, LANES)[None, :]
+    live = channel < in_eights(channels, ALIGNED)
     slot, first = tl.load(state_slots + seq), tl.load(query_start + seq)
     length = tl.where(slot < 0, 0, tl.load(query_start + seq + 1) - first)
-    channel = tl.program_id(1) * LANES + tl.arange(0, LANES)[None, :]
-    live = channel < channels
     known = live if has_state is None else live & (tl.load(has_state + seq) != 0)
     x += first * x_stride + channel
+    out += first * out_stride + channel
     state += slot * slot_stride + channel * channel_stride
-    # Token -1 is the last that the slot holds or, after drafts, the last that was accepted.
+    # After drafts, the last inputs are those up to the last draft that was accepted.
     accepted = 1 if num_accepted is None else tl.load(num_accepted + seq)
-    past = state + (WIDTH - 2 + accepted) * column_stride
-    shift = tl.load(bias + channel, live & (has_bias != 0), other=0.0).to(tl.float32)
-
-    for step in range(split * ROWS, length, tl.num_programs(2) * ROWS):
-        token = step + tl.arange(0, ROWS)[:, None]
-        y = tl.broadcast_to(shift, (ROWS, LANES))
-        for tap in tl.static_range(WIDTH):
-            at = token + (tap + 1 - WIDTH)
-            h = inputs(at, token < length, x, x_stride, live, past, column_stride, known)
-            factor = tl.load(weight + channel * weight_stride + tap, live, other=0.0)
-            y = tl.fma(h.to(tl.float32), factor.to(tl.float32), y)
-        if silu != 0:
-            y *= tl.sigmoid(y)
-        tl.store(out + (first + token) * out_stride + channel, y, live & (token < length))
+    shift = tl.load(bias + channel, live & (has_bias != 0), other=0.0)
+    taps: tl.tuple = ()
+    for tap in tl.static_range(WIDTH):
+        taps += (tl.load(weight + channel * weight_stride + tap, live, other=0.0),)
 
     if (split == 0) & (length > 0):
-        count = WIDTH - 1 if num_accepted is None else WIDTH - 2 + length
-        column = tl.arange(0, COLUMNS)[:, None]
-        at = length - count + column
-        kept = inputs(at, column < count, x, x_stride, live, past, column_stride, known)
+        # The first tokens reach back into the state. They go one by one, through a sliding window.
+        new = tl.load(x, live)
+        window: tl.tuple = ()
+        for tap in tl.static_range(WIDTH - 1):
+            window += (tl.load(state + (accepted - 1 + tap) * column_stride, known, other=0.0),)
+        kept = window
+        for early in range(min(length, WIDTH - 1)):
+            window += (new,)
+            tl.store(out + early * out_stride, convolved(window, taps, shift, silu), live)
+            window = window[1:]
+            new = tl.load(x + (early + 1) * x_stride, live & (early + 1 < length))
+
         tl.debug_barrier()  # every thread has read the old columns
-        tl.store(state + column * column_stride, kept, live & (column < count))
+        if num_accepted is None:
+            for tap in tl.static_range(WIDTH - 1):
+                column = window[tap]
+                if length >= WIDTH:
+                    column = tl.load(x + (length + 1 - WIDTH + tap) * x_stride, live)
+                tl.store(state + tap * column_stride, column, live)
+        else:
+            for tap in tl.static_range(WIDTH - 2):
+                tl.store(state + tap * column_stride, kept[tap + 1], live)
+            for draft in range(length):
+                column = tl.load(x + draft * x_stride, live)
+                tl.store(state + (WIDTH - 2 + draft) * column_stride, column, live)
+
+    row = tl.arange(0, ROWS)[:, None]
+    sources, targets = x + row * x_stride, out + row * out_stride
+    begin, stride = WIDTH - 1 + split * ROWS, tl.num_programs(1) * ROWS
+    for step in tl.range(begin, length, stride, num_stages=STAGES):
+        wanted = live & (row < length - step)
+        tiles: tl.tuple = ()
+        for back in tl.static_range(WIDTH - 1, -1, -1):
+            tiles += (tl.load(moved(sources, (step - back) * x_stride, ALIGNED), wanted),)
+        y = convolved(tiles, taps, shift, silu)
+        tl.store(moved(targets, step * out_stride, ALIGNED), y, wanted)
 
 
 @triton.jit
-def inputs(
-    token: tl.tensor, wanted: tl.tensor, x: tl.tensor, x_stride: tl.tensor, live: tl.tensor,
-    past: tl.tensor, column_stride: tl.tensor, known: tl.tensor,
-) -> tl.tensor:  # fmt: skip
-    """A sequence's inputs at these tokens. Those before token 0 come from its state, or are 0."""
-    is_new = token >= 0
-    new = tl.load(x + token * x_stride, wanted & is_new & live, other=0.0)
-    old = tl.load(past + token * column_stride, wanted & ~is_new & known, other=0.0)
-    return tl.where(is_new, new, old)
+def convolved(inputs: tl.tuple, taps: tl.tuple, shift: tl.tensor, silu: tl.tensor) -> tl.tensor:
+    """The result for the last of the inputs."""
+    y = tl.broadcast_to(shift.to(tl.float32), inputs[0].shape)
+    for tap in tl.static_range(len(taps)):
+        y = tl.fma(inputs[tap].to(tl.float32), taps[tap].to(tl.float32), y)
+    if silu != 0:
+        y /= 1 + tl.exp2(-LOG2_E * y)
+    return y

@@ -11,14 +11,23 @@ from torch import Tensor
 from oracle.declare import UsageError, kernel
 from oracle.targets.triton.common import (
     DTYPES,
+    INTERPRETER,
     ROW_PROMISES,
+    aligned_like,
     chip_of,
+    in_eights,
     lanes_for,
+    moved,
+    overlapping,
+    place_in_grid,
     require_shapes,
+    take_turn,
     unspecialised_jit,
 )
 
 _PROMISES = (*ROW_PROMISES, "chunk_invariant", "page_invariant")
+_WARP_ELEMENTS = 1024  # of the state in one program
+_INTERPRETED_ELEMENTS = 2**14  # the same where each step costs milliseconds
 
 
 @kernel("delta_rule", dtypes=DTYPES, promises=_PROMISES, padding_slot=-1, max_beta=2)
@@ -98,13 +107,17 @@ def _launch(
     seqs, (_, heads, V), (_, k_heads, K) = len(slots), v.shape, q.shape
     require_shapes(num_accepted=(num_accepted, (seqs,)))
     lanes = lanes_for(max(K, 128))  # as in models, so that smaller heads need no other compilation
-    rows = max(2 * chip_of(v.device).tile_elements // lanes, 1)
-    scan[(seqs, heads, triton.cdiv(V, rows))](
+    elements = _INTERPRETED_ELEMENTS if chip_of(v.device) is INTERPRETER else _WARP_ELEMENTS
+    rows = max(elements // lanes, 1)
+    aligned, (q, k) = aligned_like(state, q, k)
+    scan[(seqs * heads * triton.cdiv(V, rows),)](
         q, *q.stride()[:2], k, *k.stride()[:2], v, *v.stride()[:2], out, *out.stride()[:2],
         beta, beta.stride(0), decay, *decay.stride()[:2], a_log, dt_bias,
         state, *state.stride()[:3], slots, slots.stride(0), query_start, has_state, num_accepted,
-        scale, float(max_beta), float(min_log_decay or 0), int(l2norm), heads // k_heads, K, V,
-        LANES=lanes, ROWS=rows, BY_CHANNEL=decay.shape[2] > 1,
+        scale, float(max_beta), float(min_log_decay or 0), int(l2norm),
+        heads, heads // k_heads, K, V, LANES=lanes, ROWS=rows, BY_CHANNEL=decay.shape[2] > 1,
+        ALIGNED=aligned, **overlapping(v.device),
+        num_warps=1,  # so that no sum needs a barrier
     )  # fmt: skip
 
 
@@ -121,10 +134,12 @@ def scan(
     slots: tl.tensor, slots_stride: tl.int64,
     query_start: tl.tensor, has_state: tl.tensor, num_accepted: tl.tensor,
     scale: tl.float32, max_beta: tl.float32, min_log_decay: tl.float32,
-    l2norm: tl.int32, group: tl.int32, K: tl.int32, V: tl.int32,
+    l2norm: tl.int32, heads: tl.int32, group: tl.int32, K: tl.int32, V: tl.int32,
     LANES: tl.constexpr, ROWS: tl.constexpr, BY_CHANNEL: tl.constexpr,
+    ALIGNED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    seq, head = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    take_turn(OVERLAP)
+    seq, head, block = place_in_grid(heads, tl.cdiv(V, ROWS))
     first, end = tl.load(query_start + seq), tl.load(query_start + seq + 1)
     slots += seq * slots_stride
     slot = tl.load(slots).to(tl.int64)
@@ -133,12 +148,12 @@ def scan(
     if num_accepted is not None:
         slot = tl.load(slots + tl.load(num_accepted + seq) - 1).to(tl.int64)
 
-    row = tl.program_id(2) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = block * ROWS + tl.arange(0, ROWS)[:, None]
     lane = tl.arange(0, LANES)[None, :]
-    in_v, in_k = row < V, lane < K
+    in_v, in_k = row < V, lane < in_eights(K, ALIGNED)
     pool += head * pool_head_stride + row * row_stride + lane
     carried = in_v & in_k & tl.load(has_state + seq)
-    state = tl.load(pool + slot * slot_stride, carried, other=0.0).to(tl.float32)
+    state = tl.load(moved(pool, slot * slot_stride, ALIGNED), carried, other=0.0).to(tl.float32)
 
     q += head // group * q_head_stride + lane
     k += head // group * k_head_stride + lane
@@ -148,9 +163,9 @@ def scan(
     if a_log is not None:
         speed = tl.exp(tl.load(a_log + head).to(tl.float32))
         bias = tl.load(dt_bias + head).to(tl.float32)
-    for token in range(first.to(tl.int64), end):
-        query = tl.load(q + token * q_token_stride, in_k, other=0.0).to(tl.float32)
-        key = tl.load(k + token * k_token_stride, in_k, other=0.0).to(tl.float32)
+    for token in tl.range(first.to(tl.int64), end, num_stages=3):
+        query = tl.load(moved(q, token * q_token_stride, ALIGNED), in_k, other=0.0).to(tl.float32)
+        key = tl.load(moved(k, token * k_token_stride, ALIGNED), in_k, other=0.0).to(tl.float32)
         if l2norm:
             query *= tl.rsqrt(tl.sum(query * query) + 1e-6)
             key *= tl.rsqrt(tl.sum(key * key) + 1e-6)
@@ -169,9 +184,10 @@ def scan(
         read = scale * tl.sum(state * query, 1, keep_dims=True)
         tl.store(out + token * out_token_stride, read, in_v)
         if num_accepted is not None:
-            tl.store(pool + tl.load(slots + token - first) * slot_stride, state, in_v & in_k)
+            draft = tl.load(slots + token - first)
+            tl.store(moved(pool, draft * slot_stride, ALIGNED), state, in_v & in_k)
     if num_accepted is None:
-        tl.store(pool + slot * slot_stride, state, in_v & in_k)
+        tl.store(moved(pool, slot * slot_stride, ALIGNED), state, in_v & in_k)
 
 
 @triton.jit

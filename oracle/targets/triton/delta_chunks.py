@@ -19,8 +19,9 @@ from oracle.targets.triton.chunks import (
     BLOCK,
     CHUNK,
     block_tile,
+    chunk_at,
     decays_within,
-    state_tile,
+    stages_for,
     state_tiling,
     suits_chunks,
 )
@@ -62,7 +63,8 @@ def chunked_delta_rule(
     )  # fmt: skip
     carry[seqs * triton.cdiv(V, BLOCK.value), heads](
         v, *v.stride()[:2], out, *out.stride()[:2], state, *state.stride()[:3], *prepared, *batch,
-        scale, V=V, ALIGNED=is_aligned(v, out), num_stages=2, **tiling,
+        scale, V=V, ALIGNED=is_aligned(v, out, state), **tiling,
+        num_stages=stages_for(2 * tiling["LANES"] + 2 * CHUNK.value + BLOCK.value, state, 3),
     )  # fmt: skip
 
 
@@ -106,21 +108,6 @@ def prepare(
 
 
 @triton.jit
-def chunk_at(
-    index: tl.tensor, query_start: tl.tensor, seqs: tl.tensor, seq_bits: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """A chunk's sequence and first token. Those of s are numbered from query_start[s] // 64 + s."""
-    seq, first = tl.zeros_like(index), index * CHUNK
-    for step in range(seq_bits):
-        guess = tl.minimum(seq + (1 << (seq_bits - 1 - step)), seqs - 1)
-        start = tl.load(query_start + guess)
-        within = index - (start // CHUNK + guess)
-        seq = tl.where(within >= 0, guess, seq)
-        first = tl.where(within >= 0, start + within * CHUNK, first)
-    return seq, first
-
-
-@triton.jit
 def normalised(x: tl.tensor, l2norm: tl.tensor) -> tl.tensor:
     wide = x.to(tl.float32)
     factor = tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) + 1e-6)
@@ -157,8 +144,9 @@ def carry(
     if (slot < 0) | (start == end):
         return
     pool += slot * slot_stride + head * pool_head_stride
-    cells, real = state_tile(pool, row_stride, block, V, HEAD, LANES)
-    state = tl.load(cells, real & tl.load(has_state + seq), other=0.0).to(tl.float32)
+    row = block * BLOCK + tl.arange(0, BLOCK)
+    cells, known = pool + row * row_stride, (row < V) & tl.load(has_state + seq)
+    state = load_rows(cells, known, HEAD, LANES, ALIGNED).to(tl.float32).T
     v, out, sums = v + head * v_head_stride, out + head * out_head_stride, sums + head * tokens
     k_head = head // (heads // k_heads)
 
@@ -182,4 +170,4 @@ def carry(
         state = tl.dot(key.T, (tl.exp(last - g) * added).to(key.dtype), tl.exp(last) * state)
         places, _ = block_tile(out + token * out_token_stride, live, block, V, ALIGNED)
         tl.store(places, scale * read, wanted)
-    tl.store(cells, state, real)
+    store_rows(cells, row < V, state.T, HEAD, ALIGNED)

@@ -13,13 +13,20 @@ from oracle.targets.triton.common import (
     INTERPRETER,
     ROW_PROMISES,
     Chip,
+    aligned_like,
     chip_of,
+    in_eights,
+    moved,
+    overlapping,
+    place_in_grid,
     require_shapes,
+    take_turn,
     unspecialised_jit,
 )
 
 PROMISES = (*ROW_PROMISES, "chunk_invariant")
-_INTERPRETED_ELEMENTS = 2**15  # of the state in one program: each step costs milliseconds
+_WARP_ELEMENTS = 1024  # of the state in one program
+_INTERPRETED_ELEMENTS = 2**15  # the same where each step costs milliseconds
 
 
 @kernel("ssm", dtypes=DTYPES, padding_slot=-1, promises=PROMISES)
@@ -77,11 +84,14 @@ def _launch(
     given = [int(each is not None) for each in (dt_bias, skip, gate)]
     dt_bias, skip = (a if each is None else each for each in (dt_bias, skip))
     gate = x if gate is None else gate
-    scan[seqs, triton.cdiv(heads, together), triton.cdiv(head, lanes)](
+    aligned, (b, c) = aligned_like(state, b, c)
+    scan[(seqs * triton.cdiv(heads, together) * triton.cdiv(head, lanes),)](
         x, *x.stride()[:2], dt, dt.stride(0), a, b, *b.stride()[:2], c, *c.stride()[:2], dt_bias,
         skip, gate, *gate.stride()[:2], *given, out, *out.stride()[:2],
         state, *state.stride()[:3], slots, slots.stride(0), query_start, has_state, num_accepted,
         heads, heads // groups, head, size, HEADS=together, LANES=lanes, CELLS=cells,
+        ALIGNED=aligned, **overlapping(x.device),
+        num_warps=1,  # so that no sum needs a barrier
     )  # fmt: skip
 
 
@@ -89,7 +99,7 @@ def _tile(chip: Chip, heads: int, head: int, size: int) -> tuple[int, int, int]:
     """The heads, lanes and cells of one program. On a GPU they depend on N alone."""
     cells = triton.next_power_of_2(size)
     if chip is not INTERPRETER:
-        return 1, max(1, min(16, chip.tile_elements // cells)), cells
+        return 1, max(1, min(16, _WARP_ELEMENTS // cells)), cells
     rows = max(1, _INTERPRETED_ELEMENTS // cells)
     lanes = min(rows, triton.next_power_of_2(head))
     return min(rows // lanes, triton.next_power_of_2(heads)), lanes, cells
@@ -107,19 +117,21 @@ def scan(
     slots: tl.tensor, slots_stride: tl.int64, query_start: tl.tensor, has_state: tl.tensor,
     num_accepted: tl.tensor, heads: tl.int32, group_size: tl.int32, head_size: tl.int32,
     size: tl.int32, HEADS: tl.constexpr, LANES: tl.constexpr, CELLS: tl.constexpr,
+    ALIGNED: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program holds [HEADS, LANES, CELLS] of one sequence's state."""
-    seq = tl.program_id(0)
+    take_turn(OVERLAP)
+    seq, head_block, lane_block = place_in_grid(tl.cdiv(heads, HEADS), tl.cdiv(head_size, LANES))
     first, end = tl.load(query_start + seq), tl.load(query_start + seq + 1)
     slots += seq * slots_stride
     if (tl.load(slots) < 0) | (first == end):
         return
     # Heads and lanes past the end repeat the last one, so only stores need their mask.
-    heads_here = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None, None]
-    lanes_here = tl.program_id(2) * LANES + tl.arange(0, LANES)[None, :, None]
+    heads_here = head_block * HEADS + tl.arange(0, HEADS)[:, None, None]
+    lanes_here = lane_block * LANES + tl.arange(0, LANES)[None, :, None]
     head, lane = tl.minimum(heads_here, heads - 1), tl.minimum(lanes_here, head_size - 1)
     cell = tl.arange(0, CELLS)[None, None, :]
-    live, real = (heads_here < heads) & (lanes_here < head_size), cell < size
+    live, real = (heads_here < heads) & (lanes_here < head_size), cell < in_eights(size, ALIGNED)
     x, dt = x + head * x_head_stride + lane, dt + head
     b += head // group_size * b_group_stride + cell
     c += head // group_size * c_group_stride + cell
@@ -128,16 +140,16 @@ def scan(
 
     slot = tl.load(slots if num_accepted is None else slots + tl.load(num_accepted + seq) - 1)
     known = live & real if has_state is None else live & real & (tl.load(has_state + seq) != 0)
-    s = tl.load(state + slot * slot_stride, known, other=0.0).to(tl.float32)
+    s = tl.load(moved(state, slot * slot_stride, ALIGNED), known, other=0.0).to(tl.float32)
     tl.debug_barrier()  # every thread has read the slot before any writes it
     rate = tl.load(a + head)
     shift = tl.load(dt_bias + head, has_bias != 0, other=0.0)
     direct = tl.load(skip + head, has_skip != 0, other=0.0)
-    for row in range(first, end):
+    for row in tl.range(first, end, num_stages=3):
         d = softplus(tl.load(dt + row * dt_stride).to(tl.float32) + shift)
         value = tl.load(x + row * x_stride).to(tl.float32)
-        key = tl.load(b + row * b_stride, real, other=0.0).to(tl.float32)
-        query = tl.load(c + row * c_stride, real, other=0.0).to(tl.float32)
+        key = tl.load(moved(b, row * b_stride, ALIGNED), real, other=0.0).to(tl.float32)
+        query = tl.load(moved(c, row * c_stride, ALIGNED), real, other=0.0).to(tl.float32)
         s = tl.fma(s, tl.exp(rate * d), d * value * key)
         y = tl.sum(s * query, 2, keep_dims=True) + direct * value
         if has_gate != 0:
@@ -145,9 +157,10 @@ def scan(
             y *= z * tl.sigmoid(z)
         tl.store(out + row * out_stride, y, live)
         if num_accepted is not None:
-            tl.store(state + tl.load(slots + row - first) * slot_stride, s, live & real)
+            draft = tl.load(slots + row - first)
+            tl.store(moved(state, draft * slot_stride, ALIGNED), s, live & real)
     if num_accepted is None:
-        tl.store(state + slot * slot_stride, s, live & real)
+        tl.store(moved(state, slot * slot_stride, ALIGNED), s, live & real)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ import math
 import triton
 import triton.language as tl
 
-from oracle.targets.triton.common import rows_of, store_rows, take_turn, unspecialised_jit
+from oracle.targets.triton.common import moved, rows_of, store_rows, take_turn, unspecialised_jit
 
 NOTHING = tl.constexpr(-math.inf)  # the logit of a hidden key, and the peak of no keys
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -48,9 +48,7 @@ def merge_splits(
 
     own_peak = tl.load(peaks + state, exists, other=NOTHING)
     own_mass = tl.load(masses + state, exists, other=0.0)
-    pointers = totals + state[:, :, None] * LANES + tl.arange(0, LANES)[None, None, :]
-    if ALIGNED:
-        pointers = tl.multiple_of(pointers, [1, 1, 16])
+    pointers = moved(totals + state[:, :, None] * LANES, tl.arange(0, LANES), ALIGNED)
     own_total = tl.load(pointers, exists[:, :, None], other=0.0)
     peak = tl.max(own_peak, 1)
     decay = tl.exp2(own_peak - finite(peak)[:, None])

@@ -57,7 +57,8 @@ def sparse_mla_attention(
         q, *q.stride()[:2], kv_cache, kv_cache.stride(0) * kv_cache.itemsize, kv_cache.stride(1),
         topk_slots, topk_slots.stride(0), topk, float(scale * k_scale), *results, q_heads, **both,
         TAIL=tail, TAIL_LANES=lanes_for(tail), PAGE=kv_cache.shape[1],
-        ROWS=tiling.rows, KEYS=tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
+        ROWS=tiling.rows, KEYS=tiling.keys, num_warps=tiling.warps,
+        num_stages=2 * tiling.stages - 1,  # the slots of the keys take half of them
     )  # fmt: skip
     if tiling.splits > 1:
         rows, splits = tiling.merge_tile()

@@ -21,7 +21,7 @@ class Tiling(NamedTuple):
     keys: int  # keys in one step of its loop
     splits: int  # programs that share the keys of the same rows
     warps: int = 4
-    stages: int = 3
+    stages: int = 2  # buffers of K and V
     registers: int | None = None  # a limit for each thread, so that more programs run at once
 
     def slack(self, group: int) -> int:
@@ -37,9 +37,10 @@ class Tiling(NamedTuple):
         return (MAX_SPLITS // 8, 8) if self.splits <= 8 else (1, MAX_SPLITS)
 
 
-# By the most lanes that a value may have. The page ids and the rows of K and V share the stages of
-# the pipeline, so 3 stages are two buffers of K and V, and 5 are three.
-FEW_ROWS = {128: Tiling(16, 32, 1, warps=2, stages=5), 512: Tiling(16, 32, 1, stages=5)}
+# By the most lanes that a value may have.
+FEW_ROWS = {128: Tiling(16, 32, 1, warps=2, stages=3), 512: Tiling(16, 32, 1, stages=3)}
+# Widening 8-bit codes takes most of a decode's instructions. A warp alone needs the fewest others.
+FEW_ROWS_OF_CODES = FEW_ROWS | {128: Tiling(16, 32, 1, warps=1, stages=3)}
 MANY_ROWS = {
     128: Tiling(128, 64, 1, warps=8, registers=128),
     256: Tiling(128, 64, 1, warps=8),
@@ -60,8 +61,9 @@ def choose_tiling(
     latent: bool = True,
     aligned: bool = True,
     invariant: bool = False,
+    codes: bool = False,
 ) -> Tiling:
-    """An `invariant` tiling depends on no length.
+    """An `invariant` tiling depends on no length. `codes` says that the cache has 8 bits.
 
     `tail` is the lanes that a key has beyond a value's. In a `latent` cache they share the rest.
     """
@@ -70,7 +72,8 @@ def choose_tiling(
     # On an H200 with Triton 3.6, tiles of many rows gave wrong sums for 16-lane values beside
     # wider keys, and tiles of few rows did not. No model has values so narrow.
     slim = tail and not latent and lanes < 64
-    tuned = FEW_ROWS if slim or (max_query_len * group <= 32 and not invariant) else MANY_ROWS
+    few_rows = FEW_ROWS_OF_CODES if codes else FEW_ROWS
+    tuned = few_rows if slim or (max_query_len * group <= 32 and not invariant) else MANY_ROWS
     tiling = next((each for most, each in tuned.items() if lanes <= most), PLAIN)
     if not aligned or q.dtype == torch.float32:
         tiling = PLAIN_INTERPRETED if chip is INTERPRETER else PLAIN
@@ -91,11 +94,11 @@ def choose_tiling(
 def fitted(tiling: Tiling, q_lanes: int, kv_lanes: int, shared_bytes: int) -> Tiling:
     """The tiling, cut down until its queries, weights, keys and values fit in shared memory."""
     rows, keys, stages = tiling.rows, tiling.keys, tiling.stages
-    elements = rows * (q_lanes + keys) + (stages + 1) // 2 * keys * kv_lanes
+    elements = rows * (q_lanes + keys) + stages * keys * kv_lanes
     if 2 * elements + SPARE_BYTES <= shared_bytes:
         return tiling
-    if stages > 3:
-        tiling = tiling._replace(stages=3)
+    if stages > 2:
+        tiling = tiling._replace(stages=2)
     elif keys > 16:
         tiling = tiling._replace(keys=keys // 2)
     elif rows > 16:
