@@ -25,5 +25,7 @@ bench mamba -t triton:chunked_ssm -t triton:causal_conv --model nemotron-h \
     --against $vllm:ssm_prefill --against $vllm:ssm_decode \
     --against $vllm:conv_prefill --against $vllm:conv_decode \
     --shape ssm:4x4096 --shape ssm:64x1 --shape causal_conv:4x4096 --shape causal_conv:64x1
-bench top_k -t triton:top_k --against $flashinfer:top_k --against benchmarks/torch_top_k.py \
-    --dtype float32 --shape top_k:rows=64,columns=131072,k=2048
+bench top_k -t cuda:top_k -t triton:top_k --dtype float32 \
+    --against $flashinfer:top_k --against benchmarks/torch_top_k.py \
+    --shape top_k:rows=1,columns=131072,k=2048 --shape top_k:rows=64,columns=131072,k=2048 \
+    --shape top_k:rows=256,columns=131072,k=2048
