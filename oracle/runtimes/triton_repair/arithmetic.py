@@ -45,12 +45,12 @@ def handle(data: np.ndarray, dtype: tl.dtype) -> Handle:
     return Handle(data.astype(numpy_dtype(dtype), copy=False), dtype)
 
 
-def _is_narrow(dtype: tl.dtype) -> bool:
+def is_narrow(dtype: tl.dtype) -> bool:
     return dtype.name in NARROW or dtype.name == "fp16"
 
 
-def _widened(value: Handle) -> np.ndarray:
-    return value.data.astype(np.float32) if _is_narrow(value.dtype) else value.data
+def widened(value: Handle) -> np.ndarray:
+    return value.data.astype(np.float32) if is_narrow(value.dtype) else value.data
 
 
 def _to_integer(data: np.ndarray, dtype: tl.dtype) -> np.ndarray:
@@ -66,7 +66,7 @@ class Arithmetic:
     """Methods that replace those of the interpreter's builder."""
 
     def cast_impl(self, source: Handle, dtype: tl.dtype) -> Handle:
-        data, dtype = _widened(source), dtype.scalar
+        data, dtype = widened(source), dtype.scalar
         if data.dtype.kind == "f" and dtype.is_int():
             data = _to_integer(data, dtype)
         elif dtype.name in NARROW and dtype.is_fp8():  # saturates, infinities included
@@ -79,7 +79,7 @@ class Arithmetic:
         if getattr(rounding, "name", rounding) not in ("RTZ", "rtz"):
             return nearest
         bits = nearest.data.view(f"u{nearest.data.itemsize}")
-        rounded_away = np.abs(_widened(nearest)) > np.abs(_widened(source))
+        rounded_away = np.abs(widened(nearest)) > np.abs(widened(source))
         return Handle((bits - rounded_away).view(nearest.data.dtype), nearest.dtype)
 
     def get_bf16(self, value: float) -> Handle:
@@ -91,11 +91,11 @@ class Arithmetic:
     def binary_op(self, lhs: Handle, rhs: Handle, op: Callable[..., np.ndarray]) -> Handle:
         if lhs.data.dtype == bool and op in (np.add, np.subtract):
             op = np.bitwise_xor  # one-bit integers wrap
-        result = op(_widened(lhs), _widened(rhs))
+        result = op(widened(lhs), widened(rhs))
         return handle(result, tl.int1 if result.dtype == bool else lhs.dtype.scalar)
 
     def unary_op(self, value: Handle, op: Callable[..., np.ndarray]) -> Handle:
-        return handle(op(_widened(value)), value.dtype.scalar)
+        return handle(op(widened(value)), value.dtype.scalar)
 
     def create_minnumf(self, lhs: Handle, rhs: Handle) -> Handle:
         return self.binary_op(lhs, rhs, np.fmin)
@@ -113,47 +113,8 @@ class Arithmetic:
         return handle(a * b + c, z.dtype.scalar)
 
     def create_dot(self, a: Handle, b: Handle, total: Handle, *precision: object) -> Handle:
-        start = _widened(total)
+        start = widened(total)
         # In float32, BLAS rounds a row differently by its place in the tile. No GPU does.
         exact = np.float64 if total.dtype.scalar.is_floating() else start.dtype
         product = a.data.astype(exact, copy=False) @ b.data.astype(exact, copy=False)
         return handle(product.astype(start.dtype, copy=False) + start, total.dtype.scalar)
-
-
-class Reductions:
-    """Methods that replace those of the interpreter's reductions and scans."""
-
-    axis: int | None
-    keep_dims: bool
-    to_tensor: Callable[..., tl.tensor]
-
-    def sum(self, block: tl.tensor) -> tl.tensor:
-        data, axis = block.handle.data, self.axis
-        if _is_narrow(block.dtype):  # add in a tree, as threads do: a running sum would stall
-            for each in range(data.ndim) if axis is None else [axis]:
-                while data.shape[each] > 1:
-                    data = np.add(*np.split(data, 2, each))
-        return self.to_tensor(data.sum(axis, keepdims=self.keep_dims), block.dtype)
-
-    def min_max(
-        self, block: tl.tensor, val_reduce_op: object, idx_reduce_op: object = None
-    ) -> tl.tensor | tuple[tl.tensor, tl.tensor]:
-        data = _widened(block.handle)
-        pick = np.fmax if val_reduce_op in (np.max, np.nanmax) else np.fmin  # NaN loses
-        best = pick.reduce(data, self.axis, keepdims=True)
-        value = self.to_tensor(best if self.keep_dims else best.squeeze(self.axis)[()], block.dtype)
-        if idx_reduce_op is None:
-            return value
-        return value, self.to_tensor(
-            (data == best).argmax(self.axis, keepdims=self.keep_dims), tl.int32
-        )
-
-    def cumsum(self, block: tl.tensor) -> list[tl.tensor]:
-        """Floats are added in doubling steps, as in a warp, so sums of one sign may turn back."""
-        if not block.dtype.is_floating():
-            return [self.to_tensor(np.cumsum(block.handle.data, self.axis), block.dtype)]
-        axis = self.axis or 0
-        sums = _widened(block.handle).swapaxes(0, axis).copy()
-        for level in range((len(sums) - 1).bit_length()):
-            sums[1 << level :] = sums[1 << level :] + sums[: -(1 << level)]
-        return [self.to_tensor(np.ascontiguousarray(sums.swapaxes(0, axis)), block.dtype)]

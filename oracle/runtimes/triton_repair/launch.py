@@ -20,14 +20,9 @@ from triton.runtime.jit import KernelParam, mangle_type
 from oracle.declare import Unsupported
 from oracle.runtimes import bounds
 from oracle.runtimes.triton_repair import libdevice, scaled, shortcuts, syntax
-from oracle.runtimes.triton_repair.arithmetic import (
-    Arithmetic,
-    Patches,
-    Reductions,
-    handle,
-    numpy_dtype,
-)
+from oracle.runtimes.triton_repair.arithmetic import Arithmetic, Patches, handle, numpy_dtype
 from oracle.runtimes.triton_repair.memory import Memory
+from oracle.runtimes.triton_repair.reductions import Reductions, Scans
 
 Grid = Sequence[int] | Callable[[Mapping[str, object]], Sequence[int]]
 
@@ -50,8 +45,8 @@ def repair() -> None:
     _replace(interpreter.InterpreterBuilder, {"create_dot_scaled": scaled.create_dot_scaled})
     precisions = (*builder.options.allowed_dot_input_precisions, "bf16x3", "bf16x6")  # as on a GPU
     builder.options = dataclasses.replace(builder.options, allowed_dot_input_precisions=precisions)
-    _replace(interpreter.ReduceOps, {"sum": Reductions.sum, "min_max": Reductions.min_max})
-    _replace(interpreter.ScanOps, {"cumsum": Reductions.cumsum})
+    _replace(interpreter.ReduceOps, _members(Reductions))
+    _replace(interpreter.ScanOps, _members(Scans))
     for name in _BEYOND_REACH:
         setattr(builder, name, functools.partial(_refuse, name))
     # The overflow checks triple the cost of integer arithmetic, and report only in debug mode.

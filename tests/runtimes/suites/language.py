@@ -108,6 +108,59 @@ def test_custom_reductions_and_scans_see_values_and_not_bits():
     assert_same(apply(lambda x, _: tl.associative_scan(x, 0, larger), x), x.cummax(0).values)
 
 
+@triton.jit
+def larger_by_a_branch(a, b):
+    if a > b:
+        return a
+    return b
+
+
+@pytest.mark.parametrize("combine", [larger, larger_by_a_branch])
+@pytest.mark.parametrize("axis", [0, 1, -1, None])
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_custom_reduction_takes_any_axis(combine, axis, keep):
+    x, shapes = normal(size=32), []
+
+    def spread(x, _):
+        best = tl.reduce(x.reshape(4, 8), axis, combine, keep_dims=keep)
+        shapes.append(tuple(map(int, best.shape)))
+        best = best if keep or axis is None else tl.expand_dims(best, axis)
+        return (tl.zeros((4, 8), tl.float32) + best).reshape(32)
+
+    axes = (0, 1) if axis is None else axis
+    assert_same(apply(spread, x), x.view(4, 8).amax(axes, keepdim=True).expand(4, 8).flatten())
+    assert shapes == [x.view(4, 8).amax(axes, keepdim=keep).shape]
+
+
+@triton.jit
+def one_after_the_other(factor, shift, next_factor, next_shift):
+    return factor * next_factor, shift * next_factor + next_shift
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_of_pairs_keeps_their_order(reverse):
+    def recurrence(x, y):
+        pairs = x.reshape(2, 16), y.reshape(2, 16)
+        return tl.associative_scan(pairs, 1, one_after_the_other, reverse)[1].reshape(32)
+
+    factors, shifts = normal(size=32).sign(), (normal(size=32, seed=1) * 9).round()
+    expected, state = torch.empty(2, 16), 0
+    for at in range(16)[:: -1 if reverse else 1]:
+        expected[:, at] = state = state * factors[at::16] + shifts[at::16]
+    assert_same(apply(recurrence, factors, shifts), expected.flatten())
+
+
+def test_a_branch_in_a_scan_is_taken_by_each_element():
+    x = normal(size=16)
+    largest = apply(lambda x, _: tl.associative_scan(x, 0, larger_by_a_branch), x)
+    assert_same(largest, x.cummax(0).values)
+
+
+def test_a_block_is_sorted():
+    x = normal(size=2048)
+    assert_same(apply(lambda x, _: tl.sort(x), x), x.sort().values)
+
+
 @pytest.mark.parametrize("dtype", [BF16, torch.float16, E4M3, E5M2, torch.int8])
 def test_dots_accumulate_widely(dtype):
     def dot(x, y):
