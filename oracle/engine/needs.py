@@ -31,8 +31,9 @@ _UNSUPPORTED = {
     "open_prefix": ("extra-key", "ignored-mask"),
     "causal_mask": ("missed-key", "ignored-mask"),
 }
-# A kernel that mostly copes with these was written for them, and its failure is a fault.
-_IDLE_ROWS = ("no_padding_slots", "no_empty_sequences")
+# A kernel that copes with more than this share of such cases was written for them, and its failure
+# is a fault. An empty sequence often does no harm, and padding that is taken for work always does.
+_IDLE_ROWS = {"no_padding_slots": 0.0, "no_empty_sequences": 2 / 3}
 
 
 def is_telling(need: Feature) -> bool:
@@ -82,5 +83,6 @@ def by_design(shrinker: Shrinker, hazard: Feature, cause: Cause | None) -> bool:
         return True
     worker, case = shrinker.worker, shrinker.best.trial.case
     others = worker.extra(lambda: worker.ask.typical(case)) or []
-    often_fails = 3 * sum(map(shrinker.passes, others)) <= 2 * len(others)
+    most = _IDLE_ROWS.get(hazard.waiver or "", 2 / 3)
+    often_fails = sum(map(shrinker.passes, others)) <= most * len(others)
     return often_fails and (shrinker.can_try or hazard.waiver in _IDLE_ROWS)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from oracle.engine.worker import study
-from oracle.tools.zoo.attention import ATTENTION
+from oracle.tools.zoo.attention import ATTENTION, WITH_LSE
 from oracle.tools.zoo.caches import COPY, WRITE
 from oracle.tools.zoo.rows import MERGE, NORM, RMS, ROPE
 from oracle.tools.zoo.slips import changed, rounded
@@ -94,6 +94,13 @@ def test_a_slip_of_any_tensor_is_named(plain, hooks, fields, cause, words):
 def test_without_an_account_the_places_are_given(plain, hooks, fields, words):
     found = clues(plain, hooks, fields)
     assert found.cause is None and words in found.where
+
+
+@pytest.mark.parametrize("both", [False, True])
+def test_the_results_that_are_right_are_named(both):
+    hooks = {"rows": lambda s: s.rows.cos(), "row_lse": lambda s: s.row_lse + both}
+    found = clues(WITH_LSE, hooks, BATCH | {"query_lens": [2], "seq_lens": [4]})
+    assert (found.where or "").endswith("Where out is wrong, nothing is wrong in lse.") != both
 
 
 def test_a_turn_by_position_0_is_not_taken_for_an_unwritten_result():

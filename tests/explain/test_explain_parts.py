@@ -6,7 +6,7 @@ import torch
 import oracle
 from oracle.core.explain.hypotheses import IN_PART
 from oracle.tools.zoo import delta, mamba
-from oracle.tools.zoo.attention import ATTENTION
+from oracle.tools.zoo.attention import ATTENTION, MLA, WITH_LSE
 from oracle.tools.zoo.caches import WRITE
 from oracle.tools.zoo.faults.mrope import MROPE
 from oracle.tools.zoo.rows import NORM, ROPE
@@ -28,8 +28,45 @@ def from_the_last_querys_tile(s):
     return (s.behind < s.window) & (s.j >= (s.length - s.window) // 128 * 128)
 
 
+def oldest_keys_if_split(s):
+    return (s.j < s.window + s.window % 2) if s.window > 32 else s.behind < s.window
+
+
+def log2_in_the_merge(s):
+    parts = s.peaks + s.sums.log()
+    largest = parts.amax(2)
+    return (largest + (parts - largest[..., None]).exp().sum(2).log2()).T
+
+
+def rotary_lanes_unscaled(s):
+    return s.keys.where(torch.arange(s.head) < s.value_size, s.keys / s.k_scale)
+
+
+def three_tokens_before_a_tile(s):
+    token, tap = torch.arange(len(s.windows))[:, None, None], torch.arange(s.weight.shape[1])
+    return s.windows * ((token < 64) | (token % 64 + tap - tap[-1] >= -3))
+
+
+def decayed_once_more(s):
+    return s.final * s.log_decay[s.end - 1].exp()[:, None, None]
+
+
 # fmt: off
 FAULTS = [
+    ("missed-key: Keys that should be masked are attended in place of others. With", ATTENTION,
+     {"near": oldest_keys_if_split}, {**KEYS, "seq_lens": (34,), "window": 33}),
+    ("lse-base: The merge of splits adds a log2", WITH_LSE,
+     {"split": 64, "row_lse": log2_in_the_merge}, {**KEYS, "seq_lens": (100,)}),
+    ("ignored-k-scale: k_scale is ignored in the rotary lanes",
+     MLA.but("k_scale", cache_dtypes=["auto", "fp8"]),
+     {"keys": rotary_lanes_unscaled, "values": lambda s: s.values * s.k_scale},
+     {**KEYS, "head_size": 96, "seq_lens": (2,), "probe": "ladder", "peak": 4.0,
+      "cache_dtype": "float8_e4m3fn", "k_scale": 2**-5, "v_scale": 2**-5}),
+    ("lost-state: Each later chunk of 64 sees only the last 3", mamba.CONV,
+     {"windows": three_tokens_before_a_tile}, {"dtype": "bfloat16", "tokens": 65,
+      "query_lens": (65,), "channels": 2, "width": 5, "probe": "whole_numbers"}),
+    ("wrong-decay: The stored state has decayed too much", mamba.STEPWISE,
+     {"final": decayed_once_more}, {**STEP, "state_size": 4}),
     ("missed-key: Keys before the tile of 128 in which the last query's window", ATTENTION,
      {"near": from_the_last_querys_tile},
      {**KEYS, "query_lens": (2,), "seq_lens": (129,), "window": 1}),

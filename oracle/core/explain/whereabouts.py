@@ -12,6 +12,7 @@ from oracle.core.explain.diagnosis import Call
 from oracle.core.explain.tensors import nouns
 from oracle.core.explain.words import numbered
 from oracle.core.op import Op
+from oracle.core.violation import Violation
 
 Rule = Callable[[Tensor, Tensor], Tensor]  # from indices and their axis's length: which are meant
 _TILES = (256, 128, 64, 32, 16, 8, 4)
@@ -53,7 +54,19 @@ def in_words(op: Op, calls: Sequence[Call]) -> str | None:
     name, where = calls[0].violation.evidence["result"], places(op, calls).values()
     facts = [f"lie in {', and in '.join(where)}"] if where else []
     facts += [f"are all {value}"] if (value := common_value(calls)) else []
-    return f"The wrong elements of {name} {', and '.join(facts)}." if facts else None
+    said = [f"The wrong elements of {name} {', and '.join(facts)}."] if facts else []
+    if right := [x for x in calls[0].outputs if x != name and _is_right(op, x, calls)]:
+        said.append(f"Where {name} is wrong, nothing is wrong in {' or '.join(right)}.")
+    return " ".join(said) or None
+
+
+def _is_right(op: Op, name: str, calls: Sequence[Call]) -> bool:
+    try:
+        for call in calls:
+            op.expectations(call.inputs)[name].check(name, call.outputs)
+    except (KeyError, Violation):
+        return False
+    return True
 
 
 def common_value(calls: Sequence[Call]) -> str | None:

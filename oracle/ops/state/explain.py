@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 
 Guesses = Iterable[tuple[Explanation, mistakes.Expected]]
 _LEAST_SECONDS = 3  # that `oracle.verify` may study a failure for
+_FEWEST_CELLS = 16  # of a head's state, for one factor to say something of them
 _FEWEST_CALLS = 3  # on which a hypothesis of one result alone must hold
 
 
@@ -160,6 +161,8 @@ def _wrong_values(op: StateOp[S], diagnosis: Diagnosis) -> Explanation | None:
     inexact = [x for x in calls if x.inputs.case.probe not in op.definition.exact_probes]
     if rounding := narrow_arithmetic(diagnosis, inexact, nudge, functools.partial(_errors, op)):
         return rounding
+    if len(case.state_shape) > 2 and (decayed := _decayed_too_much(calls, right)):
+        return decayed
     # A chunked kernel has one formula for each result and each term, so a mistake in one of them
     # is no other recurrence. On few tokens it may still be a known one.
     name = diagnosis.violation.evidence["result"]
@@ -169,6 +172,27 @@ def _wrong_values(op: StateOp[S], diagnosis: Diagnosis) -> Explanation | None:
         return None
     detail = f"That gives `{name}` on sequences of these lengths, but not both results on all."
     return partly._replace(details=(detail,))
+
+
+def _decayed_too_much(
+    calls: Sequence[Call], right: Mapping[int, Expectations]
+) -> Explanation | None:
+    """`out` is right, and each head's stored state is the right one times a factor below 1."""
+    wrong, partly_kept = [call for call in calls if call.wrong], False
+    for call in wrong:
+        own, got = right[id(call.inputs)], call.outputs["state"].double()
+        if not isinstance(state := own["state"], Within):
+            return None
+        dots, squares = ((x * state.values).sum((-2, -1), True) for x in (got, state.values))
+        gain = (dots / squares).nan_to_num(1).clamp(0, 1)
+        try:
+            judge({**own, "state": replace(state, values=gain * state.values)}, call.outputs)
+        except Violation:
+            return None
+        partly_kept |= got[0, 0].numel() >= _FEWEST_CELLS and bool(((gain - 0.5).abs() < 0.4).any())
+    headline = "The stored state has decayed too much."
+    detail = "It is off by one factor for each head, and out is right: see the last chunk's gates."
+    return Explanation("wrong-decay", headline, (detail,)) if partly_kept else None
 
 
 def _with_stale_slots(inputs: Tensors[S]) -> Tensors[S]:

@@ -95,6 +95,10 @@ def _wrong_ways(case: S) -> Iterator[tuple[str, str, Way]]:
                 f"The state is lost after each chunk of {chunk}: the next starts from {words}."
             )
             yield "lost-state", sentence, functools.partial(_restarted, chunk, start)
+        for kept in range(case.window or 0):
+            seen = f"only the last {kept} of the tokens" if kept else "none of the tokens"
+            sentence = f"Each later chunk of {chunk} sees {seen} before it."
+            yield "lost-state", sentence, functools.partial(_short_sighted, chunk, kept)
     if len(case.state_shape) > 2 and case.state_shape[-1] == case.state_shape[-2]:
         yield "transposed-state", "The last two axes of the state are swapped.", _transposed
 
@@ -110,6 +114,16 @@ def _restarted(
     firsts = range(0, tokens, chunk)
     parts = [scan(slice(n, n + chunk), start(state) if n else state) for n in firsts]
     return Scanned(torch.cat([part.out for part in parts]), parts[-1].state)
+
+
+def _short_sighted(chunk: int, kept: int, scan: Scan, tokens: int, state: Tensor) -> Scanned:
+    """For a state that slides. The stored one is right, since it is copied from the inputs."""
+    out, last = scan(slice(None), state)
+    newest = torch.arange(state.shape[-1]) >= state.shape[-1] - kept
+    for first in range(chunk, tokens, chunk):
+        rows = slice(first, first + chunk)
+        out[rows] = scan(rows, scan(slice(first), state).state * newest).out
+    return Scanned(out, last)
 
 
 def _transposed(scan: Scan, tokens: int, state: Tensor) -> Scanned:

@@ -22,6 +22,7 @@ def wrong_formulas(query: Query) -> Iterator[Mistake]:
     groups = [
         (_softmax_scales, True),
         (_cache_scales, case.quantised),
+        (_parts_of_a_latent_key, case.latent and case.v_lanes < case.head_size),
         (wrong_scales, not case.formats[0].plain),
         (_softcap, case.softcap),
         (_alibi, case.alibi_slopes),
@@ -90,6 +91,23 @@ def _cache_scales(query: Query) -> Iterator[tuple[str, str, Change]]:
         yield "misordered-scales", headline, using(scales)
     if q_scale := query.case.q_scale:
         yield "ignored-q-scale", "q_scale is ignored.", lambda x: x.terms.but(q=x.terms.q / q_scale)
+
+
+def _parts_of_a_latent_key(query: Query) -> Iterator[tuple[str, str, Change]]:
+    """MLA kernels take two products, of the latent lanes and of the rotary ones."""
+
+    def unscaled(rotary: bool, scale: Callable[[Query], float]) -> Change:
+        def change(x: Query) -> Terms:
+            part = (torch.arange(x.case.head_size) >= x.case.v_lanes) == rotary
+            return x.terms.but(k=x.terms.k.where(~part, x.terms.k / scale(x)))
+
+        return change
+
+    for rotary, part in ((True, "rotary"), (False, "latent")):
+        sentence = f"The product of the {part} lanes is not scaled."
+        yield "effective-scale", sentence, unscaled(rotary, lambda x: x.terms.scale)
+        sentence = f"k_scale is ignored in the {part} lanes of a key."
+        yield "ignored-k-scale", sentence, unscaled(rotary, lambda x: x.case.k_scale)
 
 
 def _softcap(query: Query) -> Iterator[tuple[str, str, Change]]:
@@ -298,6 +316,12 @@ def _lse(query: Query) -> Iterator[tuple[str, str, Change]]:
     def without_sink(x: Query) -> Terms:
         return x.terms.but(lse=lambda lse, top: x.terms.logits[x.terms.seen].logsumexp(0))
 
+    def merged_by_log2(x: Query) -> list[Terms]:
+        logits = x.terms.logits[x.terms.seen]
+        even = {-(-len(logits) // n) for n in range(2, 17)}
+        sizes = {-(-size // n) * n for size in even for n in (1, x.case.page_size, 32, 64)}
+        return [x.terms.but(lse=_log2_of_splits(logits, n)) for n in sorted({*sizes, *TILES, 512})]
+
     unit = math.log(query.op.options.lse_base)
     bases = {
         "The LSE adds a natural maximum to a log2.": lambda s, m: m + (s - m) * LOG2E,
@@ -313,3 +337,11 @@ def _lse(query: Query) -> Iterator[tuple[str, str, Change]]:
         yield from ((cause, headline, returns(lse)) for headline, lse in changes.items())
     if query.case.sinks:
         yield "lse-value", "The LSE leaves the sink out.", without_sink
+    if query.call.violation and query.call.violation.evidence["result"] == "lse":
+        yield "lse-base", "The merge of splits adds a log2 to their largest LSE.", merged_by_log2
+
+
+def _log2_of_splits(logits: Tensor, size: int) -> Callable[[Tensor, Tensor], Tensor]:
+    padded = torch.nn.functional.pad(logits, (0, -len(logits) % size), value=-math.inf)
+    largest = padded.view(-1, size).logsumexp(1).max()
+    return lambda lse, _: largest + (lse - largest) * LOG2E

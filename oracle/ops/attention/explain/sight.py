@@ -16,6 +16,7 @@ from oracle.ops.attention.explain.study import Study
 from oracle.ops.attention.masks.mask import TILES, Rule, Viewpoint, units
 from oracle.spec.definition import Mistake
 
+_DISPLACED = "Keys that should be masked are attended in place of others."
 _LOST: dict[str, Rule] = {
     "The last key is": lambda x: x.key == x.keys - 1,
     "The query's own key is": lambda x: x.key == x.position,
@@ -115,8 +116,10 @@ def read_off(study: Study) -> Explanation | None:
     if near.total and not found:
         return _stalled(query, near, longest, far)
     readings = [each and _reading(x, each) for x, each in others]
-    if near.seen.sum() == 1 and all(each and each.cause == "wrong-page" for each in readings):
-        assert readings[0]  # a lone key has all the weight, however often it is read
+    # A lone key has all the weight, however often it is read.
+    lone = near.seen.sum() == 1 and all(each and each.cause == "wrong-page" for each in readings)
+    if lone or all(each and each.headline == _DISPLACED for each in readings):
+        assert readings[0]
         detail = f"With {longest.keys:,} keys: {readings[0].details[0]}"
         return readings[0]._replace(details=(detail,))
     cause = found.cause if found else "missed-key"
@@ -157,7 +160,9 @@ def _reading(query: Query, found: Census) -> Explanation | None:
         kind, place = kind_of_slot(query, found.foreign[0]), slot_in_words(query, found.foreign[0])
         detail = f"{query.name} gives {place} the weight of a key."
         return Explanation("leaked-slot", f"{kind.capitalize()} is attended.", (detail,))
-    if missed.any() == extra.any():
+    if missed.any() and extra.any():
+        return Explanation("missed-key", _DISPLACED, (query.saw(found.seen),))
+    if not missed.any() and not extra.any():
         return None
     if missed.any():
         return Explanation("missed-key", "Keys that the query should see are not attended.")

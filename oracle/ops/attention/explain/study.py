@@ -159,12 +159,15 @@ def _other_arguments(query: Query) -> Iterator[AttentionCase]:
         heads = [factor * (1 + head / case.q_heads) for head in range(case.q_heads)]
         for mask in other.masks:
             other = mask.varied(other, step)
-        yield other.but(
+        other = other.but(
             softcap=case.softcap and as_float32(2 * factor),
             peak=2.0,
             alibi_slopes=case.alibi_slopes and tuple(as_float32(each / 8) for each in heads),
             sinks=case.sinks and tuple(as_float32(crowd + each) for each in heads),
         )
+        yield other
+        if case.latent:  # the other probes' logits come from the lanes past the values alone
+            yield other.but(probe="normal")
 
 
 def _readable(case: AttentionCase, step: int) -> AttentionCase:
