@@ -32,8 +32,9 @@ _UNSUPPORTED = {
     "causal_mask": ("missed-key", "ignored-mask"),
 }
 # A kernel that copes with more than this share of such cases was written for them, and its failure
-# is a fault. An empty sequence often does no harm, and padding that is taken for work always does.
-_IDLE_ROWS = {"no_padding_slots": 0.0, "no_empty_sequences": 2 / 3}
+# is a fault. An empty sequence often does no harm. Mishandled padding seldom gets by, though it
+# can: RoPE leaves a row at position 0 as it is.
+_IDLE_ROWS = {"no_padding_slots": 1 / 3, "no_empty_sequences": 2 / 3}
 
 
 def is_telling(need: Feature) -> bool:

@@ -44,6 +44,6 @@ def test_no_waiver_is_offered_for_a_narrow_fault_in_a_part_that_works(diagnosed)
     ("name", "remedy"),
     [("padding_wraps", 'assumes=["no_padding_slots"]'), ("padding_ends_batch", None)],
 )
-def test_padding_is_waived_only_for_a_kernel_that_never_copes_with_it(diagnosed, name, remedy):
+def test_padding_is_waived_only_for_a_kernel_that_seldom_copes_with_it(diagnosed, name, remedy):
     finding = diagnosed(f"oracle.tools.zoo:{name}", query_lens=[2], seq_lens=[2], padding=[0])
     assert (finding.needs, finding.remedy) == (["padding_slot"], remedy)
