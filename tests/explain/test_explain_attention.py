@@ -29,6 +29,7 @@ CASE = {
 LOGITS = {"probe": "ladder", "peak": 4.0, "seq_lens": (5,)}
 TWO = {"query_lens": (2,), "seq_lens": (3,)}
 FP8 = {**LOGITS, "cache_dtype": "float8_e4m3fn", "k_scale": 0.3, "v_scale": 0.7}
+IDLE = ATTENTION_8.but(ignored_scales=["k_scale", "v_scale"])
 LOW = {"probe": "plateau", "peak": 12_000.0, "heads": (48, 1)}
 ONE_VALUE = {"probe": "normal", "seq_lens": (1,)}
 WINDOW = {"window": 1, "seq_lens": (2,)}
@@ -117,6 +118,13 @@ FAULTS = [
     ("ignored-sinks", ATTENTION, {"sinks": None}, {"sinks": (2.0,)}),
     ("misordered-sinks: The sink is counted more than once. Query 0 counted it 2", ATTENTION,
      {"sink": lambda s: s.sink + math.log(2)}, {"sinks": (2.0,)}),
+    # So small a scale levels the logits, as adding splits of one key without their maxima does.
+    ("idle-k-scale: k_scale is applied", IDLE, {},
+     {**LOGITS, "page_size": 1, "seq_lens": (2,), "idle_scales": {"k_scale": 2**-7}}),
+    ("idle-v-scale: v_scale is applied", IDLE, {"k_scale": 1},
+     {**LOGITS, "idle_scales": {"k_scale": 0.25, "v_scale": 0.25}}),
+    ("idle-v-scale: k_scale and v_scale are applied", IDLE, {},
+     {**LOGITS, "idle_scales": {"k_scale": 0.25, "v_scale": 4.0}}),
     ("ignored-k-scale:", ATTENTION_8, {"k_scale": 1}, FP8),
     # With k_scale at 1, the next two faults give the same output.
     ("ignored-v-scale", ATTENTION_8, {"v_scale": 1}, {**FP8, "k_scale": 1.0}),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from oracle.ops.attention.explain.query import Change, Query, Terms
-from oracle.ops.attention.explain.scales import wrong_scales
+from oracle.ops.attention.explain.scales import idle_scales, wrong_scales
 from oracle.ops.attention.masks.mask import TILES
 from oracle.spec.definition import Mistake
 
@@ -22,6 +22,7 @@ def wrong_formulas(query: Query) -> Iterator[Mistake]:
     groups = [
         (_softmax_scales, True),
         (_cache_scales, case.quantised),
+        (idle_scales, case.idle_scales),
         (_parts_of_a_latent_key, case.latent and case.v_lanes < case.head_size),
         (wrong_scales, not case.formats[0].plain),
         (_softcap, case.softcap),

@@ -1,7 +1,8 @@
-"""Mistakes in reading a cache that has a scale for each head, token or block."""
+"""Mistakes with scales: those of each head, token or block, and those that must be ignored."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -30,6 +31,22 @@ def wrong_scales(query: Query) -> Iterator[tuple[str, str, Change]]:
         if case.cache_dtype == "int4" and not case.signs:
             headline = f"The zero points of {what} are ignored."
             yield "ignored-zero-point", headline, _changing(sides, _from_zero)
+
+
+def idle_scales(query: Query) -> Iterator[tuple[str, str, Change]]:
+    """Several that are applied together are named after the last, which one key can show."""
+
+    def applying(names: tuple[str, ...]) -> Change:
+        return lambda x: x.terms.but(
+            **{name[0]: getattr(x.terms, name[0]) * x.case.given_scale(name) for name in names}
+        )
+
+    idle = sorted(filter(query.case.is_idle, query.case.idle_scales))
+    for count in range(1, len(idle) + 1):
+        verb = "is" if count == 1 else "are"
+        for names in itertools.combinations(idle, count):
+            headline = f"{' and '.join(names)} {verb} applied to what is not quantised."
+            yield f"idle-{names[-1][0]}-scale", headline, applying(names)
 
 
 def _lookups(query: Query) -> Iterator[tuple[str, str, Lookup]]:

@@ -161,6 +161,7 @@ def _other_arguments(query: Query) -> Iterator[AttentionCase]:
             other = mask.varied(other, step)
         other = other.but(
             softcap=case.softcap and as_float32(2 * factor),
+            idle_scales=dict.fromkeys(case.idle_scales, as_float32(factor)),
             peak=2.0,
             alibi_slopes=case.alibi_slopes and tuple(as_float32(each / 8) for each in heads),
             sinks=case.sinks and tuple(as_float32(crowd + each) for each in heads),

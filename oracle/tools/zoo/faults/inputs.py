@@ -138,8 +138,7 @@ HALF_NORM.fault("declared_half_squares_overflow", kind.RANGE, "extreme-values ov
     total=lambda s: rounded(s.total, torch.float16))
 
 IDLE.honest("idle_q_scale_ignored", q_scale=_only_if_quantised)
-IDLE.fault("idle_q_scale_applied", kind.IGNORED, "idle-q-scale effective-scale",
-    q_scale=lambda s: s.q_scale)
+IDLE.fault("idle_q_scale_applied", kind.IGNORED, "idle-q-scale", q_scale=lambda s: s.q_scale)
 IDLE_WRITE.fault("idle_v_scale_applied", kind.IGNORED, "idle-v-scale", 1,
     value=lambda s: s.value / s.v_scale if s.v_cache.itemsize > 1 else s.value)
 
