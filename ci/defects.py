@@ -20,6 +20,7 @@ LAST_SEEN = {"vllm_int4_one_sided_row": "0.35.0"}  # of the defects that a later
 ELSEWHERE = {
     "flashinfer_": "No module named 'flashinfer'",
     "ipex_": "No module named 'intel_extension_for_pytorch'",
+    "lmdeploy_keys_overread": "Block pointers have been removed",
     "lmdeploy_turbo_quant_keys": "CUDA|NVIDIA",
     "sglang_(shared_fp8_cache|delta_no_decay|top_k_crowded)": "CUDA|NVIDIA",
     "torch_flex_decoding_big_cache|torch_flex_offset_wrap": "CUDA|NVIDIA",
