@@ -20,8 +20,11 @@ q = torch.zeros(1, 8, 64).half()
 k, v = torch.zeros(2, 1, 64, 1, 64)
 q[..., 0], k[0, 0, 0, 0], v[0, 1:] = 1, 12, 448
 out = attend(
-    *(q, k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn)),
-    *(torch.tensor([64]), torch.tensor([[0]])),
+    q,
+    k.to(torch.float8_e4m3fn),
+    v.to(torch.float8_e4m3fn),
+    torch.tensor([64]),
+    torch.tensor([[0]]),
     softmax_scale=1.0,
     quant_policy=POLICIES["FP8"],
     k_scales_zeros=torch.tensor(1.0),
