@@ -23,7 +23,7 @@ from oracle.runtimes.forms import token_rows, token_slots
 from oracle.runtimes.frameworks import Torch
 from tests.support import first_violation, paged, plan_of, write
 
-FIRST_CASES = """
+INTERPRETED = """
 import importlib, json, sys
 from oracle.runtimes import compiled, interpreters, releases
 
@@ -34,7 +34,8 @@ from oracle.declare import Unsupported, declaration
 from oracle.engine.worker.runner import Runner
 from oracle.runtimes.frameworks import Torch
 from tests.support import plan_of
-
+"""
+FIRST_CASES = """
 outcomes = {}
 for engine in ("vllm", "sglang", "lmdeploy"):
     releases.request(engine, releases.TESTED[engine][-1])
@@ -50,6 +51,29 @@ for engine in ("vllm", "sglang", "lmdeploy"):
                 outcomes[f"{engine}:{name}"] = str(error)
 print(json.dumps(outcomes))
 """
+TWO_SCANS = """
+from oracle.runtimes import autotune
+
+releases.request("vllm", releases.TESTED["vllm"][-1])
+from oracle.targets.vllm import ssm_prefill
+
+op, ran = plan_of(ssm_prefill).op, []
+case = next(x for x in map(plan_of(ssm_prefill).case, range(16)) if not op.refusal(x))
+for turn in range(2):
+    with autotune.choosing([], turn) as tuning:
+        Caller(op, Runner(Torch("cpu"), print)).call(op.build(case))
+    ran.append([name for name, state in tuning.states.items() if state == "run"])
+print(json.dumps(ran))
+"""
+
+
+def interpreted(program):
+    printed = subprocess.check_output(
+        [sys.executable, "-c", INTERPRETED + program],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+    )
+    return json.loads(printed.splitlines()[-1])
 
 
 def test_every_kernel_of_the_current_releases_gets_a_case_right(release):
@@ -57,17 +81,20 @@ def test_every_kernel_of_the_current_releases_gets_a_case_right(release):
     release("vllm")
     release("sglang")
     release("lmdeploy")
-    printed = subprocess.check_output(
-        [sys.executable, "-c", FIRST_CASES],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-    )
-    outcomes = json.loads(printed.splitlines()[-1])
+    outcomes = interpreted(FIRST_CASES)
     assert len(outcomes) >= 30
     wrong = {name for name, each in outcomes.items() if each != "right" and "3.7" not in each}
     assert wrong <= {"sglang:calibrated_decode", "lmdeploy:block_decode", "lmdeploy:top_k"}, (
         outcomes
     )
+
+
+def test_vllms_scan_runs_other_configurations_in_a_later_case(release):
+    pytest.importorskip("triton")
+    release("vllm")
+    first, second = interpreted(TWO_SCANS)
+    assert len(first) == len(second) == 5
+    assert set(first).isdisjoint(second)
 
 
 def test_token_slots_follow_the_table_from_each_start():

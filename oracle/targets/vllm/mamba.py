@@ -10,9 +10,11 @@ import triton
 from torch import Tensor
 
 from oracle.runtimes.forms import first_states
-from oracle.targets.vllm.common import DTYPES, LAYERS, MODELS, kernel, launcher
+from oracle.targets.vllm.common import DTYPES, LAYERS, MODELS, kernel, launcher, release
 
 OPS = f"{LAYERS}.mamba.ops"
+HELPERS = f"{OPS}.triton_helpers"
+REMEMBERS = release.mentions("_autotuned_configs", HELPERS)
 NULL_BLOCK: dict[str, Any] = {"dtypes": DTYPES, "padding_slot": 0}
 KDA_CONV = {"width": [4], "channels": [512, 1536]}  # of q, k or v in 4 heads and in 12
 # Nemotron-H's sizes, whole and on one of eight ranks. The scan has dozens of tuned configurations.
@@ -88,6 +90,7 @@ if chunk_scan := launcher(
         query_start: Tensor, has_state: Tensor, out: Tensor,
     ) -> Callable[[], None]:
         """The chunked scan. The layer gathers its first states, and it stores the last itself."""
+        forget_configurations()
         tables, resumed = chunk_tables(query_start), bool(has_state.any())
 
         def launch() -> None:
@@ -99,6 +102,12 @@ if chunk_scan := launcher(
             )
 
         return launch
+
+
+def forget_configurations() -> None:
+    """vLLM keeps each tuner's first choice and goes round the tuner, so no other gets a turn."""
+    if REMEMBERS:
+        release.function("_autotuned_configs", HELPERS).clear()
 
 
 def chunk_tables(query_start: Tensor) -> list[Tensor]:
