@@ -107,7 +107,10 @@ def cuda_qk_norm(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: 
     head_norm(q, k, q_weight, k_weight, eps)
 
 
-@on_gpu("rope", **BUILT, supports=lambda rotary_size: rotary_size in (64, 128))
+@on_gpu(
+    "rope", **BUILT | {"assumes": ["packed_heads", "no_empty_sequences"]},
+    supports=lambda rotary_size: rotary_size in (64, 128),
+)
 def cuda_rope(q: Tensor, k: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
     lanes = cos_sin.shape[1]
     rotate(q[..., :lanes], k[..., :lanes], cos_sin, positions, is_neox=True)

@@ -1,5 +1,6 @@
 """SGLang's delta rule, called as `TritonGDNKernel` and `TritonKDAKernel` call it."""
 
+import functools
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ QWEN = [(8, 4), *on_a_gpu((32, 16))]
 GDN: dict[str, Any] = {"heads": [*QWEN, (6, 2)], "head_sizes": [128], "padding_slot": -1}
 PREFILL = GDN | {"dtypes": ["bfloat16"], "heads": QWEN, "assumes": ["no_empty_sequences"]}
 KDA = PREFILL | {"heads": [(4, 4)], "supports": lambda l2norm: l2norm}
+FLOOR = -5.0  # of the log decay, in Kimi K3
 
 
 # The launchers take dozens of arguments, so they are not set one to a line.
@@ -37,11 +39,11 @@ def delta_prefill(
     return chunk(*inputs, None, state, state_slots, query_start, False, l2norm)[0][0]
 
 
-@kernel("delta_rule", **KDA)
-def kda_prefill(
+def prefill_by_channel(
+    min_log_decay: float | None,
     q: Tensor, k: Tensor, v: Tensor, a_log: Tensor, channel_dt_bias: Tensor,
     channel_raw_decay: Tensor, raw_beta: Tensor, state: Tensor, state_slots: Tensor,
-    query_start: Tensor, l2norm: bool, min_log_decay: float | None,
+    query_start: Tensor, l2norm: bool,
 ) -> Tensor:
     """`chunk_kda` writes its result over v."""
     inputs = (x[None] for x in (q, k, v.clone(), channel_raw_decay, raw_beta))
@@ -49,6 +51,13 @@ def kda_prefill(
         *inputs, None, state, state_slots, l2norm, query_start, a_log, channel_dt_bias.flatten(),
         min_log_decay, beta_is_raw=True,
     )[0]
+
+
+# A known defect needs a gate without a floor. With a kernel for each, it excuses only that one.
+kda_prefill = kernel("delta_rule", **KDA)(functools.partial(prefill_by_channel, None))
+floored_kda_prefill = kernel("delta_rule", **KDA, min_log_decay=FLOOR)(
+    functools.partial(prefill_by_channel, FLOOR)
+)
 
 
 @kernel("delta_rule", **GDN)
