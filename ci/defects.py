@@ -24,7 +24,7 @@ ELSEWHERE = {
     "lmdeploy_turbo_quant_keys": "CUDA|NVIDIA",
     "sglang_(shared_fp8_cache|delta_no_decay|top_k_crowded)": "CUDA|NVIDIA",
     "torch_flex_decoding_big_cache|torch_flex_offset_wrap": "CUDA|NVIDIA",
-    r"vllm_(dcp_three|delta_many|kimi_conv|\w+_long_step)": "CUDA|NVIDIA",
+    r"vllm_(dcp_three|delta_many|flash_split|kimi_conv|\w+_long_step)": "CUDA|NVIDIA",
 }
 if not torch.backends.cpu.get_cpu_capability().startswith("AVX512"):
     ELSEWHERE["openvino_bfloat16_tail_products"] = "expect kvcache type f32"
