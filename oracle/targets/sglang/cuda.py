@@ -26,6 +26,7 @@ norm_rotate = release.entry("qk_norm_rope", f"{OPS}.attention.qk_norm_rope")
 
 # Each dtype and width is built apart, which takes nvcc some seconds.
 BUILT: dict[str, Any] = {"dtypes": ["bfloat16"], "head_sizes": [128], "assumes": ["packed_heads"]}
+WITH_TOKENS = BUILT | {"assumes": ["packed_heads", "no_empty_sequences"]}
 CONV: dict[str, Any] = {
     "dtypes": ["bfloat16"],
     "padding_slot": -1,
@@ -102,15 +103,12 @@ def cuda_rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor) -> No
     add_norm(x, residual, weight, eps)
 
 
-@on_gpu("qk_norm", **BUILT)
+@on_gpu("qk_norm", **WITH_TOKENS)
 def cuda_qk_norm(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float) -> None:
     head_norm(q, k, q_weight, k_weight, eps)
 
 
-@on_gpu(
-    "rope", **BUILT | {"assumes": ["packed_heads", "no_empty_sequences"]},
-    supports=lambda rotary_size: rotary_size in (64, 128),
-)
+@on_gpu("rope", **WITH_TOKENS, supports=lambda rotary_size: rotary_size in (64, 128))
 def cuda_rope(q: Tensor, k: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
     lanes = cos_sin.shape[1]
     rotate(q[..., :lanes], k[..., :lanes], cos_sin, positions, is_neox=True)
