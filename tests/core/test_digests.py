@@ -62,6 +62,23 @@ def test_every_op_and_scenario_has_its_own_code_in_its_digest():
         assert digests.PACKAGE / "scenarios/run.py" in digests.op_modules(name)
 
 
+def test_the_bound_and_the_probes_of_an_op_are_in_its_digest():
+    definitions = {name: getattr(op, "definition", None) for name, op in registry.ops().items()}
+    for name, each in ((name, each) for name, each in definitions.items() if each):
+        pieces = [each.reference, each.derived_bound, *each.probes.values()]
+        files = {Path(inspect.getfile(piece)) for piece in pieces if inspect.isfunction(piece)}
+        assert files <= digests.op_modules(name), name
+
+
+def test_no_module_that_draws_or_judges_cases_is_left_out_of_every_digest():
+    """A module that imports its op, and that the op does not import, would be."""
+    others = {"__init__", "mistakes", "one_kind", "picture", "recorded", "workloads"}
+    digested = set().union(*map(digests.op_modules, registry.ops()))
+    left_out = set(digests.PACKAGE.glob("ops/**/*.py")) - digested
+    names = (path.relative_to(digests.PACKAGE) for path in left_out if path.stem not in others)
+    assert not [name for name in names if "explain" not in str(name)]
+
+
 def test_a_new_op_or_explanation_leaves_the_others_fresh_and_no_torch_is_needed(tmp_path):
     copy = tmp_path / "oracle"
     shutil.copytree(digests.PACKAGE, copy, ignore=shutil.ignore_patterns("__pycache__"))

@@ -31,6 +31,37 @@ def test_under_a_floor_a_dictionary_by_channel_may_be_rounded():
         oracle.verify("delta_rule", rounded, **call)
 
 
+def in_one_chunk(lanes):
+    """Random values written under these one-hot keys, by a chunk whose factored keys are tf32."""
+    tokens = len(lanes)
+    k = torch.eye(16)[lanes]
+    v = torch.randint(-64, 65, (tokens, 1024), generator=torch.Generator().manual_seed(0)).float()
+    blocks = torch.arange(tokens) // 16
+    products = k @ k.T * torch.where(blocks[:, None] == blocks, 1 - 2**-9, 1)
+    inverse = (torch.eye(tokens) + products.tril(-1)).inverse().half().float()
+    corrected = (inverse @ v).half().float()
+    results = (products.tril().half().float() @ corrected)[:, None].half(), corrected.T @ k
+    call = {"q": k[:, None].half(), "k": k[:, None].half(), "v": v[:, None].half(), "scale": 1.0}
+    call |= {"beta": torch.ones(tokens, 1), "channel_log_decay": torch.zeros(tokens, 1, 16)}
+    call |= {"state": torch.zeros(1, 1, 1024, 16), "state_slots": torch.zeros(1).int()}
+    call |= {"query_start": torch.tensor([0, tokens]).int(), "min_log_decay": -5}
+    return results[0], results[1][None, None], call
+
+
+def test_under_a_floor_the_roundings_of_a_chunks_writes_to_one_key_add_up():
+    out, state, call = in_one_chunk([0] * 126 + [1, 0])
+    assert (state[0, 0, :, 0] - call["v"][-1, 0]).abs().max() > 16 * 2**-11 * 64 + 1 / 64
+    oracle.verify("delta_rule", (out, state), **call)
+
+
+@pytest.mark.parametrize("wrong", ["out", "state"])
+def test_under_a_floor_a_key_that_is_written_once_is_held_to_one_rounding(wrong):
+    out, state, call = in_one_chunk([0] * 126 + [1, 0])
+    (out[126, 0, 0] if wrong == "out" else state[0, 0, 0, 1]).add_(1)
+    with pytest.raises(AssertionError, match=rf"{wrong}\["):
+        oracle.verify("delta_rule", (out, state), **call)
+
+
 def test_a_small_key_may_underflow_when_weighed_by_the_decays_after_it():
     ones, state = torch.ones(16, 1, 16), torch.zeros(1, 1, 16, 16)
     call = {"q": ones.bfloat16() / 4, "v": ones.bfloat16(), "state": state, "min_log_decay": -5}

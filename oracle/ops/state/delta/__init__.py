@@ -1,5 +1,5 @@
-"""The `delta_rule` op. Each module adds its pieces to the one definition."""
+"""The `delta_rule` op. Importing its likely mistakes adds them to it."""
 
-from oracle.ops.state.delta import bound, mistakes, op, probes
+from oracle.ops.state.delta import mistakes, op
 
-__all__ = ["bound", "mistakes", "op", "probes"]
+__all__ = ["mistakes", "op"]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from oracle.core.formats import FORMATS, Precision
-from oracle.ops.state.delta.op import delta_rule, gates, given
+from oracle.ops.state.delta.case import gates, given
 from oracle.ops.state.delta.probes import ERASE, MOST_UNITS, RAW_ERASE
 from oracle.ops.state.running import decay_error, decayed_sums, window_sums
 from oracle.reference.delta import unit_length
@@ -20,7 +20,6 @@ _SLACK = _CHUNK * 2 * MOST_UNITS * 16 * _W  # of a dictionary's entry, in units:
 _NEAR = 1e-8  # as near to 0 or 1 as a sigmoid of 32 or a normalised 16 is
 
 
-@delta_rule.bound
 def bounds(
     q: Tensor,
     k: Tensor,
@@ -48,7 +47,7 @@ def bounds(
     # A floor lets a kernel weigh q and k by factors that cancel, also where nothing decays.
     factored = decays.shape[2] > 1 and min_log_decay is not None
     if _is_dictionary(q, k, v, state, beta, decays, precision):
-        return _of_dictionary(v, state, scale, factored, precision)
+        return _of_dictionary(q, k, v, state, beta, scale, factored, precision)
     before = earlier.get("log_decay", earlier.get("channel_log_decay", decays[:0]))
     drift = decay_error(decays.amin(2), torch.atleast_3d(before).nan_to_num(0, 0, 0).amin(2))
     if a_log is not None:
@@ -137,13 +136,33 @@ def _is_dictionary(
 
 
 def _of_dictionary(
-    v: Tensor, state: Tensor, scale: float, factored: bool, precision: Precision
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    state: Tensor,
+    beta: Tensor,
+    scale: float,
+    factored: bool,
+    precision: Precision,
 ) -> tuple[Tensor, Tensor]:
     """Only factors and a scale that is no power of two round, an old value and its correction."""
     error = _SLACK + 3 * (state - state.round()).abs().max()
     u = max(precision.operands, precision.weights).unit
     peak = torch.maximum(v.abs().amax(0), state.abs().amax(2))
-    error = error + factored * 16 * u * peak
+    of_read, of_stored = error, error
+    if factored:
+        q, k = (x.round().repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
+        writes = _most_writes(k * beta.round()[..., None])
+        of_read = error + 16 * u * peak * (q * writes).sum(2, keepdim=True).clamp(min=1)
+        of_stored = error + 16 * u * peak[..., None] * writes[-1, :, None].clamp(min=1)
     u *= math.frexp(abs(scale))[0] != 0.5
     underflow = 3 * MOST_UNITS * precision.tiny
-    return abs(scale) * (error + 3 * u * peak) + underflow, error[..., None]
+    return abs(scale) * (of_read + 3 * u * peak) + underflow, of_stored
+
+
+def _most_writes(written: Tensor) -> Tensor:
+    """For each token, head and key: the most writes that one chunk can have held so far.
+
+    A chunk adds up its corrected values as they were rounded, so no write undoes another's error.
+    """
+    return window_sums(written, _CHUNK).cummax(0).values

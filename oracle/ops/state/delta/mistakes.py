@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from oracle.ops.state.delta.op import delta_rule, gates
+from oracle.ops.state.delta.case import gates
+from oracle.ops.state.delta.op import delta_rule
 from oracle.reference import delta
 from oracle.reference.state import Scanned
 from oracle.spec.reference import call

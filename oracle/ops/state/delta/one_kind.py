@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from oracle.core.workloads import Values
-from oracle.ops.state.delta.op import BY_CHANNEL, RAW_BY_CHANNEL, DeltaCase, DeltaRule
+from oracle.ops.state.delta.case import BY_CHANNEL, RAW_BY_CHANNEL, DeltaCase
+from oracle.ops.state.delta.op import DeltaRule
 from oracle.spec.one_kind import DefinedKind
 
 

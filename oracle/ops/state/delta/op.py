@@ -1,11 +1,10 @@
-"""The signature of `delta_rule`, and the four forms in which a kernel can take its gates."""
+"""The signature of `delta_rule`, and how its cases are drawn for a kernel."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from random import Random
 from typing import TYPE_CHECKING, NamedTuple, cast
 
@@ -19,8 +18,10 @@ from oracle.core.op import Condition, Config, Explanation
 from oracle.core.sizes import Size, chance, counted
 from oracle.core.violation import Violation
 from oracle.declare import Kernel
-from oracle.ops.state.case import StateCase
 from oracle.ops.state.definition import recurrence
+from oracle.ops.state.delta import probes
+from oracle.ops.state.delta.bound import bounds
+from oracle.ops.state.delta.case import FORMS, GATES, DeltaCase, gates, no_form
 from oracle.ops.state.delta.explain import no_decay
 from oracle.ops.state.op import StateOp
 from oracle.reference import delta
@@ -30,13 +31,6 @@ from oracle.spec.magnitudes import draw_sizes
 if TYPE_CHECKING:
     from jaxtyping import Float, Float32
 
-# Each form lists its gates in the order of the signature, as a recorded call does.
-BY_HEAD = ("beta", "log_decay")
-BY_CHANNEL = ("beta", "channel_log_decay")
-RAW = ("a_log", "dt_bias", "raw_decay", "raw_beta")
-RAW_BY_CHANNEL = ("a_log", "raw_beta", "channel_dt_bias", "channel_raw_decay")
-_FORMS = (BY_HEAD, BY_CHANNEL, RAW, RAW_BY_CHANNEL)
-_GATES = tuple(dict.fromkeys(name for form in _FORMS for name in form))
 _SIZES = (16, 16, 16, 24, 32, 32, 32, 48, 64, 64, 80, 96, 128, 128, 128, 192, 256)
 _FEW_HEADS = (1, 1), (1, 1), (1, 1), (2, 1), (2, 1), (2, 2), (3, 1), (4, 1), (4, 2), (4, 2)
 _HEADS = (*_FEW_HEADS * 5, (3, 3), (5, 5), (6, 2), (6, 3), (8, 2), (32, 16), (48, 16), (64, 16))
@@ -80,61 +74,11 @@ def delta_rule(
     return Updated(*delta.delta_rule(q, k, v, *plain, state, scale=scale, l2norm=l2norm))
 
 
-def gates(
-    beta: Tensor | None,
-    log_decay: Tensor | None,
-    channel_log_decay: Tensor | None,
-    a_log: Tensor | None,
-    dt_bias: Tensor | None,
-    raw_decay: Tensor | None,
-    raw_beta: Tensor | None,
-    channel_dt_bias: Tensor | None,
-    channel_raw_decay: Tensor | None,
-    max_beta: float,
-    min_log_decay: float | None,
-) -> tuple[Tensor, Tensor]:
-    """beta and the log decays, from whichever form is given."""
-    if a_log is None:
-        return given(beta), given(log_decay, channel_log_decay)
-    raw = given(dt_bias, channel_dt_bias), given(raw_decay, channel_raw_decay), given(raw_beta)
-    return delta.delta_gates(a_log, *raw, max_beta=max_beta, min_log_decay=min_log_decay)
-
-
-def given(*forms: Tensor | None) -> Tensor:
-    """The one that is there."""
-    return next(each for each in forms if each is not None)
-
-
-@dataclass(frozen=True, kw_only=True)
-class DeltaCase(StateCase):
-    """`exponents` are those of the lengths of q and k under `l2norm`."""
-
-    given: tuple[str, ...] = BY_HEAD
-    float32_beta: bool = False
-
-    @property
-    def raw(self) -> bool:
-        return self.given in (RAW, RAW_BY_CHANNEL)
-
-    @property
-    def by_channel(self) -> bool:
-        return self.given in (BY_CHANNEL, RAW_BY_CHANNEL)
-
-    def dtype_of(self, name: str) -> torch.dtype:
-        return torch.float32 if name == "beta" and self.float32_beta else super().dtype_of(name)
-
-    def validate(self) -> None:
-        require(self.given in _FORMS, _no_form(self.given))
-        super().validate()
-        v_heads, k_heads = self.sizes["v_heads"], self.sizes["k_heads"]
-        require(v_heads % k_heads == 0, f"{k_heads} k_heads do not divide {v_heads} v_heads")
-
-
-def _no_form(names: Sequence[str]) -> str:
-    forms = "; or ".join(", ".join(form) for form in _FORMS)
-    return (
-        f"the gates of delta_rule are {forms}. These are no such set: {', '.join(names) or 'none'}"
-    )
+delta_rule.ordinary(probes.ordinary)
+delta_rule.probe(probes.alike_keys)
+delta_rule.probe(probes.sparse_keys)
+delta_rule.exact(probes.dictionary)
+delta_rule.bound(bounds)
 
 
 @delta_rule.extend
@@ -145,13 +89,13 @@ class DeltaRule(StateOp[DeltaCase]):
 
     def __init__(self, kernel: Kernel, device: str = "cpu") -> None:
         super().__init__(kernel, device)
-        self._named_gates = [name for name in _GATES if kernel.names(name)]
+        self._named_gates = [name for name in GATES if kernel.names(name)]
 
     @functools.cached_property
     def form(self) -> tuple[str, ...]:
         """The form of the gates that the kernel names."""
-        fitting = [form for form in _FORMS if set(self._named_gates) <= set(form)]
-        require(fitting, f"{_no_form(self._named_gates)}. Declare a kernel for each")
+        fitting = [form for form in FORMS if set(self._named_gates) <= set(form)]
+        require(fitting, f"{no_form(self._named_gates)}. Declare a kernel for each")
         return fitting[0]
 
     def validate(self) -> None:
@@ -159,7 +103,7 @@ class DeltaRule(StateOp[DeltaCase]):
         _ = self.form
 
     def untested(self) -> list[str]:
-        told = [*_GATES, *(x for x in ("max_beta", "min_log_decay") if self.options.declares(x))]
+        told = [*GATES, *(x for x in ("max_beta", "min_log_decay") if self.options.declares(x))]
         others = [
             x for x in ("channel_log_decay", "raw_decay", "channel_raw_decay") if x not in self.form
         ]
@@ -211,7 +155,7 @@ class DeltaRule(StateOp[DeltaCase]):
         return super().explain(violation, caller) or investigate(self, violation, caller, no_decay)
 
     def conditions(self, case: DeltaCase) -> Iterator[Condition[DeltaCase]]:
-        covered = [*_GATES, *(() if case.raw else self._within_limits(case))]
+        covered = [*GATES, *(() if case.raw else self._within_limits(case))]
         yield from (each for each in super().conditions(case) if each.name not in covered)
         if case.float32_beta:
             yield Condition("float32_beta", "beta in float32", case.but(float32_beta=False))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from oracle.core.stream import Stream
-from oracle.ops.state.delta.op import DeltaCase, delta_rule
+from oracle.ops.state.delta.case import DeltaCase
 from oracle.ops.state.running import LONGEST_CHUNK
 
 Values = dict[str, Tensor]
@@ -24,13 +24,11 @@ _SLOW = (0, 0, 0.001, 0.02, 0.1, 0.3)  # the mean -log_decay of a head
 _FAST = (0.5, 0.7, 0.7, 1, 1, 1.5, 1.5, 2, 3, 8, 40, 200)
 
 
-@delta_rule.ordinary
 def ordinary(case: DeltaCase, tokens: int, k_heads: int, head_size: int, random: Stream) -> Values:
     keys = case.but(exponents=(0, 0)).rows_of("k", tokens, k_heads, head_size, dtype=torch.float32)
     return _around(case, keys, random)
 
 
-@delta_rule.probe
 def alike_keys(
     case: DeltaCase, tokens: int, k_heads: int, head_size: int, random: Stream
 ) -> Values:
@@ -40,7 +38,6 @@ def alike_keys(
     return _around(case, few[random.integers(len(few), tokens)] + blur, random)
 
 
-@delta_rule.probe
 def sparse_keys(
     case: DeltaCase, tokens: int, k_heads: int, head_size: int, random: Stream
 ) -> Values:
@@ -52,7 +49,6 @@ def sparse_keys(
     return _around(case, keys, random)
 
 
-@delta_rule.exact
 def dictionary(
     case: DeltaCase,
     tokens: int,
