@@ -21,7 +21,8 @@ LONG_TESTS := properties/test_targets.py tests/test_docs.py tests/engine/test_sc
 	tests/test_bench.py tests/test_examples.py tests/traffic/test_model.py \
 	tests/traffic/test_inputs.py tests/runtimes/test_suites.py tests/test_scripts.py \
 	tests/targets/test_sglang_and_vllm.py tests/test_mutants.py tests/scenarios/test_hybrid.py \
-	tests/models/test_families.py tests/models/test_every_family.py
+	tests/models/test_families.py tests/models/test_every_family.py tests/test_cli.py \
+	tests/test_plugin.py tests/test_bisect.py properties/test_serving.py
 
 .PHONY: check test test-long test-cuda test-tpu lint audit defects evidence gate $(CPU_ROWS)
 
