@@ -63,8 +63,9 @@ def test_every_op_and_scenario_has_its_own_code_in_its_digest():
 
 
 def test_the_bound_and_the_probes_of_an_op_are_in_its_digest():
-    definitions = {name: getattr(op, "definition", None) for name, op in registry.ops().items()}
-    for name, each in ((name, each) for name, each in definitions.items() if each):
+    for name, op in registry.ops().items():
+        if not (each := getattr(op, "definition", None)):
+            continue
         pieces = [each.reference, each.derived_bound, *each.probes.values()]
         files = {Path(inspect.getfile(piece)) for piece in pieces if inspect.isfunction(piece)}
         assert files <= digests.op_modules(name), name

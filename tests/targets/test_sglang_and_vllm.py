@@ -57,8 +57,9 @@ from oracle.runtimes import autotune
 releases.request("vllm", releases.TESTED["vllm"][-1])
 from oracle.targets.vllm import ssm_prefill
 
-op, ran = plan_of(ssm_prefill).op, []
-case = next(x for x in map(plan_of(ssm_prefill).case, range(16)) if not op.refusal(x))
+plan = plan_of(ssm_prefill)
+op, ran = plan.op, []
+case = next(x for x in map(plan.case, range(16)) if not op.refusal(x))
 for turn in range(2):
     with autotune.choosing([], turn) as tuning:
         Caller(op, Runner(Torch("cpu"), print)).call(op.build(case))
