@@ -101,9 +101,11 @@ chunk_gated_delta_rule = delta(max_beta=2)(functools.partial(by_head, CHUNK_GDN)
 fused_recurrent_gated_delta_rule = delta(max_beta=2)(functools.partial(by_head, RECURRENT_GDN))
 chunk_raw_gates = delta()(functools.partial(raw, CHUNK_GDN))
 recurrent_raw_gates = delta()(functools.partial(raw, RECURRENT_GDN))
-chunk_kda = delta()(functools.partial(by_channel, CHUNK_KDA))
+chunk_kda = delta(assumes=["no_padding_slots"])(functools.partial(by_channel, CHUNK_KDA))
 fused_recurrent_kda = delta()(functools.partial(by_channel, RECURRENT_KDA))
-chunk_kda_raw_gates = delta()(functools.partial(raw_by_channel, CHUNK_KDA))
+chunk_kda_raw_gates = delta(assumes=["no_padding_slots"])(
+    functools.partial(raw_by_channel, CHUNK_KDA)
+)
 recurrent_kda_raw_gates = delta()(functools.partial(raw_by_channel, RECURRENT_KDA))
 
 

@@ -60,7 +60,7 @@ floored_kda_prefill = kernel("delta_rule", **KDA, min_log_decay=FLOOR)(
 )
 
 
-@kernel("delta_rule", **GDN)
+@kernel("delta_rule", **GDN, assumes=["finite_unused_slots"])
 def delta_recurrent(
     q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor, state: Tensor,
     state_slots: Tensor, query_start: Tensor, l2norm: bool,
@@ -69,7 +69,7 @@ def delta_recurrent(
     return recurrent(*inputs, None, state, state_slots, query_start, l2norm)[0]
 
 
-@kernel("delta_rule", **GDN, assumes=["packed_heads"])
+@kernel("delta_rule", **GDN, assumes=["packed_heads", "finite_unused_slots"])
 def delta_gating(
     q: Tensor, k: Tensor, v: Tensor, a_log: Tensor, dt_bias: Tensor, raw_decay: Tensor,
     raw_beta: Tensor, state: Tensor, state_slots: Tensor, query_start: Tensor, l2norm: bool,
