@@ -111,6 +111,14 @@ FAULTS = [
     ("misordered-alibi: The ALiBi bias is 0 at the first key", ATTENTION,
      {"bias": lambda s: s.alibi_slopes[:, None, None] * s.j},
      {"alibi_slopes": (0.25,), "sinks": (2.0,)}),
+    # With weights in fp8 the bound is so wide that other mistakes fit, unless the heads are alike.
+    ("head-mapping: A head gets the ALiBi slope",
+     ATTENTION.but(numerics={"weights": "float8_e4m3fn"}),
+     {"alibi_slopes": lambda s: s.alibi_slopes.flip(0)},
+     {"heads": (4, 1), "query_lens": (2,), "seq_lens": (2,),
+      "alibi_slopes": (0.625, 0.0625, 0.3125, 0.875), "sinks": (2.0, 99.0, 99.0, -2.25)}),
+    # So steep a slope leaves no weight to the keys beyond the window's own tile.
+    ("ignored-window", ATTENTION, {"window": None}, {**WINDOW, "alibi_slopes": (0.75,)}),
     ("misordered-alibi: The positions of the ALiBi bias are rounded to bfloat16", ATTENTION,
      {"bias": lambda s: s.alibi_slopes[:, None, None]
         * (s.j.bfloat16().int() - s.p.bfloat16().int())},

@@ -18,7 +18,7 @@ from oracle.core.explain.addressing import misaddressed, needed_places, pool_vie
 from oracle.core.explain.diagnosis import Call, Diagnosis, Spent, complaint, redeclared
 from oracle.core.explain.hypotheses import Fit, Hypothesis, agreed, fit_within, survivors
 from oracle.core.explain.rounding import narrow_arithmetic, nudged
-from oracle.core.explain.words import extent, numbered
+from oracle.core.explain.words import extent, numbered, times
 from oracle.core.explain.writes import stale_scratch, stray_write, unwritten
 from oracle.core.op import Explanation, Op
 from oracle.core.violation import Violation
@@ -41,6 +41,7 @@ __all__ = [
     "stale_scratch",
     "stray_write",
     "survivors",
+    "times",
     "unwritten",
 ]
 

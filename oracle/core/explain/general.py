@@ -18,6 +18,7 @@ from oracle.core.explain.diagnosis import Call, Diagnosis, Spent
 from oracle.core.explain.hypotheses import Fit, Hypothesis, agreed, fit_within, survivors
 from oracle.core.explain.rounding import nudged
 from oracle.core.explain.tensors import edited, named_tensors, nouns
+from oracle.core.explain.words import times
 from oracle.core.op import Explanation
 from oracle.core.stream import Stream
 from oracle.declare import UsageError
@@ -172,7 +173,7 @@ class GeneralStudy:
         wrong = whereabouts.wrong_of(call)
         got, values = (x.double()[wrong] for x in (call.outputs[self.name], right.values))
         if (gain := float((got @ values / (values @ values)).nan_to_num(0, 0, 0))) != 0:
-            sentence = f"{self.name} is {gain:.3g} times what it should be."
+            sentence = f"{self.name} is {times(gain)} what it should be."
             yield Guess(Explanation("output-gain", sentence), partial(self._times, gain), False)
 
     def _times(self, gain: float | Tensor, call: Call) -> Interval | None:

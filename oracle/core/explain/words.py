@@ -1,4 +1,4 @@
-"""Sets of indices in words."""
+"""Sets of indices, and factors, in words."""
 
 from __future__ import annotations
 
@@ -33,3 +33,9 @@ def extent(name: str, chosen: Tensor) -> str:
     ]
     parts = [":" if each.all() else runs(each.nonzero()[:, 0].tolist()) for each in axes]
     return f"{name}[{', '.join(f'({part})' if ',' in part else part for part in parts)}]"
+
+
+def times(factor: float) -> str:
+    """As "1.25 times". A factor near 1 gets the digits that tell it from 1."""
+    shown = (f"{factor:.{digits}g}" for digits in range(3, 18))
+    return f"{next((each for each in shown if each != '1'), '1')} times"

@@ -74,8 +74,8 @@ def _hypothesis(study: Study) -> Explanation | None:
         or (None if _needs_a_bias(study) else read_off(study))
         or leak(study.diagnosis, study.query, [*study.twins[:3], *wrong[-2:]])
         or numbers.overflow(study)
+        or numbers.narrow_logits(study)  # on a few keys, such errors would also fit a scale
         or numbers.fitted_scale(study)
-        or numbers.narrow_logits(study)
         or numbers.rounding(study)
         or numbers.fitted_gain(study)
     )

@@ -19,6 +19,7 @@ from oracle.core.explain import (
     narrow_arithmetic,
     nudged,
     redeclared,
+    times,
 )
 from oracle.core.op import Explanation
 from oracle.core.paged.pool import storable
@@ -238,4 +239,4 @@ def common_factor(op: AttentionJudge, diagnosis: Diagnosis) -> Explanation | Non
 def _in_words(name: str, factor: float, head: int = -1) -> Explanation:
     cause, what = ("output-gain", "output") if name == "gain" else ("effective-scale", "scale")
     of = f" of head {head}" if head >= 0 else ""
-    return Explanation(cause, f"The {what}{of} is {factor:.3g} times what it should be.")
+    return Explanation(cause, f"The {what}{of} is {times(factor)} what it should be.")

@@ -20,6 +20,7 @@ from oracle.spec.definition import Mistake
 
 _LONG_CONTEXT = 2**20  # elements of one head's keys
 _LONG_SEQUENCE = 2048  # keys, beyond which no further call doubles them
+_PAST_ANY_TILE = TILES[-1] + 37  # keys
 
 
 class Study:
@@ -40,8 +41,9 @@ class Study:
 
     @cached_property
     def calls(self) -> list[Call]:
-        others = [*_other_sizes(self.query), *_other_arguments(self.query)]
-        return self.diagnosis.calls(_other_values(self.query), others)
+        query = self.query
+        others = [*_other_sizes(query), *_other_arguments(query), *_plainer_biases(query)]
+        return self.diagnosis.calls(_other_values(query), others)
 
     @cached_property
     def observations(self) -> list[Query]:
@@ -121,7 +123,7 @@ def _other_sizes(query: Query) -> Iterator[AttentionCase]:
     case, new, total = query.case, len(query.tokens.q), query.keys
     page, half = case.page_size, 1 << total.bit_length() >> 2
     steps = [(0, 1), (0, page), (0, half or 2), (2, 2), (5, page + 7)]
-    steps += [(0, total + page + 3), (0, page + TILES[-1] + 37)] if total < _LONG_SEQUENCE else []
+    steps += [(0, total + page + 3), (0, page + _PAST_ANY_TILE)] if total < _LONG_SEQUENCE else []
     for queries, keys in dict.fromkeys(steps):
         yield _resized(query, case, new + queries, total + keys)
     for tile in TILES:  # a rule about tiles must hold of the second tile too
@@ -169,6 +171,21 @@ def _other_arguments(query: Query) -> Iterator[AttentionCase]:
         yield other
         if case.latent:  # the other probes' logits come from the lanes past the values alone
             yield other.but(probe="normal")
+
+
+def _plainer_biases(query: Query) -> Iterator[AttentionCase]:
+    """Slopes and sinks under which the hypotheses that they leave open fall apart."""
+    case, new, total = query.case, len(query.tokens.q), query.keys
+    if case.alibi_slopes and total < _LONG_SEQUENCE:  # steep ones leave far keys no weight
+        keys = total + case.page_size + _PAST_ANY_TILE
+        gentle = tuple(as_float32(slope / keys) for slope in case.alibi_slopes)
+        yield _resized(query, case.but(alibi_slopes=gentle), new, keys)
+    if case.q_heads > 1 and (case.alibi_slopes or case.sinks):  # then no head can have another's
+        alike = case.but(
+            alibi_slopes=case.alibi_slopes and (query.slope,) * case.q_heads,
+            sinks=case.sinks and (query.terms.sink,) * case.q_heads,
+        )
+        yield _resized(query, alike, new + 5, total + 5)
 
 
 def _readable(case: AttentionCase, step: int) -> AttentionCase:
