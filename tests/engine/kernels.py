@@ -9,12 +9,10 @@ import time
 import torch
 
 import oracle
-from oracle.engine.targets import IN_WORKER
-from oracle.engine.worker.schedule import LARGE, MEDIUM, SIZES
+from tests.engine.lighter import lighten
 from tests.support import norm, paged
 
-if IN_WORKER in os.environ:  # No fault here needs the longest cases, which take most of the time.
-    SIZES["cpu"][MEDIUM], SIZES["cpu"][LARGE] = (600, 2**20), (9000, 3 * 2**22)
+lighten()
 
 SMALL = {"device": "cpu", "dtypes": ["bfloat16"], "head_sizes": [32], "heads": [(2, 1)]}
 norm_kernel = oracle.kernel("qk_norm", **SMALL)

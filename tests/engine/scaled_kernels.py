@@ -6,7 +6,10 @@ import torch
 
 import oracle
 from oracle.runtimes import compiled
+from tests.engine.lighter import lighten
 from tests.support import norm
+
+lighten()
 
 VERSION = "1.2.0"
 SMALL = {"device": "cpu", "dtypes": ["bfloat16"], "head_sizes": [32, 64], "heads": [(2, 1)]}

@@ -8,6 +8,7 @@ from oracle.core.results import KernelReport
 from oracle.declare import UsageError
 from oracle.engine.known import Known
 from oracle.report.text import finding_text, gone_text
+from tests.engine.lighter import CASES
 
 KERNELS = Path(__file__).with_name("scaled_kernels.py")
 ENTRY = "[[known]]\ntarget = 'vllm'\ncause = 'missed-key'\nreason = 'caf\xe9'\n"
@@ -28,7 +29,7 @@ def test_a_known_failure_is_shown_and_saved_and_passes(search, known, tmp_path):
     report = search(f"{KERNELS}:raises_on_seven", tmp_path, known=known, fail_fast=True)
     (kernel,) = report.kernels
     (finding,) = kernel.findings
-    assert report.passed and kernel.cases == 400 and not gone_text(report)
+    assert report.passed and kernel.cases == CASES and not gone_text(report)
     text = finding_text(kernel, finding)
     assert text.startswith("KNOWN") and "seven is unlucky" in text
     assert (tmp_path / finding.case_file).exists()

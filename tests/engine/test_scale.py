@@ -29,6 +29,7 @@ from oracle.engine.worker_pool import WorkerPool, in_order
 from oracle.report.digests import stale
 from oracle.report.files import read_report
 from oracle.report.merge import merged
+from tests.engine.lighter import CASES
 
 KERNELS = Path(__file__).with_name("scaled_kernels.py")
 ROOT = KERNELS.parents[2]
@@ -96,14 +97,14 @@ def test_pytest_on_workers_behind_sockets_gives_the_whole_report(search, tmp_pat
 
 
 def test_time_goes_on_past_the_plan_with_new_cases(search):
-    assert search(f"{KERNELS}:right", time=0.001).kernels[0].cases == 400
+    assert search(f"{KERNELS}:right", time=0.001).kernels[0].cases == CASES
     with ForkServer() as fork_server:
         (kernel,) = KernelFinder(fork_server, Settings(effort="quick")).candidates(
             [f"{KERNELS}:right"]
         )
 
         def draws(worker):
-            for index in (100, 500, 900, 500):
+            for index in (100 + lap * CASES for lap in (0, 1, 2, 1)):
                 yield worker.ask.draw(index)
 
         first, second, third, again = in_order(kernel.spec, iter([draws]), 1)
@@ -115,11 +116,11 @@ def test_a_timed_search_ends_at_its_first_finding_past_the_plan(search, tmp_path
         "from tests.engine.scaled_kernels import norm_kernel, right\n"
         "@norm_kernel\ndef late(q, k, q_weight, k_weight):\n"
         "    with open(__file__ + '.calls', 'a') as calls:\n"
-        "        assert calls.write('.') + calls.tell() < 1200\n"
+        f"        assert calls.write('.') + calls.tell() < {3 * CASES}\n"
         "    return right(q, k, q_weight, k_weight)\n"
     )
     (kernel,) = search(tmp_path / "late.py", jobs=1, time="1h", fail_fast=True).kernels
-    assert kernel.verdict == "fail" and kernel.cases > 400
+    assert kernel.verdict == "fail" and kernel.cases > CASES
 
 
 def test_saved_failures_run_first_and_change_no_count(search, tmp_path):
@@ -132,7 +133,7 @@ def test_saved_failures_run_first_and_change_no_count(search, tmp_path):
     assert second.findings[0].trial == first.findings[0].trial
     target.write_text("from tests.engine.scaled_kernels import right as mine")
     mended = search(target, out).kernels[0]
-    assert (mended.verdict, mended.cases) == ("pass", 400)
+    assert (mended.verdict, mended.cases) == ("pass", CASES)
 
 
 def test_workers_are_dealt_out_over_the_gpus():

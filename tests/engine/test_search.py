@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import oracle
+from tests.engine.lighter import CASES
 
 KERNELS = Path(__file__).with_name("kernels.py")
 
@@ -31,7 +32,7 @@ def only_finding(kernel):
 
 def test_a_kernel_that_prints_and_sets_defaults_disturbs_nothing(checked, capfd):
     kernel = checked("prints")
-    assert (kernel.verdict, kernel.mode, kernel.cases) == ("pass", "hardware", 400)
+    assert (kernel.verdict, kernel.mode, kernel.cases) == ("pass", "hardware", CASES)
     assert capfd.readouterr() == ("", "")
 
 
@@ -47,7 +48,7 @@ def test_a_kernel_that_prints_and_sets_defaults_disturbs_nothing(checked, capfd)
 def test_a_kernel_that_does_not_return_is_shrunk_and_the_search_goes_on(checked, name, kind, words):
     kernel = checked(name)
     finding = only_finding(kernel)
-    assert (finding.kind, finding.trial.case["tokens"], kernel.cases) == (kind, 9, 400)
+    assert (finding.kind, finding.trial.case["tokens"], kernel.cases) == (kind, 9, CASES)
     assert words in finding.headline
 
 
@@ -88,7 +89,7 @@ def test_out_of_memory_is_a_finding_on_a_small_case_only(checked):
     assert (finding.cause, finding.trial.case["tokens"]) == ("out-of-memory", 51)
     assert only_finding(checked("always_out_of_memory", fail_fast=True)).cause == "out-of-memory"
     large = checked("out_of_memory_when_large")
-    assert large.verdict == "pass" and large.cases + large.out_of_memory == 400 > large.cases
+    assert large.verdict == "pass" and large.cases + large.out_of_memory == CASES > large.cases
 
 
 def test_a_refusal_is_never_a_pass(checked):
