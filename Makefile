@@ -23,6 +23,9 @@ LONG_TESTS := properties/test_targets.py tests/test_docs.py tests/engine/test_sc
 	tests/targets/test_sglang_and_vllm.py tests/test_mutants.py tests/scenarios/test_hybrid.py \
 	tests/models/test_families.py tests/models/test_every_family.py tests/test_cli.py \
 	tests/test_plugin.py tests/test_bisect.py properties/test_serving.py
+# `make evidence` tries every law on these kernels, so `make evidence test-long` does not do it twice.
+searched = $(foreach each,$(filter-out --target,$(call targets,triton)) pallas, \
+	--deselect 'properties/test_targets.py::test_the_kernel_keeps_the_law[$(subst :,-,$(each))-')
 
 .PHONY: check test test-long test-cuda test-tpu lint audit defects evidence gate $(CPU_ROWS)
 
@@ -34,7 +37,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 3 --dist loadfile $(addprefix --ignore ,$(LONG_TESTS))
 
 test-long: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist loadfile $(LONG_TESTS)
+	$(BIN)/pytest -q -n 2 --dist loadfile $(LONG_TESTS) $(if $(filter evidence,$(MAKECMDGOALS)),$(searched))
 
 # The tests of the two optional compilers. Without one, `make test` says that they did not run.
 test-cuda: $(VENV)/.dev
