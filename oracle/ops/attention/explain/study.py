@@ -181,11 +181,11 @@ def _plainer_biases(query: Query) -> Iterator[AttentionCase]:
         gentle = tuple(as_float32(slope / keys) for slope in case.alibi_slopes)
         yield _resized(query, case.but(alibi_slopes=gentle), new, keys)
     if case.q_heads > 1 and (case.alibi_slopes or case.sinks):  # then no head can have another's
-        alike = case.but(
+        uniform = case.but(
             alibi_slopes=case.alibi_slopes and (query.slope,) * case.q_heads,
             sinks=case.sinks and (query.terms.sink,) * case.q_heads,
         )
-        yield _resized(query, alike, new + 5, total + 5)
+        yield _resized(query, uniform, new + 5, total + 5)
 
 
 def _readable(case: AttentionCase, step: int) -> AttentionCase:
