@@ -10,9 +10,10 @@ from oracle.models.model import Model
 @pytest.fixture
 def transformers(monkeypatch):
     """Offline, and in this process, which saves each test the seconds of importing it."""
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     library = pytest.importorskip("transformers")
+    # The hub reads this variable on import. Set any earlier, it would keep later tests offline.
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     from oracle.models import classes, read
 
