@@ -37,11 +37,14 @@ def config_of(model: str) -> Path:
     try:
         return Path(hub.hf_hub_download(model, "config.json"))
     except Exception as error:
+        # This error blames the connection, also in offline mode. Its cause has the real reason.
+        unreached = isinstance(error, library("huggingface_hub.errors").LocalEntryNotFoundError)
+        reason = (error.__cause__ or error) if unreached else error
         raise UsageError(
             f"{model} is no file or folder here, and its config.json could not be fetched from"
-            f" the hub: {first_line(error)}"
+            f" the hub: {first_line(reason)}"
         ) from None
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return next(filter(str.strip, str(error).splitlines()), type(error).__name__)[:300]

@@ -116,6 +116,13 @@ def test_the_reference_on_a_capture_is_what_the_model_computed(
         torch.testing.assert_close(own, k.reshape(own.shape))
 
 
+def test_offline_mode_is_named_when_it_keeps_a_config_away(transformers, monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(oracle.UsageError, match="offline"):
+        config_of(SMOL)
+
+
 def test_norms_are_checked_on_a_model_from_a_folder(transformers, tmp_path):
     tiny(transformers, "qwen3").save_pretrained(tmp_path / "model")
     capture_command(str(tmp_path / "model"), tmp_path / "calls", tokens=9, dtype="BF16")
