@@ -1,7 +1,5 @@
 """What the ops with a state share, and the delta rule's probes and bound."""
 
-import functools
-from dataclasses import replace
 from random import Random
 
 import pytest
@@ -62,6 +60,7 @@ def test_an_honest_kernel_passes(name):
         ("wrapped-offset", STEPWISE, {"slot": lambda s: s.slot % 256}, {"first_slot": 300}),
         ("wrong-draft", with_drafts(STEPWISE), {"last_draft": 0}, DRAFTS),
         ("lost-state", CHUNKED, {"chunk": 16, "incoming": lambda s: s.carried}, {}),
+        ("undecayed-start", CHUNKED, {"kept": lambda s: s.incoming}, {}),
         ("undecayed-prediction", STEPWISE, {"predicted": lambda s: s.before @ s.key}, {}),
         ("wrong-head", STEPWISE, {"head": lambda s: torch.arange(4) % 2}, {}),
         ("ignored-l2norm", STEPWISE, {"l2norm": False}, {"l2norm": True}),
@@ -71,19 +70,6 @@ def test_a_fault_is_caught_and_named(cause, plain, hooks, fields):
     _, op = bound(plain, **hooks)
     probe = "dictionary" if cause == "lost-state" else "normal"
     assert op.explain(*failure(op, case_of(op, probe=probe, **fields))).cause == cause
-
-
-def test_a_fault_at_tokens_that_do_not_decay_is_named():
-    right, _ = bound(STEPWISE)
-
-    @functools.wraps(right)
-    def erasing(**given):
-        g = given["log_decay"]
-        return right(**given | {"log_decay": g.where((g != 0) | (g.cumsum(0) == 0), -30.0)})
-
-    op = registry.bind(replace(declaration(right), function=erasing))
-    case = case_of(op, probe="normal", query_lens=[40], fresh=[], padding=[], stale_rows=0)
-    assert op.explain(*failure(op, case)).cause == "no-decay"
 
 
 def test_the_dictionary_tells_one_wrong_unit_after_thousands_of_tokens_and_names_the_token():

@@ -84,7 +84,24 @@ def _undecayed_inverse(s: SimpleNamespace) -> Scanned:
     return Scanned(s.scale * torch.stack(rows)[..., 0] if rows else s.v, state)
 
 
+def _undecayed_start(s: SimpleNamespace, result: str) -> Scanned:
+    """Within one chunk, the first state's own term in this result lacks its decay."""
+    out, state = delta.delta_rule(
+        s.q, s.k, s.v, s.beta, s.g, s.state, scale=s.scale, l2norm=s.l2norm
+    )
+    g = torch.atleast_3d(s.g)
+    if result == "state":
+        return Scanned(out, state + s.state * (1 - g.sum(0).exp())[:, None])
+    q = _normalised(s, s.q).repeat_interleave(s.v.shape[1] // s.k.shape[1], 1)
+    forgotten = torch.einsum("hvk,thk->thv", s.state, q * (1 - g.cumsum(0).exp()))
+    return Scanned(out + s.scale * forgotten, state)
+
+
 # fmt: off
+_add("undecayed-start", "The state that a chunk starts from is passed on without its decay.",
+    lambda s: _undecayed_start(s, "state"))
+_add("undecayed-start", "Queries read the state that a chunk starts from without its decay.",
+    lambda s: _undecayed_start(s, "out"))
 _add("undecayed-inverse", "A chunk's triangular inverse leaves out the decay between its tokens.",
     _undecayed_inverse)
 _stepped("late-decay", "The state decays after the update, and not before it.",

@@ -14,6 +14,7 @@ from torch import Tensor
 from oracle.core.caller import Caller
 from oracle.core.case import require
 from oracle.core.explain import investigate
+from oracle.core.explain.hypotheses import IN_PART
 from oracle.core.op import Condition, Config, Explanation
 from oracle.core.sizes import Size, chance, counted
 from oracle.core.violation import Violation
@@ -22,7 +23,7 @@ from oracle.ops.state.definition import recurrence
 from oracle.ops.state.delta import probes
 from oracle.ops.state.delta.bound import bounds
 from oracle.ops.state.delta.case import FORMS, GATES, DeltaCase, gates, no_form
-from oracle.ops.state.delta.explain import no_decay
+from oracle.ops.state.delta.explain import no_decay, strong_decay
 from oracle.ops.state.op import StateOp
 from oracle.reference import delta
 from oracle.spec.keywords import Axis
@@ -152,7 +153,11 @@ class DeltaRule(StateOp[DeltaCase]):
         return super().reached(case) | set(case.given)
 
     def explain(self, violation: Violation, caller: Caller | None) -> Explanation | None:
-        return super().explain(violation, caller) or investigate(self, violation, caller, no_decay)
+        """A formula that fits only some calls yields to an experiment on the decays."""
+        found = super().explain(violation, caller)
+        if found and IN_PART not in found.details:
+            return found
+        return investigate(self, violation, caller, no_decay, strong_decay) or found
 
     def conditions(self, case: DeltaCase) -> Iterator[Condition[DeltaCase]]:
         covered = [*GATES, *(() if case.raw else self._within_limits(case))]
