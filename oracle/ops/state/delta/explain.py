@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import cast
 
 import torch
@@ -14,6 +14,7 @@ from oracle.core.op import Explanation
 from oracle.ops.state.delta.case import DeltaCase, gates
 from oracle.ops.state.running import LONGEST_CHUNK, window_sums
 from oracle.spec.case import Tensors
+from oracle.spec.op import DefinedOp
 from oracle.spec.reference import call
 
 Inputs = Tensors[DeltaCase]
@@ -28,12 +29,13 @@ def no_decay(diagnosis: Diagnosis) -> Explanation | None:
     """The call is right once every token decays by a few last bits of the running sum."""
     if not diagnosis.first:
         return None
-    log_decay = _log_decay(diagnosis.inputs)
+    log_decay = _log_decay(diagnosis)
     most = -_SEEN * window_sums(log_decay.abs(), LONGEST_CHUNK)
     head = diagnosis.violation.evidence["index"][1]
     if not (log_decay > most)[:, head].any():
         return None
-    if not _mended(diagnosis, diagnosis.first, log_decay.minimum(most)):
+    gate = _gate(diagnosis.inputs, log_decay > most, most)
+    if not _mended(diagnosis, diagnosis.first, gate):
         return None
     headline = "It is wrong where a token does not decay, after tokens that do."
     detail = (
@@ -45,7 +47,7 @@ def no_decay(diagnosis: Diagnosis) -> Explanation | None:
 
 def strong_decay(diagnosis: Diagnosis) -> Explanation | None:
     """These decays spoil other values too, and all are right once the decays have a floor."""
-    log_decay, evidence = _log_decay(diagnosis.inputs), diagnosis.violation.evidence
+    log_decay, evidence = _log_decay(diagnosis), diagnosis.violation.evidence
     floors = [floor for floor in _FLOORS if log_decay.min() < floor]
     if not diagnosis.first or not floors:
         return None
@@ -54,7 +56,8 @@ def strong_decay(diagnosis: Diagnosis) -> Explanation | None:
     if len(wrong) < _FEWEST_WRONG:
         return None
     for floor in floors:
-        if all(_mended(diagnosis, each, log_decay.clamp(min=floor)) for each in wrong):
+        gate = _gate(diagnosis.inputs, log_decay < floor, torch.full_like(log_decay, floor))
+        if all(_mended(diagnosis, each, gate) for each in wrong):
             break
     else:
         return None
@@ -77,28 +80,27 @@ def _with_other_values(diagnosis: Diagnosis) -> Iterator[Inputs]:
             yield other.having(**decays)
 
 
-def _mended(diagnosis: Diagnosis, failed: Call, log_decay: Tensor) -> bool:
+def _mended(diagnosis: Diagnosis, failed: Call, gate: Mapping[str, Tensor]) -> bool:
     """Other decays may widen the bound, so a pass is not enough: the error must have gone."""
-    again = diagnosis.call(_decaying(failed.inputs, log_decay))
+    again = diagnosis.call(failed.inputs.having(**gate))
     if not again or again.wrong or not failed.violation:
         return False
-    name, wrong = (failed.violation.evidence[each] for each in ("result", "wrong"))
+    name, wrong, was = (failed.violation.evidence[x] for x in ("result", "wrong", "comparison"))
+    right = cast(Within, diagnosis.op.expectations(again.inputs)[name]).values
 
-    def error(of: Call) -> Tensor:
-        right = cast(Within, diagnosis.op.expectations(of.inputs)[name]).values
-        return (of.outputs[name].double() - right)[wrong].abs().nan_to_num(torch.inf).max()
+    def error(got: Tensor, expected: Tensor) -> Tensor:
+        return (got.double() - expected)[wrong].abs().nan_to_num(torch.inf).max()
 
-    return bool(error(failed) > _GAIN * error(again))
-
-
-def _log_decay(inputs: Inputs) -> Tensor:
-    absent = dict.fromkeys(inputs.case.definition.signature.tensors)
-    _, log_decay = call(gates, {**absent, **inputs.case.scalars, **inputs.tensors})
-    return cast(Tensor, log_decay).double().nan_to_num(0, 0, 0)
+    return bool(error(was.got, was.expected) > _GAIN * error(again.outputs[name], right))
 
 
-def _decaying(inputs: Inputs, log_decay: Tensor) -> Inputs:
-    """The inputs with these log decays, as nearly as the gates that the kernel takes give them."""
+def _log_decay(diagnosis: Diagnosis) -> Tensor:
+    _, log_decay = call(gates, cast(DefinedOp, diagnosis.op).named(diagnosis.inputs))
+    return cast(Tensor, log_decay).nan_to_num(0, 0, 0)
+
+
+def _gate(inputs: Inputs, where: Tensor, log_decay: Tensor) -> dict[str, Tensor]:
+    """The argument that gives these log decays in those places, as nearly as its dtype can."""
     case, tensors = inputs.case, inputs.tensors
     name = next(each for each in case.given if each.endswith("decay"))
     gate = log_decay
@@ -107,5 +109,4 @@ def _decaying(inputs: Inputs, log_decay: Tensor) -> Inputs:
         rate = tensors["a_log"].double().exp().view(-1, *[1] * case.by_channel)
         biased = (log_decay / floor).logit() / rate if floor else (-log_decay / rate).expm1().log()
         gate = biased - tensors[name.replace("raw_decay", "dt_bias")]
-    changed, old = log_decay != _log_decay(inputs), tensors[name]
-    return inputs.having(**{name: torch.where(changed, gate.to(old.dtype), old)})
+    return {name: torch.where(where, gate.to(tensors[name].dtype), tensors[name])}

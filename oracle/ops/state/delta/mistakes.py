@@ -38,7 +38,7 @@ def _changed(cause: str, sentence: str, **changes: Callable[[SimpleNamespace], o
         s = SimpleNamespace(**vars(given) | {name: x(given) for name, x in changes.items()})
         if "dt_bias" in changes and s.a_log is not None:
             s.beta, s.g = call(gates, vars(s))
-        return delta.delta_rule(s.q, s.k, s.v, s.beta, s.g, s.state, scale=s.scale, l2norm=s.l2norm)
+        return _recurrence(s)
 
     _add(cause, sentence, formula)
 
@@ -47,8 +47,8 @@ def _stepped(cause: str, sentence: str, step: Step) -> None:
     """Another recurrence on the right arguments."""
 
     def formula(s: SimpleNamespace) -> Scanned:
-        group, state, rows = s.v.shape[1] // s.k.shape[1], s.state, []
-        q, k = (_normalised(s, x).repeat_interleave(group, 1)[..., None] for x in (s.q, s.k))
+        state, rows = s.state, []
+        q, k = (_for_each_head(s, x)[..., None] for x in (s.q, s.k))
         decay = torch.atleast_3d(s.g.exp())[:, :, None]
         for t in range(len(q)):
             state, read = step(state, decay[t], k[t], s.v[t, ..., None], s.beta[t, :, None, None])
@@ -56,6 +56,15 @@ def _stepped(cause: str, sentence: str, step: Step) -> None:
         return Scanned(s.scale * torch.stack(rows)[..., 0] if rows else s.v, state)
 
     _add(cause, sentence, formula)
+
+
+def _recurrence(s: SimpleNamespace) -> Scanned:
+    return delta.delta_rule(s.q, s.k, s.v, s.beta, s.g, s.state, scale=s.scale, l2norm=s.l2norm)
+
+
+def _for_each_head(s: SimpleNamespace, x: Tensor) -> Tensor:
+    """q or k as each head of v reads it."""
+    return _normalised(s, x).repeat_interleave(s.v.shape[1] // x.shape[1], 1)
 
 
 def _normalised(s: SimpleNamespace, x: Tensor, eps: float = 1e-6) -> Tensor:
@@ -72,9 +81,8 @@ def _both(state: Tensor) -> tuple[Tensor, Tensor]:
 
 def _undecayed_inverse(s: SimpleNamespace) -> Scanned:
     """Within one chunk. `fresh` is what its tokens have written, without any decay."""
-    group, rows = s.v.shape[1] // s.k.shape[1], []
-    q, k = (_normalised(s, x).repeat_interleave(group, 1)[..., None] for x in (s.q, s.k))
-    state, incoming, fresh = s.state, s.state, torch.zeros_like(s.state)
+    q, k = (_for_each_head(s, x)[..., None] for x in (s.q, s.k))
+    state, incoming, fresh, rows = s.state, s.state, torch.zeros_like(s.state), []
     for t, f in enumerate(torch.atleast_3d(s.g.exp())[:, :, None]):
         incoming = f * incoming
         error = s.v[t, ..., None] - (incoming + fresh) @ k[t]
@@ -84,24 +92,24 @@ def _undecayed_inverse(s: SimpleNamespace) -> Scanned:
     return Scanned(s.scale * torch.stack(rows)[..., 0] if rows else s.v, state)
 
 
-def _undecayed_start(s: SimpleNamespace, result: str) -> Scanned:
-    """Within one chunk, the first state's own term in this result lacks its decay."""
-    out, state = delta.delta_rule(
-        s.q, s.k, s.v, s.beta, s.g, s.state, scale=s.scale, l2norm=s.l2norm
-    )
-    g = torch.atleast_3d(s.g)
-    if result == "state":
-        return Scanned(out, state + s.state * (1 - g.sum(0).exp())[:, None])
-    q = _normalised(s, s.q).repeat_interleave(s.v.shape[1] // s.k.shape[1], 1)
-    forgotten = torch.einsum("hvk,thk->thv", s.state, q * (1 - g.cumsum(0).exp()))
-    return Scanned(out + s.scale * forgotten, state)
+def _undecayed_carry(s: SimpleNamespace) -> Scanned:
+    """Within one chunk, the first state's own term in the new state lacks its decay."""
+    out, state = _recurrence(s)
+    return Scanned(out, state + s.state * (1 - torch.atleast_3d(s.g).sum(0).exp())[:, None])
+
+
+def _undecayed_read(s: SimpleNamespace) -> Scanned:
+    """The same term lacks its decay in `out`."""
+    out, state = _recurrence(s)
+    forgotten = _for_each_head(s, s.q) * (1 - torch.atleast_3d(s.g).cumsum(0).exp())
+    return Scanned(out + s.scale * torch.einsum("hvk,thk->thv", s.state, forgotten), state)
 
 
 # fmt: off
 _add("undecayed-start", "The state that a chunk starts from is passed on without its decay.",
-    lambda s: _undecayed_start(s, "state"))
+    _undecayed_carry)
 _add("undecayed-start", "Queries read the state that a chunk starts from without its decay.",
-    lambda s: _undecayed_start(s, "out"))
+    _undecayed_read)
 _add("undecayed-inverse", "A chunk's triangular inverse leaves out the decay between its tokens.",
     _undecayed_inverse)
 _stepped("late-decay", "The state decays after the update, and not before it.",
