@@ -1,5 +1,7 @@
 """What the ops with a state share, and the delta rule's probes and bound."""
 
+import functools
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -70,6 +72,19 @@ def test_a_fault_is_caught_and_named(cause, plain, hooks, fields):
     _, op = bound(plain, **hooks)
     probe = "dictionary" if cause == "lost-state" else "normal"
     assert op.explain(*failure(op, case_of(op, probe=probe, **fields))).cause == cause
+
+
+def test_a_fault_at_tokens_that_do_not_decay_is_named():
+    right, _ = bound(STEPWISE)
+
+    @functools.wraps(right)
+    def erasing(**given):
+        g = given["log_decay"]
+        return right(**given | {"log_decay": g.where((g != 0) | (g.cumsum(0) == 0), -30.0)})
+
+    op = registry.bind(replace(declaration(right), function=erasing))
+    case = case_of(op, probe="normal", query_lens=[40], fresh=[], padding=[], stale_rows=0)
+    assert op.explain(*failure(op, case)).cause == "no-decay"
 
 
 def test_the_dictionary_tells_one_wrong_unit_after_thousands_of_tokens_and_names_the_token():
