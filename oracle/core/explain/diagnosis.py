@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import time
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -46,6 +47,7 @@ class Diagnosis:
     """One failure under study. Without a caller, every experiment gives None."""
 
     def __init__(self, op: Op, violation: Violation, caller: Caller | None) -> None:
+        traceback.clear_frames(violation.__traceback__)  # they hold the failed call's pools
         self.op = op
         self.violation = violation
         self.caller = caller
@@ -126,10 +128,12 @@ class Diagnosis:
 
 
 def complaint(op: Op, inputs: Any, outputs: Outputs) -> Violation | None:
+    """It has no traceback, through which it would keep its call's pools of gigabytes."""
     try:
         op.judge(inputs, outputs)
     except Violation as violation:
-        return violation
+        violation.__context__ = None
+        return violation.with_traceback(None)
     return None
 
 

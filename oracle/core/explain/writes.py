@@ -45,6 +45,7 @@ def unwritten(diagnosis: Diagnosis) -> Explanation | None:
     if before is None or (bits(before) == -1).all():
         left = _still_marked(diagnosis, launch, diagnosis.first.outputs[name])
     else:  # it works in place
+        del launch  # a GPU may have no room for its pools beside the next
         left = wrong if _stays_unchanged(diagnosis) else None
     if left is None:
         return None

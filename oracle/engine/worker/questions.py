@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import TypeVar
 
@@ -104,7 +104,8 @@ class Questions:
 
     def clues(self, trial: Trial, origin: Recipe, accounts: bool) -> Clues:
         """`origin` is the case that it was shrunk from. Without `accounts`, only the facts."""
-        with self._studying(trial) as case:
+
+        def gather(case: Case) -> Clues:
             first = self._case(origin)
             larger = None if first == case or first.huge else kin.like(self.op, case, first)
             drawn = islice(kin.typical(self.op, case, self._small), _KIN - 2)
@@ -112,19 +113,20 @@ class Questions:
             others = [*filter(None, [larger]), *drawn, *longer]
             return study.clues(self.op, self.runner, case, others, accounts)
 
+        return self._studied(trial, gather) or Clues()
+
     def culprit(self, trial: Trial) -> Recipe | None:
         """The case of the call at which a law of several calls fails."""
-        with self._studying(trial) as case:
-            found = study.culprit(self.op, self.runner, trial.law, case)
+        found = self._studied(trial, partial(study.culprit, self.op, self.runner, trial.law))
         return found.to_json() if found else None
 
     def scatters(self, trial: Trial) -> bool | None:
-        with self._studying(trial) as case:
-            return study.scatters(self.op, self.runner, case)
+        return self._studied(trial, partial(study.scatters, self.op, self.runner))
 
     def variation(self, trial: Trial, rounds: int, seconds: float) -> Variation | None:
-        with self._studying(trial) as case:
-            return variation.measure(self.op, self.runner, case, rounds, seconds)
+        return self._studied(
+            trial, lambda case: variation.measure(self.op, self.runner, case, rounds, seconds)
+        )
 
     def digest(self, case: Recipe) -> str:
         return _digest(self.op, self._case(case))
@@ -135,12 +137,11 @@ class Questions:
         *_, case = map(op.parse, (*saved.trial.before, saved.trial.case))
         return _digest(op, case) if saved.digest else ""
 
-    @contextlib.contextmanager
-    def _studying(self, trial: Trial) -> Iterator[Case]:
-        """Further calls run as the trial's did."""
+    def _studied(self, trial: Trial, calls: Callable[[Case], T | None]) -> T | None:
+        """Further calls run as the trial's did. None if memory runs out."""
         case = self._case(trial.case)
         with autotune.choosing(trial.autotune, 0), self.runner.exclusive(case), torch.no_grad():
-            yield case
+            return _if_it_fits(lambda: calls(case))
 
     @property
     def _small(self) -> Sequence[Size]:

@@ -230,7 +230,7 @@ class Service(Questions):
 
         def ask(violation: Violation) -> Cause | None:
             if "inputs" in violation.evidence and not self.runner.needs_restart:
-                with contextlib.suppress(Unsupported, MemoryError):
+                with contextlib.suppress(Unsupported):
                     caller = Caller(self.op, self.runner) if experiments else None
                     found = self.op.explain(violation, caller)
                     return Cause(*found) if found else None

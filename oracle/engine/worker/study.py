@@ -31,7 +31,7 @@ def clues(op: Op, runner: Runner, case: C, others: Sequence[C], accounts: bool) 
 
 def scatters(op: Op, runner: Runner, case: C) -> bool | None:
     """Whether the case's errors behave like roundings. None if that cannot be tested."""
-    with contextlib.suppress(Spent, Unsupported, MemoryError):
+    with contextlib.suppress(Spent, Unsupported):
         if (diagnosis := _diagnosis(op, runner, case)) and diagnosis.first:
             return GeneralStudy(diagnosis, [diagnosis.first]).scatters()
     return None
@@ -39,7 +39,7 @@ def scatters(op: Op, runner: Runner, case: C) -> bool | None:
 
 def culprit(op: Op, runner: Runner, law: str, case: C) -> C | None:
     try:
-        with contextlib.suppress(Unsupported, MemoryError):
+        with contextlib.suppress(Unsupported):
             laws_of(op)[law].check(Caller(op, runner), case)
     except Violation as violation:
         return violation.evidence["inputs"].case if "inputs" in violation.evidence else None

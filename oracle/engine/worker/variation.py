@@ -30,7 +30,7 @@ class _Seen(NamedTuple):
 
 def measure(op: Op, runner: Runner, case: Case, rounds: int, seconds: float) -> Variation | None:
     """Call in rounds, once with each fill. None if a call ends in an exception or is refused."""
-    with contextlib.suppress(Violation, Unsupported, MemoryError):
+    with contextlib.suppress(Violation, Unsupported):
         return _measure(Caller(op, runner), op.build(case), rounds, seconds)
     return None
 

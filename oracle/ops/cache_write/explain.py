@@ -224,8 +224,7 @@ def _misplaced(diagnosis: Diagnosis) -> Explanation | None:
     op = diagnosis.op
     assert isinstance(op, PagedOp)
     write: Write | None = diagnosis.build(diagnosis.case.but(probe="normal"))
-    launch = diagnosis.launch(write)
-    if not write or not launch or write.case.huge:
+    if not write or write.case.huge or not (launch := diagnosis.launch(write)):
         return None
 
     def codes(tensors: Mapping[str, Tensor]) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from oracle.core.caller import Launch
+from oracle.core.case import Case
 from oracle.core.explain import Diagnosis
 from oracle.core.op import Explanation
 from oracle.core.violation import Violation
@@ -13,13 +13,7 @@ def backwards(diagnosis: Diagnosis) -> Explanation | None:
     """Within one cache, the kernel is right if it is handed each pair as (target, source)."""
     case = diagnosis.case.but(larger=None, sources=None, views={})
     for other in (case, case.but(pairs=3, seed=case.seed + 1)):
-        inputs = diagnosis.build(other)
-        if not inputs or not (launch := diagnosis.launch(inputs)):
-            return None
-        pairs = launch.values["pairs"]
-        pairs.copy_(pairs.flip(1))
-        launch.memory.seal()
-        if diagnosis.passes(other) or not _right(launch):
+        if diagnosis.passes(other) or not _right_if_swapped(diagnosis, other):
             return None
     return Explanation("misordered-pairs", "Each pair is read as (target, source).")
 
@@ -47,7 +41,12 @@ def wrapped(diagnosis: Diagnosis) -> Explanation | None:
     return None
 
 
-def _right(launch: Launch) -> bool:
+def _right_if_swapped(diagnosis: Diagnosis, case: Case) -> bool:
+    if not (launch := diagnosis.launch(diagnosis.build(case))):
+        return False
+    pairs = launch.values["pairs"]
+    pairs.copy_(pairs.flip(1))
+    launch.memory.seal()
     try:
         return bool(launch.again())
     except (Violation, Unsupported):

@@ -158,6 +158,7 @@ def _weigh(diagnosis: Diagnosis, query: Query, slots: Tensor, group: Tensor) -> 
         if not launch or not (after := diagnosis.peek(launch)):
             return None
         parts.append(query.pick(after)[:lanes] / (_VOTE * query.case.v_scale))
+        del launch, after  # a GPU may have no room for these pools beside the next
     return torch.cat(parts)[:groups]
 
 
