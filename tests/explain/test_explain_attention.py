@@ -71,6 +71,10 @@ FAULTS = [
     ("ignored-window", ATTENTION, {"window": None}, WINDOW),
     ("extra-key: The window is one key too wide", ATTENTION,
      {"near": lambda s: s.behind <= s.window}, WINDOW),
+    # All of this probe's values are alike, so the key shows only as garbage.
+    ("extra-key: The window is one key too wide", ATTENTION,
+     {"near": lambda s: s.behind <= s.window},
+     {**WINDOW, "probe": "level", "outside_window": "large", "seed": 3}),
     ("extra-key: The whole page in which", ATTENTION,
      {"near": lambda s: s.entry >= (s.p - s.window + 1) // s.page_rows}, WINDOW),
     ("extra-key: The next key", ATTENTION, {"past": lambda s: s.behind >= -1}, TWO),
@@ -111,6 +115,13 @@ FAULTS = [
     ("misordered-alibi: The ALiBi bias is 0 at the first key", ATTENTION,
      {"bias": lambda s: s.alibi_slopes[:, None, None] * s.j},
      {"alibi_slopes": (0.25,), "sinks": (2.0,)}),
+    # The sink should leave almost nothing, so the right bound is tiny beside the kernel's rounding.
+    ("misordered-alibi: The ALiBi bias is 0 at the first new token",
+     ATTENTION.but(numerics={"weights": "float8_e4m3fn"}),
+     {"bias": lambda s: s.alibi_slopes[:, None, None] * (s.j - s.length + s.count),
+      "weights": lambda s: rounded(s.weights, torch.float8_e4m3fn)},
+     {"query_lens": (21,), "seq_lens": (1100,), "head_size": 112, "probe": "census",
+      "alibi_slopes": (0.65,), "sinks": (7.5,)}),
     # With weights in fp8 the bound is so wide that other mistakes fit, unless the heads are alike.
     ("head-mapping: A head gets the ALiBi slope",
      ATTENTION.but(numerics={"weights": "float8_e4m3fn"}),

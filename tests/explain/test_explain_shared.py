@@ -20,6 +20,13 @@ def wrapping(s):
     return slips.peek(s.v_view, slips.wrap(slips.offsets(s.v_view, s.page, s.row), 32))
 
 
+def beside(tensor, step):
+    """The element after a tensor's last, or before its first."""
+    return tensor.as_strided(
+        [1], [1], tensor.storage_offset() + (tensor.numel() if step > 0 else -1)
+    )
+
+
 def first_sequence_only(s):
     return s.batch[:1]
 
@@ -36,6 +43,10 @@ FAULTS = [
      {"done": lambda s: s.q.mul_(2)}, BATCH),
     ("stray-write-outside: A write lands outside out", WITH_LSE,
      {"done": lambda s: slips.overrun(s.out)}, BATCH),
+    ("out-of-bounds-read: The kernel reads past the end of q.", ATTENTION,
+     {"rows": lambda s: s.rows + slips.times_zero(beside(s.q, 1))}, BATCH),
+    ("out-of-bounds-read: The kernel reads before the start of k.", NORM,
+     {"y": lambda s: s.y + slips.times_zero(beside(s.k, -1))}, ROWS),
     ("ignored-stride: The strides of q are ignored. q has strides [128, 32, 1]", ATTENTION,
      {"q": lambda s: slips.dense(s.q)}, {**BATCH, "views": {"q": "fused"}}),
     ("ignored-stride: The strides of v_cache are", ATTENTION,
@@ -54,6 +65,7 @@ LOOKALIKES = {
         {"q": lambda s: s.q if s.q.is_contiguous() else -s.q}, {"views": {"q": "fused"}}),
     "a limit on pages that no integer has": (
         {"page": lambda s: s.page % 200}, {"min_page": 300}),
+    "a NaN that was computed": ({"rows": lambda s: s.rows + torch.nan}, {}),
     "zeros that were computed": ({"rows": lambda s: s.rows * (s.seq == 0)}, {}),
 }
 # fmt: on

@@ -17,6 +17,7 @@ from oracle.core.caller import Caller
 from oracle.core.explain.addressing import misaddressed, needed_places, pool_views
 from oracle.core.explain.diagnosis import Call, Diagnosis, Spent, complaint, redeclared
 from oracle.core.explain.hypotheses import Fit, Hypothesis, agreed, fit_within, survivors
+from oracle.core.explain.reads import overread
 from oracle.core.explain.rounding import narrow_arithmetic, nudged
 from oracle.core.explain.words import extent, numbered, times
 from oracle.core.explain.writes import stale_scratch, stray_write, unwritten
@@ -60,5 +61,8 @@ def investigate(
     with contextlib.suppress(Spent):
         if places := needed_places(diagnosis):
             return next(filter(None, (misaddressed(diagnosis, each) for each in places)), None)
-        return next(filter(None, (step(diagnosis) for step in steps)), None)
+        if found := next(filter(None, (step(diagnosis) for step in steps)), None):
+            return found
+    with contextlib.suppress(Spent):  # it has a budget of its own
+        return overread(Diagnosis(op, violation, caller))
     return None

@@ -42,10 +42,16 @@ def explain(op: AttentionJudge, violation: Violation, caller: Caller | None) -> 
 
 
 def _without_garbage(diagnosis: Diagnosis) -> Diagnosis:
-    """The failure with real keys behind its masks, if it has one: garbage fits no hypothesis."""
+    """The failure with real keys behind its masks, if it has one: garbage fits no hypothesis.
+
+    Some probes hide an extra key once it is a real one, but a census shows every key.
+    """
     case = diagnosis.case
-    if diagnosis.first and (case.outside_window or case.outside_mask):
-        call = diagnosis.call(diagnosis.build(case.but(outside_window=None, outside_mask=None)))
+    if not diagnosis.first or not (case.outside_window or case.outside_mask):
+        return diagnosis
+    clean = case.but(outside_window=None, outside_mask=None)
+    for each in (clean, clean.but(probe="census", peak=1.0)):
+        call = diagnosis.call(diagnosis.build(each))
         if call and call.violation:
             call.violation.evidence |= {"inputs": call.inputs, "outputs": call.outputs}
             return Diagnosis(diagnosis.op, call.violation, diagnosis.caller)

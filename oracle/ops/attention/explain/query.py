@@ -209,7 +209,10 @@ class Query:
         logits = terms.logits + terms.seen.double().log()
         weights = torch.cat([logits, torch.tensor([terms.sink])]).softmax(0)[:-1]
         got, right, bound = (x[: self.case.v_lanes] for x in (self.got, *self.right))
-        near, far = (float(shares(got, x, bound).max()) for x in (weights @ terms.v, right))
+        changed = weights @ terms.v
+        growth = (changed.abs().max() / right.abs().max()).nan_to_num(1, 1).clamp(min=1)
+        near = float(shares(got, changed, bound * growth).max())  # a larger output errs by more
+        far = float(shares(got, right, bound).max())
         return near > max(far / 2, 1 if self.case.ordinary else 4)
 
     def _changed(self, terms: Terms) -> tuple[Tensor, Tensor]:
