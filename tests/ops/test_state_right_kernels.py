@@ -5,6 +5,8 @@ import torch
 
 import oracle
 from oracle.core.laws import follower
+from oracle.tools.zoo.delta import CHUNKED, FACTORED, with_raw_gates_by_channel
+from tests.ops.test_delta_decays import causes
 from tests.support import plan_of
 
 
@@ -76,3 +78,35 @@ def test_a_small_key_may_underflow_when_weighed_by_the_decays_after_it():
         judge_zeros(1e-22)  # times exp(-40), it is below float32's range
     with pytest.raises(AssertionError, match="expected"):
         judge_zeros(1e-12)
+
+
+def factored_where_it_fits(a, b, sums, narrow):
+    """Without a floor, a kernel must first see that the factors stay within float32's range."""
+    plain = FACTORED if sums.min() > -50 else CHUNKED
+    return plain.defaults["products"](a, b, sums, narrow)
+
+
+def test_factors_may_be_rounded_in_a_lane_that_a_raw_gate_erases():
+    plain = with_raw_gates_by_channel(FACTORED)
+    assert causes(plain, "dictionary", products=lambda s: factored_where_it_fits) == []
+
+
+@pytest.mark.parametrize(("erasure", "may_round"), [(-32, True), (-256, False)])
+def test_only_the_lanes_whose_factors_fit_may_be_rounded(erasure, may_round):
+    keys, decays = torch.eye(2, 16)[:, None].bfloat16(), torch.zeros(2, 1, 16)
+    decays[0, 0, 0] = erasure
+    call = {"q": keys, "k": keys, "v": torch.full_like(keys, 64), "scale": 1.0}
+    call |= {"beta": torch.ones(2, 1), "channel_log_decay": decays}
+    call |= {"state": torch.zeros(1, 1, 16, 16), "state_slots": torch.zeros(1).int()}
+    call |= {"query_start": torch.tensor([0, 2]).int()}
+
+    def accepted_with_a_rounding(token):
+        out = call["v"].clone()
+        out[token] = 63.5
+        try:
+            oracle.verify("delta_rule", (out, call["state"] + 64 * keys.sum(0)), **call)
+        except AssertionError:
+            return False
+        return True
+
+    assert [accepted_with_a_rounding(token) for token in (0, 1)] == [may_round, False]

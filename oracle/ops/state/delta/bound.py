@@ -47,7 +47,8 @@ def bounds(
     # A floor lets a kernel weigh q and k by factors that cancel, also where nothing decays.
     factored = decays.shape[2] > 1 and min_log_decay is not None
     if _is_dictionary(q, k, v, state, beta, decays, precision):
-        return _of_dictionary(q, k, v, state, beta, scale, factored, precision)
+        lanes = _factored_lanes(decays) | factored
+        return _of_dictionary(q, k, v, state, beta, scale, lanes, precision)
     before = earlier.get("log_decay", earlier.get("channel_log_decay", decays[:0]))
     drift = decay_error(decays.amin(2), torch.atleast_3d(before).nan_to_num(0, 0, 0).amin(2))
     if a_log is not None:
@@ -135,6 +136,11 @@ def _is_dictionary(
     )
 
 
+def _factored_lanes(log_decay: Tensor) -> Tensor:
+    """bool [v_heads, lanes]: those with an erasure whose two factors float32 can hold."""
+    return ((log_decay - RAW_ERASE).abs() <= _NEAR).any(0) & (log_decay.shape[2] > 1)
+
+
 def _of_dictionary(
     q: Tensor,
     k: Tensor,
@@ -142,7 +148,7 @@ def _of_dictionary(
     state: Tensor,
     beta: Tensor,
     scale: float,
-    factored: bool,
+    factored: Tensor,
     precision: Precision,
 ) -> tuple[Tensor, Tensor]:
     """Only factors and a scale that is no power of two round, an old value and its correction."""
@@ -150,11 +156,11 @@ def _of_dictionary(
     u = max(precision.operands, precision.weights).unit
     peak = torch.maximum(v.abs().amax(0), state.abs().amax(2))
     of_read, of_stored = error, error
-    if factored:
+    if factored.any():
         q, k = (x.round().repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
-        writes = _most_writes(k * beta.round()[..., None])
-        of_read = error + 16 * u * peak * (q * writes).sum(2, keepdim=True).clamp(min=1)
-        of_stored = error + 16 * u * peak[..., None] * writes[-1, :, None].clamp(min=1)
+        writes = _most_writes(k * beta.round()[..., None]).clamp(min=1) * factored
+        of_read = error + 16 * u * peak * (q * writes).sum(2, keepdim=True)
+        of_stored = error + 16 * u * peak[..., None] * writes[-1, :, None]
     u *= math.frexp(abs(scale))[0] != 0.5
     underflow = 3 * MOST_UNITS * precision.tiny
     return abs(scale) * (of_read + 3 * u * peak) + underflow, of_stored
