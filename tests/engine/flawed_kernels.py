@@ -1,6 +1,7 @@
 """Kernels with an accepted fault, alone or with a second one, and others that evade a verdict."""
 
 import os
+import resource
 
 import torch
 from jaxtyping import Float
@@ -63,9 +64,20 @@ kept = []
 
 @few_calls
 def leaks(max_model_len, page_size):
+    if not kept:
+        resource.setrlimit(resource.RLIMIT_DATA, (2**33, 2**33))
     if len(kept) == 20:
         raise MemoryError
     kept.append(torch.empty(2**24, dtype=torch.uint8))
+    return max_seqs(max_model_len, page_size)
+
+
+@few_calls
+def crowded_out_once(max_model_len, page_size):
+    """It keeps a workspace, and at one call another process has taken all memory."""
+    kept.append(torch.empty(2**27 if len(kept) == 1 else 0, dtype=torch.uint8))
+    if len(kept) == 20:
+        raise MemoryError
     return max_seqs(max_model_len, page_size)
 
 

@@ -123,6 +123,11 @@ def test_leaking_until_a_small_case_fails_is_a_finding(check, tmp_path):
     assert not oracle.replay(tmp_path / "leaks" / finding.case_file)
 
 
+def test_a_moment_without_memory_is_not_the_kernels_fault(check):
+    kernel = check("crowded_out_once")
+    assert (kernel.verdict, kernel.findings, kernel.out_of_memory) == ("pass", [], 0)
+
+
 def test_a_child_that_returns_too_does_no_harm(check):
     assert check("forks").verdict == "pass"
 

@@ -31,7 +31,16 @@ from oracle.declare import COLLECTIVES, Kernel, Unsupported, UsageError
 from oracle.engine import messages
 from oracle.engine.messages import Calling, Cause, Contents, Environment, Inspected, Outline, Send
 from oracle.engine.targets import IN_WORKER, Target
-from oracle.engine.worker import loading, neighbours, reading, redeclared, sanitized, script, trials
+from oracle.engine.worker import (
+    loading,
+    neighbours,
+    reading,
+    redeclared,
+    sanitized,
+    script,
+    shortage,
+    trials,
+)
 from oracle.engine.worker.hygiene import (
     Defaults,
     flush_c_streams,
@@ -204,8 +213,9 @@ class Service(Questions):
 
     def run(self, trial: Trial, lifted: str | None = None) -> Outcome:
         plan = self._plan_without(lifted) if lifted else None
+        attempt = functools.partial(self._attempt, trial, plan=plan)
         with self._tracer.trial() as path:
-            outcome = self._judged(lambda: self._attempt(trial, plan=plan))
+            outcome = self._judged(lambda: shortage.confirmed(attempt, self.runner.device))
         return replace(outcome, path=path)
 
     def coarser(self, failing: list[Trial]) -> dict[str, str] | None:
@@ -305,7 +315,7 @@ class Service(Questions):
             needs_restart=outcome.needs_restart or any(x.needs_restart for x in self._runners),
             compiled_for=sorted(compiled.chips),
             sources=self._sources.news(),
-            held=self._runners[0].gained(),
+            held=shortage.large_gain(self._runners[0]),
         )
 
     def _announce(self, op: Op, case: Case | None) -> None:
