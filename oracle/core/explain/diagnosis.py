@@ -74,10 +74,10 @@ class Diagnosis:
         self.check_budget()
         return Launch(self.caller, inputs, memory)
 
-    def call(self, inputs: Any, *, alike: bool = True) -> Call | None:
+    def call(self, inputs: Any, *, alike: bool = True, memory: Memory | None = None) -> Call | None:
         """None if the call was refused, or ended in something other than values."""
         with contextlib.suppress(Violation, Unsupported):
-            if launch := self.launch(inputs):
+            if launch := self.launch(inputs, memory):
                 outputs = launch.unjudged()
                 return Call(inputs, outputs, complaint(self.op, inputs, outputs), alike)
         return None

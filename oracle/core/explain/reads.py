@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 
 from oracle.core.buffer import SparseBuffer
+from oracle.core.caller import Caller
 from oracle.core.explain.diagnosis import Diagnosis
 from oracle.core.memory import Memory
 from oracle.core.op import Explanation
-from oracle.core.violation import Violation
-from oracle.declare import Unsupported
 
 _TRIES = 4  # so that a race does not pass for a read
 
@@ -33,18 +31,16 @@ def _zeroed_if_right(diagnosis: Diagnosis, chosen: Callable[[str], bool]) -> lis
     """Call with zeros in the chosen zones. If the call is right, those zones in words."""
     if not diagnosis.caller:
         return []
-    runner = diagnosis.caller.runner
-    memory = _ZeroedGuards(runner.device, runner.kept)
-    memory.chosen, memory.zeroed = chosen, []
-    with contextlib.suppress(Violation, Unsupported):
-        if (launch := diagnosis.launch(diagnosis.inputs, memory)) and launch.again():
-            return memory.zeroed
-    return []
+    memory = _ZeroedGuards(diagnosis.caller, chosen)
+    call = diagnosis.call(diagnosis.inputs, memory=memory)
+    return memory.zeroed if call and not call.wrong else []
 
 
 class _ZeroedGuards(Memory):
-    chosen: Callable[[str], bool]
-    zeroed: list[str]
+    def __init__(self, caller: Caller, chosen: Callable[[str], bool]) -> None:
+        super().__init__(caller.runner.device, caller.runner.kept)
+        self.chosen = chosen
+        self.zeroed: list[str] = []
 
     def seal(self) -> None:
         for name, buffer in self.buffers.items():

@@ -200,7 +200,7 @@ class Query:
         (right, bound), (changed, own_bound) = self.right, self._changed(terms)
         # The true bound has terms for the cap and the bias. They shrink with the output.
         lanes = self.case.v_lanes
-        ratio = (changed[:lanes].abs().max() / right[:lanes].abs().max()).nan_to_num(1).clamp(max=1)
+        ratio = _ratio(changed[:lanes], right[:lanes]).clamp(max=1)
         bound = torch.cat([bound[:lanes] * ratio, bound[lanes:]])
         return fit_within(self.got, changed, right, torch.fmax(bound, own_bound))
 
@@ -210,7 +210,7 @@ class Query:
         weights = torch.cat([logits, torch.tensor([terms.sink])]).softmax(0)[:-1]
         got, right, bound = (x[: self.case.v_lanes] for x in (self.got, *self.right))
         changed = weights @ terms.v
-        growth = (changed.abs().max() / right.abs().max()).nan_to_num(1, 1).clamp(min=1)
+        growth = _ratio(changed, right).clamp(min=1)
         near = float(shares(got, changed, bound * growth).max())  # a larger output errs by more
         far = float(shares(got, right, bound).max())
         return near > max(far / 2, 1 if self.case.ordinary else 4)
@@ -250,6 +250,11 @@ class Query:
 
     def _vector(self, out: Tensor, lse: Tensor) -> Tensor:
         return torch.cat([out, lse[None]]) if "lse" in self.call.outputs else out
+
+
+def _ratio(changed: Tensor, right: Tensor) -> Tensor:
+    """Of their largest magnitudes, or 1 if that is not finite."""
+    return (changed.abs().max() / right.abs().max()).nan_to_num(1, 1)
 
 
 # The terms that a kernel with some mistake computes with, or several of which it takes one.
