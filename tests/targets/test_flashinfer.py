@@ -4,10 +4,12 @@ needs a GPU."""
 import importlib
 import math
 import sys
+from itertools import pairwise
 
 import pytest
 import torch
 
+from oracle import reference
 from oracle.core import registry
 from oracle.declare import Unsupported, declaration
 from tests import support
@@ -58,7 +60,53 @@ def append(key, value, batch_indices, positions, cache, indices, indptr, last_pa
     support.write(key, value, *cache, pages * page_size + positions % page_size)
 
 
+def chunked(
+    q, k, v, decay, beta, scale, first, _, starts, l2norm, out, last=None,
+    state_indices=None, output_state_indices=None,
+):  # fmt: skip
+    """Without indices, states come and go by sequence. -1 reads zeros, and writes nothing."""
+    assert decay.dtype == beta.dtype == torch.float32
+    in_order = torch.arange(len(starts) - 1)
+    reads, writes = (in_order if x is None else x for x in (state_indices, output_state_indices))
+    last = torch.full_like(first, math.nan) if last is None else last
+    for (start, stop), read, write in zip(pairwise(starts), reads, writes, strict=True):
+        state = first[read] if read >= 0 else torch.zeros_like(first[0])
+        rows = [x[start:stop] for x in (q, k, v, beta, decay.log().clamp(min=-400))]
+        out[start:stop], state = reference.delta_rule(*rows, state, scale=scale, l2norm=l2norm)
+        if write >= 0 and stop > start:
+            last[write] = state
+    return out, last
+
+
+def verify(
+    q, k, v, pool, reads, a_log, a, dt_bias, b, *, use_qk_l2norm, disable_state_update,
+    ssm_state_indices=None, output_state_indices=None,
+):  # fmt: skip
+    """A slot for each token needs two tokens or more. A sequence that reads -1 is skipped."""
+    assert not disable_state_update and (ssm_state_indices is None) == (q.shape[1] == 1)
+    writes = output_state_indices[:, None] if ssm_state_indices is None else ssm_state_indices
+    out = torch.zeros_like(v)
+    for seq in (reads >= 0).nonzero()[:, 0]:
+        state = pool[reads[seq]]
+        rows = q[seq], k[seq], v[seq], *reference.delta_gates(a_log, dt_bias, a[seq], b[seq])
+        for t, slot in enumerate(writes[seq]):
+            token = (x[t, None] for x in rows)
+            out[seq, t, None], state = reference.delta_rule(*token, state, l2norm=use_qk_l2norm)
+            pool[slot] = state
+    return out, pool
+
+
+def step(q, k, v, _, *gates, use_qk_l2norm, initial_state, initial_state_indices):
+    return verify(
+        q, k, v, initial_state, initial_state_indices, *gates, use_qk_l2norm=use_qk_l2norm,
+        disable_state_update=False, output_state_indices=initial_state_indices,
+    )  # fmt: skip
+
+
 API = {
+    "chunk_gated_delta_rule": chunked,
+    "gated_delta_rule_decode_pretranspose": step,
+    "gated_delta_rule_mtp": verify,
     "BatchPrefillWithPagedKVCacheWrapper": Prefill,
     "BatchDecodeWithPagedKVCacheWrapper": Decode,
     "append_paged_kv_cache": append,
@@ -71,18 +119,24 @@ API = {
 def target(tmp_path, monkeypatch):
     (tmp_path / "flashinfer").mkdir()
     (tmp_path / "flashinfer" / "__init__.py").touch()
+    (tmp_path / "cutlass.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("FLASHINFER_NO_DOWNLOAD", "1")
     monkeypatch.setenv("FLASHINFER_DISABLE_JIT", "1")
     module = importlib.import_module("oracle.targets.flashinfer")
-    module.attention.api = module.cache.api = lambda name, home: API[name]
+    module.attention.api = module.cache.api = module.delta.api = lambda name, home: API[name]
     module.attention.WORKSPACE = 64
     yield module
     for name in [each for each in sys.modules if each.startswith(module.__name__)]:
         del sys.modules[name]
 
 
-@pytest.mark.parametrize("name", ["decode", "prefill", "append"])
+DELTA = [
+    "delta_prefill", "split_delta_prefill", "delta_decode", "bfloat16_delta_decode", "delta_drafts"
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("name", ["decode", "prefill", "append", *DELTA])
 def test_the_adapter_keeps_the_conventions(target, name):
     plan = support.plan_of(getattr(target, name))
     runner = support.Runner(support.FRAMEWORKS["torch"]("cpu"), lambda case: None)
@@ -101,3 +155,11 @@ def test_without_its_compiler_only_what_is_built_is_taken(target, monkeypatch):
     runner = support.Runner(support.FRAMEWORKS["torch"]("cpu"), lambda case: None)
     with pytest.raises(Unsupported, match="not built"):
         support.Caller(op, runner).call(op.build(case.but(softcap=30.0)))
+
+
+def test_without_the_cute_dsl_the_delta_rule_is_refused(target, tmp_path):
+    (tmp_path / "cutlass.py").unlink()
+    plan = support.plan_of(target.delta_decode)
+    runner = support.Runner(support.FRAMEWORKS["torch"]("cpu"), lambda case: None)
+    with pytest.raises(Unsupported, match="nvidia-cutlass-dsl"):
+        support.Caller(plan.op, runner).call(plan.op.build(plan.case(0)))

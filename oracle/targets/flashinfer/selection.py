@@ -17,5 +17,12 @@ def select(scores: Tensor, lengths: Tensor, k: int, row_starts: Tensor, tie_brea
 
 
 SCORES = GPU | {"assumes": ["dense_inputs"]}
-top_k = kernel("top_k", **SCORES)(functools.partial(select, tie_break=0))
-top_k_first = kernel("top_k", **SCORES, ties="first")(functools.partial(select, tie_break=1))
+DTYPES = ["float32", "bfloat16", "float16"]
+top_k = kernel("top_k", **SCORES, dtypes=DTYPES)(functools.partial(select, tie_break=0))
+top_k_first = kernel("top_k", **SCORES, dtypes=DTYPES, ties="first")(
+    functools.partial(select, tie_break=1)
+)
+# On Hopper these sizes have a kernel that guesses the k-th score from a sample.
+sampled_top_k = kernel("top_k", **SCORES, sizes={"k": [512]}, supports=lambda rows: rows >= 16)(
+    functools.partial(select, tie_break=0)
+)
