@@ -3,8 +3,12 @@
 import pytest
 import torch
 
+import oracle
+from oracle import reference
+from oracle.core import registry
 from oracle.core.laws import laws_of
 from oracle.core.violation import Violation
+from oracle.declare import declaration
 from oracle.tools.zoo.delta import (
     CHUNKED,
     FACTORED,
@@ -13,7 +17,7 @@ from oracle.tools.zoo.delta import (
     with_raw_gates,
     with_raw_gates_by_channel,
 )
-from tests.ops.test_state import bound
+from tests.ops.test_state import bound, failure
 from tests.traffic.helping import bench_of
 
 each_form = pytest.mark.parametrize(
@@ -82,3 +86,29 @@ def test_a_decay_that_is_a_little_off_is_not_called_too_strong():
     found = causes(STEPWISE, tokens=2, g=lambda s: s.g * 0.9)
     assert len(found) == 3
     assert "strong-decay" not in found
+
+
+@pytest.mark.parametrize("plain", [STEPWISE, CHUNKED])
+@pytest.mark.parametrize(
+    "factor", [lambda g: g.exp() + 1e-10, lambda g: (1 + g.expm1()).clamp(min=2**-30)]
+)
+def test_a_decay_that_is_right_to_a_float32_rounding_of_1_is_not_accused(plain, factor):
+    assert causes(plain, "alike_keys", 3, g=lambda s: factor(s.g).log()) == []
+
+
+def test_a_floor_that_float32_can_tell_from_0_is_caught():
+    assert len(causes(STEPWISE, "alike_keys", 3, g=lambda s: s.g.clamp(min=-14))) == 3
+
+
+def test_float16_that_goes_through_bfloat16_is_put_down_to_the_operands():
+    @oracle.kernel("delta_rule")
+    def decode(q, k, v, beta, log_decay, state, state_slots):
+        rows, (slot,) = [x.bfloat16() for x in (q, k, v, beta)], state_slots
+        out, state[slot] = reference.delta_rule(*rows, log_decay, state[slot])
+        return out.bfloat16().half()
+
+    op = registry.bind(declaration(decode))
+    fields = {"dtype": "float16", "heads": [8, 2], "head_size": 128, "value_size": 128, "seed": 1}
+    fields |= {"probe": "dictionary", "query_lens": [1], "given": list(op.form)}
+    violation, caller = failure(op, op.parse(CASE | fields))
+    assert op.explain(violation, caller).remedy == 'numerics={"operands": "bfloat16"}'

@@ -78,29 +78,28 @@ def chunked(
     return out, last
 
 
-def verify(
-    q, k, v, pool, reads, a_log, a, dt_bias, b, *, use_qk_l2norm, disable_state_update,
-    ssm_state_indices=None, output_state_indices=None,
-):  # fmt: skip
-    """A slot for each token needs two tokens or more. A sequence that reads -1 is skipped."""
-    assert not disable_state_update and (ssm_state_indices is None) == (q.shape[1] == 1)
-    writes = output_state_indices[:, None] if ssm_state_indices is None else ssm_state_indices
+def scan(q, k, v, a_log, a, dt_bias, b, pool, reads, writes, l2norm):
+    """The state after each token has a slot. A sequence that reads -1 is skipped."""
     out = torch.zeros_like(v)
     for seq in (reads >= 0).nonzero()[:, 0]:
         state = pool[reads[seq]]
         rows = q[seq], k[seq], v[seq], *reference.delta_gates(a_log, dt_bias, a[seq], b[seq])
         for t, slot in enumerate(writes[seq]):
             token = (x[t, None] for x in rows)
-            out[seq, t, None], state = reference.delta_rule(*token, state, l2norm=use_qk_l2norm)
+            out[seq, t, None], state = reference.delta_rule(*token, state, l2norm=l2norm)
             pool[slot] = state
     return out, pool
 
 
-def step(q, k, v, _, *gates, use_qk_l2norm, initial_state, initial_state_indices):
-    return verify(
-        q, k, v, initial_state, initial_state_indices, *gates, use_qk_l2norm=use_qk_l2norm,
-        disable_state_update=False, output_state_indices=initial_state_indices,
-    )  # fmt: skip
+def verify(q, k, v, pool, reads, *gates, ssm_state_indices, disable_state_update, use_qk_l2norm):
+    assert q.shape[1] > 1 and not disable_state_update
+    return scan(q, k, v, *gates, pool, reads, ssm_state_indices, use_qk_l2norm)
+
+
+def step(q, k, v, _, *gates, use_qk_l2norm, initial_state, **slots):
+    reads, writes = slots["initial_state_indices"], slots["output_state_indices"]
+    writes = reads if writes is None else writes
+    return scan(q, k, v, *gates, initial_state, reads, writes[:, None], use_qk_l2norm)
 
 
 API = {

@@ -80,13 +80,14 @@ def _running(
     """By row of the state, in 2-norms over K. Here q and k are lengths, [tokens, v_heads]."""
     K, u, w = state.shape[2], max(precision.operands, precision.weights).unit, precision.sums.unit
     reflected = beta * (k * (1 + 2 * u)).square() - 1  # above 1 only for beta near 2
-    f = (log_decay.exp() * reflected.clamp(min=1))[..., None]
+    f = ((log_decay.exp() + _W) * reflected.clamp(min=1))[..., None]
     v = v.abs()
     size = decayed_sums(f, (beta * k)[..., None] * v, start := state.norm(dim=2))
     peak = torch.stack([start, size.amax(0), v.amax(0)]).amax(0)
     tiny = max(precision.tiny, precision.weights.tiny, least)
     underflow = 2 * tiny * (math.sqrt(K) + _CHUNK) * (1 + peak)
-    error = decayed_sums(f, (8 * u + 2 * (K + 8) * w + drift)[..., None] * size + underflow)
+    kept = _W * torch.cat([start[None], size[:-1]])  # by a decay that is a float32 rounding off
+    error = decayed_sums(f, (8 * u + 2 * (K + 8) * w + drift)[..., None] * size + kept + underflow)
     out = abs(scale) * q[..., None] * error
     out += (1 + abs(scale)) * (underflow + lost[..., None] * size)
     return out, (error[-1] + u * size[-1])[..., None]
