@@ -112,3 +112,12 @@ def test_float16_that_goes_through_bfloat16_is_put_down_to_the_operands():
     fields |= {"probe": "dictionary", "query_lens": [1], "given": list(op.form)}
     violation, caller = failure(op, op.parse(CASE | fields))
     assert op.explain(violation, caller).remedy == 'numerics={"operands": "bfloat16"}'
+
+
+def test_an_inverse_in_float16_passes_once_it_is_declared():
+    hooks = {
+        "mixed": lambda s: s.mixed.half().float(),
+        "inverse": lambda s: s.inverse.half().float(),
+    }
+    assert causes(CHUNKED, "ties", 16, **hooks)
+    assert not causes(CHUNKED.but(numerics={"weights": "float16"}), "ties", 16, **hooks)

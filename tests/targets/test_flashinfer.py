@@ -102,7 +102,14 @@ def step(q, k, v, _, *gates, use_qk_l2norm, initial_state, **slots):
     return scan(q, k, v, *gates, initial_state, reads, writes[:, None], use_qk_l2norm)
 
 
+def sampled(scores, offsets, lengths, k, *, tie_break, row_starts):
+    """It takes only what FlashInfer sends to its sampled kernel."""
+    assert k == 512 and len(scores) >= 16 and scores.stride(0) % 4 == 0 and not tie_break
+    return reference.top_k(scores, lengths, k, row_starts=row_starts).int()
+
+
 API = {
+    "top_k_ragged_transform": sampled,
     "chunk_gated_delta_rule": chunked,
     "gated_delta_rule_decode_pretranspose": step,
     "gated_delta_rule_mtp": verify,
@@ -123,7 +130,9 @@ def target(tmp_path, monkeypatch):
     monkeypatch.setenv("FLASHINFER_NO_DOWNLOAD", "1")
     monkeypatch.setenv("FLASHINFER_DISABLE_JIT", "1")
     module = importlib.import_module("oracle.targets.flashinfer")
-    module.attention.api = module.cache.api = module.delta.api = lambda name, home: API[name]
+    for each in (module.attention, module.cache, module.delta, module.selection):
+        each.api = lambda name, home: API[name]
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     module.attention.WORKSPACE = 64
     yield module
     for name in [each for each in sys.modules if each.startswith(module.__name__)]:
@@ -135,7 +144,7 @@ DELTA = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("name", ["decode", "prefill", "append", *DELTA])
+@pytest.mark.parametrize("name", ["decode", "prefill", "append", "sampled_top_k", *DELTA])
 def test_the_adapter_keeps_the_conventions(target, name):
     plan = support.plan_of(getattr(target, name))
     runner = support.Runner(support.FRAMEWORKS["torch"]("cpu"), lambda case: None)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oracle.declare import Unsupported, kernel
-from oracle.targets.flashinfer.common import GPU, HEAD_SIZES, WORKSPACE, api, refusals
+from oracle.declare import kernel
+from oracle.targets.flashinfer.common import GPU, HEAD_SIZES, WORKSPACE, api, needs_hopper, refusals
 
 Run = Callable[[], object]
 ATTENTION = GPU | {"head_sizes": HEAD_SIZES[:3], "lse_base": 2}
@@ -47,8 +47,8 @@ def takes(backend: str) -> Callable[..., bool]:
 
 
 def workspace_for(scratch: Callable[..., Tensor], backend: str = "") -> Tensor:
-    if backend == "fa3" and torch.cuda.get_device_capability()[0] != 9:
-        raise Unsupported("the fa3 backend needs compute capability 9.0")
+    if backend == "fa3":
+        needs_hopper("the fa3 backend")
     return scratch("workspace", WORKSPACE, torch.uint8, zeroed=True)
 
 
@@ -175,5 +175,6 @@ prefill_hopper = kernel("paged_attention", **STRICT, supports=takes("fa3"))(
 
 # DeepSeek's sizes are the only ones that its docs name.
 MLA = GPU | {"head_sizes": [576], "supports": lambda value_size: value_size == 512, "lse_base": 2}
+MLA["assumes"] = ["small_tensors"]  # offsets have 32 bits, and the planner declines far less
 mla = kernel("mla_attention", **MLA)(functools.partial(attend_latent, backend="fa2"))
 mla_hopper = kernel("mla_attention", **MLA)(functools.partial(attend_latent, backend="fa3"))

@@ -1,10 +1,13 @@
-"""What all of FlashInfer's adapters share: the release, and the errors that are refusals."""
+"""What all of FlashInfer's adapters share: the release, and what is a refusal."""
 
 import contextlib
 import functools
+import importlib.util
 import os
 from collections.abc import Iterator
 from typing import Any
+
+import torch
 
 from oracle.declare import Unsupported
 from oracle.runtimes import releases
@@ -21,6 +24,16 @@ GPU: dict[str, Any] = {"device": "cuda"}
 def api(name: str, module: str) -> Any:
     """Importing FlashInfer takes seconds, so that waits for the first call."""
     return release.entry(name, f"flashinfer.{module}")
+
+
+def needs_hopper(what: str) -> None:
+    if torch.cuda.get_device_capability()[0] != 9:
+        raise Unsupported(f"{what} needs compute capability 9.0")
+
+
+def needs_cute_dsl() -> None:
+    if not importlib.util.find_spec("cutlass"):
+        raise Unsupported("it needs the package nvidia-cutlass-dsl")
 
 
 @contextlib.contextmanager

@@ -1,19 +1,21 @@
 """FlashInfer's gated delta rule, which is written in the CuTe DSL."""
 
 import functools
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from oracle.declare import Unsupported, kernel
+from oracle.declare import kernel
 from oracle.runtimes.forms import first_states, store_states
-from oracle.targets.flashinfer.common import GPU, api, refusals
+from oracle.targets.flashinfer.common import GPU, api, needs_cute_dsl, refusals
 
 delta = functools.partial(kernel, "delta_rule", **GPU, head_sizes=[128])
-prefill = functools.partial(delta, max_beta=2, assumes=["dense_inputs"])
+# A prefill holds a chunk's triangular inverse in float16, whatever the dtype.
+prefill = functools.partial(
+    delta, max_beta=2, numerics={"weights": "float16"}, assumes=["dense_inputs"]
+)
 # A decode converts float16 to bfloat16. It is compiled for each number of heads, so there are two:
 # Qwen3.5's 64 on 16, as one of eight ranks has them, and all of its 9B model's.
 decode = functools.partial(
@@ -22,8 +24,7 @@ decode = functools.partial(
 
 
 def launcher(name: str, module: str) -> Callable[..., Any]:
-    if not importlib.util.find_spec("cutlass"):
-        raise Unsupported("it needs the package nvidia-cutlass-dsl")
+    needs_cute_dsl()
     return refusals()(api(name, module))
 
 
