@@ -21,7 +21,8 @@ Alter = Callable[[Any, Callable[[Tensor], Tensor]], Any]  # the inputs, each suc
 Errors = Callable[[Call], Tensor]  # signed, as shares of the bound
 
 _NUDGES = 4
-_STAGES = {  # of two that serve equally the first is named, and only attention has weights
+# Of two stages that give the same bound, the first is named. Every op has operands.
+_STAGES = {
     "operands": ("tf32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"),
     "weights": ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"),
     "sums": ("float16", "bfloat16"),

@@ -173,8 +173,13 @@ prefill_hopper = kernel("paged_attention", **STRICT, supports=takes("fa3"))(
     functools.partial(attend, k_scale=1.0, v_scale=1.0, backend="fa3")
 )
 
-# DeepSeek's sizes are the only ones that its docs name.
-MLA = GPU | {"head_sizes": [576], "supports": lambda value_size: value_size == 512, "lse_base": 2}
-MLA["assumes"] = ["small_tensors"]  # offsets have 32 bits, and the planner declines far less
+# DeepSeek's sizes are the only ones that its docs name. Its offsets wrap at 2^32, which only a view
+# with gaps reaches: the planner declines a dense batch of that size.
+MLA = GPU | {
+    "head_sizes": [576],
+    "supports": lambda value_size: value_size == 512,
+    "lse_base": 2,
+    "assumes": ["small_tensors"],
+}
 mla = kernel("mla_attention", **MLA)(functools.partial(attend_latent, backend="fa2"))
 mla_hopper = kernel("mla_attention", **MLA)(functools.partial(attend_latent, backend="fa3"))
